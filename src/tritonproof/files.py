@@ -1,0 +1,87 @@
+"""Files that must survive a crash, and the cache folder."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tritonproof.errors import EnvironmentProblem
+
+CACHE_VARIABLE = "TRITONPROOF_CACHE"
+
+
+def cache_folder(part: str) -> Path:
+    from platformdirs import user_cache_path
+
+    root = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("tritonproof"))
+    folder = root.absolute() / part
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise EnvironmentProblem(
+            f"Cannot create the cache folder {folder}: {error.strerror}. "
+            f"Set {CACHE_VARIABLE} to a folder that you can write to."
+        ) from error
+    return folder
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A private folder for large files. One that a killed run left is cleared by the next."""
+    from filelock import FileLock, Timeout
+
+    parent = cache_folder("scratch")
+    with FileLock(parent / "sweep.lock"):
+        for other in (path for path in parent.iterdir() if path.is_dir()):
+            try:
+                with FileLock(other / "owner.lock", timeout=0):
+                    shutil.rmtree(other, ignore_errors=True)
+            except (Timeout, OSError):
+                continue
+        folder = Path(tempfile.mkdtemp(dir=parent))
+        owner = FileLock(folder / "owner.lock")
+        owner.acquire()
+    try:
+        (folder / "work").mkdir()
+        yield folder / "work"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        owner.release()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(value: object) -> str:
+    """A stable hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def flush(path: Path) -> None:
+    """Force a file's data, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str, temporary: Path) -> None:
+    """Write through `temporary`, so that readers see the old text or the new, never a part."""
+    temporary.write_text(text, encoding="utf-8")
+    flush(temporary)
+    temporary.replace(path)
+    flush(path.parent)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,144 @@
+"""config.pbtxt, through Triton's own protobuf schema."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format, text_format
+from tritonclient.grpc import model_config_pb2
+
+from tritonproof.errors import InputError, did_you_mean, first_line
+from tritonproof.spec import Spec
+from tritonproof.spec.loading import merged
+from tritonproof.tensors import Signature, TensorInfo
+
+CONFIG_NAME = "config.pbtxt"
+DEFAULT_MAX_BATCH_SIZE = 32
+
+Config = dict[str, Any]
+
+_MANAGED_FIELDS = {
+    "name": "Use the spec's own 'name'",
+    "version_policy": "It pins the published version; use `repo rollback` to serve another",
+}
+_SCHEDULERS = ("sequence_batching", "ensemble_scheduling")
+
+
+class ConfigSyntaxError(InputError):
+    def __init__(self, line: int | None, problem: str) -> None:
+        super().__init__(f"{CONFIG_NAME}:{line or 1}: {problem}")
+        self.line = line
+        self.problem = problem
+
+
+def parse(text: str) -> Config:
+    """The JSON form, which is also how a server reports a config."""
+    try:
+        message = text_format.Parse(text, model_config_pb2.ModelConfig())
+    except text_format.ParseError as error:
+        problem = str(error).partition(" : ")[2] or str(error)
+        raise ConfigSyntaxError(error.GetLine(), problem.rstrip(".")) from error
+    except RecursionError as error:
+        raise ConfigSyntaxError(None, "nested too deeply") from error
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
+
+
+def render(config: Config) -> str:
+    message = json_format.ParseDict(config, model_config_pb2.ModelConfig())
+    return text_format.MessageToString(message, use_short_repeated_primitives=True)
+
+
+def read_text(folder: Path) -> str | None:
+    try:
+        return (folder / CONFIG_NAME).read_text(encoding="utf-8", errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read(folder: Path) -> Config:
+    """Empty if the model has no config or a broken one. Lint says which."""
+    try:
+        return parse(read_text(folder) or "")
+    except ConfigSyntaxError:
+        return {}
+
+
+def pinned_to(config: Config, *versions: int) -> Config:
+    return config | {"version_policy": {"specific": {"versions": list(versions)}}}
+
+
+def served_versions(config: Config, present: list[int]) -> list[int]:
+    """The versions that Triton would load, in rising order. A pinned one may be absent."""
+    policy = config.get("version_policy", {})
+    if "specific" in policy:
+        return sorted(map(int, policy["specific"].get("versions", [])))
+    if "all" in policy:
+        return present
+    count = policy["latest"].get("num_versions", 0) if "latest" in policy else 1
+    return present[-count:] if count else []
+
+
+def derive(name: str, base: Config, signature: Signature, overrides: Config) -> Config:
+    """`base` names the backend; `overrides` come from `checked_overrides`."""
+    max_batch_size = overrides.get("max_batch_size", DEFAULT_MAX_BATCH_SIZE)
+
+    def entries(side: str, tensors: tuple[TensorInfo, ...]) -> list[Config]:
+        changes = {entry.get("name"): entry for entry in overrides.get(side, [])}
+        derived = [
+            {
+                "name": info.name,
+                "data_type": f"TYPE_{info.datatype.replace('BYTES', 'STRING')}",
+                "dims": list(info.shape[bool(max_batch_size) :]),
+            }
+            | changes.pop(info.name, {})
+            for info in tensors
+        ]
+        return [*derived, *changes.values()]
+
+    config = base | {
+        "name": name,
+        "max_batch_size": max_batch_size,
+        # Unsaid, ONNX Runtime gets two CPU instances, each with its own weights and threads.
+        "instance_group": [{"count": 1}],
+    }
+    if max_batch_size and not any(scheduler in overrides for scheduler in _SCHEDULERS):
+        config["dynamic_batching"] = {}
+    config = merged(config, overrides) | {
+        "input": entries("input", signature.inputs),
+        "output": entries("output", signature.outputs),
+    }
+    return parse(render({key: value for key, value in config.items() if value is not None}))
+
+
+def checked_overrides(spec: Spec) -> Config:
+    """The spec's `triton_config`, in the JSON form. A null removes a derived field."""
+    fields = model_config_pb2.ModelConfig.DESCRIPTOR
+    overrides: Config = {}
+    for key, value in spec.triton_config.items():
+        dotted = f"triton_config.{key}"
+        if key in _MANAGED_FIELDS:
+            raise spec.mistake(dotted, f"'{dotted}' cannot be set. {_MANAGED_FIELDS[key]}.")
+        _require_known({key: value}, fields, "triton_config", spec)
+        if key == "parameters" and isinstance(value, Mapping):
+            value = {
+                name: item if isinstance(item, Mapping) else {"string_value": str(item)}
+                for name, item in value.items()
+            }
+        try:
+            message = json_format.ParseDict({key: value}, model_config_pb2.ModelConfig())
+        except (json_format.ParseError, TypeError) as error:
+            raise spec.mistake(dotted, f"'{dotted}' is not valid: {first_line(error)}.") from error
+        overrides[key] = message.max_batch_size if key == "max_batch_size" else value
+    return overrides
+
+
+def _require_known(value: object, descriptor: Any, dotted: str, spec: Spec) -> None:
+    if descriptor is None or descriptor.GetOptions().map_entry:
+        return
+    for item in value if isinstance(value, list) else [value]:
+        for key, inner in item.items() if isinstance(item, Mapping) else ():
+            if key not in descriptor.fields_by_name:
+                hint = did_you_mean(str(key), descriptor.fields_by_name)
+                raise spec.mistake(f"{dotted}.{key}", f"unknown key '{dotted}.{key}'. {hint}")
+            inner_type = descriptor.fields_by_name[key].message_type
+            _require_known(inner, inner_type, f"{dotted}.{key}", spec)

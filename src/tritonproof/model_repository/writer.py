@@ -1,0 +1,163 @@
+"""Every change to a model's folder. Replacing config.pbtxt is the one commit point."""
+
+import difflib
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from tritonproof.errors import EnvironmentProblem, InputError
+from tritonproof.files import replace_text
+from tritonproof.model_repository import config as configs
+from tritonproof.model_repository import staging
+from tritonproof.model_repository.config import CONFIG_NAME
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.lock import locked
+from tritonproof.model_repository.manifest import MANIFEST_NAME, Manifest
+from tritonproof.progress import log
+
+_MAX_DIFF_LINES = 12
+
+
+class Ledger(BaseModel):
+    """Lives beside the model's folder, so that numbers stay used when versions are deleted."""
+
+    format_version: int = 1
+    last_version: int = 0
+    # A version that may be in place although no config has pinned it yet.
+    pending: int | None = None
+
+
+@contextmanager
+def writing(folder: ModelFolder, lock_timeout: float, overwrite_config: bool) -> Iterator["Writer"]:
+    with locked(folder, lock_timeout):
+        writer = Writer(folder, overwrite_config)
+        with writer.changing():
+            writer.recover()
+        yield writer
+
+
+class Writer:
+    """Made by `writing`, which holds the model's lock."""
+
+    def __init__(self, folder: ModelFolder, overwrite_config: bool) -> None:
+        self.folder = folder
+        self._overwrite_config = overwrite_config
+
+    def next_version(self) -> int:
+        return max([self._ledger().last_version, *self.folder.versions()]) + 1
+
+    def publish(self, candidate: ModelFolder, version: int) -> None:
+        """Move in a version that was built in a repository of its own, and serve it."""
+        folder = self.folder
+        with self.changing():
+            self._keep_hand_edits()
+            self._write_ledger(Ledger(last_version=version, pending=version))
+            if folder.path.is_dir() and any(folder.path.iterdir()):
+                self._pin_what_is_served()
+                staging.move_in(
+                    candidate.version_path(version), folder.version_path(version), folder
+                )
+                self._replace(folder.path / CONFIG_NAME, configs.read_text(candidate.path) or "")
+            else:
+                staging.move_in(candidate.path, folder.path, folder)
+            self._write_ledger(Ledger(last_version=version))
+
+    def activate(self, manifest: Manifest) -> None:
+        """Serve a version that is already here, with the config that it was published with."""
+        if configs.read_text(self.folder.path) != manifest.config:
+            with self.changing():
+                self._keep_hand_edits()
+                self._replace(self.folder.path / CONFIG_NAME, manifest.config)
+
+    def rewrite(self, manifest: Manifest) -> None:
+        with self.changing():
+            path = self.folder.version_path(manifest.version) / MANIFEST_NAME
+            self._replace(path, manifest.to_json())
+
+    def remove(self, version: int) -> None:
+        with self.changing():
+            self._write_ledger(Ledger(last_version=self.next_version() - 1))
+            staging.move_out(self.folder.version_path(version), self.folder)
+
+    def require_no_hand_edits(self) -> None:
+        edits = hand_edits(self.folder)
+        if edits and not self._overwrite_config:
+            shown = "\n".join(f"  {line}" for line in edits[:_MAX_DIFF_LINES])
+            raise InputError(
+                f"{self.folder.path / CONFIG_NAME} has lines that tritonproof did not write:\n"
+                f"{shown}\nTo keep them, put them under 'triton_config' in the spec. Then pass "
+                "--overwrite-config, which saves a copy of the file and replaces it."
+            )
+
+    def recover(self) -> None:
+        """Undo what a writer that died or failed left unfinished."""
+        staging.clear_leftovers(self.folder)
+        ledger = self._ledger()
+        if ledger.pending is None:
+            return
+        if ledger.pending in set(self.folder.versions()) - set(self.folder.served_versions()):
+            staging.move_out(self.folder.version_path(ledger.pending), self.folder)
+        self._write_ledger(Ledger(last_version=ledger.last_version))
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            with suppress(OSError):
+                self.recover()
+            current = self.folder.current_version()
+            state = f"Version {current} is served" if current else "No version is served"
+            denied = isinstance(error, PermissionError | NotADirectoryError)
+            raise (InputError if denied else EnvironmentProblem)(
+                f"Cannot write '{self.folder.name}' in {self.folder.root}: {error.strerror}. "
+                f"{state}. Mend the disk or its permissions, and run again."
+            ) from error
+
+    def _keep_hand_edits(self) -> None:
+        self.require_no_hand_edits()
+        if hand_edits(self.folder):
+            names = (self.folder.path / f"{CONFIG_NAME}.edited-{n}" for n in itertools.count(1))
+            backup = next(path for path in names if not path.exists())
+            self._replace(backup, configs.read_text(self.folder.path) or "")
+            log.warning("Saved the edited config as %s", backup)
+
+    def _pin_what_is_served(self) -> None:
+        """A config with no pin would serve the new version at once, under the old signature."""
+        config, served = self.folder.config(), self.folder.served_versions()
+        if served and "specific" not in config.get("version_policy", {}):
+            pinned = configs.render(configs.pinned_to(config, *served))
+            self._replace(self.folder.path / CONFIG_NAME, pinned)
+
+    def _ledger(self) -> Ledger:
+        path = self.folder.side_file("ledger")
+        try:
+            return Ledger.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return Ledger()
+        except ValidationError as error:
+            raise InputError(f"{path} is damaged. Delete it; it only counts versions.") from error
+
+    def _write_ledger(self, ledger: Ledger) -> None:
+        self._replace(self.folder.side_file("ledger"), ledger.model_dump_json())
+
+    def _replace(self, path: Path, text: str) -> None:
+        replace_text(path, text, self.folder.side_file("staged-text"))
+
+
+def hand_edits(folder: ModelFolder) -> list[str]:
+    """How config.pbtxt differs from every config that was published, as lines of a diff."""
+    text = configs.read_text(folder.path)
+    published = {}
+    for version in folder.versions():
+        with suppress(InputError):
+            if manifest := folder.manifest(version):
+                published[version] = manifest.config
+    if text is None or text in published.values():
+        return []
+    base = published.get(folder.current_version() or 0, "")
+    diff = difflib.unified_diff(base.splitlines(), text.splitlines(), lineterm="", n=0)
+    return [line for line in list(diff)[2:] if not line.startswith("@@")]

@@ -1,0 +1,34 @@
+"""Progress: bars on a terminal, plain lines in a log, and silence unless logging asks for INFO."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("tritonproof")
+
+SECONDS_BETWEEN_LINES = 15
+
+
+@contextmanager
+def counting(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """Yield a function to call with each amount of finished work."""
+    if log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
+        from tqdm import tqdm
+
+        with tqdm(desc=label, total=total, unit=f" {unit}", leave=False) as bar:
+            yield bar.update
+        return
+
+    done, last_line = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line
+        done += amount
+        if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            log.info("%s: %d of %d %s", label, done, total, unit)
+
+    log.info("%s: %d %s", label, total, unit)
+    yield advance

@@ -1,0 +1,221 @@
+"""Match a task's tensors to a deployment's: by name, and never by position."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tritonproof.errors import InputError, SignatureMismatch, did_you_mean
+from tritonproof.runners import Runner
+from tritonproof.tensors import (
+    DYNAMIC,
+    FLOAT_TYPES,
+    Array,
+    Arrays,
+    Capacity,
+    Signature,
+    TensorInfo,
+    numpy_type,
+)
+
+# For a model that takes any number of rows and states no limit.
+UNSTATED_MAX_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor that a task sends or reads. Numbers are [rows, length]; text is [rows]."""
+
+    name: str
+    kind: Literal["integer", "float", "text"]
+    # The largest value, which the deployment's type must hold.
+    largest: int = 0
+    # A deployment may lack this input. The comparison then shows whether it mattered.
+    dispensable: bool = False
+    # The reference has no use for this input. A deployment that asks for it gets this.
+    filler: Callable[[Arrays], Array] | None = None
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Task names to the deployment's tensors."""
+
+    inputs: Mapping[str, TensorInfo]
+    outputs: Mapping[str, TensorInfo]
+    fillers: Mapping[str, Callable[[Arrays], Array]]
+    capacity: Capacity
+    notes: tuple[str, ...]
+
+    def outgoing(self, arrays: Arrays) -> Arrays:
+        sent = {}
+        for name, info in self.inputs.items():
+            array = self.fillers[name](arrays) if name in self.fillers else arrays[name]
+            if info.datatype == "BYTES":
+                array = array.reshape(-1, *[1] * (len(info.shape) - 1))
+            sent[info.name] = array.astype(numpy_type(info.datatype), copy=False)
+        return sent
+
+    def incoming(self, arrays: Arrays) -> Arrays:
+        return {name: arrays[i.name] for name, i in self.outputs.items() if i.name in arrays}
+
+
+class BoundRunner:
+    def __init__(self, inner: Runner, binding: Binding) -> None:
+        self._inner = inner
+        self.binding = binding
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self.binding.incoming(self._inner.run(self.binding.outgoing(inputs)))
+
+
+def bind(
+    inputs: Sequence[Port], outputs: Sequence[Port], offered: Signature, name_map: Mapping[str, str]
+) -> Binding:
+    """`name_map` leads from the task's names to the deployment's, or the other way."""
+    names = _oriented(name_map, [*inputs, *outputs], offered)
+    notes: list[str] = []
+    bound_inputs = _bind_inputs(inputs, offered.inputs, names, notes)
+    bound_outputs = _bind_outputs(outputs, offered.outputs, names, notes)
+    for port in [*inputs, *outputs]:
+        if info := (bound_inputs | bound_outputs).get(port.name):
+            _require_fit(port, info, offered.max_batch_size)
+    absent = frozenset(p.name for p in inputs if p.name not in bound_inputs and not p.filler)
+    notes += [f"The deployment has no input for {name}." for name in sorted(absent)]
+    fillers = {port.name: port.filler for port in inputs if port.filler}
+    capacity = _capacity(list(bound_inputs.values()), offered.max_batch_size, absent)
+    return Binding(bound_inputs, bound_outputs, fillers, capacity, tuple(notes))
+
+
+def _oriented(name_map: Mapping[str, str], ports: list[Port], offered: Signature) -> dict[str, str]:
+    ours = {port.name for port in ports}
+    theirs = {info.name for info in (*offered.inputs, *offered.outputs)}
+    names = {}
+    for left, right in name_map.items():
+        task_name, served_name = (left, right) if left in ours else (right, left)
+        if task_name not in ours:
+            word = right if left in theirs else left
+            raise InputError(f"name_map: the task has no '{word}'. {did_you_mean(word, ours)}")
+        if served_name not in theirs:
+            hint = did_you_mean(served_name, theirs)
+            raise InputError(f"name_map: the deployment has no '{served_name}'. {hint}")
+        if task_name in names or served_name in names.values():
+            raise InputError(f"name_map uses '{left}' or '{right}' twice. Map each name once.")
+        names[task_name] = served_name
+    return names
+
+
+def _by_name(
+    ports: Sequence[Port], offered: Sequence[TensorInfo], names: Mapping[str, str]
+) -> tuple[dict[str, TensorInfo], list[TensorInfo]]:
+    """What the map and equal names settle, and the tensors left over."""
+    bound = {}
+    for port in ports:
+        if port.name in names:
+            matches = [info for info in offered if info.name == names[port.name]]
+        else:
+            free = [info for info in offered if info.name not in names.values()]
+            matches = [info for info in free if info.name == port.name] or [
+                info for info in free if info.name.lower() == port.name
+            ]
+        if len(matches) == 1:
+            bound[port.name] = matches[0]
+    return bound, [info for info in offered if info not in bound.values()]
+
+
+def _bind_inputs(
+    ports: Sequence[Port], offered: Sequence[TensorInfo], names: Mapping[str, str], notes: list[str]
+) -> dict[str, TensorInfo]:
+    bound, spare = _by_name(ports, offered, names)
+    unbound = [port for port in ports if port.name not in bound and not port.filler]
+    required = [info for info in spare if not info.optional]
+    if len(unbound) == len(required) == 1:
+        return bound | _only_candidate(unbound[0], required[0], notes)
+    if required and not unbound:
+        raise InputError(
+            f"The deployment needs the input {_listed(required)}, which the task does not have. "
+            f"If it is one of {', '.join(port.name for port in ports)}, say so with --name-map."
+        )
+    if required or (spare and not all(port.dispensable for port in unbound)):
+        raise _ambiguous("input", unbound, spare)
+    for port in unbound:
+        if not port.dispensable:
+            raise SignatureMismatch(f"the deployment has no input for {port.name}", "export")
+    return bound
+
+
+def _bind_outputs(
+    ports: Sequence[Port], offered: Sequence[TensorInfo], names: Mapping[str, str], notes: list[str]
+) -> dict[str, TensorInfo]:
+    bound, spare = _by_name(ports, offered, names)
+    unbound = [port for port in ports if port.name not in bound]
+    if len(unbound) > len(spare):
+        raise SignatureMismatch(
+            f"the output {' and '.join(port.name for port in unbound)} is missing; "
+            f"the deployment has {_listed(offered) or 'none'}",
+            "export",
+        )
+    if len(unbound) == len(spare) == 1:
+        return bound | _only_candidate(unbound[0], spare[0], notes)
+    if unbound:
+        raise _ambiguous("output", unbound, spare)
+    if spare:
+        notes.append(f"The reference has nothing to compare with the output {_listed(spare)}.")
+    return bound
+
+
+def _only_candidate(port: Port, info: TensorInfo, notes: list[str]) -> dict[str, TensorInfo]:
+    notes.append(f"Took '{info.name}' for {port.name}, as the only candidate left.")
+    return {port.name: info}
+
+
+def _ambiguous(side: str, ports: list[Port], candidates: list[TensorInfo]) -> InputError:
+    flags = " ".join(f"--name-map {port.name}=NAME" for port in ports)
+    return InputError(
+        f"Cannot tell which {side} is which: the deployment has {_listed(candidates)}. "
+        f"Say so with {flags}."
+    )
+
+
+def _listed(tensors: Sequence[TensorInfo]) -> str:
+    return ", ".join(f"'{info.name}'" for info in tensors)
+
+
+def _require_fit(port: Port, info: TensorInfo, max_batch_size: int) -> None:
+    if not _type_fits(port, info.datatype):
+        need = f"integers up to {port.largest}" if port.kind == "integer" else port.kind
+        raise SignatureMismatch(
+            f"'{info.name}' is {info.datatype}, which cannot carry {port.name} ({need})", "config"
+        )
+    if port.kind == "text":
+        fits = len(info.shape) > 0 and all(size in (1, DYNAMIC) for size in info.shape[1:])
+    else:
+        # A graph may leave the rank of an output unsaid; the comparison checks it then.
+        fits = len(info.shape) == 2 or (port.kind == "float" and not info.shape)
+    if not fits:
+        why = " with the implicit batch axis" if max_batch_size else ""
+        layout = "[batch]" if port.kind == "text" else "[batch, length]"
+        raise SignatureMismatch(
+            f"'{info.name}' has the shape {list(info.shape)}{why}, but {port.name} is {layout}",
+            "config",
+        )
+
+
+def _type_fits(port: Port, datatype: str) -> bool:
+    if port.kind == "text" or datatype in ("BYTES", "", "INVALID"):
+        return port.kind == "text" and datatype == "BYTES"
+    if port.kind == "float":
+        return datatype in FLOAT_TYPES
+    values = np.array([max(port.largest - 1, 0), port.largest])
+    with np.errstate(over="ignore"):
+        return bool((values.astype(numpy_type(datatype)) == values).all())
+
+
+def _capacity(inputs: list[TensorInfo], max_batch_size: int, absent: frozenset[str]) -> Capacity:
+    rows = {info.shape[0] for info in inputs} - {DYNAMIC}
+    lengths = {info.shape[1] for info in inputs if info.datatype != "BYTES"} - {DYNAMIC}
+    if len(rows) > 1 or len(lengths) > 1:
+        shapes = ", ".join(f"'{info.name}' {list(info.shape)}" for info in inputs)
+        raise SignatureMismatch(f"the inputs disagree on their fixed sizes: {shapes}", "config")
+    max_rows = min(rows, default=max_batch_size or UNSTATED_MAX_ROWS)
+    return Capacity(max_rows, bool(rows), min(lengths, default=None), absent)

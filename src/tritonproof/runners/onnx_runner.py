@@ -1,0 +1,48 @@
+"""An ONNX file in this process, with no server in between."""
+
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from tritonproof.errors import LoadRefused, RequestFailed, first_line
+from tritonproof.runners.graph_contract import optimisation_level, session_tensor
+from tritonproof.tensors import Arrays, Signature, TensorInfo
+
+
+class OnnxRunner:
+    def __init__(self, path: Path, level: int = 0, *, graph: bytes | None = None) -> None:
+        """`level` is Triton's optimisation level. `graph` replaces the file but for its weights."""
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.graph_optimization_level = getattr(
+            onnxruntime.GraphOptimizationLevel, optimisation_level(level)
+        )
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(path.parent)
+        )
+        try:
+            self._session = onnxruntime.InferenceSession(
+                graph or str(path), options, providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise LoadRefused(first_line(error)) from error
+        self.signature = Signature(
+            _described(self._session.get_inputs()), _described(self._session.get_outputs())
+        )
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            values = self._session.run(None, inputs)
+        except Exception as error:
+            raise RequestFailed(first_line(error)) from error
+        return {
+            info.name: value for info, value in zip(self.signature.outputs, values, strict=True)
+        }
+
+
+def _described(arguments: list[Any]) -> tuple[TensorInfo, ...]:
+    return tuple(
+        TensorInfo(tensor.name, tensor.data_type.replace("STRING", "BYTES"), tensor.shape or ())
+        for tensor in map(session_tensor, arguments)
+    )

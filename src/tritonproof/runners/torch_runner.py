@@ -1,0 +1,158 @@
+"""A torch module as a runner, at any precision."""
+
+import gc
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from tritonproof.errors import EnvironmentProblem, RequestFailed, first_line
+from tritonproof.tensors import Array, Arrays
+
+DTYPES = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+_PRODUCTS = {
+    functional.linear: 2,
+    functional.conv2d: 2,
+    functional.scaled_dot_product_attention: 3,
+    torch.matmul: 2,
+    torch.bmm: 2,
+    torch.Tensor.matmul: 2,
+}
+
+
+def require_device(device: str) -> None:
+    if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
+        raise EnvironmentProblem(
+            f"torch {torch.__version__} sees no device '{device}'. "
+            "Use --device cpu, or install a CUDA build of torch and its driver."
+        )
+
+
+class TorchRunner:
+    """Loads on first use, so that a run served from the cache loads nothing."""
+
+    def __init__(
+        self, load: Callable[[], Any], outputs: Sequence[str], precision: str, device: str
+    ) -> None:
+        self._load = load
+        self._outputs = outputs
+        self._precision = precision
+        self._device = device
+        self._module: Any = None
+
+    @property
+    def module(self) -> Any:
+        if self._module is None:
+            self._module = self._load().to(self._device, DTYPES[self._precision])
+        return self._module
+
+    def release(self) -> None:
+        if self._module is not None:
+            self._module = None
+            gc.collect()
+            if self._device != "cpu":
+                torch.cuda.empty_cache()
+
+    def run(self, inputs: Arrays) -> Arrays:
+        module = self.module
+        tensors = {name: torch.tensor(array, device=self._device) for name, array in inputs.items()}
+        try:
+            with torch.inference_mode(), self._arithmetic():
+                result = module(**tensors, return_dict=True)
+        except torch.OutOfMemoryError as error:
+            raise EnvironmentProblem(
+                f"The reference ran out of memory on {self._device}. Use --reference-first, or "
+                "lower 'limits.max_batch_size'."
+            ) from error
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise RequestFailed(first_line(error)) from error
+        return {name: _to_array(result[name]) for name in self._outputs}
+
+    def trace(self, inputs: Arrays) -> Arrays:
+        """The output of each module that ran once, in the order in which they finished."""
+        calls: dict[str, list[Array]] = {}
+
+        def keeper(name: str) -> Callable[[Any, Any, Any], None]:
+            def keep(_module: Any, _arguments: Any, output: Any) -> None:
+                tensor = output[0] if isinstance(output, tuple) and output else output
+                if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+                    calls.setdefault(name, []).append(_to_array(tensor).copy())
+
+            return keep
+
+        with ExitStack() as hooks:
+            for name, module in self.module.named_modules():
+                hooks.enter_context(module.register_forward_hook(keeper(name)))
+            self.run(inputs)
+        return {name: outputs[0] for name, outputs in calls.items() if len(outputs) == 1}
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
+        with ExitStack() as modes:
+            if self._device != "cpu":
+                modes.enter_context(_without_hardware_tf32())
+            elif self._precision == "fp32" and _OneDnnLinear.available():
+                modes.enter_context(_OneDnnLinear())
+            if self._precision == "tf32":
+                modes.enter_context(_RoundedToTf32())
+            yield
+
+
+def _to_array(tensor: Any) -> Array:
+    return (tensor if tensor.dtype == torch.float64 else tensor.float()).cpu().numpy()
+
+
+@contextmanager
+def _without_hardware_tf32() -> Iterator[None]:
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, setting in zip(backends, before, strict=True):
+            backend.fp32_precision = setting
+
+
+class _OneDnnLinear(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Linear layers through torch's oneDNN kernel: the same fp32, and faster on AMD than MKL."""
+
+    @staticmethod
+    def available() -> bool:
+        return (
+            platform.machine() == "x86_64"
+            and torch.backends.mkldnn.is_available()
+            and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        )
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and len(args) == 3 and args[0].dtype == torch.float32:
+            values, weight, bias = args
+            return torch.ops.mkldnn._linear_pointwise(
+                values.contiguous(), weight, bias, "none", [], ""
+            )
+        return func(*args, **(kwargs or {}))
+
+
+class _RoundedToTf32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """TF32 on any device: the factors of each product keep 10 bits, and sums stay fp32."""
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        factors = _PRODUCTS.get(func, 0)
+        rounded = [
+            ((factor.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+            if factor.dtype == torch.float32
+            else factor
+            for factor in args[:factors]
+        ]
+        return func(*rounded, *args[factors:], **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""Start, watch and stop Triton, or attach to one that is running."""

@@ -1,0 +1,79 @@
+"""The tritonserver from NVIDIA's wheel, with our ONNX Runtime backend."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from tritonproof.errors import EnvironmentProblem, TritonproofError
+from tritonproof.files import scratch_folder
+from tritonproof.model_repository import config as configs
+from tritonproof.runners import graph_contract
+from tritonproof.runners.triton.model import TritonModel
+from tritonproof.serving.launch import Command, Launch, Launcher
+from tritonproof.serving.managed import ManagedServer
+from tritonproof.serving.runtime import Runtime
+from tritonproof.spec import ServerSpec
+
+_BACKEND = Path(__file__).parent / "inside/onnxruntime_backend.py"
+
+
+def launcher(server: ServerSpec) -> Launcher:
+    runtime = Runtime.locate(server.packages)
+    runtime.ensure(prove)
+    return _launcher_of(runtime)
+
+
+def write_backends(runtime: Runtime, folder: Path) -> None:
+    (folder / "onnxruntime").mkdir(parents=True)
+    (folder / "python").symlink_to(runtime.triton_home / "backends/python")
+    shutil.copyfile(_BACKEND, folder / "onnxruntime/model.py")
+    shutil.copyfile(graph_contract.__file__, folder / "onnxruntime/graph_contract.py")
+
+
+def prove(runtime: Runtime) -> None:
+    """A broken Python backend still reports READY. Only the values that come back can tell."""
+    sent = np.arange(1, 7, dtype=np.int64).reshape(2, 3)
+    advice = "Run `tritonproof provision --force` to rebuild it."
+    try:
+        with scratch_folder() as repository:
+            _write_negating_model(repository / "negate")
+            with ManagedServer.start(_launcher_of(runtime), repository, ServerSpec()) as server:
+                server.load("negate")
+                received = TritonModel(server.client, "negate").run({"x": sent}).get("y")
+    except TritonproofError as error:
+        raise EnvironmentProblem(
+            f"The Triton runtime in {runtime.folder} failed its round trip: {error}\n{advice}"
+        ) from error
+    if received is None or not np.array_equal(received, -sent):
+        raise EnvironmentProblem(
+            f"The Triton runtime in {runtime.folder} returns wrong tensors. {advice}"
+        )
+
+
+def _launcher_of(runtime: Runtime) -> Launcher:
+    def command(launch: Launch) -> Command:
+        backends = launch.folder / "backends"
+        write_backends(runtime, backends)
+        words = [str(runtime.binary), f"--backend-directory={backends}"]
+        words.append(f"--cache-directory={runtime.triton_home / 'caches'}")
+        return Command([*words, *launch.native_arguments()], runtime.environment())
+
+    onnxruntime = runtime.version_of("onnxruntime")
+    backends = {
+        "onnxruntime": f"Python-based onnxruntime backend, ONNX Runtime {onnxruntime}",
+        "python": f"python backend, Python {runtime.interpreter.version}",
+    }
+    return Launcher("embedded", command, backends, onnxruntime)
+
+
+def _write_negating_model(folder: Path) -> None:
+    from onnx import TensorProto, helper, save
+
+    x, y = (helper.make_tensor_value_info(name, TensorProto.INT64, ["n", 3]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "negate", [x], [y])
+    (folder / "1").mkdir(parents=True)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
+    save(model, folder / "1/model.onnx")
+    config = {"backend": "onnxruntime", "instance_group": [{"count": 1}]}
+    (folder / configs.CONFIG_NAME).write_text(configs.render(config))

@@ -1,0 +1,149 @@
+"""The private environment that holds NVIDIA's tritonserver, NumPy 1 and ONNX Runtime."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tritonproof.errors import EnvironmentProblem, InputError
+from tritonproof.files import cache_folder, fingerprint, replace_text
+from tritonproof.progress import log
+from tritonproof.serving.interpreter import Interpreter, find_interpreter, require_platform
+
+REQUIREMENTS = Path(__file__).with_name("runtime-requirements.txt")
+_LOCK_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Runtime:
+    folder: Path
+    interpreter: Interpreter
+    packages: tuple[str, ...]
+
+    @classmethod
+    def locate(cls, packages: Sequence[str]) -> "Runtime":
+        """Each set of extra packages has a runtime of its own, so none changes under a server."""
+        require_platform()
+        if options := [package for package in packages if package.startswith("-")]:
+            raise InputError(f"'{options[0]}' is not a package. List requirements, such as 'a==1'.")
+        interpreter = find_interpreter()
+        key = fingerprint([REQUIREMENTS.read_text(), interpreter.executable, sorted(packages)])
+        return cls(cache_folder("runtimes") / key[:16], interpreter, tuple(packages))
+
+    @property
+    def site_packages(self) -> Path:
+        return self.folder / f"lib/python{self.interpreter.version}/site-packages"
+
+    @property
+    def triton_home(self) -> Path:
+        return self.site_packages / "pytriton/tritonserver"
+
+    @property
+    def binary(self) -> Path:
+        return self.triton_home / "bin/tritonserver"
+
+    def version_of(self, package: str) -> str:
+        found = sorted(self.site_packages.glob(f"{package}-*.dist-info"))
+        return found[0].stem.partition("-")[2] if found else "missing"
+
+    def environment(self) -> dict[str, str]:
+        """The stub ignores PYTHONPATH. It finds its packages by the first Python on PATH."""
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
+        libraries = [str(self.folder / "libpython"), os.environ.get("LD_LIBRARY_PATH")]
+        return inherited | {
+            "PATH": os.pathsep.join([str(self.folder / "bin"), *os.get_exec_path()]),
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+            "PYTHONNOUSERSITE": "1",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONUTF8": "1",
+            # Its ONNX Runtime is the CPU build, so a GPU instance would be one in name only.
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+
+    @property
+    def is_installed(self) -> bool:
+        return self._proof.exists() and self.binary.exists()
+
+    def ensure(
+        self, prove: Callable[["Runtime"], None], wheels: Path | None = None, force: bool = False
+    ) -> None:
+        """Install once, and prove again whenever the installed packages have changed."""
+        if self._is_proved() and not force:
+            return
+        try:
+            with FileLock(self.folder.with_suffix(".lock"), timeout=_LOCK_SECONDS):
+                if force or not self.is_installed:
+                    self._install(wheels)
+                if not self._is_proved():
+                    prove(self)
+                    replace_text(self._proof, self._contents(), self.folder / "proof.new")
+        except Timeout as error:
+            raise EnvironmentProblem(
+                f"Another process has been setting up {self.folder} for {_LOCK_SECONDS} s. Stop it."
+            ) from error
+
+    def download(self, folder: Path) -> None:
+        """Wheels for `ensure` on a like machine with no network."""
+        target = ["download", "--dest", str(folder)]
+        self._pip(*target, "--no-deps", "--require-hashes", "-r", str(REQUIREMENTS))
+        if self.packages:
+            self._pip(*target, *self._pins(), *self.packages)
+
+    @property
+    def _proof(self) -> Path:
+        return self.folder / "proof"
+
+    def _is_proved(self) -> bool:
+        return self.is_installed and self._proof.read_text() == self._contents()
+
+    def _contents(self) -> str:
+        return "\n".join(sorted(path.name for path in self.site_packages.glob("*.dist-info")))
+
+    def _install(self, wheels: Path | None) -> None:
+        log.info("Setting up Triton in %s, once", self.folder)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        _run([str(self.interpreter.executable), "-m", "venv", "--without-pip", str(self.folder)])
+        install = ["install", "--no-compile"]
+        install += ["--no-index", "--find-links", str(wheels)] if wheels else []
+        self._pip(*install, "--no-deps", "--require-hashes", "-r", str(REQUIREMENTS))
+        if self.packages:
+            self._pip(*install, *self._pins(), *self.packages)
+
+        stub = "triton_python_backend_stub"
+        installed = self.triton_home / "backends/python" / stub
+        shutil.copy(
+            self.triton_home / "python_backend_stubs" / self.interpreter.version / stub, installed
+        )
+        for program in (installed, self.binary):
+            program.chmod(0o755)
+        # Only this one library, since the rest of its folder could shadow the system's.
+        (self.folder / "libpython").mkdir()
+        (self.folder / "libpython" / self.interpreter.library.name).symlink_to(
+            self.interpreter.library
+        )
+
+    def _pins(self) -> list[str]:
+        lines = REQUIREMENTS.read_text().splitlines()
+        return [line.split()[0] for line in lines if line.startswith(("numpy", "onnxruntime"))]
+
+    def _pip(self, *arguments: str) -> None:
+        python = str(self.folder / "bin/python")
+        _run([sys.executable, "-m", "pip", "--python", python, "--quiet", "--no-input", *arguments])
+
+
+def _run(command: list[str]) -> None:
+    # On PYTHONPATH, the caller's NumPy 2 would look to pip as if it were in the runtime.
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if result.returncode:
+        lines = (result.stderr or result.stdout).strip().splitlines()
+        reason = "\n".join(f"  {line}" for line in lines[-6:])
+        raise EnvironmentProblem(
+            f"Cannot set up the Triton runtime:\n{reason}\nCheck the network, pip's settings and "
+            "'server.packages'. With no network, use `tritonproof provision --wheels DIR`."
+        )

@@ -1,0 +1,80 @@
+"""A running Triton, whoever started it."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from tritonproof.errors import RequestFailed
+from tritonproof.runners.triton import connect
+from tritonproof.runners.triton.client import Client, unreachable
+from tritonproof.runners.triton.endpoint import parse_url
+from tritonproof.runners.triton.model import TritonModel
+from tritonproof.spec import ServerSpec
+
+_BACKEND_OF_PLATFORM = {"onnxruntime_onnx": "onnxruntime"}
+
+
+class Server:
+    """As it stands, one that someone else runs: it is only read from and sent inference."""
+
+    managed = False
+    launcher_name = "remote"
+    onnxruntime: str | None = None
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.backends: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    @property
+    def url(self) -> str:
+        return self.client.endpoint.url
+
+    def load(self, name: str, version: int | None = None) -> None:
+        """Raises LoadRefused with Triton's reason. A remote server has what it has."""
+
+    def reset(self, name: str) -> bool:
+        """Clear any state that the model has gathered, if that is ours to do."""
+        return False
+
+    def log_tail(self) -> str:
+        return ""
+
+    def describe(self, model: TritonModel) -> dict[str, Any]:
+        members = model.member_configs()
+        names = (
+            m.get("backend") or _BACKEND_OF_PLATFORM.get(m.get("platform", ""), "") for m in members
+        )
+        groups = [group for member in members for group in member.get("instance_group", [])]
+        on_gpu = any(group.get("kind") == "KIND_GPU" for group in groups)
+        return {
+            "launcher": self.launcher_name,
+            "url": self.url,
+            "triton": self.client.server_metadata().get("version"),
+            "backends": [self.backends.get(n, f"{n} backend") for n in dict.fromkeys(names)],
+            "device": "cuda" if on_gpu else "cpu",
+            "tf32": _tf32_setting(members) if on_gpu else "off",
+        }
+
+
+def _tf32_setting(members: list[dict[str, Any]]) -> str:
+    accelerators = [
+        accelerator
+        for member in members
+        for accelerator in member.get("optimization", {})
+        .get("execution_accelerators", {})
+        .get("gpu_execution_accelerator", [])
+    ]
+    settings = {accelerator.get("parameters", {}).get("use_tf32") for accelerator in accelerators}
+    return {frozenset("0"): "off", frozenset("1"): "on"}.get(frozenset(settings), "backend default")
+
+
+@contextmanager
+def attach(url: str, spec: ServerSpec) -> Iterator[Server]:
+    endpoint = parse_url(url, spec)
+    with closing(connect(endpoint, spec.request_timeout)) as client:
+        try:
+            client.server_metadata()
+        except RequestFailed as error:
+            raise unreachable(endpoint, str(error)) from error
+        yield Server(client)

@@ -1,0 +1,172 @@
+"""Every setting, with its default. docs/spec.md describes them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    SecretStr,
+    model_validator,
+)
+
+from tritonproof.errors import InputError
+from tritonproof.spec.section import CommaList, Section, Text
+from tritonproof.spec.yaml_file import Origin
+
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "int8"]
+Padding = Literal["right", "left", "holes"]
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+_MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+@-]{0,127}")
+NAME_RULE = "should be up to 128 letters, digits and . _ + @ -, and start with a letter or digit"
+
+
+def is_model_name(name: str) -> bool:
+    return bool(_MODEL_NAME.fullmatch(name))
+
+
+def _model_name(name: str) -> str:
+    if not is_model_name(name):
+        raise ValueError(NAME_RULE)
+    return name
+
+
+def _device(device: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise ValueError("should be 'cpu', 'cuda' or 'cuda:N'")
+    return device
+
+
+ModelName = Annotated[Text, AfterValidator(_model_name)]
+
+
+class DataSpec(Section):
+    source: Text | None = None
+    config: Text | None = None
+    split: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_bare_source(cls, value: object) -> object:
+        return {"source": value} if isinstance(value, str | Path) else value
+
+
+class Limits(Section):
+    """What the model declares that it does not support. Probes stay inside these."""
+
+    padding: Annotated[tuple[Padding, ...], CommaList] = ("right", "left", "holes")
+    min_length: PositiveInt = 1
+    max_length: PositiveInt | None = None
+    max_batch_size: PositiveInt | None = None
+
+
+class TlsSpec(Section):
+    ca: Path | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+
+
+class ServerSpec(Section):
+    launcher: Literal["embedded", "binary", "docker"] | None = None
+    packages: tuple[str, ...] = ()
+    binary: Path | None = None
+    backend_directory: Path | None = None
+    image: str | None = None
+    gpus: Text | None = None
+    shm_size: Text = "1g"
+    arguments: tuple[str, ...] = ()
+    also_load: tuple[ModelName, ...] = ()
+    grpc_port: Port | None = None
+    http_port: Port | None = None
+    protocol: Literal["grpc", "http"] = "grpc"
+    tls: TlsSpec = TlsSpec()
+    headers: dict[str, SecretStr] = Field(default_factory=dict)
+    start_timeout: PositiveFloat = 300
+    request_timeout: PositiveFloat = 120
+
+
+class Spec(Section):
+    """What to export and how to judge it."""
+
+    spec_version: Literal[1] = 1
+    name: ModelName | None = None
+    repository: Path = Path("model_repository")
+
+    model: Text | None = None
+    revision: Text | None = None
+    tokenizer: Text | None = None
+    config_overrides: dict[str, Any] = Field(default_factory=dict)
+    attention: Literal["eager", "sdpa"] | None = None
+    allow_random_weights: bool = False
+    weights_seed: NonNegativeInt = 0
+    task: str | None = None
+    task_options: dict[str, Any] = Field(default_factory=dict)
+
+    format: Literal["onnx"] = "onnx"
+    precision: Precision | None = None
+    triton_release: Text | None = None
+    triton_config: dict[str, Any] = Field(default_factory=dict)
+    overwrite_config: bool = False
+    lock_timeout: NonNegativeFloat = 3600
+
+    reference: Text | None = None
+    device: Annotated[str, AfterValidator(_device)] = "cpu"
+    reference_first: bool = False
+    cache: bool = True
+    data: DataSpec = DataSpec()
+    limit: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+    name_map: dict[str, Text] = Field(default_factory=dict)
+    limits: Limits = Limits()
+    tolerances: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    margin: Annotated[float, Field(gt=0, le=1)] = 0.99
+    accept_inconclusive: bool = False
+    concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
+    report_dir: Path | None = None
+
+    url: str | None = None
+    model_version: PositiveInt | None = None
+    server: ServerSpec = ServerSpec()
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def mistake(self, key: str, message: str) -> InputError:
+        """An error about a dotted key, with its file and line if it came from a file."""
+        return InputError(self._origin.prefix(tuple(key.split("."))) + message)
+
+
+# Which torch model is meant. Naming another reference replaces all of these.
+SOURCE_KEYS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "config_overrides",
+    "attention",
+    "allow_random_weights",
+    "weights_seed",
+)
+# What a manifest stores: facts about the model, and nothing about one run or one server.
+STORED_KEYS = (
+    "spec_version",
+    *SOURCE_KEYS,
+    "task",
+    "task_options",
+    "format",
+    "precision",
+    "triton_release",
+    "triton_config",
+    "limits",
+    "tolerances",
+    "margin",
+)

@@ -1,0 +1,148 @@
+"""Build one spec from a file, flags or keywords, and what a manifest stored."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tritonproof.errors import InputError
+from tritonproof.spec.fields import SOURCE_KEYS, Spec
+from tritonproof.spec.section import parse_section
+from tritonproof.spec.yaml_file import KeyPath, Origin, read_yaml
+
+SPEC_SUFFIXES = (".yaml", ".yml")
+
+_PATH_KEYS: tuple[KeyPath, ...] = (
+    ("repository",),
+    ("report_dir",),
+    ("server", "binary"),
+    ("server", "backend_directory"),
+    ("server", "tls", "ca"),
+    ("server", "tls", "certificate"),
+    ("server", "tls", "key"),
+)
+# These hold either a path or an id on the hub.
+_PATH_OR_ID_KEYS: tuple[KeyPath, ...] = (
+    ("model",),
+    ("tokenizer",),
+    ("reference",),
+    ("data", "source"),
+)
+_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|txt|parquet|ya?ml)$", re.IGNORECASE)
+
+
+def is_spec_file(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and str(source).lower().endswith(SPEC_SUFFIXES)
+
+
+def looks_like_path(source: str) -> bool:
+    """Whether this cannot be meant as a hub id."""
+    return (
+        source.startswith((".", "/", "~"))
+        or source.count("/") > 1
+        or bool(_FILE_SUFFIX.search(source))
+    )
+
+
+def load_spec(source: str | os.PathLike[str] | Spec | None, options: Mapping[str, Any]) -> Spec:
+    """`source` is a spec, a spec file, a model or nothing. Options that are not None win."""
+    if isinstance(source, Spec):
+        values, origin = _anchored(source.model_dump(exclude_unset=True), Path()), source.origin
+    elif source is not None and is_spec_file(source):
+        path = Path(source).expanduser()
+        values, origin = read_yaml(path)
+        values = _anchored(values, path.parent)
+    else:
+        values, origin = _anchored({"model": source}, Path()), Origin()
+    return spec_from(values, origin, options)
+
+
+def spec_from(values: Mapping[str, Any], origin: Origin, options: Mapping[str, Any]) -> Spec:
+    given = _anchored(options, Path())
+    lines = {key: line for key, line in origin.lines.items() if not _overridden(key, given)}
+    return _build(merged(values, given), Origin(origin.path, lines))
+
+
+def inherit(spec: Spec, stored: Mapping[str, Any]) -> Spec:
+    """Fill what the user left unsaid from the spec in a manifest."""
+    if spec.model or spec.reference:
+        stored = {key: value for key, value in stored.items() if key not in SOURCE_KEYS}
+    return _build(merged(stored, spec.model_dump(exclude_unset=True)), spec.origin)
+
+
+def reference_of(spec: Spec) -> Spec:
+    """The spec whose `model` is what the served model must equal."""
+    if spec.reference is None:
+        return spec
+    if is_spec_file(spec.reference):
+        other = load_spec(spec.reference, {})
+        return spec.model_copy(update={key: getattr(other, key) for key in SOURCE_KEYS})
+    if spec.model is None or spec.model == spec.reference:
+        return spec.model_copy(update={"model": spec.reference})
+    # A revision or an override written for one model must not bend another.
+    defaults = Spec(model=spec.reference, tokenizer=spec.tokenizer)
+    return spec.model_copy(update={key: getattr(defaults, key) for key in SOURCE_KEYS})
+
+
+def derived_name(spec: Spec) -> str:
+    if spec.name:
+        return spec.name
+    if not spec.model:
+        where = f"{spec.origin.path}: " if spec.origin.path else ""
+        raise InputError(f"{where}no model is named. Add 'model:' with a hub id or a folder.")
+    path = Path(spec.model)
+    stem = path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip(".-")[:128] or "model"
+
+
+def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in top.items():
+        both_nested = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        # The config and split of one data source mean nothing to another.
+        replaces = key == "data" and both_nested and "source" in value
+        result[key] = merged(result[key], value) if both_nested and not replaces else value
+    return result
+
+
+def _build(values: Mapping[str, Any], origin: Origin) -> Spec:
+    spec = parse_section(Spec, values, origin)
+    spec._origin = origin
+    return spec
+
+
+def _overridden(key: KeyPath, options: Mapping[str, Any]) -> bool:
+    value: Any = options
+    for step in key:
+        if not isinstance(value, Mapping) or step not in value:
+            return False
+        value = value[step]
+    return not isinstance(value, Mapping)
+
+
+def _anchored(values: Mapping[str, Any], folder: Path, under: KeyPath = ()) -> dict[str, Any]:
+    """Drop unset values, and make paths absolute from `folder`."""
+    result = {}
+    for name, value in values.items():
+        key = (*under, name)
+        if key == ("data",) and isinstance(value, str | os.PathLike):
+            value = {"source": value}
+        if isinstance(value, Mapping) and key in (("data",), ("server",), ("server", "tls")):
+            value = _anchored(value, folder, key) or None
+        elif isinstance(value, str | os.PathLike) and key in _PATH_KEYS + _PATH_OR_ID_KEYS:
+            value = _anchored_path(key, os.fspath(value), folder)
+        if value is not None:
+            result[name] = value
+    return result
+
+
+def _anchored_path(key: KeyPath, value: str, folder: Path) -> str:
+    if not value.strip() or "\0" in value:
+        raise InputError(f"'{'.'.join(map(str, key))}' is empty or unreadable. Give it a value.")
+    path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    if value == "generated" and key == ("data", "source"):
+        return value
+    if key in _PATH_KEYS or looks_like_path(value) or os.path.exists(path):  # noqa: PTH110
+        return os.path.realpath(path) if ".." in path.parts else str(path.absolute())
+    return value

@@ -1,0 +1,75 @@
+"""The base of every part of a spec, and how its mistakes are worded."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from tritonproof.errors import InputError, did_you_mean
+from tritonproof.spec.yaml_file import KeyPath, Origin, WrittenFloat
+
+
+def _as_written(value: object) -> object:
+    if isinstance(value, WrittenFloat):
+        return value.text
+    return str(value) if type(value) is int or hasattr(value, "__fspath__") else value
+
+
+def _as_list(value: object) -> object:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+# Text that YAML may have read as a number, or that Python gave as a path.
+Text = Annotated[str, BeforeValidator(_as_written)]
+# Lets `1,4,8` or a single value stand for a list.
+CommaList = BeforeValidator(_as_list)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+AnySection = TypeVar("AnySection", bound=Section)
+
+
+def parse_section(
+    section: type[AnySection], values: Mapping[str, Any], origin: Origin, under: KeyPath = ()
+) -> AnySection:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key explains the missing one that follows from it.
+        problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+        location = problem["loc"]
+        key = (*under, *location)
+        dotted = ".".join(map(str, key))
+        if problem["type"] == "extra_forbidden":
+            message = f"unknown key '{dotted}'. {_suggest(section, location)}"
+        elif problem["type"] == "missing":
+            message = f"'{dotted}' is missing. Add it."
+        else:
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+            # The value is left out under `server`, where it may be a secret.
+            shown = "" if key[:1] in (("server",), ("url",)) else f" (got {problem['input']!r:.60})"
+            message = f"'{dotted}' {reason}{shown}."
+        raise InputError(origin.prefix(key) + message) from None
+
+
+def _suggest(section: type[BaseModel], location: KeyPath) -> str:
+    for step in location[:-1]:
+        section = _subsections(section).get(str(step), section)
+    word = str(location[-1])
+    for name, inner in _subsections(section).items():
+        if word in inner.model_fields:
+            return f"Did you mean '{name}.{word}'?"
+    return did_you_mean(word, section.model_fields)
+
+
+def _subsections(section: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    return {
+        name: field.annotation
+        for name, field in section.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+    }

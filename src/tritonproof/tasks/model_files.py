@@ -1,0 +1,106 @@
+"""Find a model's files in a folder or on the hub, at one fixed revision."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritonproof.errors import EnvironmentProblem, InputError, first_line
+from tritonproof.spec.loading import looks_like_path
+
+_WEIGHT_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    # A folder or a hub id.
+    location: str
+    config: Path
+    # The commit, for a model on the hub.
+    revision: str | None
+
+    def find(self, name: str) -> Path | None:
+        if self.revision:
+            return _download(self.location, name, self.revision)
+        path = Path(self.location, name)
+        return path if path.is_file() else None
+
+    def weights(self) -> list[Path]:
+        """Empty for a config alone."""
+        if self.config.name != "config.json":
+            return []
+        for name in _WEIGHT_NAMES:
+            if path := self.find(name):
+                return [path, *self._shards(path)]
+        for path in [] if self.revision else sorted(Path(self.location).iterdir()):
+            if path.suffix in _WEIGHT_SUFFIXES and path.name != "training_args.bin":
+                raise InputError(
+                    f"{path} looks like weights, but transformers does not load that file. "
+                    "Save the model with save_pretrained()."
+                )
+        return []
+
+    def _shards(self, index: Path) -> list[Path]:
+        if index.suffix != ".json":
+            return []
+        try:
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{index} is not an index of weights. Save the model again."
+            ) from error
+        shards = {name: self.find(name) for name in names}
+        if missing := [name for name, path in shards.items() if path is None]:
+            raise InputError(f"{index} lists {missing[0]}, which is missing. Copy the model again.")
+        return [path for path in shards.values() if path]
+
+
+def locate(model: str, revision: str | None) -> ModelFiles:
+    path = Path(model)
+    if looks_like_path(model):
+        if not path.exists():
+            raise InputError(f"The model {path} does not exist. Check the path.")
+        config = path / "config.json" if path.is_dir() else path
+        if not config.is_file() or config.suffix != ".json":
+            raise InputError(
+                f"{path} has no config.json. Give the folder that save_pretrained() wrote."
+            )
+        return ModelFiles(str(config.parent), config, None)
+    downloaded = _download(model, "config.json", revision)
+    if downloaded is None:
+        raise _not_on_hub(model, revision)
+    # The hub's cache keeps each commit's files in a folder of that name.
+    return ModelFiles(model, downloaded, downloaded.parent.name)
+
+
+def _download(model: str, name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import constants, errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, name, revision=revision))
+    except errors.HFValidationError as error:
+        raise _not_on_hub(model, revision) from error
+    except (errors.EntryNotFoundError, OSError) as error:
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) in (401, 403, 404):
+            return None
+        # Offline, the cache cannot tell a file that does not exist from one that it never saw.
+        if constants.HF_HUB_OFFLINE and name != "config.json":
+            return None
+        raise EnvironmentProblem(
+            f"Cannot download {name} of '{model}': {first_line(error)}. "
+            "Check the network and HF_HUB_OFFLINE, or give a local folder."
+        ) from error
+
+
+def _not_on_hub(model: str, revision: str | None) -> InputError:
+    at = f" at revision '{revision}'" if revision else ""
+    return InputError(
+        f"'{model}' is neither a folder here nor a model that the Hugging Face hub offers{at}. "
+        "Check the spelling; for a private model, set HF_TOKEN."
+    )

@@ -1,0 +1,109 @@
+"""Questions from SQuAD's nested JSON, from flat records, or made up from a seed."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from tritonproof.data.json_files import read_json
+from tritonproof.data.records import Record
+from tritonproof.tasks.base import Random
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    id: str
+    question: str
+    context: str
+    # None when unlabelled, and empty when the context holds no answer.
+    answers: tuple[str, ...] | None = None
+    # Whether it comes from a SQuAD v2 set, where "no answer" is a valid reply.
+    version_2: bool = False
+
+    @property
+    def labelled(self) -> bool:
+        return self.answers is not None
+
+    @property
+    def cluster(self) -> str:
+        return self.context
+
+    @property
+    def summary(self) -> str:
+        return self.question
+
+
+def read_questions(records: Iterable[Record]) -> list[Question]:
+    questions: list[Question] = []
+    version_2 = False
+    for record in records:
+        version_2 |= str(record.fields.get("version", "")).lower().lstrip("v") in ("2", "2.0")
+        for item, context in _questions_in(record):
+            name = item.fields.get("id")
+            name = str(len(questions) + 1 if name is None else name)
+            questions.append(Question(name, item.text("question"), context, _answers(item)))
+    if version_2 or any(question.answers == () for question in questions):
+        return [replace(question, version_2=True) for question in questions]
+    return questions
+
+
+def _questions_in(record: Record) -> Iterator[tuple[Record, str]]:
+    if "question" not in record.fields:
+        for level in ("data", "paragraphs"):
+            if level in record.fields:
+                for child in record.children(level):
+                    yield from _questions_in(child)
+                return
+        if "qas" in record.fields:
+            yield from ((item, record.text("context")) for item in record.children("qas"))
+            return
+    yield record, record.text("context")
+
+
+def _answers(record: Record) -> tuple[str, ...] | None:
+    if str(record.fields.get("is_impossible")).lower() == "true":
+        return ()
+    given = record.fields.get("answers", record.fields.get("answer"))
+    if given is None:
+        return None
+    return tuple(text for text in _answer_texts(given, record) if text.strip())
+
+
+def _answer_texts(value: object, record: Record, depth: int = 0) -> list[str]:
+    """SQuAD has a list of {text}, `datasets` has {text: list}, and people write plain text."""
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        return [str(value)]
+    if isinstance(value, list) and depth < 3:
+        return [text for item in value for text in _answer_texts(item, record, depth + 1)]
+    if isinstance(value, Mapping) and depth < 3:
+        fields = Record.of(value, record.where).fields
+        if "text" in fields:
+            return _answer_texts(fields["text"], record, depth + 1)
+    raise record.mistake(
+        f"cannot read the answer {value!r:.60}. Give quoted text, a list of texts, or "
+        'objects with a "text" field.'
+    )
+
+
+@cache
+def sample_questions() -> list[Question]:
+    return read_questions(read_json(Path(__file__).with_name("sample.json")))
+
+
+@cache
+def sample_text() -> str:
+    parts = (text for item in sample_questions() for text in (item.context, item.question))
+    return " ".join(dict.fromkeys(parts))
+
+
+def random_text(words: int, random: Random) -> str:
+    return " ".join(random.choice(sample_text().split(), max(words, 1)))
+
+
+def generated_questions(count: int, random: Random) -> list[Question]:
+    """Unlabelled word salad, mostly short, with some that takes several windows."""
+    sizes = (2 ** random.uniform(3, 9, count)).astype(int)
+    return [
+        Question(f"generated-{number}", f"{random_text(8, random)}?", random_text(size, random))
+        for number, size in enumerate(sizes.tolist(), 1)
+    ]

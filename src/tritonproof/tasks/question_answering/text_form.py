@@ -1,0 +1,150 @@
+"""A deployment that takes raw text, and returns logits, the answer, or both."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritonproof.runners import Runner
+from tritonproof.tasks.base import InputSpace, Probe, Random, Row, Traits
+from tritonproof.tasks.question_answering.examples import Question, random_text
+from tritonproof.tasks.question_answering.spans import END, START, SpanPicker
+from tritonproof.tasks.question_answering.windows import Window, Windower
+from tritonproof.tasks.tokens import TokenLayout
+from tritonproof.tensors import Array, Arrays, Capacity, alternatives_of
+
+QUESTION, CONTEXT, ANSWER = "question", "context", "answer"
+
+# Text cut from the middle of a word can take a few more tokens than it did in place.
+_RETOKENISING_SLACK = 8
+# Answers whose scores are this close may rightly come out in either order.
+_TIES = {"fp32": 1e-3, "tf32": 0.1, "fp16": 0.1, "bf16": 0.5, "int8": 0.5}
+_ODDITIES: Mapping[str, Callable[[str], str]] = {
+    "upper case": str.upper,
+    "a leading space": lambda text: f" {text}",
+    "a final newline": lambda text: f"{text}\n",
+    "tabs and double spaces": lambda text: text.replace(" ", "\t", 2).replace(" ", "  ", 2),
+    "accents": lambda text: f"Ångström café naïve Straße {text}",
+    "other scripts": lambda text: f"東京 Москва Αθήνα 🚂 {text}",
+    "quotes and markup": lambda text: f'"it\'s" <b>&amp;</b> \\n 1,234.5% {text}',
+}
+
+
+@dataclass(frozen=True)
+class TextForm:
+    """With logits, each window's text is a row of its own: a server's truncation is its secret."""
+
+    layout: TokenLayout
+    windower: Windower
+    picker: SpanPicker
+    capacity: Capacity
+    outputs: tuple[str, ...]
+    precision: str
+    can_pad: bool = True
+    server_pads: bool = True
+
+    def encode(self, examples: Sequence[Question]) -> list[Row]:
+        rows = []
+        for index, example in enumerate(examples):
+            for context in self._pieces(example):
+                window = self.windower.windows(example.question, context)[0]
+                texts = {QUESTION: np.array(example.question), CONTEXT: np.array(context)}
+                rows.append(Row(index, window.size, texts, window))
+        return rows
+
+    def collate(self, rows: Sequence[Row]) -> Arrays:
+        return self.capacity.fill(
+            {name: np.stack([row.arrays[name] for row in rows]) for name in (QUESTION, CONTEXT)}
+        )
+
+    def significant(self, inputs: Arrays) -> Array:
+        sizes = np.array([windows[0].size for windows in self.windows(inputs)])
+        return np.arange(sizes.max()) < sizes[:, None]
+
+    def predict(self, example: Question, rows: Sequence[Row], outputs: Sequence[Arrays]) -> str:
+        if START not in self.outputs:
+            return str(outputs[0][ANSWER])
+        return self.picker.answers([row.detail for row in rows], outputs, example.version_2)[0]
+
+    def adapt(self, runner: Runner) -> Runner:
+        return _TextRunner(self, runner)
+
+    def space(self, random: Random) -> InputSpace:
+        return _TextSpace(self, random)
+
+    def traits(self, inputs: Arrays) -> Traits:
+        sizes = [sum(window.size for window in windows) for windows in self.windows(inputs)]
+        return Traits(len(sizes), max(sizes))
+
+    def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
+        while max(map(len, inputs[CONTEXT])) > 16:
+            halves = np.array([text[: len(text) // 2 + 1] for text in inputs[CONTEXT]])
+            if not fails(inputs | {CONTEXT: halves}):
+                break
+            inputs = inputs | {CONTEXT: halves}
+        return inputs
+
+    def culprit(self, inputs: Arrays) -> str | None:
+        return None
+
+    def windows(self, inputs: Arrays) -> list[list[Window]]:
+        pairs = zip(inputs[QUESTION].tolist(), inputs[CONTEXT].tolist(), strict=True)
+        kept = 1 if START in self.outputs else None
+        return [self.windower.windows(*pair)[:kept] for pair in pairs]
+
+    def _pieces(self, example: Question) -> list[str]:
+        windows = self.windower.windows(example.question, example.context, _RETOKENISING_SLACK)
+        if START not in self.outputs or len(windows) == 1:
+            return [example.context]
+        return [example.context[w.offsets[0, 0] : w.offsets[-1, 1]] for w in windows]
+
+
+@dataclass(frozen=True)
+class _TextRunner:
+    form: TextForm
+    inner: Runner
+
+    def run(self, inputs: Arrays) -> Arrays:
+        form = self.form
+        by_row = form.windows(inputs)
+        logits = self.inner.run(form.layout.collate([w.arrays for ws in by_row for w in ws]))
+        outputs = {name: logits[name] for name in (START, END) if name in form.outputs}
+        if ANSWER in form.outputs:
+            each = ({START: s, END: e} for s, e in zip(logits[START], logits[END], strict=True))
+            tie = _TIES[form.precision]
+            answers = [
+                form.picker.answers(windows, [next(each) for _ in windows], False, tie)
+                for windows in by_row
+            ]
+            outputs[ANSWER] = np.array([texts[0] for texts in answers])
+            outputs[alternatives_of(ANSWER)] = np.array([json.dumps(texts) for texts in answers])
+        return outputs
+
+
+@dataclass(frozen=True)
+class _TextSpace:
+    form: TextForm
+    random: Random
+
+    @property
+    def max_length(self) -> int:
+        return self.form.windower.length
+
+    def batch(self, rows: int, length: int, change: Callable[[str], str] = str) -> Arrays:
+        questions = [
+            Question("", *(change(random_text(size, self.random)) for size in (3, length * 2 // 3)))
+            for _ in range(min(rows, self.form.capacity.max_rows))
+        ]
+        return self.form.collate([self.form.encode([question])[0] for question in questions])
+
+    def crowd(self, rows: int, length: int) -> Arrays:
+        return self.batch(rows, length)
+
+    def shape_probes(self) -> Mapping[str, list[Probe]]:
+        sizes = sorted({1, 8, 32, self.max_length // 2, self.max_length, 3 * self.max_length})
+        return {"lengths": [Probe(f"about {size} tokens", self.batch(1, size)) for size in sizes]}
+
+    def coverage_probes(self) -> tuple[list[Probe], str]:
+        probes = [Probe(label, self.batch(2, 12, change)) for label, change in _ODDITIES.items()]
+        return probes, f"text with {', '.join(_ODDITIES)}"

@@ -1,0 +1,87 @@
+"""Named arrays, and the descriptions of them that every layer shares."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+
+DYNAMIC = -1
+ALTERNATIVES_SUFFIX = " (near ties)"
+
+_NUMPY_TYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "INT8": np.int8,
+    "INT16": np.int16,
+    "INT32": np.int32,
+    "INT64": np.int64,
+    "UINT8": np.uint8,
+    "UINT16": np.uint16,
+    "UINT32": np.uint32,
+    "UINT64": np.uint64,
+    "FP16": np.float16,
+    "FP32": np.float32,
+    "FP64": np.float64,
+    "BYTES": np.str_,
+}
+FLOAT_TYPES = ("FP16", "BF16", "FP32", "FP64")
+
+
+def numpy_type(datatype: str) -> Any:
+    """The array type for one of Triton's wire types. BF16 is widened, since NumPy has none."""
+    return np.float32 if datatype == "BF16" else _NUMPY_TYPES[datatype]
+
+
+def is_text(array: Array) -> bool:
+    return array.dtype.kind == "U"
+
+
+def alternatives_of(output: str) -> str:
+    """The name under which a reference lists, as JSON, other right values of a text output."""
+    return f"{output}{ALTERNATIVES_SUFFIX}"
+
+
+def row_count(arrays: Arrays) -> int:
+    return len(next(iter(arrays.values())))
+
+
+def take_rows(arrays: Arrays, rows: list[int]) -> Arrays:
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One input or output. `shape` includes the batch axis."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    max_batch_size: int = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The shapes that a deployment accepts. A fixed axis has exactly its largest size."""
+
+    max_rows: int
+    fixed_rows: bool = False
+    fixed_length: int | None = None
+    # Inputs that the reference takes and the deployment does not.
+    absent: frozenset[str] = frozenset()
+
+    def fill(self, arrays: Arrays) -> Arrays:
+        """Repeat rows up to a fixed batch size, so that both sides get the same batch."""
+        if not self.fixed_rows:
+            return arrays
+        rows = row_count(arrays)
+        return take_rows(arrays, [row % rows for row in range(self.max_rows)])
