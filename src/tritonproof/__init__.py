@@ -1,1 +1,42 @@
-__version__ = "0.1.0"
+"""Prove that the model Triton serves is the model you trained, or find where it broke."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tritonproof.api import check, export, replay, serve, validate
+    from tritonproof.errors import EnvironmentProblem, InputError, TritonproofError
+    from tritonproof.reports.report import Report
+    from tritonproof.spec import Spec
+
+__all__ = [
+    "EnvironmentProblem",
+    "InputError",
+    "Report",
+    "Spec",
+    "TritonproofError",
+    "check",
+    "export",
+    "replay",
+    "serve",
+    "validate",
+]
+
+_HOMES = {
+    "EnvironmentProblem": "errors",
+    "InputError": "errors",
+    "TritonproofError": "errors",
+    "Report": "reports.report",
+    "Spec": "spec",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that `--help` and the pytest plugin stay cheap."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tritonproof' has no attribute '{name}'")
+    return getattr(import_module(f"tritonproof.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

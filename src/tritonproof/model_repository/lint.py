@@ -116,7 +116,7 @@ def _version_findings(
     onnx = onnx_graph.uses_onnx(config, path)
     usual = onnx_graph.DEFAULT_FILE if onnx else None
     usual = usual or _MODEL_FILES.get(config.get("backend") or config.get("platform", ""))
-    name = config.get("default_model_filename", usual)
+    name = config.get("default_model_filename") or usual or ""
     # The PyTorch backend also runs a model.py, and the Python backend a platform's own handler.
     exempt = (path / "model.py").exists() if usual == "model.pt" else config.get("runtime")
     if usual and not exempt and not (path / name).exists():

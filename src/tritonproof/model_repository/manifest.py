@@ -30,7 +30,7 @@ class Manifest(BaseModel):
     libraries: dict[str, str]
     # The config.pbtxt that serves this version, for rolling back to it.
     config: str
-    verdict: Literal["unvalidated", "pass", "inconclusive", "fail"] = "unvalidated"
+    verdict: Literal["unvalidated", "pass", "inconclusive"] = "unvalidated"
     accepted_inconclusive: bool = False
     validation: dict[str, Any] | None = None
 

@@ -9,6 +9,7 @@ from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.model_repository.manifest import Manifest, altered_files
 from tritonproof.model_repository.writer import hand_edits, writing
+from tritonproof.runners.triton.model import ensemble_steps
 
 Json = dict[str, Any]
 
@@ -93,8 +94,7 @@ def roll_back(folder: ModelFolder, to: int | None, lock_timeout: float, overwrit
 
 def _previous(folder: ModelFolder, current: int | None) -> int:
     for version in reversed(folder.versions()):
-        manifest = _readable_manifest(folder, version)
-        if manifest and manifest.verdict != "fail" and version < (current or version + 1):
+        if _readable_manifest(folder, version) and version < (current or version + 1):
             return version
     raise InputError(
         f"'{folder.name}' has no earlier version to go back to. "
@@ -102,8 +102,8 @@ def _previous(folder: ModelFolder, current: int | None) -> int:
     )
 
 
-def prune(folder: ModelFolder, keep: int, lock_timeout: float, pinned: set[int]) -> Json:
-    """Keep the newest `keep`, whatever is served or `pinned`, and whatever someone else made."""
+def prune(folder: ModelFolder, keep: int, lock_timeout: float) -> Json:
+    """Keep the newest `keep`, whatever is served or pinned, and whatever someone else made."""
     removed = []
     if any(_readable_manifest(folder, version) for version in folder.versions()):
         with writing(folder, lock_timeout, overwrite_config=False) as writer:
@@ -113,6 +113,7 @@ def prune(folder: ModelFolder, keep: int, lock_timeout: float, pinned: set[int])
                 raise InputError(
                     f"Cannot tell which version of '{folder.name}' is served: {error}. Mend it."
                 ) from error
+            pinned = _pinned_by_ensembles(folder.root, folder.name)
             kept = {*folder.versions()[::-1][:keep], *folder.served_versions(), *pinned}
             for version in folder.versions():
                 if version not in kept and _readable_manifest(folder, version):
@@ -121,11 +122,11 @@ def prune(folder: ModelFolder, keep: int, lock_timeout: float, pinned: set[int])
     return {"name": folder.name, "removed": removed, "kept": folder.versions()}
 
 
-def pinned_by_ensembles(root: Path, name: str) -> set[int]:
+def _pinned_by_ensembles(root: Path, name: str) -> set[int]:
     return {
         int(step.get("model_version", -1))
         for folder in folders(root, None)
-        for step in folder.config().get("ensemble_scheduling", {}).get("step", [])
+        for step in ensemble_steps(folder.config())
         if step.get("model_name") == name
     }
 

@@ -90,7 +90,7 @@ def bind(
 def _oriented(name_map: Mapping[str, str], ports: list[Port], offered: Signature) -> dict[str, str]:
     ours = {port.name for port in ports}
     theirs = {info.name for info in (*offered.inputs, *offered.outputs)}
-    names = {}
+    names: dict[str, str] = {}
     for left, right in name_map.items():
         task_name, served_name = (left, right) if left in ours else (right, left)
         if task_name not in ours:

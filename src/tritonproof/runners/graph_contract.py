@@ -92,6 +92,7 @@ def _tensor_conflicts(
                 else "; with max_batch_size 0, dims include the batch axis"
             )
         yield Conflict(
-            f"{what} has dims {dims} in the config and shape {list(tensor.shape)} in the graph{why}",
+            f"{what} has dims {dims} in the config "
+            f"and shape {list(tensor.shape)} in the graph{why}",
             f"Set its dims to {wanted}",
         )

@@ -79,11 +79,11 @@ def installed_pythons() -> Iterator[str | Path]:
 def _fetched_pythons() -> Iterator[str | Path]:
     home, wanted = cache_folder("pythons"), VERSIONS[0]
     conda = ["create", "--yes", "--prefix", str(home / "conda"), "--override-channels"]
+    conda += ["--channel", "conda-forge", f"python={wanted}"]
     fetchers = {
         "uv": ["python", "install", "--no-bin", "--install-dir", str(home), wanted],
-        **dict.fromkeys(
-            ("micromamba", "mamba", "conda"), [*conda, "-c", "conda-forge", f"python={wanted}"]
-        ),
+        "micromamba": conda,
+        "conda": conda,
     }
     with FileLock(home / "fetch.lock"):
         yield from sorted(home.glob(f"*/bin/python{wanted}"))

@@ -116,7 +116,7 @@ class ModelLoader:
                 raise LoadRefused(error.details()) from None
 
     def _members(self, folder: ModelFolder) -> list[ModelFolder]:
-        steps = {step.get("model_name") for step in ensemble_steps(folder.config())}
+        steps = {step.get("model_name", "") for step in ensemble_steps(folder.config())}
         names = sorted(steps & set(model_names(folder.root)))
         return [folder, *(ModelFolder(folder.root, name) for name in names)]
 

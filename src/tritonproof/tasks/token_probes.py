@@ -59,6 +59,7 @@ class TokenSpace:
                 for kind in layout.padding
                 for width in widths
             ],
+            "look-alikes": self._look_alikes(),
         }
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
@@ -70,6 +71,25 @@ class TokenSpace:
         if len(self._deck) + 1 < total:
             return probes, f"{len(self._deck):,} of {total:,} token ids, both ends included"
         return probes, f"all {total:,} token ids but padding"
+
+    def _look_alikes(self) -> list[Probe]:
+        """Each differs from the one before in one way, which a careless cache would overlook."""
+        layout, absent = self._layout, self._layout.capacity.absent
+        first = self.batch(1, 24)
+        row = {name: array[0, first[MASK][0] == 1] for name, array in first.items()}
+        probes = [Probe("a plain row", layout.collate([row]))]
+
+        def change(label: str, name: str, values: Array) -> None:
+            row[name] = values
+            probes.append(Probe(label, layout.collate([row])))
+
+        change("another last token", IDS, np.append(row[IDS][:-1], self._deal(1)))
+        change("the same ids in another order", IDS, np.roll(row[IDS], 1))
+        if layout.type_count and TYPES not in absent:
+            change("other token types", TYPES, (row[TYPES] + 1) % layout.type_count)
+        if "right" in layout.padding and MASK not in absent and len(row[MASK]) > 1:
+            change("the last token masked", MASK, np.append(row[MASK][:-1], 0))
+        return probes
 
     def _rows(self, rows: int) -> int:
         capacity = self._layout.capacity

@@ -26,7 +26,7 @@ def pack(name: str, array: Array) -> WireTensor:
 
 
 def unpack(tensor: WireTensor) -> Array:
-    if not tensor.content and math.prod(tensor.shape):
+    if not tensor.content and 0 not in tensor.shape:
         raise ServerError(
             f"Triton sent no data for output '{tensor.name}'. Its Python backend does that when "
             "it was built for NumPy 1 and finds NumPy 2: install 'numpy<2' where it runs."

@@ -87,7 +87,7 @@ class TritonPythonModel:
         for index, feed in enumerate(feeds):
             shapes = frozenset((name, array.shape[1:]) for name, array in feed.items())
             alike[shapes if self._batched else index].append(index)
-        responses = {}
+        responses: dict[int, Any] = {}
         for indices in alike.values():
             responses.update(zip(indices, self._answer([feeds[i] for i in indices]), strict=True))
         return [responses[index] for index in range(len(requests))]

@@ -31,7 +31,7 @@ _ODDITIES: Mapping[str, Callable[[str], str]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class TextForm:
     """With logits, each window's text is a row of its own: a server's truncation is its secret."""
 
@@ -132,8 +132,11 @@ class _TextSpace:
         return self.form.windower.length
 
     def batch(self, rows: int, length: int, change: Callable[[str], str] = str) -> Arrays:
+        def text(words: int) -> str:
+            return change(random_text(words, self.random))
+
         questions = [
-            Question("", *(change(random_text(size, self.random)) for size in (3, length * 2 // 3)))
+            Question("", text(3), text(length * 2 // 3))
             for _ in range(min(rows, self.form.capacity.max_rows))
         ]
         return self.form.collate([self.form.encode([question])[0] for question in questions])

@@ -1,0 +1,3 @@
+from tritonproof.cli.main import main
+
+main()

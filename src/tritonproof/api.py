@@ -1,0 +1,94 @@
+"""The public functions. Keyword options are the keys of a spec; see docs/spec.md.
+
+A model that fails gives a Report. Bad input raises InputError, and a broken machine or server
+raises EnvironmentProblem.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tritonproof.errors import InputError
+from tritonproof.progress import log
+from tritonproof.reports.report import Report
+from tritonproof.spec import Spec
+from tritonproof.spec.loading import derived_name, is_spec_file, load_spec
+from tritonproof.tasks import open_task
+from tritonproof.workflows import hosting
+from tritonproof.workflows.exporting import Export, ExportJob
+from tritonproof.workflows.reporting import reporting_errors
+
+Source = str | os.PathLike[str] | Spec
+
+
+def export(model: Source, **options: Any) -> Export:
+    """Export a hub id, a folder or a spec, and publish it as unvalidated."""
+    spec = load_spec(model, options)
+    job = ExportJob(spec)
+    task = open_task(spec)
+    with job.candidate(task) as candidate:
+        for warning in task.checkpoint.warnings:
+            log.warning("%s", warning)
+        job.require_loadable(candidate)
+        return candidate.publish()
+
+
+def check(model: Source, **options: Any) -> Report:
+    """Export, serve and validate a model, and publish the version only if it passed."""
+    module = _take_module(options)
+    spec = _load_reporting(model, options)
+    with reporting_errors(spec.name or str(spec.model), spec.report_dir):
+        from tritonproof.workflows import validating
+
+        return validating.check(spec, module)
+
+
+def validate(name: Source, *, spec: Source | None = None, **options: Any) -> Report:
+    """Validate a model in a repository, or behind `url`. `name` may be a spec that names it."""
+    module = _take_module(options)
+    name, settings = _named(name, spec, options)
+    with reporting_errors(name, settings.report_dir):
+        from tritonproof.workflows import validating
+
+        return validating.validate(name, settings, module)
+
+
+def replay(case: str | os.PathLike[str], *, spec: Source | None = None, **options: Any) -> Report:
+    """Send the requests of a saved failing case again."""
+    from tritonproof.workflows import replaying
+
+    return replaying.replay(Path(case), load_settings(spec, options))
+
+
+@contextmanager
+def serve(*names: str, spec: Source | None = None, **options: Any) -> Iterator[hosting.Server]:
+    """Run Triton on the repository, with the named models or all that load."""
+    with hosting.host(load_settings(spec, options), names, poll=False) as (server, _):
+        yield server
+
+
+def load_settings(spec: Source | None, options: dict[str, Any]) -> Spec:
+    if not (spec is None or isinstance(spec, Spec) or is_spec_file(spec)):
+        raise InputError(f"{spec} is not a spec. Give a file that ends in .yaml or .yml.")
+    return _load_reporting(spec, options)
+
+
+def _named(name: Source, spec: Source | None, options: dict[str, Any]) -> tuple[str, Spec]:
+    if isinstance(name, Spec) or is_spec_file(name):
+        settings = load_settings(name, options)
+        return derived_name(settings), settings
+    return os.fspath(name), load_settings(spec, options)
+
+
+def _load_reporting(source: Source | None, options: dict[str, Any]) -> Spec:
+    """A broken spec must not leave an earlier run's pass in the report folder."""
+    folder = options.get("report_dir")
+    with reporting_errors(str(getattr(source, "model", source) or "spec"), folder and Path(folder)):
+        return load_spec(source, options)
+
+
+def _take_module(options: dict[str, Any]) -> Any:
+    """`reference` may be a loaded transformers model, which no spec can hold."""
+    return options.pop("reference") if hasattr(options.get("reference"), "forward") else None

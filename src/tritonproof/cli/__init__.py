@@ -1,0 +1,1 @@
+"""The command line: flags in, a few lines and an exit code out."""

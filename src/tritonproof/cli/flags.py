@@ -1,0 +1,187 @@
+"""Flags that set a key of the spec. Each is defined once, and commands take them in groups."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from tritonproof.errors import InputError
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    # Dotted, as in the spec.
+    key: str
+    help: str
+    metavar: str | None = None
+    type: Any = str
+    # From what was typed to the key's value.
+    convert: Callable[[Any], Any] | None = None
+
+
+def _pairs(
+    separator: str, shape: str, commas: bool = True
+) -> Callable[[list[str]], dict[str, str]]:
+    def convert(items: list[str]) -> dict[str, str]:
+        parts = [part for item in items for part in (item.split(",") if commas else [item])]
+        if not all(separator in part for part in parts):
+            raise InputError(f"Write it as {shape}.")
+        pairs = (part.partition(separator) for part in parts)
+        return {key.strip(): value.strip() for key, _, value in pairs}
+
+    return convert
+
+
+def _switch(name: str, key: str, help: str, value: bool = True) -> Flag:
+    return Flag(name, key, help, type=bool, convert=lambda _: value)
+
+
+REPOSITORY = Flag("repository", "repository", "The model repository (./model_repository).", "DIR")
+PRECISION = Flag("precision", "precision", "fp32, fp16 or int8; to validate, also tf32 or bf16.")
+RELEASE = Flag("triton-release", "triton_release", "The oldest container to suit.", "YY.MM")
+LOCK_TIMEOUT = Flag("lock-timeout", "lock_timeout", "How long to wait for a writer.", "SECONDS")
+OVERWRITE = _switch(
+    "overwrite-config", "overwrite_config", "Replace an edited config; keep a copy."
+)
+PACKAGES = Flag(
+    "runtime-package", "server.packages", "A package for Python models.", "NAME", list[str]
+)
+DEVICE = Flag("device", "device", "Where the reference runs: cpu or cuda.")
+
+Group = tuple[str, Sequence[Flag]]
+
+MODEL: Group = (
+    "Model",
+    (
+        REPOSITORY,
+        Flag("task", "task", "A Hugging Face task name; inferred where the model tells."),
+        Flag("revision", "revision", "A branch, tag or commit on the hub."),
+        Flag("tokenizer", "tokenizer", "A tokenizer other than the model's own.", "MODEL"),
+        PRECISION,
+    ),
+)
+ARTIFACT: Group = (
+    "Export",
+    (
+        Flag("name", "name", "The name in the repository; derived from the model."),
+        Flag("format", "format", "The artifact's format: onnx."),
+        RELEASE,
+        OVERWRITE,
+        LOCK_TIMEOUT,
+    ),
+)
+DATA: Group = (
+    "Data",
+    (
+        Flag("data", "data.source", "A file, folder, `datasets` id or `generated`.", "SOURCE"),
+        Flag("data-config", "data.config", "The data set's config.", "NAME"),
+        Flag("data-split", "data.split", "The data set's split (validation).", "NAME"),
+        Flag("limit", "limit", "Use only the first N examples.", "N"),
+        Flag("seed", "seed", "For probes and generated data (0).", "N"),
+    ),
+)
+VALIDATION: Group = (
+    "Validation",
+    (
+        Flag("reference", "reference", "What it must equal; default: its source.", "MODEL"),
+        Flag(
+            "name-map",
+            "name_map",
+            "Such as input_ids=input_0. Repeatable.",
+            "OURS=THEIRS",
+            list[str],
+            _pairs("=", "--name-map input_ids=input_0"),
+        ),
+        Flag("margin", "margin", "The share of quality that int8 must keep (0.99).", "SHARE"),
+        Flag("concurrency", "concurrency", "Probes in flight (32; 4 on --url).", "N"),
+        DEVICE,
+        _switch("reference-first", "reference_first", "Finish the reference before Triton starts."),
+        _switch("no-cache", "cache", "Do not read or store reference outputs.", value=False),
+        Flag("report-dir", "report_dir", "Receives report.json and the other reports.", "DIR"),
+    ),
+)
+PUBLISHING: Group = (
+    "Export",
+    (
+        _switch(
+            "accept-inconclusive", "accept_inconclusive", "Publish it even so, and record that."
+        ),
+    ),
+)
+LAUNCH: Group = (
+    "Managed server",
+    (
+        Flag("launcher", "server.launcher", "embedded, binary or docker."),
+        PACKAGES,
+        Flag("triton-binary", "server.binary", "Your own tritonserver.", "FILE"),
+        Flag("backend-directory", "server.backend_directory", "That binary's backends.", "DIR"),
+        Flag("image", "server.image", "A Triton image to run in Docker."),
+        Flag("gpus", "server.gpus", "For the container: all, or ids such as 0,1."),
+        Flag("grpc-port", "server.grpc_port", "Default: a free one.", "PORT"),
+        Flag("http-port", "server.http_port", "Default: a free one.", "PORT"),
+        Flag("protocol", "server.protocol", "grpc or http, unless the URL says."),
+        Flag("request-timeout", "server.request_timeout", "For one request (120).", "SECONDS"),
+    ),
+)
+REMOTE: Group = (
+    "Existing server",
+    (
+        Flag("url", "url", "grpc://, grpcs://, http:// or https://."),
+        Flag("model-version", "model_version", "A version other than the current one.", "N"),
+        Flag(
+            "header",
+            "server.headers",
+            "Sent with every request; ${NAME} reads the environment.",
+            "'NAME: VALUE'",
+            list[str],
+            _pairs(":", "--header 'Name: value'", commas=False),
+        ),
+        Flag("tls-ca", "server.tls.ca", "The certificates to trust.", "FILE"),
+        Flag("tls-certificate", "server.tls.certificate", "A client certificate.", "FILE"),
+        Flag("tls-key", "server.tls.key", "Its private key.", "FILE"),
+    ),
+)
+
+Command = Callable[..., None]
+
+
+def with_flags(*groups: Group) -> Callable[[Command], Command]:
+    """Add flags to a command, which receives those that were given as `options`."""
+    flags = {f.name.replace("-", "_"): (panel, f) for panel, members in groups for f in members}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            options: dict[str, Any] = {}
+            for parameter, (_, flag) in flags.items():
+                value = arguments.pop(parameter)
+                if value not in (None, False, []):
+                    *sections, key = flag.key.split(".")
+                    section = functools.reduce(lambda d, s: d.setdefault(s, {}), sections, options)
+                    section[key] = flag.convert(value) if flag.convert else value
+            command(**arguments, options=options)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+        added = [_parameter(name, *pair) for name, pair in flags.items()]
+        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+        return wrapper
+
+    return decorate
+
+
+def _parameter(name: str, panel: str, flag: Flag) -> inspect.Parameter:
+    option = typer.Option(
+        f"--{flag.name}", help=flag.help, metavar=flag.metavar, rich_help_panel=panel
+    )
+    kind = bool if flag.type is bool else flag.type | None
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=False if flag.type is bool else None,
+        annotation=Annotated[kind, option],
+    )

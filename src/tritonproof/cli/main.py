@@ -1,0 +1,62 @@
+"""The `tritonproof` command, and what becomes of errors and signals."""
+
+import io
+import os
+import signal
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from tritonproof.cli import machine, models, repo
+from tritonproof.cli.output import show_progress
+from tritonproof.errors import EnvironmentProblem, TritonproofError
+from tritonproof.reports.wording import printable
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(models.app)
+app.add_typer(machine.app)
+app.add_typer(repo.app, name="repo")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"tritonproof {version('tritonproof')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Prove that the model Triton serves is the model you trained, or find where it broke.
+
+    Exit codes: 0 pass, 1 the model failed, 2 bad input, 3 the environment failed, 4 inconclusive.
+    """
+
+
+def main() -> None:
+    # Unwinding stops the server and clears scratch files, which the default action would not.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    show_progress()
+    try:
+        app(prog_name="tritonproof")
+    except (TritonproofError, OSError) as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", EnvironmentProblem.exit_code))
+    except Exception:
+        # Python's own exit code, 1, would read as a verdict on the model.
+        traceback.print_exc()
+        print("Error: this is a fault in tritonproof. Please report it.", file=sys.stderr)
+        sys.exit(EnvironmentProblem.exit_code)

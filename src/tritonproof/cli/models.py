@@ -1,0 +1,97 @@
+"""The commands that export, validate and serve models."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tritonproof.cli import flags
+from tritonproof.cli.flags import with_flags
+from tritonproof.cli.output import AsJson, finish, say, say_json
+from tritonproof.errors import ServerError
+
+app = typer.Typer()
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face id, a local folder or a YAML spec.")]
+Name = Annotated[str, typer.Argument(help="A model in the repository or on the server.")]
+SpecFile = Annotated[Path | None, typer.Option("--spec", help="Settings, as a YAML spec.")]
+Options = dict[str, Any]
+
+
+@app.command()
+@with_flags(
+    flags.MODEL, flags.ARTIFACT, flags.PUBLISHING, flags.DATA, flags.VALIDATION, flags.LAUNCH
+)
+def check(model: Model, as_json: AsJson = False, *, options: Options) -> None:
+    """Export, serve and validate a model, and publish it only if it passed."""
+    from tritonproof import api
+
+    finish(api.check(model, **options), as_json)
+
+
+@app.command()
+@with_flags(flags.MODEL, flags.ARTIFACT)
+def export(model: Model, as_json: AsJson = False, *, options: Options) -> None:
+    """Export a model and publish it, marked as unvalidated."""
+    from tritonproof import api
+
+    result = api.export(model, **options)
+    if as_json:
+        say_json(asdict(result))
+    else:
+        word = "UNCHANGED" if result.reused else "EXPORTED"
+        say(f"{word}  {result.name} v{result.version} · {result.verdict} · {result.path}")
+
+
+@app.command()
+@with_flags(flags.MODEL, flags.DATA, flags.VALIDATION, flags.REMOTE, flags.LAUNCH)
+def validate(
+    name: Name, spec: SpecFile = None, as_json: AsJson = False, *, options: Options
+) -> None:
+    """Compare a model in a repository, or behind --url, with its torch reference."""
+    from tritonproof import api
+
+    finish(api.validate(name, spec=spec, **options), as_json)
+
+
+@app.command()
+@with_flags(("Model", [flags.REPOSITORY]), flags.REMOTE, flags.LAUNCH)
+def replay(
+    case: Annotated[Path, typer.Argument(help="A case-N.npz from a report folder.")],
+    spec: SpecFile = None,
+    as_json: AsJson = False,
+    *,
+    options: Options,
+) -> None:
+    """Send the requests of a saved failing case again."""
+    from tritonproof import api
+
+    finish(api.replay(case, spec=spec, **options), as_json)
+
+
+@app.command()
+@with_flags(("Model", [flags.REPOSITORY]), flags.LAUNCH)
+def serve(
+    names: Annotated[list[str] | None, typer.Argument(help="Default: all that load.")] = None,
+    poll: Annotated[
+        bool, typer.Option("--poll", help="Take up new versions as they come.")
+    ] = False,
+    spec: SpecFile = None,
+    *,
+    options: Options,
+) -> None:
+    """Run Triton on the repository, on loopback, until Ctrl-C."""
+    from tritonproof import api
+    from tritonproof.workflows.hosting import host
+
+    with host(api.load_settings(spec, options), names or (), poll) as (server, managed):
+        say(
+            f"Serving {', '.join(server.models) or 'no model yet'}\n"
+            f"  grpc://{server.grpc_address}\n  http://{server.http_address}\n"
+            f"  Log: {managed.log.path}"
+        )
+        while managed.log.exit_status() is None:
+            time.sleep(0.2)
+        raise ServerError("Triton stopped.")

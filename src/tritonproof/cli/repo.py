@@ -1,0 +1,127 @@
+"""`repo`: look after a model repository."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tritonproof.cli import flags
+from tritonproof.cli.flags import with_flags
+from tritonproof.cli.output import AsJson, say, say_json
+from tritonproof.reports.wording import counted
+
+if TYPE_CHECKING:
+    from tritonproof.model_repository.layout import ModelFolder
+    from tritonproof.spec import Spec
+
+app = typer.Typer(help="Look after a model repository.", no_args_is_help=True)
+
+AnyName = Annotated[str | None, typer.Argument(help="One model. Default: all.")]
+Options = dict[str, Any]
+
+
+def _open(name: str | None, options: Options) -> tuple["Spec", list["ModelFolder"]]:
+    from tritonproof.model_repository.upkeep import folders
+    from tritonproof.spec.loading import load_spec
+
+    spec = load_spec(None, options)
+    return spec, folders(spec.repository.absolute(), name)
+
+
+def _print(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
+    if as_json:
+        say_json({"schema_version": 1} | result)
+    else:
+        say("\n".join(lines) or "The repository holds no model.")
+
+
+@app.command("list")
+@with_flags(("Repository", [flags.REPOSITORY]))
+def list_models(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> None:
+    """Show each model's versions and verdicts. A star marks the one that is served."""
+    from tritonproof.model_repository.upkeep import describe
+
+    models, lines = [describe(folder) for folder in _open(name, options)[1]], []
+    for model in models:
+        lines.append(model["name"])
+        for entry in model["versions"]:
+            star = "*" if entry["version"] == model["current"] else " "
+            facts = (entry.get(key) or "" for key in ("precision", "created", "source"))
+            verdict = entry["verdict"] or "no manifest"
+            lines.append(
+                f"  {star} {entry['version']:<3} {verdict:<12} {'  '.join(facts)}".rstrip()
+            )
+    _print(as_json, {"models": models}, lines)
+
+
+@app.command()
+@with_flags(("Repository", [flags.REPOSITORY]))
+def verify(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> None:
+    """Check every file against the hashes in its manifest."""
+    from tritonproof.model_repository import upkeep
+
+    models, lines = [upkeep.verify(folder) for folder in _open(name, options)[1]], []
+    for model in models:
+        state = "DAMAGED" if model["problems"] else "ok" if model["verified"] else "unverified"
+        lines.append(
+            f"{state}  {model['name']} · {counted(len(model['verified']), 'version')} hashed"
+        )
+        lines += [f"    {line}" for line in (*model["problems"], *model["notes"])]
+    intact = not any(model["problems"] for model in models)
+    _print(as_json, {"ok": intact, "models": models}, lines)
+    raise typer.Exit(0 if intact else 1)
+
+
+@app.command()
+@with_flags(("Repository", [flags.REPOSITORY, flags.RELEASE]))
+def lint(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> None:
+    """Find what Triton would refuse, with no server."""
+    from tritonproof.model_repository.lint import lint as lint_model
+    from tritonproof.model_repository.releases import release
+
+    spec, folders = _open(name, options)
+    target = release(spec.triton_release) if spec.triton_release else None
+    findings = [finding for folder in folders for finding in lint_model(folder, target)]
+    errors = sum(finding.severity == "error" for finding in findings)
+    total = (
+        f"{counted(len(folders), 'model')}: {counted(errors, 'error')}, "
+        f"{counted(len(findings) - errors, 'warning')}"
+    )
+    result = {"ok": not errors, "findings": [asdict(finding) for finding in findings]}
+    _print(as_json, result, [*map(str, findings), total])
+    raise typer.Exit(1 if errors else 0)
+
+
+@app.command()
+@with_flags(("Repository", [flags.REPOSITORY, flags.OVERWRITE, flags.LOCK_TIMEOUT]))
+def rollback(
+    name: Annotated[str, typer.Argument(help="The model.")],
+    to: Annotated[int | None, typer.Option(help="Default: the one before the current.")] = None,
+    as_json: AsJson = False,
+    *,
+    options: Options,
+) -> None:
+    """Serve an earlier version, with the config that it was published with."""
+    from tritonproof.model_repository.upkeep import roll_back
+
+    spec, [folder] = _open(name, options)
+    result = roll_back(folder, to, spec.lock_timeout, spec.overwrite_config)
+    _print(as_json, result, [f"{name} now serves version {result['to']} ({result['verdict']})"])
+
+
+@app.command()
+@with_flags(("Repository", [flags.REPOSITORY, flags.LOCK_TIMEOUT]))
+def prune(
+    name: AnyName = None,
+    keep: Annotated[int, typer.Option(min=0, help="How many of the newest to keep.")] = 3,
+    as_json: AsJson = False,
+    *,
+    options: Options,
+) -> None:
+    """Delete old versions. What is served, pinned or made by others always stays."""
+    from tritonproof.model_repository import upkeep
+
+    spec, folders = _open(name, options)
+    models = [upkeep.prune(folder, keep, spec.lock_timeout) for folder in folders]
+    lines = [f"{m['name']}: removed {m['removed'] or 'none'}, kept {m['kept']}" for m in models]
+    _print(as_json, {"models": models}, lines)

@@ -1,0 +1,1 @@
+"""One report, and the ways to show it: terminal, JSON, JUnit and HTML."""

@@ -1,0 +1,62 @@
+"""One page with no script and no outside resource."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tritonproof.reports import plots, wording
+from tritonproof.reports.plots import Plot, Point, scatter
+from tritonproof.reports.wording import brief
+
+# An exact match has no place on a logarithmic axis, so it is drawn here.
+_SMALLEST_SHARE = 1e-3
+_SHARE = "error ÷ allowed"
+
+
+def render(report: Mapping[str, Any]) -> str:
+    environment = Environment(
+        loader=PackageLoader("tritonproof.reports", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"brief": brief, "metric": wording.metric_label}
+    page = environment.get_template("report.html.j2").render(
+        report=report,
+        title=wording.title(report),
+        diagnosis=list(wording.diagnosis_lines(report["diagnosis"])) if report["diagnosis"] else [],
+        plots=list(_plots(report)),
+        frame=plots,
+    )
+    return wording.printable(page)
+
+
+def _plots(report: Mapping[str, Any]) -> Iterator[Plot]:
+    seen = report["observations"]
+    # A request that gave no numbers is drawn above the worst that did.
+    top = max([10, *(entry["ratio"] or 0 for entry in seen)])
+    for key, label in (("length", "length in tokens"), ("rows", "batch size")) if seen else ():
+        points = [
+            Point(
+                entry[key],
+                top if entry["ratio"] is None else max(entry["ratio"], _SMALLEST_SHARE),
+                f"{entry['check']}: {entry['rows']} × {entry['length']}",
+                "pass" if entry["passed"] else "fail",
+            )
+            for entry in seen
+        ]
+        yield scatter(f"Error against {label}", (label, _SHARE), points, 2, limit=1)
+    if layers := (report["diagnosis"] or {}).get("layers"):
+        top = max([10, *(layer["ratio"] or 0 for layer in layers)])
+        points = [
+            Point(
+                number,
+                top if layer["ratio"] is None else max(layer["ratio"], _SMALLEST_SHARE),
+                layer["module"],
+                "pass" if layer["passed"] else "fail",
+            )
+            for number, layer in enumerate(layers, 1)
+        ]
+        yield scatter("Error by layer", ("module, in running order", _SHARE), points, None, limit=1)

@@ -1,0 +1,37 @@
+"""JUnit XML, with a test case for each check."""
+
+from collections.abc import Mapping
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from tritonproof.reports import terminal
+from tritonproof.reports.wording import printable
+
+# Inconclusive is a failure here, since JUnit has no other way to keep a build from going green.
+_TAGS = {"fail": "failure", "inconclusive": "failure", "error": "error", "skipped": "skipped"}
+
+
+def render(report: Mapping[str, Any]) -> str:
+    checks = list(report["checks"])
+    if report["verdict"] == "error":
+        checks.append({"name": "run", "status": "error", "detail": report["summary"]})
+    tags = [_TAGS.get(check["status"]) for check in checks]
+    root = Element("testsuites")
+    name = printable(report["name"])
+    suite = SubElement(
+        root,
+        "testsuite",
+        name=name,
+        tests=str(len(checks)),
+        failures=str(tags.count("failure")),
+        errors=str(tags.count("error")),
+        skipped=str(tags.count("skipped")),
+    )
+    for check, tag in zip(checks, tags, strict=True):
+        seconds = f"{check.get('seconds', 0):.3f}"
+        case = SubElement(suite, "testcase", classname=name, name=check["name"], time=seconds)
+        if tag:
+            outcome = SubElement(case, tag, message=printable(check["detail"]))
+            outcome.text = None if tag == "skipped" else terminal.render(report)
+    indent(root)
+    return tostring(root, encoding="unicode", xml_declaration=True) + "\n"

@@ -1,0 +1,76 @@
+"""The result of a run, as plain data. docs/reports.md describes every key."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Verdict = Literal["pass", "fail", "inconclusive", "error", "unchecked"]
+
+SCHEMA_VERSION = 1
+_EXIT_CODES = {"pass": 0, "unchecked": 0, "fail": 1, "error": 3, "inconclusive": 4}
+
+
+def check_result(name: str, status: str, detail: str, **more: Any) -> Json:
+    """`status` is pass, fail, inconclusive or skipped. `detail` says what was seen, or why not."""
+    return {"name": name, "status": status, "detail": detail, **more}
+
+
+@dataclass
+class Report:
+    """What a run found. Its attributes are the keys of report.json."""
+
+    name: str
+    verdict: Verdict
+    summary: str
+    version: int | None = None
+    examples: int = 0
+    checks: list[Json] = field(default_factory=list)
+    metrics: Json = field(default_factory=lambda: {"reference": {}, "served": {}})
+    diagnosis: Json | None = None
+    benchmark: list[Json] = field(default_factory=list)
+    precision: str | None = None
+    tolerances: Json = field(default_factory=dict)
+    quality: Json | None = None
+    differences: list[Json] = field(default_factory=list)
+    observations: list[Json] = field(default_factory=list)
+    limits: Json = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    server: Json = field(default_factory=dict)
+    reference: Json = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
+    seed: int | None = None
+    # Whether `check` published the version. None where nothing was to be published.
+    published: bool | None = None
+    report_dir: str | None = None
+
+    @property
+    def exit_code(self) -> int:
+        # An inconclusive version is only ever published because the user accepted that.
+        return 0 if self.published else _EXIT_CODES[self.verdict]
+
+    def to_dict(self) -> Json:
+        return {"schema_version": SCHEMA_VERSION, **_finite(asdict(self))}
+
+    def assert_passed(self) -> None:
+        """Raise AssertionError with the diagnosis, unless the verdict is `pass`."""
+        __tracebackhide__ = True
+        if self.verdict != "pass":
+            raise AssertionError(str(self))
+
+    def __str__(self) -> str:
+        from tritonproof.reports.terminal import render
+
+        return render(self.to_dict())
+
+    def __repr__(self) -> str:
+        return f"<Report {self.name}: {self.verdict}>"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,52 @@
+"""The few lines that a person reads first."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tritonproof.reports import wording
+from tritonproof.reports.wording import brief
+
+_INDENT = " " * 6
+
+
+def render(report: Mapping[str, Any]) -> str:
+    head = f"{report['verdict'].upper()}  {wording.title(report)} · {report['summary']}"
+    return wording.printable("\n".join([head, *_body(report)]).replace("\n", f"\n{_INDENT}"))
+
+
+def _body(report: Mapping[str, Any]) -> Iterator[str]:
+    if report["diagnosis"]:
+        yield from wording.diagnosis_lines(report["diagnosis"])
+    for side, scores in report["metrics"].items():
+        if scores:
+            figures = (f"{wording.metric_label(name)} {v:.2f}" for name, v in scores.items())
+            yield f"{side.capitalize():<10} {'  '.join(figures)}"
+    if report["quality"] and report["quality"]["detail"] != report["summary"]:
+        yield report["quality"]["detail"]
+    yield from _tolerance_lines(report["tolerances"])
+    if report["limits"]:
+        limits = (
+            f"{key} {(', '.join(value) or 'none') if isinstance(value, list) else value}"
+            for key, value in report["limits"].items()
+        )
+        yield f"Probed only within the declared limits: {'; '.join(limits)}"
+    if report["server"].get("triton"):
+        yield wording.server_line(report["server"])
+    yield from (f"Note: {note}" for note in report["notes"])
+    if report["published"] is not None:
+        yield (
+            f"Published as version {report['version']}" if report["published"] else "Not published"
+        )
+    if report["report_dir"]:
+        yield f"Reports: {report['report_dir']}"
+
+
+def _tolerance_lines(tolerances: Mapping[str, Any]) -> Iterator[str]:
+    for output, tolerance in tolerances.items():
+        if tolerance["largest_error"] is not None:
+            margin = tolerance["margin"]
+            left = f", margin {brief(margin)}x" if margin and margin >= 1 else ""
+            yield (
+                f"{output}: error {brief(tolerance['largest_error'])}, "
+                f"allowed {brief(tolerance['allowed'])} ({tolerance['reason']}){left}"
+            )

@@ -1,0 +1,1 @@
+"""Probes, tolerances, checks, statistics and diagnosis. docs/validation.md has the method."""

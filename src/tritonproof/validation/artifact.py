@@ -1,0 +1,84 @@
+"""The ONNX file behind a served model, run in process as a third party."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritonproof.errors import InputError, ModelError
+from tritonproof.model_repository.layout import ModelFolder, model_names
+from tritonproof.model_repository.onnx_graph import graph_file, uses_onnx
+from tritonproof.runners.binding import BoundRunner, bind
+from tritonproof.runners.onnx_runner import OnnxRunner
+from tritonproof.runners.triton.model import ensemble_steps
+from tritonproof.tasks.base import Task
+
+NO_OPTIMISATION = 2
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    folder: ModelFolder
+    level: int
+    # Whether Triton serves this very file, with no script or other step around it.
+    whole: bool
+
+    @property
+    def label(self) -> str:
+        return self.path.relative_to(self.folder.root).as_posix()
+
+    def open(
+        self, task: Task, name_map: Mapping[str, str], level: int | None = None
+    ) -> BoundRunner:
+        runner = OnnxRunner(self.path, self.level if level is None else level)
+        own = {info.name for info in (*runner.signature.inputs, *runner.signature.outputs)}
+        # An ensemble's names are not those of its steps, and a config may hide some outputs.
+        ours = {port.name for port in (*task.inputs, *task.outputs)}
+        pairs = {a: b for a, b in name_map.items() if {a, b} & ours and {a, b} <= own | ours}
+        return BoundRunner(runner, bind(task.inputs, task.outputs, runner.signature, pairs))
+
+    def rivals(self) -> list["Artifact"]:
+        """Files that the config passes over: in this version, and in the newest.
+
+        An older version that matches is only the last good one, and no sign of a wrong config.
+        """
+        newest = self.folder.version_path(max(self.folder.versions(), default=0))
+        paths = sorted({*self.path.parent.glob("*.onnx"), *newest.glob("*.onnx")} - {self.path})
+        return [Artifact(path, self.folder, self.level, whole=False) for path in paths]
+
+
+def members(folder: ModelFolder, version: int | None) -> Iterator[tuple[ModelFolder, int | None]]:
+    """The model and, for an ensemble, each of its steps that is in the repository."""
+    seen, pending = {folder.name}, [(folder, version)]
+    while pending:
+        member, version = pending.pop(0)
+        yield member, version
+        for step in ensemble_steps(member.config()):
+            name, pinned = step.get("model_name"), int(step.get("model_version", -1))
+            if name in set(model_names(folder.root)) - seen:
+                seen.add(name)
+                inner = ModelFolder(folder.root, name)
+                pending.append((inner, pinned if pinned > 0 else inner.current_version()))
+
+
+def candidates(folder: ModelFolder, version: int | None) -> Iterator[Artifact]:
+    for member, number in members(folder, version):
+        config, path = member.config(), member.version_path(number or 0)
+        level = config.get("optimization", {}).get("graph", {}).get("level", 0)
+        if uses_onnx(config, path):
+            yield Artifact(graph_file(path, config), member, level, whole=member == folder)
+        elif not ensemble_steps(config):
+            # A Python model often wraps a graph that lies beside its script.
+            files = [*sorted(path.rglob("*.onnx")), *sorted(member.path.glob("*.onnx"))]
+            yield from (Artifact(file, member, 0, whole=False) for file in files)
+
+
+def find_artifact(
+    folder: ModelFolder | None, version: int | None, task: Task, name_map: Mapping[str, str]
+) -> tuple[Artifact, BoundRunner] | None:
+    """The first graph that has the task's inputs and outputs."""
+    for artifact in candidates(folder, version) if folder else ():
+        with suppress(ModelError, InputError):
+            return artifact, artifact.open(task, name_map)
+    return None

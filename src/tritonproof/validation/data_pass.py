@@ -1,0 +1,126 @@
+"""The user's examples through both sides, a chunk at a time, in batches of like length."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tritonproof import progress
+from tritonproof.reports.report import Json
+from tritonproof.reports.wording import counted
+from tritonproof.runners import Runner
+from tritonproof.tasks.base import Example, Form, Row
+from tritonproof.tensors import Arrays, is_text
+from tritonproof.validation.comparison import Expectation
+from tritonproof.validation.trial import Tally, Trial
+
+# Only one chunk's tensors are in memory. Within it, sorting leaves almost no padding.
+CHUNK_EXAMPLES = 256
+# Larger batches fall out of the CPU's cache, and are slower for each token.
+_BATCH_TOKENS = 768
+_ROUND_REQUESTS = 4
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[Row]
+    inputs: Arrays
+
+
+@dataclass(frozen=True)
+class Predictions:
+    reference: list[str | None]
+    # None where the server gave nothing usable.
+    served: list[str | None]
+
+
+def chunks(
+    form: Form, examples: Sequence[Example]
+) -> Iterator[tuple[Sequence[Example], list[Batch]]]:
+    for start in range(0, len(examples), CHUNK_EXAMPLES):
+        chunk = examples[start : start + CHUNK_EXAMPLES]
+        groups = _by_length(form.encode(chunk), form)
+        yield chunk, [Batch(rows, form.collate(rows)) for rows in groups]
+
+
+def run_data(
+    examples: Sequence[Example], trial: Trial, reference: Runner, in_flight: int
+) -> tuple[Json, Predictions]:
+    judge, tally, predictions = trial.judge, Tally(), Predictions([], [])
+    # Where merging may change the numbers, each request goes alone, so that it is judged tightly.
+    together = min(_ROUND_REQUESTS, in_flight) if judge.tight_merged else 1
+    with progress.counting("Comparing", len(examples), "examples") as advance:
+        for chunk, batches in chunks(judge.form, examples):
+            halves = _Halves(len(chunk), 2 * len(batches))
+            expected = []
+            for batch in batches:
+                expected.append(judge.expect(batch.inputs))
+                advance(halves.step())
+            served: dict[int, Arrays] = {}
+            for indices, asynchronous in _rounds(len(batches), together):
+                requests = [batches[index].inputs for index in indices]
+                wanted = [expected[index] for index in indices]
+                rulings = trial.send("data", tally, requests, wanted, asynchronous)
+                for index, ruling in zip(indices, rulings, strict=True):
+                    served[index] = ruling.comparison.served
+                    advance(halves.step())
+            own = [
+                wanted.outputs if judge.oracle is reference else reference.run(batch.inputs)
+                for batch, wanted in zip(batches, expected, strict=True)
+            ]
+            in_order = [served[index] for index in range(len(batches))]
+            predictions.reference.extend(_predict(judge.form, chunk, batches, expected, own))
+            predictions.served.extend(_predict(judge.form, chunk, batches, expected, in_order))
+    ways = "sync and async" if tally.requests > 1 else "sync"
+    about = f"{counted(len(examples), 'example')}, sent {ways}"
+    return tally.result("data", about), predictions
+
+
+class _Halves:
+    """Spreads a chunk's examples over the steps of both sides, for the progress count."""
+
+    def __init__(self, examples: int, steps: int) -> None:
+        self._marks = (examples * (n + 1) // steps - examples * n // steps for n in range(steps))
+
+    def step(self) -> int:
+        return next(self._marks)
+
+
+def _by_length(rows: list[Row], form: Form) -> Iterator[list[Row]]:
+    capacity = form.capacity
+    batch: list[Row] = []
+    for row in sorted(rows, key=lambda row: row.size):
+        too_big = (len(batch) + 1) * row.size > _BATCH_TOKENS and not capacity.fixed_rows
+        unequal = bool(batch) and not form.can_pad and row.size != batch[0].size
+        if batch and (too_big or unequal or len(batch) == capacity.max_rows):
+            yield batch
+            batch = []
+        batch.append(row)
+    yield batch
+
+
+def _rounds(count: int, together: int) -> Iterator[tuple[Sequence[int], bool]]:
+    """Every other batch goes asynchronously, so that both ways see all lengths."""
+    yield from (([index], False) for index in range(0, count, 2))
+    odd = range(1, count, 2)
+    yield from ((odd[start : start + together], True) for start in range(0, len(odd), together))
+
+
+def _predict(
+    form: Form,
+    examples: Sequence[Example],
+    batches: list[Batch],
+    expected: list[Expectation],
+    outputs: list[Arrays],
+) -> Iterator[str | None]:
+    rows: dict[int, list[Row]] = defaultdict(list)
+    parts: dict[int, list[Arrays]] = defaultdict(list)
+    for batch, wanted, arrays in zip(batches, expected, outputs, strict=True):
+        for index, row in enumerate(batch.rows):
+            real = wanted.significant[index]
+            rows[row.example].append(row)
+            parts[row.example].append(
+                {name: a[index] if is_text(a) else a[index, real] for name, a in arrays.items()}
+            )
+    for number, example in enumerate(examples):
+        answered = all(parts[number])
+        yield form.predict(example, rows[number], parts[number]) if answered else None

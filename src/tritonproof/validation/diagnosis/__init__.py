@@ -1,0 +1,1 @@
+"""After a failure: which stage broke, what triggers it, and the smallest case that shows it."""

@@ -1,0 +1,47 @@
+"""Name the stage when a model never got as far as answering."""
+
+from collections.abc import Mapping
+
+from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.lint import lint
+from tritonproof.runners.onnx_runner import OnnxRunner
+from tritonproof.tasks.base import Task
+from tritonproof.validation.artifact import candidates, members
+from tritonproof.validation.diagnosis.diagnose import Diagnosis
+
+
+def explain_load(folder: ModelFolder, version: int | None) -> Diagnosis:
+    for member, _ in members(folder, version):
+        for finding in lint(member):
+            if finding.severity == "error":
+                return Diagnosis(finding.stage, str(finding))
+    graphs = list(candidates(folder, version))
+    for artifact in graphs:
+        try:
+            OnnxRunner(artifact.path)
+        except LoadRefused:
+            return Diagnosis("export", f"ONNX Runtime in process refuses {artifact.label} too.")
+    if graphs and graphs[0].whole:
+        return Diagnosis(
+            "config", f"{graphs[0].label} loads in process, so the config is at fault."
+        )
+    return Diagnosis("unknown", "Lint finds nothing wrong, so see Triton's reason above.")
+
+
+def explain_signature(
+    error: SignatureMismatch,
+    folder: ModelFolder | None,
+    version: int | None,
+    task: Task,
+    name_map: Mapping[str, str],
+) -> Diagnosis:
+    for artifact in candidates(folder, version) if folder else ():
+        try:
+            artifact.open(task, name_map)
+        except (SignatureMismatch, LoadRefused, InputError):
+            if artifact.whole:
+                return Diagnosis("export", f"The graph in {artifact.label} is like that too.")
+        else:
+            return Diagnosis("config", f"{artifact.label} has what is needed; the config does not.")
+    return Diagnosis(error.stage, "That is the signature that the server reports.")

@@ -1,0 +1,79 @@
+"""Find the simplest condition that tells failing requests from passing ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from tritonproof.tasks.base import Traits
+from tritonproof.validation.trial import Observation
+
+# Of the requests that meet a condition, this share must fail. Small errors can slip under.
+_PRECISION = 0.8
+_PADDINGS = {"left": "left padding", "holes": "holes in the mask", "right": "right padding"}
+_SUBJECTS = ("length", "batch size", "padding")
+
+
+@dataclass(frozen=True)
+class _Condition:
+    text: str
+    subjects: tuple[str, ...]
+    holds: Callable[[Traits], bool]
+
+
+def describe_trigger(observations: Sequence[Observation], culprit: str | None) -> str:
+    """`culprit` is the one value that is left in the shrunk input, if only one is."""
+    failing = [seen.traits for seen in observations if not seen.passed]
+    share = len(failing) / len(observations)
+    if share >= 0.9:
+        return f"On {'every' if share == 1 else 'nearly every'} input."
+
+    def precision(conditions: Sequence[_Condition]) -> float:
+        matching = sum(all(c.holds(seen.traits) for c in conditions) for seen in observations)
+        return len(failing) / matching if matching < len(observations) else 0
+
+    necessary = [c for c in _conditions(failing) if all(map(c.holds, failing))]
+    for size in (1, 2):
+        best = max(combinations(necessary, size), key=precision, default=())
+        if best and precision(best) >= max(_PRECISION, (1 + share) / 2):
+            named = {subject for condition in best for subject in condition.subjects}
+            rest = [subject for subject in _SUBJECTS if subject not in named]
+            tail = f" {' and '.join(rest).capitalize()} make{'s' * (len(rest) == 1)} no difference."
+            return f"Only {' and '.join(c.text for c in best)}.{tail * bool(rest)}"
+    if culprit and share < 0.5:
+        return f"Only with certain values, such as {culprit}."
+    return f"On {share:.0%} of the inputs, with no pattern in length, batch size or padding."
+
+
+def _conditions(failing: Sequence[Traits]) -> Iterator[_Condition]:
+    shortest, longest = min(t.length for t in failing), max(t.length for t in failing)
+    fewest, most = min(t.rows for t in failing), max(t.rows for t in failing)
+    kinds = frozenset(
+        kind
+        for kind in _PADDINGS
+        if any(min(t.padding, key=_rank, default="") == kind for t in failing)
+    )
+    named = " or ".join(text for kind, text in _PADDINGS.items() if kind in kinds)
+    smallest = min(t.rows * t.length for t in failing)
+    length, rows, padding = ((subject,) for subject in _SUBJECTS)
+    yield _Condition(
+        f"with {'padding' if len(kinds) == len(_PADDINGS) else named}",
+        padding,
+        lambda t: bool(t.padding & kinds),
+    )
+    yield _Condition("with no padding", padding, lambda t: not t.padding)
+    yield _Condition(f"past {shortest - 1} tokens", length, lambda t: t.length >= shortest)
+    yield _Condition(f"at a length of {longest} or less", length, lambda t: t.length <= longest)
+    yield _Condition(f"in batches of {fewest} or more", rows, lambda t: t.rows >= fewest)
+    yield _Condition(
+        f"in batches of {most}{' or fewer' * (most > 1)}", rows, lambda t: t.rows <= most
+    )
+    yield _Condition(
+        f"in batches of {smallest:,} tokens or more",
+        length + rows,
+        lambda t: t.rows * t.length >= smallest,
+    )
+
+
+def _rank(kind: str) -> int:
+    """A fixed length adds right padding to everything, so the rarer kinds speak first."""
+    return list(_PADDINGS).index(kind)

@@ -1,0 +1,105 @@
+"""The standard that responses are held to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tritonproof.errors import RequestFailed
+from tritonproof.runners import Runner
+from tritonproof.tasks.base import Form
+from tritonproof.tensors import Arrays, take_rows
+from tritonproof.validation.comparison import Comparison, Expectation, compare, stray_row
+from tritonproof.validation.exchange import Outcome, attempt
+from tritonproof.validation.tolerances import Tolerances
+
+
+@dataclass(frozen=True)
+class Ruling:
+    comparison: Comparison
+    allowed: Mapping[str, float]
+    # False where the numbers may rightly differ, and only their shape and owner were checked.
+    tight: bool = True
+
+    @property
+    def ratio(self) -> float:
+        return self.comparison.ratio(self.allowed) if self.tight or self.comparison.problem else 0
+
+    @property
+    def passed(self) -> bool:
+        return self.ratio <= 1
+
+    def describe(self) -> str:
+        return self.comparison.describe(self.allowed)
+
+
+class OracleFailed(Exception):
+    """The side that sets the expectation could not run. That is a finding, not an error."""
+
+
+def compared(expected: Expectation, outcome: Outcome) -> Comparison:
+    if isinstance(outcome, RequestFailed):
+        return Comparison(problem=f"the request failed ({' '.join(str(outcome).split()):.240})")
+    return compare(expected, outcome)
+
+
+def rule_on_round(
+    expected: Sequence[Expectation],
+    outcomes: Sequence[Outcome],
+    allowed: Mapping[str, float],
+    tight: bool,
+) -> list[Ruling]:
+    rulings = []
+    for own, outcome in zip(expected, outcomes, strict=True):
+        comparison = compared(own, outcome)
+        if not tight and len(expected) > 1 and not comparison.problem:
+            comparison = replace(comparison, problem=stray_row(comparison.served, own, expected))
+        rulings.append(Ruling(comparison, allowed, tight))
+    return rulings
+
+
+@dataclass
+class Judge:
+    form: Form
+    # The reference; or, for a lossy artifact, that artifact.
+    oracle: Runner
+    tolerances: Tolerances
+    tight_alone: bool = True
+    tight_merged: bool = True
+    _has_failed: bool = False
+
+    def expect(self, inputs: Arrays) -> Expectation:
+        outcome = attempt(lambda: self.oracle.run(inputs))
+        if isinstance(outcome, RequestFailed):
+            raise OracleFailed(str(outcome))
+        significant = self.form.significant(inputs)
+        expected = Expectation(outcome, significant, self.form.server_pads)
+        if problem := compare(expected, outcome).problem:
+            raise OracleFailed(problem)
+        return expected
+
+    def rule(
+        self,
+        requests: Sequence[Arrays],
+        expected: Sequence[Expectation],
+        outcomes: Sequence[Outcome],
+    ) -> list[Ruling]:
+        tight = self.tight_merged if len(requests) > 1 else self.tight_alone
+        rulings = rule_on_round(expected, outcomes, self.tolerances.allowed, tight)
+        return [self._second_look(*pair) for pair in zip(requests, rulings, strict=True)]
+
+    def measure(self, subject: Runner, inputs: Arrays, allowed: Mapping[str, float]) -> Ruling:
+        """An experiment for a diagnosis, at the tolerance of the failure that it explains."""
+        outcome = attempt(lambda: subject.run(inputs))
+        return Ruling(compared(self.expect(inputs), outcome), allowed, self.tight_alone)
+
+    def _second_look(self, inputs: Arrays, ruling: Ruling) -> Ruling:
+        """Measuring is slow, so it stops once one failure stands and the verdict is settled."""
+        if ruling.passed or self._has_failed:
+            return ruling
+        comparison = ruling.comparison
+        if comparison.ratio(self.tolerances.ceilings) <= 1:
+            rows = sorted({int(np.argmax(errors)) for errors in comparison.row_errors.values()})
+            ruling = replace(ruling, allowed=self.tolerances.allowed_for(take_rows(inputs, rows)))
+        self._has_failed = not ruling.passed
+        return ruling

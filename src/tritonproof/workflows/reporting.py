@@ -1,0 +1,97 @@
+"""Get every outcome, errors too, into the report folder."""
+
+import platform
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tritonproof.errors import TritonproofError
+from tritonproof.files import link_or_copy
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.progress import log
+from tritonproof.reports import folder as report_folder
+from tritonproof.reports.report import Report
+from tritonproof.spec import ServerSpec, Spec
+
+if TYPE_CHECKING:
+    from tritonproof.validation.saved_case import SavedCase
+
+_LIBRARIES = (
+    "tritonproof",
+    "torch",
+    "transformers",
+    "onnx",
+    "onnxruntime",
+    "tritonclient",
+    "numpy",
+)
+_CASE_FILE = "case-1.npz"
+_REJECTED = "rejected-repository"
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+
+
+@contextmanager
+def reporting_errors(name: str, folder: Path | None) -> Iterator[None]:
+    if folder:
+        report_folder.prepare(folder)
+    try:
+        yield
+    except TritonproofError as error:
+        if folder:
+            report = Report(name, "error", str(error), libraries=library_versions())
+            if error.exit_code == 1:
+                report.verdict = "fail"
+                report.diagnosis = {"stage": "export", "reason": "No artifact could be made."}
+            with suppress(OSError, TritonproofError):
+                report_folder.write(report, folder)
+        raise
+
+
+def deliver(
+    report: Report, spec: Spec, case: "SavedCase | None" = None, rejected: ModelFolder | None = None
+) -> Report:
+    """A failure is always written down. `rejected` is kept, since it is in no repository."""
+    report.libraries = library_versions()
+    folder = spec.report_dir
+    if folder is None and report.diagnosis:
+        folder = (report_folder.DEFAULT_ROOT / report.name.replace("/", "_")).absolute()
+    if folder is None:
+        return report
+    try:
+        report_folder.prepare(folder)
+        if case and report.diagnosis:
+            report.diagnosis["replay"] = _save(case, folder, spec, report, rejected)
+        report_folder.write(report, folder)
+    except (OSError, TritonproofError) as error:
+        # The verdict matters more than its paperwork.
+        log.warning("Could not write the reports to %s: %s", folder, error)
+    return report
+
+
+def _save(
+    case: "SavedCase", folder: Path, spec: Spec, report: Report, rejected: ModelFolder | None
+) -> str:
+    repository = None if spec.url else str(spec.repository.absolute())
+    if rejected:
+        repository = _REJECTED
+        shutil.rmtree(folder / _REJECTED, ignore_errors=True)
+        shutil.copytree(
+            rejected.root,
+            folder / _REJECTED,
+            copy_function=lambda a, b: link_or_copy(Path(a), Path(b)),
+        )
+    replace(case, repository=repository, model_version=spec.model_version).save(folder / _CASE_FILE)
+    words = ["tritonproof", "replay", report_folder.shown(folder / _CASE_FILE)]
+    if spec.origin.path and spec.server != ServerSpec():
+        words += ["--spec", str(spec.origin.path)]
+    if spec.url:
+        words += ["--url", report.server["url"]]
+    return shlex.join(words)
