@@ -13,7 +13,7 @@ from tritonproof.spec.loading import merged
 from tritonproof.tensors import Signature, TensorInfo
 
 CONFIG_NAME = "config.pbtxt"
-DEFAULT_MAX_BATCH_SIZE = 32
+DEFAULT_MAX_BATCH_SIZE = 16
 
 Config = dict[str, Any]
 

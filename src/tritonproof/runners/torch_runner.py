@@ -62,11 +62,12 @@ class TorchRunner:
             if self._device != "cpu":
                 torch.cuda.empty_cache()
 
-    def run(self, inputs: Arrays) -> Arrays:
+    def run(self, inputs: Arrays, draw: int = 0) -> Arrays:
+        """Each `draw` above 0 rounds differently, as another honest kernel might."""
         module = self.module
         tensors = {name: torch.tensor(array, device=self._device) for name, array in inputs.items()}
         try:
-            with torch.inference_mode(), self._arithmetic():
+            with torch.inference_mode(), self._arithmetic(draw):
                 result = module(**tensors, return_dict=True)
         except torch.OutOfMemoryError as error:
             raise EnvironmentProblem(
@@ -96,7 +97,7 @@ class TorchRunner:
         return {name: outputs[0] for name, outputs in calls.items() if len(outputs) == 1}
 
     @contextmanager
-    def _arithmetic(self) -> Iterator[None]:
+    def _arithmetic(self, draw: int) -> Iterator[None]:
         with ExitStack() as modes:
             if self._device != "cpu":
                 modes.enter_context(_without_hardware_tf32())
@@ -104,6 +105,8 @@ class TorchRunner:
                 modes.enter_context(_OneDnnLinear())
             if self._precision == "tf32":
                 modes.enter_context(_RoundedToTf32())
+            if draw:
+                modes.enter_context(_Redrawn(draw))
             yield
 
 
@@ -156,3 +159,20 @@ class _RoundedToTf32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             for factor in args[:factors]
         ]
         return func(*rounded, *args[factors:], **(kwargs or {}))
+
+
+class _Redrawn(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Rounds half of each product's values the other way, which reshuffles all later rounding."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._random = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in _PRODUCTS:
+            return result
+        towards = torch.tensor([-torch.inf, torch.inf], dtype=result.dtype)
+        choice = torch.randint(4, result.shape, generator=self._random)
+        moved = torch.nextafter(result, towards[choice % 2].to(result.device))
+        return torch.where(choice.to(result.device) < 2, moved, result)

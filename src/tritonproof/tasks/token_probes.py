@@ -53,7 +53,7 @@ class TokenSpace:
         lengths = sorted({self._length(size) for size in (*edges, *past_edges, *ends, *anywhere)})
         widths = sorted({self._length(size) for size in (12, 100, layout.max_length)} - {1, 2})
         return {
-            "lengths": [Probe(f"{size} tokens", self.batch(1, size)) for size in lengths],
+            "lengths": [Probe(f"length {size}", self.batch(1, size)) for size in lengths],
             "padding": [
                 Probe(f"{_PADDING_LABELS[kind]}, {width} tokens", self._padded(kind, width))
                 for kind in layout.padding

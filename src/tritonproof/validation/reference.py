@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -15,8 +16,18 @@ from tritonproof.runners.cache import DEFAULT_MAX_BYTES, CachedRunner, OutputSto
 from tritonproof.runners.torch_runner import TorchRunner, require_device
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Task
+from tritonproof.tensors import Arrays
 
 CACHE_SIZE_VARIABLE = "TRITONPROOF_CACHE_MB"
+
+
+@dataclass(frozen=True)
+class _Draw:
+    runner: TorchRunner
+    draw: int
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self.runner.run(inputs, self.draw)
 
 
 class Reference:
@@ -33,12 +44,12 @@ class Reference:
             self._runners[precision] = TorchRunner(load, outputs, precision, self._device)
         return self._runners[precision]
 
-    def at(self, precision: str = "fp32") -> Runner:
-        runner: Runner = self.uncached(precision)
+    def at(self, precision: str = "fp32", draw: int = 0) -> Runner:
+        runner: Runner = _Draw(self.uncached(precision), draw)
         libraries = [version(name) for name in ("torch", "transformers", "tritonproof")]
         identity = [self._task.checkpoint.identity, self._task.name, precision, self._hardware()]
         for store in self._stores:
-            runner = CachedRunner(runner, store, fingerprint([identity, libraries]))
+            runner = CachedRunner(runner, store, fingerprint([identity, draw, libraries]))
         return runner
 
     def release(self, keep: str | None = None) -> None:

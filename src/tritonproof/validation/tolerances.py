@@ -44,6 +44,8 @@ RULES = {
     # Served int8 is compared with the same file in process, which should be the same arithmetic.
     "int8": _FP32,
 }
+# Where an input magnifies rounding, one direction dominates, and a single draw may be near zero.
+_DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Tolerances:
         self, reference: Reference, form: Form, precision: str, overrides: Mapping[str, float]
     ) -> None:
         self.rule = RULES[precision]
-        self._rough = form.adapt(reference.at(self.rule.rough))
+        self._rough = [form.adapt(reference.at(self.rule.rough, draw)) for draw in range(_DRAWS)]
         self._fine = form.adapt(reference.at(self.rule.fine))
         self._form = form
         self._overrides = overrides
@@ -68,7 +70,7 @@ class Tolerances:
 
     def calibrate(self, batches: Iterable[Arrays]) -> None:
         for inputs in batches:
-            self._measured = self._including(inputs)
+            self._measured = self._including(inputs, draws=1)
 
     @property
     def allowed(self) -> dict[str, float]:
@@ -82,7 +84,7 @@ class Tolerances:
 
     def allowed_for(self, inputs: Arrays) -> dict[str, float]:
         """Some inputs magnify rounding. Before one is failed, it is measured too."""
-        return self._allowed(self._including(inputs))
+        return self._allowed(self._including(inputs, _DRAWS))
 
     def rounding(self, output: str) -> Rounding:
         return self._measured[output]
@@ -98,15 +100,16 @@ class Tolerances:
             for name, rounding in measured.items()
         }
 
-    def _including(self, inputs: Arrays) -> dict[str, Rounding]:
+    def _including(self, inputs: Arrays, draws: int) -> dict[str, Rounding]:
         fine = {name: a for name, a in self._fine.run(inputs).items() if not is_text(a)}
         significant = self._form.significant(inputs)
-        errors = compare(Expectation(fine, significant), self._rough.run(inputs)).errors
+        expected = Expectation(fine, significant)
+        errors = [compare(expected, rough.run(inputs)).errors for rough in self._rough[:draws]]
         measured = dict(self._measured)
         for name, array in fine.items():
             values = np.abs(array[significant])
             scale = float(values[np.isfinite(values)].max(initial=0))
             # A reference that overflows at this precision says nothing about honest rounding.
-            error = errors[name] if math.isfinite(errors[name]) else 0.0
+            error = max((each[name] for each in errors if math.isfinite(each[name])), default=0.0)
             measured[name] = Rounding(error, scale).worst(measured.get(name, Rounding()))
         return measured

@@ -218,6 +218,7 @@ class Validator:
             self._artifact,
             reset=lambda: server.reset(subject.name),
             merged=any(check.get("merged") for check in self.report.checks),
+            typical=setup.plan.together,
         ).diagnose()
         if setup.precision == "fp32" and self.report.server["tf32"] != "off":
             hint = "The server may be using TF32. If that is meant, pass --precision tf32."

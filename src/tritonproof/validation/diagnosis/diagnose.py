@@ -58,15 +58,20 @@ class Investigation:
     artifact: tuple[Artifact, BoundRunner] | None
     reset: Callable[[], bool]
     merged: bool
+    # A batch that is large enough for randomness to show in it every time.
+    typical: Arrays
 
     def diagnose(self) -> Diagnosis:
-        if self.artifact and not self._measure(self._adapted(self.artifact[1])).passed:
+        if self.artifact and self._is_wrong(self._adapted(self.artifact[1])):
             diagnosis = self._blame_artifact(*self.artifact)
         elif self.failure.concurrent:
             diagnosis = self._blame_concurrency()
         else:
             diagnosis = self._blame_server()
         return self._with_hints(diagnosis)
+
+    def _is_wrong(self, subject: Runner) -> bool:
+        return not self._measure(subject).passed or self._varies(subject)
 
     def _blame_artifact(self, artifact: Artifact, bound: BoundRunner) -> Diagnosis:
         subject = self._adapted(bound)
@@ -138,10 +143,7 @@ class Investigation:
     def _shrink(self, subject: Runner) -> tuple[str, Arrays]:
         judge = self.trial.judge
         if self._varies(subject):
-            return (
-                "The same input gives different outputs, as with dropout left on.",
-                self.failure.inputs,
-            )
+            return "The same input gives different outputs, as with dropout left on.", self.typical
         shrunk = shrinking.shrink_input(self.failure, subject, judge)
         seen = [
             each
@@ -153,11 +155,11 @@ class Investigation:
 
     def _varies(self, subject: Runner) -> bool:
         with suppress(RequestFailed):
-            first, second = (subject.run(self.failure.inputs) for _ in range(2))
-            expected = replace(self.trial.judge.expect(self.failure.inputs), outputs=first)
-            if expected.server_pads or self.failure.ruling.comparison.problem:
-                return False
-            return compare(expected, second).ratio(self.failure.ruling.allowed) > 1
+            first, second = (subject.run(self.typical) for _ in range(2))
+            expected = self.trial.judge.expect(self.typical)
+            once = compare(expected, first)
+            again = compare(replace(expected, outputs=once.served), second)
+            return not once.problem and again.ratio(self.failure.ruling.allowed) > 1
         return False
 
     def _with_hints(self, diagnosis: Diagnosis) -> Diagnosis:
@@ -180,9 +182,7 @@ class Investigation:
 
     def _passes_in_process(self, artifact: Artifact, level: int | None = None) -> bool:
         with suppress(ModelError, InputError):
-            return self._measure(
-                self._adapted(artifact.open(self.task, self.name_map, level))
-            ).passed
+            return not self._is_wrong(self._adapted(artifact.open(self.task, self.name_map, level)))
         return False
 
     def _adapted(self, runner: Runner) -> Runner:

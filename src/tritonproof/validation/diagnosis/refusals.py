@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.lint import lint
+from tritonproof.model_repository.onnx_graph import read_facts
 from tritonproof.runners.onnx_runner import OnnxRunner
 from tritonproof.tasks.base import Task
+from tritonproof.tensors import DYNAMIC
 from tritonproof.validation.artifact import candidates, members
 from tritonproof.validation.diagnosis.diagnose import Diagnosis
 
@@ -19,9 +21,13 @@ def explain_load(folder: ModelFolder, version: int | None) -> Diagnosis:
     graphs = list(candidates(folder, version))
     for artifact in graphs:
         try:
-            OnnxRunner(artifact.path)
+            inferred = OnnxRunner(artifact.path).signature.outputs
         except LoadRefused:
             return Diagnosis("export", f"ONNX Runtime in process refuses {artifact.label} too.")
+        for declared, actual in zip(read_facts(artifact.path).outputs, inferred, strict=True):
+            if (declared.shape or ()).count(DYNAMIC) > actual.shape.count(DYNAMIC):
+                reason = f"An axis of '{actual.name}' is declared dynamic, but frozen in the graph."
+                return Diagnosis("export", reason)
     if graphs and graphs[0].whole:
         return Diagnosis(
             "config", f"{graphs[0].label} loads in process, so the config is at fault."

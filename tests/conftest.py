@@ -1,0 +1,83 @@
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tiny models gain nothing from threads, and two test workers share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+pytest_plugins = ["pytester"]
+
+PUBLIC_DATA = Path(__file__).parents[2] / "shared/data"
+
+
+@pytest.fixture(scope="session")
+def workshop(tmp_path_factory, worker_id):
+    from tests.support.models import Workshop
+
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "workshop"
+    folder.mkdir(exist_ok=True)
+    return Workshop(folder)
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def root(tmp_path):
+    """Where the default repository is, not yet made."""
+    return tmp_path / "model_repository"
+
+
+@pytest.fixture
+def exported(workshop, root):
+    """The default repository, with our export of the tiny BERT as 'qa'."""
+    return Path(shutil.copytree(workshop.repository(), root))
+
+
+@pytest.fixture
+def public_data():
+    folder = Path(os.environ.get("TRITONPROOF_PUBLIC_DATA", PUBLIC_DATA))
+    if not folder.is_dir():
+        pytest.skip("needs the public data sets; see TRITONPROOF_PUBLIC_DATA in docs/benchmarks.md")
+    return folder
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """The real entry point, in this process, which saves importing torch each time."""
+    from tritonproof.cli import main
+    from tritonproof.progress import log
+
+    def run(*arguments):
+        capsys.readouterr()
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", ["tritonproof", *map(str, arguments)])
+            patch.setattr(main.signal, "signal", lambda *_: None)
+            for name in ("handlers", "level", "propagate"):
+                patch.setattr(log, name, [] if name == "handlers" else getattr(log, name))
+            with pytest.raises(SystemExit) as ended:
+                main.main()
+        out, err = capsys.readouterr()
+        assert "Traceback" not in err, err
+        return Finished(ended.value.code or 0, out, err)
+
+    return run

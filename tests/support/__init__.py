@@ -1,0 +1,1 @@
+"""Tiny models, deployments of them, planted faults, and stand-ins."""
