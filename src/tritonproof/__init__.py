@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tritonproof.api import check, export, replay, serve, validate
+    from tritonproof.api import bench, check, export, replay, serve, validate
     from tritonproof.errors import EnvironmentProblem, InputError, TritonproofError
     from tritonproof.reports.report import Report
     from tritonproof.spec import Spec
@@ -15,6 +15,7 @@ __all__ = [
     "Report",
     "Spec",
     "TritonproofError",
+    "bench",
     "check",
     "export",
     "replay",

@@ -37,7 +37,7 @@ def export(model: Source, **options: Any) -> Export:
 
 def check(model: Source, **options: Any) -> Report:
     """Export, serve and validate a model, and publish the version only if it passed."""
-    module = _take_module(options)
+    module = take_module(options)
     spec = _load_reporting(model, options)
     with reporting_errors(spec.name or str(spec.model), spec.report_dir):
         from tritonproof.workflows import validating
@@ -47,12 +47,22 @@ def check(model: Source, **options: Any) -> Report:
 
 def validate(name: Source, *, spec: Source | None = None, **options: Any) -> Report:
     """Validate a model in a repository, or behind `url`. `name` may be a spec that names it."""
-    module = _take_module(options)
+    module = take_module(options)
     name, settings = _named(name, spec, options)
     with reporting_errors(name, settings.report_dir):
         from tritonproof.workflows import validating
 
         return validating.validate(name, settings, module)
+
+
+def bench(
+    name: Source, *, spec: Source | None = None, benchmark_only: bool = False, **options: Any
+) -> Report:
+    """Measure a model under load. With `benchmark_only`, no reference is loaded or compared."""
+    from tritonproof.workflows import benching
+
+    module = take_module(options)
+    return benching.bench(*_named(name, spec, options), benchmark_only, module)
 
 
 def replay(case: str | os.PathLike[str], *, spec: Source | None = None, **options: Any) -> Report:
@@ -84,11 +94,14 @@ def _named(name: Source, spec: Source | None, options: dict[str, Any]) -> tuple[
 
 def _load_reporting(source: Source | None, options: dict[str, Any]) -> Spec:
     """A broken spec must not leave an earlier run's pass in the report folder."""
-    folder = options.get("report_dir")
-    with reporting_errors(str(getattr(source, "model", source) or "spec"), folder and Path(folder)):
+    try:
         return load_spec(source, options)
+    except InputError:
+        folder = options.get("report_dir")
+        with reporting_errors(str(source or "spec"), Path(folder) if folder else None):
+            raise
 
 
-def _take_module(options: dict[str, Any]) -> Any:
+def take_module(options: dict[str, Any]) -> Any:
     """`reference` may be a loaded transformers model, which no spec can hold."""
     return options.pop("reference") if hasattr(options.get("reference"), "forward") else None

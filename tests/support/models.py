@@ -45,7 +45,7 @@ def save_model(folder, architecture="bert", seed=0, hidden=32):
         "roberta": {"intermediate_size": 2 * hidden, "max_position_embeddings": 514}
         | {"pad_token_id": 1, "type_vocab_size": 1},
     }[architecture]
-    # The default range of 0.02 gives flat attention and nearly linear layers, unlike any trained model.
+    # The default range gives flat attention and nearly linear layers, unlike a trained model.
     config = transformers.AutoConfig.for_model(
         architecture, vocab_size=VOCABULARY_SIZE, initializer_range=hidden**-0.5, **sizes
     )

@@ -112,6 +112,21 @@ PUBLISHING: Group = (
         ),
     ),
 )
+BENCHMARK: Group = (
+    "Benchmark",
+    (
+        Flag("clients", "benchmark.clients", "Requests in flight (1,4,8).", "N,N"),
+        Flag("request-type", "benchmark.request_types", "sync, async or both (both).", "TYPE,TYPE"),
+        Flag("batch-size", "benchmark.batch_sizes", "Rows in each request (1).", "N,N"),
+        Flag("rate", "benchmark.rates", "Open-loop Poisson rates, in samples a second.", "R,R"),
+        Flag("length", "benchmark.length", "Cut and pad every row to this many tokens.", "N"),
+        Flag("window", "benchmark.window", "The least length of a window (1).", "SECONDS"),
+        Flag("latency-bound", "benchmark.latency_bound", "Find the top rate with this p99.", "MS"),
+        Flag("min-throughput", "benchmark.min_throughput", "Gate: samples a second.", "R"),
+        Flag("max-p99", "benchmark.max_p99", "Gate: the greatest p99 at any load.", "MS"),
+        Flag("baseline", "benchmark.baseline", "Gate: no slower than this report.json.", "FILE"),
+    ),
+)
 LAUNCH: Group = (
     "Managed server",
     (

@@ -10,14 +10,19 @@ import typer
 from tritonproof.cli import flags
 from tritonproof.cli.flags import with_flags
 from tritonproof.cli.output import AsJson, finish, say, say_json
-from tritonproof.errors import ServerError
+from tritonproof.errors import InputError, ServerError
 
 app = typer.Typer()
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, a local folder or a YAML spec.")]
 Name = Annotated[str, typer.Argument(help="A model in the repository or on the server.")]
 SpecFile = Annotated[Path | None, typer.Option("--spec", help="Settings, as a YAML spec.")]
+BenchmarkOnly = Annotated[
+    bool, typer.Option("--benchmark-only", help="Only measure: load no reference, compare nothing.")
+]
 Options = dict[str, Any]
+
+_DEPLOYED = (flags.MODEL, flags.DATA, flags.VALIDATION, flags.BENCHMARK, flags.REMOTE, flags.LAUNCH)
 
 
 @app.command()
@@ -46,14 +51,39 @@ def export(model: Model, as_json: AsJson = False, *, options: Options) -> None:
 
 
 @app.command()
-@with_flags(flags.MODEL, flags.DATA, flags.VALIDATION, flags.REMOTE, flags.LAUNCH)
+@with_flags(*_DEPLOYED)
 def validate(
-    name: Name, spec: SpecFile = None, as_json: AsJson = False, *, options: Options
+    name: Name,
+    spec: SpecFile = None,
+    benchmark_only: BenchmarkOnly = False,
+    as_json: AsJson = False,
+    *,
+    options: Options,
 ) -> None:
     """Compare a model in a repository, or behind --url, with its torch reference."""
     from tritonproof import api
 
+    if benchmark_only:
+        finish(api.bench(name, spec=spec, benchmark_only=True, **options), as_json)
+    if "benchmark" in options:
+        raise InputError("Flags about load need `bench`, or `validate --benchmark-only`.")
     finish(api.validate(name, spec=spec, **options), as_json)
+
+
+@app.command()
+@with_flags(*_DEPLOYED)
+def bench(
+    name: Name,
+    spec: SpecFile = None,
+    benchmark_only: BenchmarkOnly = False,
+    as_json: AsJson = False,
+    *,
+    options: Options,
+) -> None:
+    """Measure a model under load, and check what it answers there."""
+    from tritonproof import api
+
+    finish(api.bench(name, spec=spec, benchmark_only=benchmark_only, **options), as_json)
 
 
 @app.command()

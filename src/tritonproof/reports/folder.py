@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 from tritonproof.errors import InputError
-from tritonproof.reports import html, junit
+from tritonproof.reports import html, junit, performance
 from tritonproof.reports.report import Report
 
 # Where a failure's evidence goes when the user named no folder.
 DEFAULT_ROOT = Path("tritonproof-reports")
-_FILES = ("report.json", "report.html", "junit.xml")
+_FILES = ("report.json", "report.html", "junit.xml", "benchmark.csv")
 
 
 def shown(path: Path) -> str:
@@ -35,5 +35,7 @@ def write(report: Report, folder: Path) -> None:
     report.report_dir = shown(folder)
     data = report.to_dict()
     texts = (json.dumps(data, indent=2) + "\n", html.render(data), junit.render(data))
-    for name, text in zip(_FILES, texts, strict=True):
-        (folder / name).write_text(text, encoding="utf-8")
+    table = performance.render_csv(data["benchmark"]) if data["benchmark"] else None
+    for name, text in zip(_FILES, (*texts, table), strict=True):
+        if text:
+            (folder / name).write_text(text, encoding="utf-8")

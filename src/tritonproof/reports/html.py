@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tritonproof.reports import plots, wording
+from tritonproof.reports import performance, plots, wording
 from tritonproof.reports.plots import Plot, Point, scatter
 from tritonproof.reports.wording import brief
 
@@ -29,11 +29,22 @@ def render(report: Mapping[str, Any]) -> str:
         diagnosis=list(wording.diagnosis_lines(report["diagnosis"])) if report["diagnosis"] else [],
         plots=list(_plots(report)),
         frame=plots,
+        performance=performance,
     )
     return wording.printable(page)
 
 
 def _plots(report: Mapping[str, Any]) -> Iterator[Plot]:
+    if measured := [result for result in report["benchmark"] if result["requests"]]:
+        points = [
+            Point(
+                r["throughput"], r["latency_ms"][name], f"{name}, {performance.load_label(r)}", name
+            )
+            for r in measured
+            for name in ("p50", "p99")
+        ]
+        labels = ("samples a second", "latency in ms (p50 blue, p99 orange)")
+        yield scatter("Latency against throughput", labels, points, None)
     seen = report["observations"]
     # A request that gave no numbers is drawn above the worst that did.
     top = max([10, *(entry["ratio"] or 0 for entry in seen)])

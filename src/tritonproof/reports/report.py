@@ -3,11 +3,19 @@
 import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+from unittest import SkipTest
 
 Json = dict[str, Any]
 Verdict = Literal["pass", "fail", "inconclusive", "error", "unchecked"]
 
 SCHEMA_VERSION = 1
+BENCHMARK_ONLY = "benchmark-only mode: nothing is compared with a reference"
+# Every check that a validation can report, in running order.
+CHECK_NAMES = (
+    *("integrity", "load", "signature", "reference", "lengths", "padding", "look-alikes"),
+    *("batch-sizes", "neighbours", "repeats", "batch-order", "concurrency", "vocabulary"),
+    *("data", "quality"),
+)
 _EXIT_CODES = {"pass": 0, "unchecked": 0, "fail": 1, "error": 3, "inconclusive": 4}
 
 
@@ -53,10 +61,15 @@ class Report:
         return {"schema_version": SCHEMA_VERSION, **_finite(asdict(self))}
 
     def assert_passed(self) -> None:
-        """Raise AssertionError with the diagnosis, unless the verdict is `pass`."""
+        """Raise AssertionError with the diagnosis, unless the verdict is `pass`.
+
+        An unchecked run raises SkipTest instead, which pytest and unittest show as a skip.
+        """
         __tracebackhide__ = True
+        if self.verdict == "unchecked":
+            raise SkipTest(BENCHMARK_ONLY)
         if self.verdict != "pass":
-            raise AssertionError(str(self))
+            raise AssertionError(failure_text(self))
 
     def __str__(self) -> str:
         from tritonproof.reports.terminal import render
@@ -65,6 +78,15 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report {self.name}: {self.verdict}>"
+
+
+def failure_text(report: Report) -> str:
+    log = report.server.get("log")
+    return f"{report}\nEnd of Triton's log:\n{log}" if log else str(report)
+
+
+def from_dict(data: Json) -> Report:
+    return Report(**{key: value for key, value in data.items() if key != "schema_version"})
 
 
 def _finite(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tritonproof.reports import wording
+from tritonproof.reports import performance, wording
 from tritonproof.reports.wording import brief
 
 _INDENT = " " * 6
@@ -23,6 +23,7 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
             yield f"{side.capitalize():<10} {'  '.join(figures)}"
     if report["quality"] and report["quality"]["detail"] != report["summary"]:
         yield report["quality"]["detail"]
+    yield from _benchmark_lines(report)
     yield from _tolerance_lines(report["tolerances"])
     if report["limits"]:
         limits = (
@@ -41,12 +42,20 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"Reports: {report['report_dir']}"
 
 
+def _benchmark_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    if report["benchmark"]:
+        yield from performance.table(report["benchmark"])
+    for check in report["checks"]:
+        if check.get("gate") and check["detail"] != report["summary"]:
+            yield f"{'Met' if check['status'] == 'pass' else 'Missed'}: {check['detail']}"
+
+
 def _tolerance_lines(tolerances: Mapping[str, Any]) -> Iterator[str]:
     for output, tolerance in tolerances.items():
-        if tolerance["largest_error"] is not None:
+        if tolerance["error"] is not None:
             margin = tolerance["margin"]
             left = f", margin {brief(margin)}x" if margin and margin >= 1 else ""
             yield (
-                f"{output}: error {brief(tolerance['largest_error'])}, "
+                f"{output}: error {brief(tolerance['error'])}, "
                 f"allowed {brief(tolerance['allowed'])} ({tolerance['reason']}){left}"
             )

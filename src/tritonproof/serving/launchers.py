@@ -1,5 +1,6 @@
 """The one way to get a server. A launcher is one module and one line here."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,8 @@ from tritonproof.serving.launch import Launcher
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.serving.server import Server, attach
 from tritonproof.spec import ServerSpec, Spec
+
+OpenServer = Callable[[], AbstractContextManager[Server]]
 
 LAUNCHERS = {
     "embedded": "tritonproof.serving.embedded",

@@ -53,14 +53,20 @@ class ModelLoader:
                 self._refusal(called, None)
         self._load(name, _config_for(folder, version))
 
+    def is_ready(self, name: str) -> bool:
+        return any((model.name, model.state) == (name, "READY") for model in self._index())
+
     def reload(self, name: str) -> None:
+        self.unload(name)
+        self.load(name, self._versions.get(name))
+
+    def unload(self, name: str) -> None:
         request = service_pb2.RepositoryModelUnloadRequest(model_name=name)
         request.parameters["unload_dependents"].bool_param = True
         self._call("RepositoryModelUnload", request)
         deadline = time.monotonic() + self._spec.start_timeout
         while any(m.state == "UNLOADING" for m in self._index()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        self.load(name, self._versions.get(name))
 
     def _load(self, name: str, config: configs.Config | None) -> None:
         reason = self._refusal(name, config)

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from tritonproof.files import cache_folder
 from tritonproof.serving.inside import supervisor
 from tritonproof.serving.launch import Command
 
+LEASE = "lease"
 _LOG_TAIL_BYTES = 64 << 10
 # A healthy server on a machine with no GPU logs these.
 _HARMLESS = ("CudaDriverHelper", "NVML", "pinned system memory", "CUDA memory pool", "CUDA driver")
@@ -63,7 +65,7 @@ class ServerProcess:
         """With a `shared_lease`, which the caller holds, the server can outlive this process."""
         folder, alive = _new_run_folder()
         self.log = ServerLog(folder)
-        lease = shared_lease or folder / "lease"
+        lease = shared_lease or folder / LEASE
         self._lease: int | None = None if shared_lease else hold_lease(lease)
         try:
             command = command_for(folder)
@@ -85,6 +87,10 @@ class ServerProcess:
 
     def exit_status(self) -> str | None:
         return self.log.exit_status() or (None if self._supervisor.poll() is None else "unknown")
+
+    def disown(self) -> None:
+        """Leave its end to the shared lease."""
+        threading.Thread(target=self._supervisor.wait, daemon=True).start()
 
     def stop(self) -> None:
         if self._lease is not None:

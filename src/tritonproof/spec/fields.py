@@ -92,6 +92,22 @@ class ServerSpec(Section):
     request_timeout: PositiveFloat = 120
 
 
+class BenchmarkSpec(Section):
+    clients: Annotated[tuple[Annotated[int, Field(ge=1, le=512)], ...], CommaList] = ()
+    request_types: Annotated[
+        tuple[Literal["sync", "async"], ...], Field(min_length=1), CommaList
+    ] = ("sync", "async")
+    batch_sizes: Annotated[tuple[PositiveInt, ...], CommaList] = ()
+    rates: Annotated[tuple[Annotated[float, Field(ge=0.01, le=1e6)], ...], CommaList] = ()
+    length: PositiveInt | None = None
+    window: PositiveFloat = 1.0
+    max_windows: Annotated[int, Field(ge=3)] = 10
+    latency_bound: PositiveFloat | None = None
+    min_throughput: PositiveFloat | None = None
+    max_p99: PositiveFloat | None = None
+    baseline: Path | None = None
+
+
 class Spec(Section):
     """What to export and how to judge it."""
 
@@ -130,6 +146,9 @@ class Spec(Section):
     accept_inconclusive: bool = False
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
     report_dir: Path | None = None
+
+    benchmark: BenchmarkSpec = BenchmarkSpec()
+    tags: Annotated[tuple[Text, ...], CommaList] = ()
 
     url: str | None = None
     model_version: PositiveInt | None = None

@@ -16,6 +16,7 @@ SPEC_SUFFIXES = (".yaml", ".yml")
 _PATH_KEYS: tuple[KeyPath, ...] = (
     ("repository",),
     ("report_dir",),
+    ("benchmark", "baseline"),
     ("server", "binary"),
     ("server", "backend_directory"),
     ("server", "tls", "ca"),
@@ -29,6 +30,7 @@ _PATH_OR_ID_KEYS: tuple[KeyPath, ...] = (
     ("reference",),
     ("data", "source"),
 )
+_SECTIONS = (("data",), ("benchmark",), ("server",), ("server", "tls"))
 _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|txt|parquet|ya?ml)$", re.IGNORECASE)
 
 
@@ -48,18 +50,20 @@ def looks_like_path(source: str) -> bool:
 def load_spec(source: str | os.PathLike[str] | Spec | None, options: Mapping[str, Any]) -> Spec:
     """`source` is a spec, a spec file, a model or nothing. Options that are not None win."""
     if isinstance(source, Spec):
-        values, origin = _anchored(source.model_dump(exclude_unset=True), Path()), source.origin
+        values, origin = anchored(source.model_dump(exclude_unset=True), Path()), source.origin
     elif source is not None and is_spec_file(source):
         path = Path(source).expanduser()
         values, origin = read_yaml(path)
-        values = _anchored(values, path.parent)
+        if "models" in values:
+            raise InputError(f"{path} is a suite. Run it with `pytest --triton-spec {path}`.")
+        values = anchored(values, path.parent)
     else:
-        values, origin = _anchored({"model": source}, Path()), Origin()
+        values, origin = anchored({"model": source}, Path()), Origin()
     return spec_from(values, origin, options)
 
 
 def spec_from(values: Mapping[str, Any], origin: Origin, options: Mapping[str, Any]) -> Spec:
-    given = _anchored(options, Path())
+    given = anchored(options, Path())
     lines = {key: line for key, line in origin.lines.items() if not _overridden(key, given)}
     return _build(merged(values, given), Origin(origin.path, lines))
 
@@ -121,15 +125,15 @@ def _overridden(key: KeyPath, options: Mapping[str, Any]) -> bool:
     return not isinstance(value, Mapping)
 
 
-def _anchored(values: Mapping[str, Any], folder: Path, under: KeyPath = ()) -> dict[str, Any]:
+def anchored(values: Mapping[str, Any], folder: Path, under: KeyPath = ()) -> dict[str, Any]:
     """Drop unset values, and make paths absolute from `folder`."""
     result = {}
     for name, value in values.items():
         key = (*under, name)
         if key == ("data",) and isinstance(value, str | os.PathLike):
             value = {"source": value}
-        if isinstance(value, Mapping) and key in (("data",), ("server",), ("server", "tls")):
-            value = _anchored(value, folder, key) or None
+        if isinstance(value, Mapping) and key in _SECTIONS:
+            value = anchored(value, folder, key) or None
         elif isinstance(value, str | os.PathLike) and key in _PATH_KEYS + _PATH_OR_ID_KEYS:
             value = _anchored_path(key, os.fspath(value), folder)
         if value is not None:

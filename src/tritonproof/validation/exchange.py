@@ -40,10 +40,10 @@ class ServedModel:
 
     def send(self, requests: Sequence[Arrays], asynchronous: bool) -> list[Outcome]:
         outgoing = [self.binding.outgoing(request) for request in requests]
-        return [
-            outcome if isinstance(outcome, RequestFailed) else self.binding.incoming(outcome)
-            for outcome in exchange(self.model, outgoing, asynchronous)
-        ]
+        return [self.incoming(outcome) for outcome in exchange(self.model, outgoing, asynchronous)]
+
+    def incoming(self, outcome: Outcome) -> Outcome:
+        return outcome if isinstance(outcome, RequestFailed) else self.binding.incoming(outcome)
 
     def run(self, inputs: Arrays) -> Arrays:
         [outcome] = self.send([inputs], asynchronous=False)

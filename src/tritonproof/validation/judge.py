@@ -66,7 +66,8 @@ class Judge:
     tolerances: Tolerances
     tight_alone: bool = True
     tight_merged: bool = True
-    _has_failed: bool = False
+    # The largest share of a tolerance that any response has used, after its second look.
+    _closest: float = 1 / 3
 
     def expect(self, inputs: Arrays) -> Expectation:
         outcome = attempt(lambda: self.oracle.run(inputs))
@@ -94,12 +95,12 @@ class Judge:
         return Ruling(compared(self.expect(inputs), outcome), allowed, self.tight_alone)
 
     def _second_look(self, inputs: Arrays, ruling: Ruling) -> Ruling:
-        """Measuring is slow, so it stops once one failure stands and the verdict is settled."""
-        if ruling.passed or self._has_failed:
+        """Measuring is slow, so it is kept for responses that would set the margin or verdict."""
+        if ruling.ratio <= self._closest or self._closest > 1:
             return ruling
         comparison = ruling.comparison
         if comparison.ratio(self.tolerances.ceilings) <= 1:
             rows = sorted({int(np.argmax(errors)) for errors in comparison.row_errors.values()})
             ruling = replace(ruling, allowed=self.tolerances.allowed_for(take_rows(inputs, rows)))
-        self._has_failed = not ruling.passed
+        self._closest = max(self._closest, ruling.ratio)
         return ruling

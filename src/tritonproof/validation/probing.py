@@ -1,16 +1,18 @@
 """Run the plan's checks on the server."""
 
+from collections.abc import Sequence
+
 from tritonproof import progress
 from tritonproof.reports.report import Json
-from tritonproof.validation.plan import Plan, ProbeCheck
+from tritonproof.validation.plan import ProbeCheck
 from tritonproof.validation.trial import Tally, Trial
 
 
-def run_probes(plan: Plan, trial: Trial, notes: list[str]) -> list[Json]:
-    total = sum(len(probes) for check in plan.checks for probes in check.rounds)
+def run_probes(checks: Sequence[ProbeCheck], trial: Trial, notes: list[str]) -> list[Json]:
+    total = sum(len(probes) for check in checks for probes in check.rounds)
     with progress.counting("Probing", total, "requests") as advance:
         results = []
-        for check in plan.checks:
+        for check in checks:
             tally = Tally()
             # All of one side first: torch and the server slow each other when they take turns.
             distinct = {id(probe): probe for probes in check.rounds for probe in probes}

@@ -89,9 +89,11 @@ class Tolerances:
     def rounding(self, output: str) -> Rounding:
         return self._measured[output]
 
-    def reason(self, output: str) -> str:
+    def reason(self, output: str, allowed: float) -> str:
         if output in self._overrides:
             return "set in the spec"
+        if allowed != self.allowed[output]:
+            return f"from the reference's {self.rule.rough} rounding on that very input"
         return self.rule.reason(self._measured[output].error, self._measured[output].scale)
 
     def _allowed(self, measured: Mapping[str, Rounding]) -> dict[str, float]:

@@ -93,7 +93,7 @@ class Trial:
         self._failure_rank = (True, True, math.inf)
         self._history: deque[Round] = deque(maxlen=_HISTORY_ROUNDS)
         self._largest_errors: dict[str, float] = {}
-        self._largest_shares: dict[str, float] = {}
+        self._closest: dict[str, tuple[float, float]] = {}
 
     def send(
         self,
@@ -103,7 +103,12 @@ class Trial:
         expected: Sequence[Expectation],
         asynchronous: bool,
     ) -> list[Ruling]:
-        rulings = self.judge.rule(requests, expected, self.served.send(requests, asynchronous))
+        outcomes = self.served.send(requests, asynchronous)
+        return self.record(check, tally, requests, self.judge.rule(requests, expected, outcomes))
+
+    def record(
+        self, check: str, tally: Tally, requests: Round, rulings: list[Ruling]
+    ) -> list[Ruling]:
         for index, ruling in enumerate(rulings):
             traits, concurrent = self.judge.form.traits(requests[index]), len(requests) > 1
             self.observations.append(Observation(check, traits, ruling.ratio, concurrent))
@@ -118,21 +123,24 @@ class Trial:
         return rulings
 
     def tolerance_table(self) -> Json:
-        tolerances = self.judge.tolerances
-        return {
-            output: {
+        """For each output, the response that came closest to its tolerance, or furthest past it."""
+        tolerances, table = self.judge.tolerances, {}
+        for output, usual in tolerances.allowed.items():
+            error, allowed = self._closest.get(output, (None, usual))
+            table[output] = {
+                "error": error,
                 "allowed": allowed,
-                "reason": tolerances.reason(output),
+                "margin": allowed / error if error else None,
+                "reason": tolerances.reason(output, allowed),
                 "reference_rounding": tolerances.rounding(output).error,
                 "largest_error": self._largest_errors.get(output),
-                "margin": 1 / worst if (worst := self._largest_shares.get(output)) else None,
             }
-            for output, allowed in tolerances.allowed.items()
-        }
+        return table
 
     def _note_errors(self, ruling: Ruling) -> None:
         for output, error in ruling.comparison.errors.items() if ruling.tight else ():
             if math.isfinite(error):
-                used = share(error, ruling.allowed[output])
+                pair = (error, ruling.allowed[output])
+                closest = self._closest.get(output, pair)
+                self._closest[output] = max(closest, pair, key=lambda each: share(*each))
                 self._largest_errors[output] = max(error, self._largest_errors.get(output, 0))
-                self._largest_shares[output] = max(used, self._largest_shares.get(output, 0))

@@ -1,54 +1,30 @@
 """One validation, from a loaded model to a report."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version as library_version
 
 from tritonproof import progress
 from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
-from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.manifest import altered_files
 from tritonproof.reports.report import Json, Report, check_result
-from tritonproof.reports.wording import counted
 from tritonproof.runners.binding import BoundRunner
 from tritonproof.runners.triton.model import TritonModel
 from tritonproof.serving.server import Server
-from tritonproof.spec import Spec
-from tritonproof.tasks.base import Example, Task
 from tritonproof.tensors import Signature
 from tritonproof.validation.artifact import Artifact, find_artifact
-from tritonproof.validation.data_pass import run_data
 from tritonproof.validation.diagnosis import refusals
 from tritonproof.validation.diagnosis.diagnose import Diagnosis, Investigation
 from tritonproof.validation.exchange import ServedModel
+from tritonproof.validation.exercise import Exercise, Subject, probes_and_data
 from tritonproof.validation.judge import Judge, OracleFailed
-from tritonproof.validation.probing import run_probes
-from tritonproof.validation.quality import Scores
 from tritonproof.validation.reference import Reference
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.setup import Setup, set_up
 from tritonproof.validation.trial import Trial
 
 _MAX_OBSERVATIONS = 1500
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What is validated, and against what."""
-
-    name: str
-    spec: Spec
-    task: Task
-    examples: Sequence[Example]
-    # None for a server whose repository is not at hand.
-    folder: ModelFolder | None
-
-    @property
-    def version(self) -> int | None:
-        """The version that should answer."""
-        return self.spec.model_version or (self.folder and self.folder.current_version()) or None
 
 
 class Validator:
@@ -76,11 +52,11 @@ class Validator:
             self._set_up(signature).run_reference_ahead(self._subject.examples)
         self._reference.release()
 
-    def run(self, server: Server) -> Report:
+    def run(self, server: Server, exercise: Exercise = probes_and_data) -> Report:
         subject, report = self._subject, self.report
         self._check_integrity()
         try:
-            self._compare(server, self._load(server))
+            self._compare(server, self._load(server), exercise)
         except LoadRefused as error:
             assert subject.folder
             diagnosis = refusals.explain_load(subject.folder, subject.version)
@@ -134,7 +110,7 @@ class Validator:
             )
         return self._setup
 
-    def _compare(self, server: Server, model: TritonModel) -> None:
+    def _compare(self, server: Server, model: TritonModel, exercise: Exercise) -> None:
         subject, report = self._subject, self.report
         setup = self._set_up(model.signature)
         tensors = [*setup.binding.inputs.values(), *setup.binding.outputs.values()]
@@ -145,32 +121,12 @@ class Validator:
 
         served, lossy = ServedModel(model, setup.binding), setup.precision == "int8"
         trial = Trial(served, self._lossy_judge(setup, server, served) if lossy else setup.judge)
-        report.checks += run_probes(setup.plan, trial, report.notes)
-        probes = trial.total.requests
-        result, predictions = run_data(
-            subject.examples, trial, setup.judge.oracle, setup.load.in_flight
-        )
-        scores = Scores(subject.task, subject.examples, predictions)
-        report.checks.append(
-            result | {"agreement": 100 * sum(scores.agreement) / len(subject.examples)}
-        )
-        report.examples = len(subject.examples)
-        report.metrics, report.differences = scores.metrics(), scores.differences()
+        exercise(subject, setup, trial, report)
         report.tolerances, report.observations = trial.tolerance_table(), _thinned(trial)
-        if 0 < len(scores.labelled) < report.examples:
-            report.notes.append(f"Metrics cover the {len(scores.labelled)} labelled examples.")
-        report.summary = (
-            f"{counted(report.examples, 'example')} and {probes} probes match the reference"
-        )
-        if lossy:
-            report.quality = scores.quality_check(subject.spec.margin)
-            report.checks.append(report.quality)
-            report.summary = report.quality["detail"]
-            if report.quality["status"] == "fail":
-                reason = "The int8 model has lost more quality than the margin allows."
-                self._diagnosed(
-                    report.summary, Diagnosis("export" if self._whole else "unknown", reason)
-                )
+        if report.quality and report.quality["status"] == "fail":
+            reason = "The int8 model has lost more quality than the margin allows."
+            stage = "export" if self._whole else "unknown"
+            self._diagnosed(report.summary, Diagnosis(stage, reason))
         if trial.failure:
             self._investigate(trial, setup, server)
 

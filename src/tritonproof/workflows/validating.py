@@ -1,7 +1,6 @@
 """`validate` and `check`: serve a model, compare it, and for `check`, publish it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,19 +8,17 @@ from tritonproof.errors import InputError, LoadRefused
 from tritonproof.model_repository import config as configs
 from tritonproof.reports.report import Report
 from tritonproof.runners.triton.model import TritonModel, signature_of
-from tritonproof.serving.launchers import launcher_for, open_server
-from tritonproof.serving.server import Server
+from tritonproof.serving.launchers import OpenServer, launcher_for, open_server
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import reference_of
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tensors import Signature
+from tritonproof.validation.exercise import Subject
 from tritonproof.validation.reference import open_reference
-from tritonproof.validation.validator import Subject, Validator
+from tritonproof.validation.validator import Validator
 from tritonproof.workflows import targets
 from tritonproof.workflows.exporting import ExportJob
 from tritonproof.workflows.reporting import deliver
-
-OpenServer = Callable[[], AbstractContextManager[Server]]
 
 
 def validate(name: str, spec: Spec, module: Any = None, server: OpenServer | None = None) -> Report:

@@ -35,6 +35,10 @@ class Endpoint:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
+    def is_local(self) -> bool:
+        return self.host in ("127.0.0.1", "localhost", "::1")
+
+    @property
     def url(self) -> str:
         """Safe to print: credentials are never part of it."""
         return f"{self.protocol}{'s' * self.secure}://{self.address}{self.path}"

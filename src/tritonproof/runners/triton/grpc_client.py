@@ -23,7 +23,7 @@ def open_channel(endpoint: Endpoint) -> Any:
         ("grpc.max_receive_message_length", MAX_GRPC_MESSAGE_SIZE),
         # A shared connection would carry over its back-off from before the server was up.
         ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.enable_http_proxy", int(endpoint.host not in ("127.0.0.1", "localhost", "::1"))),
+        ("grpc.enable_http_proxy", int(not endpoint.is_local)),
     ]
     if not endpoint.secure:
         return grpc.insecure_channel(endpoint.address, options)
@@ -50,6 +50,10 @@ def decode_response(message: Any) -> Response:
         for output, content in zip(message.outputs, message.raw_output_contents, strict=True)
     )
     return Response(message.id, message.model_version, outputs)
+
+
+def decode_bytes(data: bytes) -> Response:
+    return decode_response(service_pb2.ModelInferResponse.FromString(data))
 
 
 class GrpcClient:

@@ -1,0 +1,1 @@
+"""Load generation and its statistics. docs/bench.md has the method."""

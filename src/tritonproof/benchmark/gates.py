@@ -1,0 +1,92 @@
+"""What a benchmark must reach: a throughput, a p99, or the figures of a saved report."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tritonproof.benchmark.level import Level
+from tritonproof.errors import InputError, first_line
+from tritonproof.reports.report import Json, check_result
+from tritonproof.spec.fields import BenchmarkSpec
+from tritonproof.spec.text import read_text
+
+# Two runs differ by more than the windows of one run do.
+_LEAST_NOISE = 0.10
+_MAX_REPORT_BYTES = 64 << 20
+
+Baseline = dict[Level, tuple[float, float]]
+
+
+def level_of(result: Json) -> Level:
+    return Level(result["batch_size"], result["request_type"], result["clients"], result["rate"])
+
+
+def read_baseline(path: Path) -> Baseline:
+    """For each level, its cost (higher is worse) and its noise."""
+    path = path / "report.json" if path.is_dir() else path
+    try:
+        results = json.loads(read_text(path, _MAX_REPORT_BYTES))["benchmark"]
+        baseline = {
+            level_of(r): (_cost(r), float(r["spread"] or 0)) for r in results if r["throughput"]
+        }
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not a report of `bench` ({first_line(error)}). Give its report.json."
+        ) from error
+    if not baseline:
+        raise InputError(f"{path} holds no benchmark. Give a report.json that `bench` wrote.")
+    return baseline
+
+
+def require_shared_level(baseline: Baseline, levels: Sequence[Level]) -> None:
+    if not set(baseline) & set(levels):
+        saved = "; ".join(map(str, baseline))
+        raise InputError(f"The baseline measured other loads ({saved}). Ask for one of those.")
+
+
+def judge(
+    results: Sequence[Json], settings: BenchmarkSpec, baseline: Baseline | None
+) -> Iterator[Json]:
+    if settings.min_throughput is not None:
+        best = max(result["throughput"] for result in results)
+        detail = f"the best throughput is {best:,.1f}/s (least allowed {settings.min_throughput:g})"
+        yield _gate("min-throughput", best >= settings.min_throughput, detail)
+    if settings.max_p99 is not None:
+        worst = max(results, key=p99_of)
+        detail = f"p99 is {p99_of(worst):,.1f} ms at {level_of(worst)}"
+        detail += f" (most allowed {settings.max_p99:g})"
+        yield _gate("max-p99", p99_of(worst) <= settings.max_p99, detail)
+    if baseline:
+        changes = [_change(result, baseline) for result in results if level_of(result) in baseline]
+        excess, detail = max(changes)
+        yield _gate("regression", excess <= 0, detail)
+
+
+def p99_of(result: Json) -> float:
+    """A request that was refused never got its answer, so it counts as endlessly late."""
+    lost = result["errors"] > 0.01 * (result["requests"] + result["errors"]) or result["saturated"]
+    return (
+        float("inf") if lost or result["latency_ms"]["p99"] is None else result["latency_ms"]["p99"]
+    )
+
+
+def _cost(result: Json) -> float:
+    """An open loop's throughput is its rate, so there it is latency that can regress."""
+    if not result["throughput"]:
+        return float("inf")
+    return float(result["latency_ms"]["p50"] if result["rate"] else 1 / result["throughput"])
+
+
+def _change(result: Json, baseline: Baseline) -> tuple[float, str]:
+    level = level_of(result)
+    cost, noise = baseline[level]
+    slower, allowed = _cost(result) / cost - 1, max(_LEAST_NOISE, noise + (result["spread"] or 0))
+    word = "slower" if slower > 0 else "faster"
+    return (
+        slower - allowed,
+        f"{abs(slower):.0%} {word} than the baseline at {level} (noise {allowed:.0%})",
+    )
+
+
+def _gate(name: str, met: bool, detail: str) -> Json:
+    return check_result(name, "pass" if met else "fail", detail, gate=True)

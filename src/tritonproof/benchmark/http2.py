@@ -1,0 +1,158 @@
+"""Just enough HTTP/2 to send prepared unary gRPC calls to a Triton on this machine.
+
+grpcio spends longer on a call than Triton does on a small model, so it would be what is measured.
+This sends bytes that were made once, and parses no header unless a call fails.
+"""
+
+import socket
+import struct
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+_DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GOAWAY, _WINDOW = 0, 1, 3, 4, 6, 7, 8
+_END_STREAM = _ACK = 1
+_END_HEADERS = 4
+_INITIAL_WINDOW_SETTING = 4
+_DEFAULT_WINDOW = 65_535
+_MAX_WINDOW = 2**31 - 1
+_MAX_FRAME = 16_384
+_HEADER = struct.Struct(">IBI")
+_METHOD = "/inference.GRPCInferenceService/ModelInfer"
+
+
+def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
+    return _HEADER.pack(len(body) << 8 | kind, flags, stream) + body
+
+
+def _hpack_text(text: str) -> bytes:
+    """A length with a 7-bit prefix, and then the plain bytes."""
+    data = text.encode()
+    if len(data) < 127:
+        return bytes([len(data)]) + data
+    length, rest = bytearray([127]), len(data) - 127
+    while rest >= 128:
+        length.append(rest % 128 + 128)
+        rest //= 128
+    return bytes([*length, rest]) + data
+
+
+def framed(message: bytes) -> bytes:
+    """A serialised request, as gRPC delimits it."""
+    return struct.pack(">BI", 0, len(message)) + message
+
+
+@dataclass(slots=True)
+class _Call:
+    tag: object
+    unsent: bytes | memoryview
+    window: int
+    received: list[bytes] = field(default_factory=list)
+
+
+class Connection:
+    def __init__(self, host: str, port: int, headers: Mapping[str, str], timeout: float) -> None:
+        self.socket = socket.create_connection((host, port), timeout)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        fields = {":method": "POST", ":scheme": "http", ":path": _METHOD, ":authority": "localhost"}
+        fields |= {"content-type": "application/grpc", "te": "trailers"}
+        # The first call puts the fixed fields in the server's table, and later ones point at them.
+        own = b"".join(b"\x10" + _hpack_text(k) + _hpack_text(v) for k, v in headers.items())
+        literal = (b"\x40" + _hpack_text(k) + _hpack_text(v) for k, v in fields.items())
+        self._first_headers = b"".join(literal) + own
+        self._later_headers = bytes(0x80 | 61 + n for n in range(len(fields), 0, -1)) + own
+        self._calls: dict[int, _Call] = {}
+        self._blocked: deque[int] = deque()
+        self._next_stream = 1
+        self._window = self._stream_window = _DEFAULT_WINDOW
+        self._unacknowledged = 0
+        self._incoming = b""
+        self._outgoing = [
+            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+            _frame(_SETTINGS, 0, 0, struct.pack(">HI", _INITIAL_WINDOW_SETTING, _MAX_WINDOW)),
+            _frame(_WINDOW, 0, 0, struct.pack(">I", _MAX_WINDOW - _DEFAULT_WINDOW)),
+        ]
+
+    def start(self, message: bytes, tag: object) -> None:
+        stream = self._next_stream
+        self._next_stream += 2
+        block = self._first_headers if stream == 1 else self._later_headers
+        self._outgoing.append(_frame(_HEADERS, _END_HEADERS, stream, block))
+        self._calls[stream] = _Call(tag, memoryview(message), self._stream_window)
+        self._blocked.append(stream)
+
+    def flush(self) -> None:
+        """Send as much as the server's flow control allows."""
+        for _ in range(len(self._blocked)):
+            stream = self._blocked.popleft()
+            call = self._calls.get(stream)
+            while (
+                call and (size := min(len(call.unsent), call.window, self._window, _MAX_FRAME)) > 0
+            ):
+                part, call.unsent = call.unsent[:size], call.unsent[size:]
+                call.window -= size
+                self._window -= size
+                flags = 0 if call.unsent else _END_STREAM
+                self._outgoing.append(_frame(_DATA, flags, stream, bytes(part)))
+            if call and call.unsent:
+                self._blocked.append(stream)
+        if self._outgoing:
+            self.socket.sendall(b"".join(self._outgoing))
+            self._outgoing.clear()
+
+    def receive(self) -> list[tuple[object, bytes | str]]:
+        """For each call that ended, its tag, and the response or the text of an error."""
+        chunk = self.socket.recv(1 << 18)
+        if not chunk:
+            raise ConnectionError("the server closed the connection")
+        data, at, ended = self._incoming + chunk, 0, []
+        while len(data) - at >= _HEADER.size:
+            word, flags, stream = _HEADER.unpack_from(data, at)
+            kind, end = word & 0xFF, at + _HEADER.size + (word >> 8)
+            if end > len(data):
+                break
+            body, at = data[at + _HEADER.size : end], end
+            if kind == _DATA:
+                self._on_data(stream, body)
+            elif kind not in (_HEADERS, _RESET):
+                self._on_control(kind, flags, stream, body)
+            elif (kind == _RESET or flags & _END_STREAM) and stream in self._calls:
+                call = self._calls.pop(stream)
+                ended.append((call.tag, b"".join(call.received)[5:] or _error_in(body)))
+        self._incoming = data[at:]
+        return ended
+
+    def _on_data(self, stream: int, body: bytes) -> None:
+        if stream in self._calls:
+            self._calls[stream].received.append(body)
+        self._unacknowledged += len(body)
+        if self._unacknowledged > _MAX_WINDOW // 2:
+            self._outgoing.append(_frame(_WINDOW, 0, 0, struct.pack(">I", self._unacknowledged)))
+            self._unacknowledged = 0
+
+    def _on_control(self, kind: int, flags: int, stream: int, body: bytes) -> None:
+        if kind == _WINDOW and stream == 0:
+            self._window += int.from_bytes(body)
+        elif kind == _WINDOW and stream in self._calls:
+            self._calls[stream].window += int.from_bytes(body)
+        elif kind == _PING and not flags & _ACK:
+            self._outgoing.append(_frame(_PING, _ACK, 0, body))
+        elif kind == _SETTINGS and not flags & _ACK:
+            settings = dict(struct.iter_unpack(">HI", body))
+            window = settings.get(_INITIAL_WINDOW_SETTING, self._stream_window)
+            for call in self._calls.values():
+                call.window += window - self._stream_window
+            self._stream_window = window
+            self._outgoing.append(_frame(_SETTINGS, _ACK, 0))
+        elif kind == _GOAWAY:
+            raise ConnectionError("the server ended the connection")
+
+
+def _error_in(trailers: bytes) -> str:
+    """Triton writes grpc-message last, as plain text."""
+    _, found, rest = trailers.partition(b"grpc-message")
+    if not found or not rest or rest[0] & 0x80:
+        return "an error with no readable message"
+    start = 1 if rest[0] < 127 else 2 + next(i for i, byte in enumerate(rest[1:]) if byte < 128)
+    return unquote(rest[start:].decode(errors="replace"))

@@ -1,0 +1,111 @@
+"""Every level that the spec asks for, the search for the highest rate, and the gates."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from tritonproof.benchmark import gates
+from tritonproof.benchmark.level import Level, LoadGenerator, Measurement
+from tritonproof.errors import InputError, QueueFull
+from tritonproof.progress import log
+from tritonproof.reports.report import Json, Report, check_result
+from tritonproof.reports.wording import counted
+from tritonproof.runners.triton.client import inference_error
+from tritonproof.spec.fields import BenchmarkSpec
+from tritonproof.tensors import Capacity
+
+DEFAULT_CLIENTS = (1, 4, 8)
+_SEARCH_STEPS = 5
+
+# Takes the batch size and what was measured at it.
+Inspect = Callable[[int, Measurement], None]
+
+
+def batch_sizes(settings: BenchmarkSpec, capacity: Capacity) -> tuple[int, ...]:
+    sizes = settings.batch_sizes or (capacity.max_rows if capacity.fixed_rows else 1,)
+    for size in sizes:
+        if size > capacity.max_rows or (capacity.fixed_rows and size != capacity.max_rows):
+            bound = "exactly" if capacity.fixed_rows else "at most"
+            raise InputError(
+                f"The model takes {bound} {counted(capacity.max_rows, 'row')}, not {size}. "
+                "Change --batch-size."
+            )
+    return tuple(dict.fromkeys(sizes))
+
+
+class Sweep:
+    def __init__(
+        self,
+        settings: BenchmarkSpec,
+        generators: Mapping[int, LoadGenerator],
+        baseline: gates.Baseline | None,
+        inspect: Inspect | None = None,
+    ) -> None:
+        """`generators` are by batch size. `inspect` sees each measurement, between levels."""
+        self._settings = settings
+        self._generators = generators
+        self._baseline = baseline
+        self._inspect = inspect
+        self._errors: Counter[str] = Counter()
+
+    def run(self, report: Report) -> None:
+        levels = self._levels()
+        if self._baseline:
+            gates.require_shared_level(self._baseline, levels)
+        asked = [self._measure(level) for level in levels]
+        report.benchmark = list(asked)
+        checks = list(gates.judge(asked, self._settings, self._baseline))
+        if self._settings.latency_bound:
+            checks.append(self._search(asked, report))
+        report.checks += [self._error_check(), *checks]
+        if any(result["client_bound"] for result in report.benchmark):
+            report.notes.append(
+                "Where a row says so, the client is the bottleneck, and the server can do more."
+            )
+
+    def _levels(self) -> list[Level]:
+        settings = self._settings
+        # The search needs to know what the server can do at most.
+        only_open = settings.rates and not settings.latency_bound
+        clients = settings.clients or (() if only_open else DEFAULT_CLIENTS)
+        levels = []
+        for size in self._generators:
+            levels += [Level(size, kind, n) for kind in settings.request_types for n in clients]
+            levels += [Level(size, "poisson", rate=rate) for rate in settings.rates]
+        return list(dict.fromkeys(levels))
+
+    def _measure(self, level: Level) -> Json:
+        log.info("Measuring %s", level)
+        measurement = self._generators[level.batch_size].measure(level)
+        self._errors += measurement.errors
+        if self._inspect:
+            self._inspect(level.batch_size, measurement)
+        return measurement.result
+
+    def _search(self, asked: Sequence[Json], report: Report) -> Json:
+        bound = self._settings.latency_bound or 0
+        best = max(asked, key=lambda result: result["throughput"])
+        low, high = 0.0, 1.1 * best["throughput"]
+        for _ in range(_SEARCH_STEPS if high else 0):
+            rate = float(f"{(low + high) / 2:.3g}")
+            result = self._measure(Level(best["batch_size"], "poisson", rate=rate))
+            report.benchmark.append(result)
+            low, high = (rate, high) if gates.p99_of(result) <= bound else (low, rate)
+        detail = f"{low:g} samples a second is the highest rate found with p99 under {bound:g} ms"
+        if not low:
+            detail = f"no rate down to {high:g} a second keeps p99 under {bound:g} ms"
+        return check_result(
+            "highest-rate", "pass" if low else "fail", detail, gate=True, rate=low or None
+        )
+
+    def _error_check(self) -> Json:
+        faults = Counter(
+            {m: n for m, n in self._errors.items() if not isinstance(inference_error(m), QueueFull)}
+        )
+        if not faults:
+            shed = self._errors.total()
+            detail = f"none, but the scheduler shed {shed:,}" if shed else "no request failed"
+            return check_result("errors", "pass", detail)
+        message = " ".join(faults.most_common(1)[0][0].split())
+        return check_result(
+            "errors", "fail", f"{counted(faults.total(), 'request')} failed under load: {message}"
+        )

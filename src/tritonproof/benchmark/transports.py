@@ -1,0 +1,101 @@
+"""How a load worker reaches the server. Both ways start calls, and later say which have ended."""
+
+import queue
+import selectors
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tritonproof.benchmark.http2 import Connection
+
+if TYPE_CHECKING:
+    from tritonproof.runners.triton.client import Request
+    from tritonproof.runners.triton.endpoint import Endpoint
+
+# A call's tag, and its response or the text of an error.
+Ended = tuple[Any, Any]
+
+
+class Transport(Protocol):
+    def open(self, connections: int, in_flight: int) -> None: ...
+
+    def start(self, connection: int, payload: int, tag: object) -> None: ...
+
+    def wait(self, seconds: float) -> list[Ended]:
+        """Raises OSError once the server is lost."""
+
+
+@dataclass
+class DirectGrpc:
+    """For plain gRPC on loopback. Responses are serialised messages."""
+
+    host: str
+    port: int
+    headers: dict[str, str]
+    timeout: float
+    messages: list[bytes]
+
+    def open(self, connections: int, in_flight: int) -> None:
+        self._connections = [
+            Connection(self.host, self.port, self.headers, self.timeout) for _ in range(connections)
+        ]
+        # epoll rounds a wait up to a whole millisecond, which would delay an open loop's requests.
+        self._selector = (
+            selectors.SelectSelector() if connections < 64 else selectors.DefaultSelector()
+        )
+        for connection in self._connections:
+            self._selector.register(connection.socket, selectors.EVENT_READ, connection)
+        self._unflushed: set[Connection] = set()
+
+    def start(self, connection: int, payload: int, tag: object) -> None:
+        self._connections[connection].start(self.messages[payload], tag)
+        self._unflushed.add(self._connections[connection])
+
+    def wait(self, seconds: float) -> list[Ended]:
+        while self._unflushed:
+            self._unflushed.pop().flush()
+        ended = []
+        for key, _ in self._selector.select(seconds):
+            ended += key.data.receive()
+            self._unflushed.add(key.data)
+        return ended
+
+
+@dataclass
+class ThroughClient:
+    """For HTTP, TLS and other hosts, where a proxy may be in the way. Responses are decoded."""
+
+    endpoint: "Endpoint"
+    timeout: float
+    requests: "list[Request]"
+
+    def open(self, connections: int, in_flight: int) -> None:
+        from tritonproof.runners.triton import connect
+
+        self._clients = [connect(self.endpoint, self.timeout) for _ in range(connections)]
+        self._threads = ThreadPoolExecutor(in_flight)
+        self._ended: queue.SimpleQueue[Ended] = queue.SimpleQueue()
+
+    def start(self, connection: int, payload: int, tag: object) -> None:
+        self._threads.submit(self._call, connection, payload, tag)
+
+    def wait(self, seconds: float) -> list[Ended]:
+        try:
+            ended = [self._ended.get(timeout=seconds)]
+        except queue.Empty:
+            return []
+        ended += [self._ended.get() for _ in range(self._ended.qsize())]
+        for _, outcome in ended:
+            if isinstance(outcome, Exception):
+                raise ConnectionError(str(outcome))
+        return ended
+
+    def _call(self, connection: int, payload: int, tag: object) -> None:
+        from tritonproof.errors import RequestFailed
+
+        try:
+            self._ended.put((tag, self._clients[connection].infer(self.requests[payload])))
+        except RequestFailed as error:
+            self._ended.put((tag, str(error)))
+        except Exception as error:
+            self._ended.put((tag, error))

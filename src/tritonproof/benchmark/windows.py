@@ -1,0 +1,61 @@
+"""Cut a stream of responses into windows, and tell when three in a row agree."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+STABLE_WINDOWS = 3
+STABLE_SPREAD = 0.10
+_MIN_REQUESTS = 32
+# A slow model's window closes at this many times the usual length, however few it holds.
+_MAX_STRETCH = 10
+
+
+@dataclass(frozen=True)
+class Window:
+    requests: int
+    seconds: float
+    median_latency: float
+    mean_latency: float
+
+    @property
+    def rate(self) -> float:
+        return self.requests / self.seconds
+
+
+def spread(values: Sequence[float]) -> float:
+    return max(values) / min(values) - 1
+
+
+class Windows:
+    def __init__(self, seconds: float, payloads: int, in_flight: int) -> None:
+        self.closed: list[Window] = []
+        self._seconds = seconds
+        self._payloads = payloads
+        self._in_flight = in_flight
+        self._start = self._last = 0.0
+        self._latencies: list[float] = []
+
+    def begin(self, time: float) -> None:
+        self._start = self._last = time
+
+    def add(self, time: float, latency: float) -> None:
+        """A window ends after whole cycles of the payloads, so that all hold like work."""
+        self._latencies.append(latency)
+        self._last = max(self._last, time)
+        count, elapsed = len(self._latencies), self._last - self._start
+        full = count >= max(_MIN_REQUESTS, 4 * self._in_flight) and count % self._payloads == 0
+        overdue = elapsed >= _MAX_STRETCH * self._seconds and count >= self._in_flight
+        if (full and elapsed >= self._seconds) or overdue:
+            median, mean = statistics.median(self._latencies), statistics.fmean(self._latencies)
+            self.closed.append(Window(count, elapsed, median, mean))
+            self._start, self._latencies = self._last, []
+
+    def disagreement(self, open_loop: bool) -> float | None:
+        """Among the last three. An open loop's rate is given, so only its latency can settle."""
+        last = self.closed[-STABLE_WINDOWS:]
+        if len(last) < STABLE_WINDOWS:
+            return None
+        if open_loop:
+            return spread([window.median_latency for window in last])
+        return max(spread([w.rate for w in last]), spread([w.mean_latency for w in last]))

@@ -1,0 +1,122 @@
+"""One process's view of a test session's repository and server.
+
+Processes meet in a folder: its locks order their work, and its files carry their results.
+"""
+
+import fcntl
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tritonproof import api
+from tritonproof.errors import LoadRefused
+from tritonproof.files import fingerprint
+from tritonproof.pytest_plugin.catalogue import Catalogue
+from tritonproof.pytest_plugin.options import Settings
+from tritonproof.reports.report import Report, from_dict
+from tritonproof.serving.server import Server, attach
+from tritonproof.serving.shared import SharedServer
+from tritonproof.spec import Spec
+from tritonproof.spec.loading import load_spec
+
+
+class Deployment:
+    def __init__(self, catalogue: Catalogue, settings: Settings, folder: Path, alone: bool) -> None:
+        self._catalogue = catalogue
+        self._settings = settings
+        self._folder = folder
+        self._alone = alone
+        self._resources = ExitStack()
+        self.shared = catalogue.shared_settings()
+        # Set once a test has the bare server, and so may use any model at any time.
+        self.keep_loaded = False
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @cached_property
+    def _server(self) -> Server:
+        shared = self.shared
+        if shared.url:
+            return self._resources.enter_context(attach(shared.url, shared.server))
+        shared.repository.mkdir(parents=True, exist_ok=True)
+        server = SharedServer.join(self._folder, shared.repository, shared.server, self._alone)
+        self._resources.enter_context(closing(server.client))
+        return server
+
+    @contextmanager
+    def server(self) -> Iterator[Server]:
+        server = self._server
+        with server.explained() if isinstance(server, SharedServer) else nullcontext():
+            yield server
+
+    def spec(self, name: str, options: dict[str, Any] | None = None) -> Spec:
+        shared = {key: getattr(self.shared, key) for key in self.shared.model_fields_set}
+        spec = self._catalogue[name].model_copy(update=shared | {"name": name})
+        if self._settings.report_dir:
+            spec = spec.model_copy(update={"report_dir": self._settings.report_dir / name})
+        return load_spec(spec, options) if options else spec
+
+    def serve(self, name: str) -> None:
+        spec = self.spec(name)
+        with self._locked(f"export-{name}"):
+            done = self._folder / f"exported-{name}"
+            if spec.model and not spec.url and not done.exists():
+                api.export(spec)
+                done.touch()
+        # A refusal is left for validate(), which gives it a diagnosis.
+        with self.server() as server, suppress(LoadRefused):
+            server.load(name, spec.model_version)
+
+    def release(self, name: str) -> None:
+        server = vars(self).get("_server")
+        if isinstance(server, SharedServer) and not self.keep_loaded:
+            server.unload(name)
+
+    def validate(self, name: str, options: dict[str, Any]) -> Report:
+        from tritonproof.workflows import validating
+        from tritonproof.workflows.reporting import reporting_errors
+
+        def run() -> Report:
+            module = api.take_module(options)
+            spec = self.spec(name, options)
+            with self._locked("quiet", fcntl.LOCK_SH), reporting_errors(name, spec.report_dir):
+                return validating.validate(name, spec, module, self.server)
+
+        return self._once("validation", name, options, run)
+
+    def benchmark(self, name: str, options: dict[str, Any]) -> Report:
+        from tritonproof.workflows import benching
+
+        def run() -> Report:
+            spec = self.spec(name, {"benchmark": options})
+            if spec.report_dir:
+                spec = spec.model_copy(update={"report_dir": spec.report_dir / "benchmark"})
+            # No other worker's validation or benchmark may disturb the figures.
+            with self._locked("quiet"):
+                return benching.bench(name, spec, self._settings.benchmark_only, server=self.server)
+
+        return self._once("benchmark", name, options, run)
+
+    def _once(
+        self, kind: str, name: str, options: dict[str, Any], run: Callable[[], Report]
+    ) -> Report:
+        """The same question gets the same report, whichever test or worker asks."""
+        path = self._folder / f"{kind}-{fingerprint([name, options])[:16]}.json"
+        reusable = not hasattr(options.get("reference"), "forward")
+        with self._locked(f"work-{name}"):
+            if reusable and path.exists():
+                return from_dict(json.loads(path.read_text()))
+            report = run()
+            if reusable:
+                path.write_text(json.dumps(report.to_dict()))
+            return report
+
+    @contextmanager
+    def _locked(self, name: str, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+        with (self._folder / f"{name}.lock").open("a") as file:
+            fcntl.flock(file, mode)
+            yield

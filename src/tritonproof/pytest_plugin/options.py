@@ -1,0 +1,78 @@
+"""Flags and ini keys, resolved into one frozen object."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+PLAIN_FLAG = "--benchmark-only"
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("tritonproof", "models served on Triton")
+    lists = {
+        "spec": ("FILE", "A spec, or a suite of them."),
+        "model": ("NAME", "Only the model of this name."),
+        "tag": ("TAG", "Only the models with this tag."),
+    }
+    for name, (metavar, text) in lists.items():
+        group.addoption(
+            f"--triton-{name}", action="append", metavar=metavar, help=f"{text} Repeatable."
+        )
+    group.addoption("--triton-repository", metavar="DIR", help="The model repository.")
+    group.addoption("--triton-grpc-port", metavar="PORT", help="Default: a free one.")
+    group.addoption("--triton-url", metavar="URL", help="An existing server. Nothing is exported.")
+    group.addoption("--triton-report-dir", metavar="DIR", help="Gets a folder for each model.")
+    group.addoption("--triton-checks", action="store_true", help="Add the ready-made checks.")
+    group.addoption(
+        "--triton-benchmark-only", action="store_true", help="Measure; compare nothing."
+    )
+    parser.addini("triton_specs", "Specs or suites, if no --triton-spec is given.", type="paths")
+    parser.addini("triton_repository", "The model repository.")
+    parser.addini("triton_url", "An existing server.")
+    parser.addini("triton_checks", "Add the ready-made checks.", type="bool")
+
+
+def add_plain_flag(parser: pytest.Parser, arguments: list[str]) -> None:
+    """Only when it was typed and nobody else owns it, so that it can never clash."""
+    if PLAIN_FLAG in arguments and parser.parse_known_and_unknown_args([PLAIN_FLAG])[1]:
+        parser.getgroup("tritonproof").addoption(
+            PLAIN_FLAG, action="store_true", dest="triton_benchmark_only", help="Measure only."
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    specs: tuple[Path, ...]
+    names: tuple[str, ...]
+    tags: tuple[str, ...]
+    # Keys of a spec, which override every model's own.
+    overrides: dict[str, Any]
+    report_dir: Path | None
+    checks: bool
+    benchmark_only: bool
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> "Settings":
+        option, here = config.option, config.invocation_params.dir
+        ini_folder = config.inipath.parent if config.inipath else config.rootpath
+        repository = None
+        if option.triton_repository:
+            repository = here / option.triton_repository
+        elif config.getini("triton_repository"):
+            repository = ini_folder / config.getini("triton_repository")
+        specs = [here / path for path in option.triton_spec or ()]
+        return cls(
+            tuple(dict.fromkeys(specs or config.getini("triton_specs"))),
+            tuple(option.triton_model or ()),
+            tuple(option.triton_tag or ()),
+            {
+                "repository": repository,
+                "url": option.triton_url or config.getini("triton_url") or None,
+                "server": {"grpc_port": option.triton_grpc_port},
+            },
+            here / option.triton_report_dir if option.triton_report_dir else None,
+            option.triton_checks or config.getini("triton_checks"),
+            option.triton_benchmark_only or getattr(option, "benchmark_only", False) is True,
+        )

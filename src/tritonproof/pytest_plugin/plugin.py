@@ -1,0 +1,127 @@
+"""The hooks. They do nothing unless a model is configured or a test asks for our fixtures."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from tritonproof.pytest_plugin import options
+from tritonproof.pytest_plugin.failures import as_usage_error, plainly
+from tritonproof.pytest_plugin.fixtures import MODEL, SESSION
+from tritonproof.pytest_plugin.state import FOLDER_KEY, STATE, State
+
+pytest_plugins = ["tritonproof.pytest_plugin.fixtures"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
+    yield
+    options.add_plain_flag(parser, args)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "triton(*specs, **options): the models for this test")
+    state = config.stash[STATE] = State(config)
+    if state.settings.specs:
+        with as_usage_error():
+            state.catalogue  # noqa: B018 (a broken spec stops the run before collection)
+        # pytest-benchmark refuses its flag under xdist, where ours works.
+        spread = getattr(config.option, "dist", "no") != "no" or hasattr(config, "workerinput")
+        if state.settings.benchmark_only and spread:
+            config.option.benchmark_only, config.option.triton_benchmark_only = False, True
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    node.workerinput[FOLDER_KEY] = str(node.config.stash[STATE].folder)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if MODEL not in metafunc.fixturenames:
+        return
+    state, marker = metafunc.config.stash[STATE], metafunc.definition.get_closest_marker("triton")
+    with plainly():
+        if marker and (marker.args or marker.kwargs):
+            names = state.catalogue.from_marker(marker, metafunc.definition.path.parent)
+        elif state.settings.specs:
+            names = state.catalogue.configured
+        else:
+            return
+    metafunc.parametrize(MODEL, names, indirect=True, scope="session")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(
+    session: pytest.Session, items: list[pytest.Item]
+) -> Generator[None, None, None]:
+    state = session.config.stash[STATE]
+    ours = [item for item in items if SESSION in getattr(item, "fixturenames", ())]
+    settings = state.settings
+    if not (ours or settings.specs or settings.names or settings.tags or settings.checks):
+        return (yield)
+    with as_usage_error():
+        state.catalogue.require_selection()
+    ready_made = _ready_made(session, state, has_tests=bool(ours))
+    items += ready_made
+    yield
+    for item in (*ours, *ready_made):
+        # pytest-benchmark skips every test that lacks its own fixture.
+        item.own_markers[:] = [m for m in item.own_markers if not _is_benchmark_skip(m)]
+    selected = set(items) & {*ours, *ready_made}
+    if selected:
+        state.hold_lease()
+    names = (item.callspec.params.get(MODEL) for item in items if hasattr(item, "callspec"))
+    state.in_use = [name for name in dict.fromkeys(names) if isinstance(name, str)]
+    return None
+
+
+def _ready_made(session: pytest.Session, state: State, has_tests: bool) -> list[pytest.Item]:
+    from tritonproof.pytest_plugin.items import ALL_CHECKS, BENCHMARK, ModelItems
+
+    checks: tuple[str, ...] = ()
+    if state.settings.checks or (session.config.option.triton_spec and not has_tests):
+        checks += ALL_CHECKS
+    if state.settings.benchmark_only:
+        checks += (BENCHMARK,)
+    collectors = [
+        ModelItems.from_parent(session, name=name, nodeid=f"triton::{name}", checks=checks)
+        for name in state.catalogue.selected
+    ]
+    return [item for collector in collectors if checks for item in session.genitems(collector)]
+
+
+def _is_benchmark_skip(marker: pytest.Mark) -> bool:
+    return marker.name == "skip" and options.PLAIN_FLAG in str(marker.kwargs.get("reason"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    session.config.stash[STATE].release()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(
+    terminalreporter: Any, config: pytest.Config
+) -> Generator[None, None, None]:
+    yield
+    state = config.stash[STATE]
+    if reports := state.benchmarks():
+        from tritonproof.reports import terminal
+
+        mode = " (benchmark-only: outputs were not compared)" * state.settings.benchmark_only
+        terminalreporter.section(f"Triton performance{mode}")
+        for report in reports:
+            terminalreporter.line(terminal.render(report))
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    if state := config.stash.get(STATE, None):
+        state.release()
+        state.clean_up()

@@ -1,0 +1,104 @@
+"""What the fixtures hand to a test."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pytest
+
+from tritonproof.pytest_plugin.deployment import Deployment
+from tritonproof.pytest_plugin.failures import plainly
+from tritonproof.reports.report import BENCHMARK_ONLY, Report
+from tritonproof.runners.triton.endpoint import Endpoint
+from tritonproof.runners.triton.model import TritonModel
+from tritonproof.serving.managed import ManagedServer
+from tritonproof.spec import Spec
+from tritonproof.tasks import open_task
+from tritonproof.tensors import Arrays
+from tritonproof.workflows import targets
+
+
+class ServedModel:
+    """A model that is loaded on the session's server."""
+
+    def __init__(self, name: str, deployment: Deployment, benchmark_only: bool) -> None:
+        self.name = name
+        self._deployment = deployment
+        self._benchmark_only = benchmark_only
+
+    def __repr__(self) -> str:
+        return f"<ServedModel {self.name}>"
+
+    @property
+    def spec(self) -> Spec:
+        return self._deployment.spec(self.name)
+
+    def validate(self, **options: Any) -> Report:
+        """Options are keys of a spec. In benchmark-only mode, this skips the test."""
+        __tracebackhide__ = True
+        if self._benchmark_only:
+            pytest.skip(BENCHMARK_ONLY)
+        with plainly():
+            return self._deployment.validate(self.name, options)
+
+    def benchmark(self, **options: Any) -> Report:
+        """Options are keys of a spec's `benchmark` section."""
+        with plainly():
+            return self._deployment.benchmark(self.name, options)
+
+    def infer(self, inputs: Mapping[str, Any]) -> Arrays:
+        """One request, in the server's own names."""
+        with plainly(), self._deployment.server() as server:
+            server.load(self.name, self.spec.model_version)
+            model = TritonModel(server.client, self.name, self.spec.model_version)
+            return model.run({name: np.asarray(values) for name, values in inputs.items()})
+
+
+class TritonServer:
+    """The session's server."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        with deployment.server() as server:
+            self._server = server
+        self.url = server.url
+
+    def log(self) -> str:
+        """The end of its log. Empty for a server that the session did not start."""
+        return (
+            "\n".join(self._server.log.lines()) if isinstance(self._server, ManagedServer) else ""
+        )
+
+
+def open_client(deployment: Deployment) -> Any:
+    from tritonclient.grpc import InferenceServerClient, InferenceServerClientPlugin
+
+    with deployment.server() as server:
+        endpoint = server.client.endpoint
+        if isinstance(server, ManagedServer):
+            endpoint = Endpoint("grpc", endpoint.host, server.ports.grpc)
+    if endpoint.protocol != "grpc":
+        pytest.fail(
+            "triton_client speaks gRPC. Give a grpc:// URL, or use served_model.infer().", False
+        )
+
+    class Headers(InferenceServerClientPlugin):  # type: ignore[misc]
+        def __call__(self, request: Any) -> None:
+            request.headers.update(endpoint.headers)
+
+    client = InferenceServerClient(
+        endpoint.address,
+        ssl=endpoint.secure,
+        root_certificates=endpoint.ca,
+        private_key=endpoint.key,
+        certificate_chain=endpoint.certificate,
+    )
+    client.register_plugin(Headers())
+    return client
+
+
+def load_reference(name: str, deployment: Deployment) -> Any:
+    spec, _ = targets.resolve(name, deployment.spec(name))
+    if spec.model is None:
+        pytest.fail(f"'{name}' has no reference. Add 'reference:' to its spec.", pytrace=False)
+    task = open_task(spec)
+    return task.checkpoint.load(task.auto_class).to(spec.device)

@@ -1,0 +1,85 @@
+"""What the plugin keeps for one pytest process. Nothing is made or imported until it is needed."""
+
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from tritonproof.pytest_plugin.options import Settings
+
+if TYPE_CHECKING:
+    from tritonproof.pytest_plugin.catalogue import Catalogue
+    from tritonproof.pytest_plugin.deployment import Deployment
+    from tritonproof.pytest_plugin.served import ServedModel
+
+FOLDER_KEY = "tritonproof_folder"
+
+
+class State:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._worker: dict[str, Any] = getattr(config, "workerinput", {})
+        self._lease: int | None = None
+        self.settings = Settings.of(config)
+        # The models that the selected tests use.
+        self.in_use: list[str] = []
+
+    @cached_property
+    def folder(self) -> Path:
+        """The same for the controller and all its workers."""
+        own = Path(tempfile.gettempdir(), f"tritonproof-pytest-{uuid.uuid4().hex}")
+        return Path(self._worker.get(FOLDER_KEY, own))
+
+    @cached_property
+    def catalogue(self) -> "Catalogue":
+        from tritonproof.pytest_plugin.catalogue import Catalogue
+
+        return Catalogue(self.settings, self._config.invocation_params.dir)
+
+    @cached_property
+    def deployment(self) -> "Deployment":
+        from tritonproof.pytest_plugin.deployment import Deployment
+
+        self.hold_lease()
+        return Deployment(self.catalogue, self.settings, self.folder, alone=not self._worker)
+
+    def hold_lease(self) -> None:
+        """Every worker takes it before any test runs, so the server lasts until the last ends."""
+        from tritonproof.serving.process import LEASE, hold_lease
+
+        if self._lease is None:
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            self._lease = hold_lease(self.folder / LEASE)
+
+    def serve(self, name: str) -> "ServedModel":
+        from tritonproof.pytest_plugin.served import ServedModel
+
+        self.deployment.serve(name)
+        return ServedModel(name, self.deployment, self.settings.benchmark_only)
+
+    def benchmarks(self) -> list[dict[str, Any]]:
+        paths = self.folder.glob("benchmark-*.json") if "folder" in vars(self) else ()
+        return sorted((json.loads(path.read_text()) for path in paths), key=lambda r: r["name"])
+
+    def release(self) -> None:
+        if "deployment" in vars(self):
+            self.deployment.close()
+        if self._lease is not None:
+            os.close(self._lease)
+            self._lease = None
+
+    def clean_up(self) -> None:
+        if not self._worker and "folder" in vars(self) and self.folder.exists():
+            from tritonproof.serving.shared import wait_for_stop
+
+            wait_for_stop(self.folder)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+STATE = pytest.StashKey[State]()

@@ -1,0 +1,97 @@
+"""Benchmark results as rows of text, and as perf_analyzer's CSV."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Results = Sequence[Mapping[str, Any]]
+
+_PERCENTILES = ("p50", "p90", "p95", "p99")
+HEADINGS = ("load", "batch", "samples/s", *_PERCENTILES, "queue", "compute", "merged", "errors", "")
+LEGEND = "Times are in ms. 'merged' is the mean batch size that the model ran."
+_SERVER_COLUMNS = {
+    "Server Queue": "queue_ms",
+    "Server Compute Input": "compute_input_ms",
+    "Server Compute Infer": "compute_infer_ms",
+    "Server Compute Output": "compute_output_ms",
+}
+
+
+def load_label(result: Mapping[str, Any]) -> str:
+    if result["rate"]:
+        return f"{result['rate']:g}/s poisson"
+    return f"{result['clients']} {result['request_type']}"
+
+
+def rows(results: Results) -> list[list[str]]:
+    return [
+        [
+            load_label(result),
+            str(result["batch_size"]),
+            _figure(result["throughput"]),
+            *(_figure(result["latency_ms"][name]) for name in _PERCENTILES),
+            *(_figure(result[key]) for key in ("queue_ms", "compute_ms", "mean_batch_size")),
+            str(result["errors"]),
+            _remarks(result),
+        ]
+        for result in results
+    ]
+
+
+def table(results: Results) -> list[str]:
+    cells = [list(HEADINGS), *rows(results)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        [first.ljust(widths[0]), *map(str.rjust, middle, widths[1:]), last]
+        for first, *middle, last in cells
+    )
+    return [*("  ".join(line).rstrip() for line in lines), LEGEND]
+
+
+def render_csv(results: Results) -> str:
+    """Times are in microseconds. The client's own share is not split out, so those stay empty."""
+    records = [_record(result) for result in results]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(records)
+    return text.getvalue()
+
+
+def _record(result: Mapping[str, Any]) -> dict[str, Any]:
+    def microseconds(milliseconds: float | None) -> int | None:
+        return None if milliseconds is None else round(1000 * milliseconds)
+
+    latency, outside = result["latency_ms"], None
+    if latency["mean"] is not None and result["compute_ms"] is not None:
+        outside = max(latency["mean"] - result["queue_ms"] - result["compute_ms"], 0)
+    return {
+        "Concurrency": result["clients"],
+        "Inferences/Second": round(result["throughput"], 2),
+        "Client Send": None,
+        "Network+Server Send/Recv": microseconds(outside),
+        **{column: microseconds(result[key]) for column, key in _SERVER_COLUMNS.items()},
+        "Client Recv": None,
+        **{f"{name} latency": microseconds(latency[name]) for name in _PERCENTILES},
+        "Request Rate": result["rate"] and result["rate"] / result["batch_size"],
+        "Request Type": result["request_type"],
+        "Batch Size": result["batch_size"],
+        "Errors": result["errors"],
+        "Stable": result["stable"],
+    }
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _remarks(result: Mapping[str, Any]) -> str:
+    remarks = {
+        "cannot keep up": result["saturated"],
+        "unstable": not result["stable"] and not result["saturated"],
+        "client is the bottleneck": result["client_bound"],
+    }
+    return ", ".join(remark for remark, applies in remarks.items() if applies)

@@ -1,0 +1,58 @@
+"""One server for several processes. It lasts while any of them holds the lease."""
+
+import json
+import time
+from pathlib import Path
+
+from filelock import FileLock
+
+from tritonproof.serving.launch import Ports
+from tritonproof.serving.launchers import launcher_for
+from tritonproof.serving.managed import ManagedServer, start_process
+from tritonproof.serving.process import LEASE, ServerLog
+from tritonproof.spec import ServerSpec
+
+_RECORD = "server.json"
+_STOP_SECONDS = 40
+
+
+class SharedServer(ManagedServer):
+    _folder: Path
+    _alone: bool
+
+    @classmethod
+    def join(cls, folder: Path, repository: Path, spec: ServerSpec, alone: bool) -> "SharedServer":
+        """Start it unless another has. The caller must already hold `folder / LEASE`."""
+        launcher, record = launcher_for(spec), folder / _RECORD
+        with FileLock(folder / "start.lock"):
+            if not record.exists():
+                process, ports = start_process(
+                    launcher, repository, spec, shared_lease=folder / LEASE
+                )
+                process.disown()
+                record.write_text(json.dumps([str(process.log.folder), vars(ports)]))
+            run_folder, numbers = json.loads(record.read_text())
+        server = cls(launcher, repository, Ports(**numbers), ServerLog(Path(run_folder)), spec)
+        server._folder, server._alone = folder, alone
+        return server
+
+    def load(self, name: str, version: int | None = None) -> None:
+        with FileLock(self._folder / f"load-{name}.lock"):
+            if not self._loader.is_ready(name):
+                super().load(name, version)
+
+    def unload(self, name: str) -> None:
+        if self._alone and self.log.exit_status() is None:
+            self._loader.unload(name)
+
+    def reset(self, name: str) -> bool:
+        """Never while another process may be using the model."""
+        return self._alone and super().reset(name)
+
+
+def wait_for_stop(folder: Path) -> None:
+    if (folder / _RECORD).exists():
+        run_folder = Path(json.loads((folder / _RECORD).read_text())[0])
+        deadline = time.monotonic() + _STOP_SECONDS
+        while run_folder.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
