@@ -44,6 +44,7 @@ def witnessed(pytester):
 def project(pytester, monkeypatch):
     # pytester moves the home folder, and with it the runtime.
     monkeypatch.setenv("TRITONPROOF_CACHE", CACHE)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     return pytester
 
 
@@ -142,9 +143,11 @@ def test_marker_and_every_fixture(with_qa):
 
         @pytest.mark.triton("qa.yaml")
         def test_own_comparison(served_model, reference_model, model_repository, triton_server):
-            row = {name: np.array([[1, 1, 1]]) for name in ("input_ids", "attention_mask", "token_type_ids")}
+            names = ("input_ids", "attention_mask", "token_type_ids")
+            row = {name: np.array([[1, 1, 1]]) for name in names}
             expected = reference_model(**{name: torch.tensor(a) for name, a in row.items()})
-            assert np.allclose(served_model.infer(row)["end_logits"], expected.end_logits.detach(), atol=1e-4)
+            served = served_model.infer(row)
+            assert np.allclose(served["end_logits"], expected.end_logits.detach(), atol=1e-4)
             assert (model_repository / "qa/config.pbtxt").exists()
             assert "successfully loaded 'qa'" in triton_server.log()
 

@@ -117,7 +117,9 @@ def test_only_the_target_and_what_it_calls_are_loaded(root):
     calling = """
     def answer(self, feed):
         request = triton.InferenceRequest(
-            model_name="adder", requested_output_names=["y"], inputs=[triton.Tensor("x1", feed["x"])]
+            model_name="adder",
+            requested_output_names=["y"],
+            inputs=[triton.Tensor("x1", feed["x"])],
         )
         return {"y": request.exec().output_tensors()[0].as_numpy()}
     """

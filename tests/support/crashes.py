@@ -12,7 +12,14 @@ WAYS = ("kill", "full", "error")
 
 # A plain fork would copy gRPC's threads in mid-flight.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["tests.support.publishing"])
+_PROCESSES.set_forkserver_preload(
+    [
+        "__main__",
+        "onnx",
+        "tritonproof.model_repository.upkeep",
+        "tritonproof.tasks.question_answering.examples",
+    ]
+)
 
 
 def crash(root, scenario, step, how):

@@ -20,13 +20,20 @@ def add_options(parser: pytest.Parser) -> None:
         group.addoption(
             f"--triton-{name}", action="append", metavar=metavar, help=f"{text} Repeatable."
         )
-    group.addoption("--triton-repository", metavar="DIR", help="The model repository.")
-    group.addoption("--triton-grpc-port", metavar="PORT", help="Default: a free one.")
+    group.addoption(
+        "--triton-repository", dest="triton_repository", metavar="DIR", help="The model repository."
+    )
+    group.addoption(
+        "--triton-grpc-port", dest="triton_grpc_port", metavar="PORT", help="Default: a free one."
+    )
     group.addoption("--triton-url", metavar="URL", help="An existing server. Nothing is exported.")
     group.addoption("--triton-report-dir", metavar="DIR", help="Gets a folder for each model.")
     group.addoption("--triton-checks", action="store_true", help="Add the ready-made checks.")
     group.addoption(
-        "--triton-benchmark-only", action="store_true", help="Measure; compare nothing."
+        "--triton-benchmark-only",
+        dest="triton_benchmark_only",
+        action="store_true",
+        help="Measure; compare nothing.",
     )
     parser.addini("triton_specs", "Specs or suites, if no --triton-spec is given.", type="paths")
     parser.addini("triton_repository", "The model repository.")

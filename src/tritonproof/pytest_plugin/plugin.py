@@ -43,6 +43,14 @@ def pytest_configure_node(node: Any) -> None:
     node.workerinput[FOLDER_KEY] = str(node.config.stash[STATE].folder)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: Any) -> None:
+    # A worker that replaces a crashed one may start after all the others have ended.
+    state = node.config.stash[STATE]
+    if state.folder.exists():
+        state.hold_lease()
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if MODEL not in metafunc.fixturenames:
         return

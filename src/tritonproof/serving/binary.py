@@ -18,7 +18,7 @@ def launcher(server: ServerSpec) -> Launcher:
     backends = server.backend_directory
     if backends and not backends.is_dir():
         raise EnvironmentProblem(f"The backend folder {backends} does not exist. Check the path.")
-    words = [binary, *([f"--backend-directory={backends}"] if backends else [])]
+    words = [str(binary), *([f"--backend-directory={backends}"] if backends else [])]
 
     def command(launch: Launch) -> Command:
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}

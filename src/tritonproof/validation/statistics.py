@@ -17,6 +17,7 @@ from tritonproof.tensors import Array
 
 CONFIDENCE = 0.95
 _DRAWS = 4000
+_GROWTH_STEP = 1.2
 _MAX_GROWTH = 4096
 
 
@@ -63,7 +64,8 @@ class PairedScores:
     def examples_needed(self, margin: float) -> int | None:
         """About how many like these would settle it. None if it sits on the margin itself."""
         growth = 1.0
-        while (growth := growth * 1.3) < _MAX_GROWTH:
+        while (growth := growth * _GROWTH_STEP) < _MAX_GROWTH:
             if self.parity(margin, growth).verdict != "inconclusive":
-                return int(float(f"{growth * self._examples:.2g}"))
+                # One step more, since this one may only just have settled it.
+                return int(float(f"{_GROWTH_STEP * growth * self._examples:.2g}"))
         return None

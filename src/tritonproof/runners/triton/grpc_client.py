@@ -114,7 +114,7 @@ class GrpcClient:
             from_triton = type(client.inference_error(reason)) is not RequestFailed
             if code == "DEADLINE_EXCEEDED":
                 problem = client.timed_out(self.endpoint, seconds)
-            elif code in ("UNAUTHENTICATED", "PERMISSION_DENIED") or "header-key" in reason:
+            elif code in ("UNAUTHENTICATED", "PERMISSION_DENIED") or "expecting header" in reason:
                 problem = client.refused(self.endpoint, reason)
             elif code in ("UNAVAILABLE", "CANCELLED", "RESOURCE_EXHAUSTED") and not from_triton:
                 problem = client.unreachable(self.endpoint, reason)

@@ -100,7 +100,15 @@ class QuestionAnswering:
         if QUESTION not in binding.inputs:
             return TokenForm(layout, self._windower(layout), picker)
         outputs, precision = tuple(binding.outputs), self._spec.precision or "fp32"
-        return TextForm(self._layout, self._windower(layout), picker, capacity, outputs, precision)
+        return TextForm(
+            self._layout,
+            self._windower(layout),
+            picker,
+            capacity,
+            outputs,
+            precision,
+            not limits.max_length,
+        )
 
     def score(self, example: Question, prediction: str) -> dict[str, float]:
         return score_answer(prediction, example.answers or (), example.version_2)

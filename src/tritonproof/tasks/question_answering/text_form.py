@@ -41,6 +41,8 @@ class TextForm:
     capacity: Capacity
     outputs: tuple[str, ...]
     precision: str
+    # Whether probes may be longer than one window.
+    unbounded: bool
     can_pad: bool = True
     server_pads: bool = True
 
@@ -145,7 +147,8 @@ class _TextSpace:
         return self.batch(rows, length)
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:
-        sizes = sorted({1, 8, 32, self.max_length // 2, self.max_length, 3 * self.max_length})
+        longest = self.max_length * (3 if self.form.unbounded else 1)
+        sizes = sorted({1, 8, 32, self.max_length // 2, self.max_length, longest})
         return {"lengths": [Probe(f"about {size} tokens", self.batch(1, size)) for size in sizes]}
 
     def coverage_probes(self) -> tuple[list[Probe], str]:

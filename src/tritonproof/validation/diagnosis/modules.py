@@ -54,7 +54,7 @@ def trace_layers(tapping: Tapping, reference: Reference, rule: Rule) -> list[Lay
     traces = {p: reference.uncached(p).trace(tapping.inputs) for p in (rule.rough, rule.fine)}
     reference.release(keep="fp32")
     boundaries = {name: boundaries[name] for name in traces[rule.fine] if name in boundaries}
-    values = _tap_without_hiding(model, boundaries, tapping)
+    boundaries, values = _tap_without_hiding(model, boundaries, tapping)
 
     layers = []
     for name, outputs in boundaries.items():
@@ -110,14 +110,15 @@ def _scopes(node: Any) -> set[str]:
 
 def _tap_without_hiding(
     model: Any, boundaries: Mapping[str, list[str]], tapping: Tapping
-) -> Arrays:
+) -> tuple[dict[str, list[str]], Arrays]:
     """An extra output stops a fusion, which may be the fault. Then tap coarser modules only."""
     own = len(model.graph.output)
     for depth in sorted({name.count(".") for name in boundaries}, reverse=True):
         del model.graph.output[own:]
-        taps = {
-            n for module, names in boundaries.items() if module.count(".") <= depth for n in names
+        tapped = {
+            module: names for module, names in boundaries.items() if module.count(".") <= depth
         }
+        taps = {name for names in tapped.values() for name in names}
         for name in sorted(taps - {output.name for output in model.graph.output}):
             model.graph.output.add(name=name)
         with suppress(ModelError):
@@ -125,8 +126,8 @@ def _tap_without_hiding(
             runner = OnnxRunner(artifact.path, artifact.level, graph=model.SerializeToString())
             values = runner.run(tapping.binding.outgoing(tapping.inputs))
             if tapping.still_fails(tapping.binding.incoming(values)):
-                return values
-    return {}
+                return tapped, values
+    return {}, {}
 
 
 def _gap(one: Array, other: Array, significant: Array) -> float:
