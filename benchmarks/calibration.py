@@ -19,11 +19,7 @@ MODELS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
-    print(
-        "| Model | Precision | Rounding | Largest error | Ratio | Margin | Verdict |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| Model | Precision | Rounding | Largest error | Ratio | Verdict |\n" + "|---" * 6 + "|")
     for model in parser.parse_args().models:
         for precision in ("fp32", "fp16"):
             with tempfile.TemporaryDirectory() as folder:
@@ -41,10 +37,9 @@ def main():
                 ((t["largest_error"], t["reference_rounding"]) for t in report.tolerances.values()),
                 key=lambda pair: pair[0] / pair[1],
             )
-            margin = min(tolerance["margin"] for tolerance in report.tolerances.values())
             print(
                 f"| {model} | {precision} | {rounding:.1e} | {error:.1e} | {error / rounding:.1f} "
-                f"| {margin:.1f} | {report.verdict} |",
+                f"| {report.verdict} |",
                 flush=True,
             )
 

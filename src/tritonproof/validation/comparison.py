@@ -125,6 +125,6 @@ def _text_problem(name: str, got: Array, expected: Arrays) -> str | None:
     ties = expected.get(alternatives_of(name))
     for row, (text, want) in enumerate(zip(got.tolist(), expected[name].tolist(), strict=True)):
         right = [want] if ties is None else json.loads(ties[row])
-        if text.strip() not in [answer.strip() for answer in right]:
+        if text.split() not in [answer.split() for answer in right]:
             return f"{name} is {text!r:.60}, not {want!r:.60}"
     return None
