@@ -11,13 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError
-from tritonproof.progress import log
 from tritonproof.reports.report import Report
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import derived_name, is_spec_file, load_spec
-from tritonproof.tasks import open_task
 from tritonproof.workflows import hosting
-from tritonproof.workflows.exporting import Export, ExportJob
+from tritonproof.workflows.exporting import Export, exported
 from tritonproof.workflows.reporting import reporting_errors
 
 Source = str | os.PathLike[str] | Spec
@@ -25,13 +23,7 @@ Source = str | os.PathLike[str] | Spec
 
 def export(model: Source, **options: Any) -> Export:
     """Export a hub id, a folder or a spec, and publish it as unvalidated."""
-    spec = load_spec(model, options)
-    job = ExportJob(spec)
-    task = open_task(spec)
-    with job.candidate(task) as candidate:
-        for warning in task.checkpoint.warnings:
-            log.warning("%s", warning)
-        job.require_loadable(candidate)
+    with exported(load_spec(model, options)) as candidate:
         return candidate.publish()
 
 

@@ -30,6 +30,10 @@ class ModelError(TritonproofError):
     exit_code = 1
 
 
+class ExportFailed(ModelError):
+    """No artifact could be made of the model."""
+
+
 class LoadRefused(ModelError):
     """Triton or ONNX Runtime rejected the artifact or its config."""
 

@@ -117,6 +117,16 @@ def test_errors_under_load_are_never_a_success(root, cli, body, code, message):
     assert (result.code, message in result.out + result.err) == (code, True)
 
 
+def test_run_in_which_every_request_is_shed_fails(root):
+    queue = {"max_queue_delay_microseconds": 50_000}
+    queue["default_queue_policy"] = {"default_timeout_microseconds": 1}
+    deploy.identity_model(root, dynamic_batching=queue)
+    settings = {"clients": 1, "request_types": "sync", "window": 0.05}
+    report = tritonproof.bench("identity", benchmark=settings)
+    assert (report.exit_code, "shed every request" in report.summary) == (1, True)
+    assert "identity" in report.server["log"]
+
+
 def test_busy_client_gets_more_processes_and_is_named(root, monkeypatch):
     monkeypatch.setattr(level, "CLIENT_BOUND", 0)
     monkeypatch.setattr("os.cpu_count", lambda: 2)
@@ -144,10 +154,12 @@ def test_gates_and_baseline_from_the_command_line(root, cli):
 
 
 @pytest.mark.parametrize(
-    ("throughput", "spread", "status"), [(95, 0, "pass"), (80, 0, "fail"), (80, 0.3, "pass")]
+    ("throughput", "spread", "status"),
+    [(95, 0, "pass"), (80, 0, "fail"), (85, 0.2, "pass"), (50, 1.2, "fail")],
 )
 def test_regression_must_be_beyond_the_noise(throughput, spread, status):
     result = {"batch_size": 1, "request_type": "sync", "clients": 1, "rate": None, "spread": spread}
+    result |= {"errors": 0, "requests": 100, "saturated": False, "latency_ms": {"p99": 1}}
     baseline = {gates.level_of(result): (1 / 100, 0.02)}
     [check] = gates.judge([result | {"throughput": throughput}], BenchmarkSpec(), baseline)
     assert check["status"] == status

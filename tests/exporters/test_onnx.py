@@ -49,6 +49,13 @@ def test_unchanged_model_is_not_exported_again(exported, workshop, no_tracing):
     assert (result.version, result.reused) == (1, True)
 
 
+def test_pass_does_not_outlive_the_standard_that_it_met(exported, workshop, no_tracing):
+    loose = {"name": "qa", "limits": {"max_length": 32}}
+    tritonproof.check(workshop.model(), **loose).assert_passed()
+    assert tritonproof.export(workshop.model(), **loose).verdict == "pass"
+    assert tritonproof.export(workshop.model(), name="qa").verdict == "unvalidated"
+
+
 def test_config_override_makes_a_version_from_the_same_files(exported, workshop, no_tracing):
     override = {
         "max_batch_size": 4,

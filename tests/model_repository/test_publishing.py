@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import crashes
+from tests.support import deployments as deploy
 from tests.support.publishing import SCENARIOS, publish
 from tests.support.stock import added_amount, stock_triton
 from tritonproof import EnvironmentProblem, InputError
@@ -86,6 +87,22 @@ def test_verify_finds_a_changed_file_and_rollback_refuses_it(root, cli):
     result = cli("repo", "verify", "--json")
     assert (result.code, json.loads(result.out)["ok"]) == (1, False)
     assert "Version 1 is damaged" in cli("repo", "rollback", "adder").err
+
+
+@pytest.mark.parametrize("content", [None, b"", b"\0" * 500, b'{"form'])
+def test_verify_finds_a_lost_manifest(root, cli, content):
+    publish(root)
+    path = root / "adder/1/manifest.json"
+    path.unlink() if content is None else path.write_bytes(content)
+    assert cli("repo", "verify").code == 1
+
+
+def test_version_that_an_ensemble_pins_stays_served(root):
+    publish(root)
+    deploy.ensemble(root, [deploy.step("adder", ["x1"], ["y"], version=1)])
+    with pytest.raises(InputError, match="ensemble 'qa' asks for version 1"):
+        publish(root)
+    assert ModelFolder(root, "adder").versions() == [1]
 
 
 def test_hand_edit_is_never_lost(root, cli):

@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import tritonproof
 from tests.support.faults import FAULTS
 from tests.support.stock import stock_triton
 from tritonproof.files import cache_folder
@@ -112,7 +113,7 @@ def test_crashed_worker_leaves_the_server_to_the_rest_and_then_it_stops(with_qa)
 
 def test_benchmark_only_under_xdist_with_pytest_benchmark(with_qa):
     with_qa.makepyfile(RELEASE + "\ndef test_reference(reference_model):\n    assert False")
-    result = run(with_qa, "-n", "2", "--benchmark-only", "--triton-spec=qa.yaml")
+    result = run(with_qa, "-n", "2", "--benchmark-only", "--triton-spec=qa.yaml", "-k", "test_re")
     result.assert_outcomes(passed=1, skipped=2)
     assert_benchmarked_only(result, "qa")
 
@@ -134,6 +135,18 @@ def test_spec_alone_gives_one_item_for_each_check_on_an_existing_server(with_qa)
         result = run(with_qa, "--triton-spec=qa.yaml", f"--triton-url={server.url}", "-v")
     result.assert_outcomes(passed=14, skipped=2)
     result.stdout.fnmatch_lines(["triton::qa::padding PASSED*", "triton::qa::verdict PASSED*"])
+
+
+def test_session_never_changes_what_the_repository_serves(with_qa, workshop, cli):
+    spec = {"name": "qa", "model": str(workshop.model()), "triton_config": {"max_batch_size": 2}}
+    with_qa.makefile(".yaml", qa=json.dumps(spec))
+    with_qa.makepyfile(
+        "def test_new(served_model):\n    assert served_model.validate().version == 2"
+    )
+    run(with_qa, "--triton-spec=qa.yaml").assert_outcomes(passed=1)
+    assert "* 1" in cli("repo", "list").out
+    tritonproof.export(workshop.model(), name="qa", triton_config={"max_batch_size": 3})
+    assert "now serves version 1" in cli("repo", "rollback", "qa").out
 
 
 def test_marker_and_every_fixture(with_qa):

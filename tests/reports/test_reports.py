@@ -32,9 +32,11 @@ def test_users_text_stays_text_and_json_stays_json():
     assert "\x1b" not in str(report)
 
 
-@pytest.mark.parametrize(("verdict", "tag"), [("inconclusive", "failure"), ("error", "error")])
+@pytest.mark.parametrize(
+    ("verdict", "tag"), [("inconclusive", "failure"), ("error", "error"), ("fail", "failure")]
+)
 def test_only_a_pass_is_green_in_junit(verdict, tag):
-    checks = [check_result("quality", verdict, "why")] * (verdict != "error")
+    checks = [check_result("quality", verdict, "why")] * (verdict == "inconclusive")
     folder.write(Report("qa", verdict, "why", checks=checks), Path("out").absolute())
     assert ElementTree.parse("out/junit.xml").find(f".//{tag}") is not None
     with pytest.raises(AssertionError, match="why"):

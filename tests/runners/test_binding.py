@@ -57,6 +57,13 @@ def test_type_that_would_wrap_is_a_failure(kind):
         bound("input_ids attention_mask", kind=kind)
 
 
+def test_signature_that_the_task_cannot_speak_is_no_verdict_on_the_model():
+    with pytest.raises(InputError, match="as outputs of their own"):
+        bound("input_ids attention_mask", "logits")
+    with pytest.raises(InputError, match="'position_ids'"):
+        bound("input_ids position_ids")
+
+
 def test_missing_output_and_extra_axis_are_failures():
     with pytest.raises(SignatureMismatch, match="end_logits is missing"):
         bound("input_ids attention_mask", "start_logits")

@@ -104,15 +104,26 @@ def answer(self, feed):
 """
 
 
-@pytest.mark.parametrize(("longest_answer", "verdict"), [(30, "pass"), (2, "fail")])
-def test_text_in_and_answer_out(workshop, root, validate, longest_answer, verdict):
+@pytest.mark.parametrize(
+    ("longest_answer", "version_2", "verdict"),
+    [(30, False, "pass"), (2, False, "fail"), (30, True, "fail")],
+)
+def test_text_in_and_answer_out(workshop, root, validate, longest_answer, version_2, verdict):
+    """The script never says "no answer", which only version 2 data calls for."""
     texts = entries(("question", "context"), "STRING", [1])
     methods = (deploy.TOKENISE, ANSWERING % longest_answer)
     deploy.python_model(
         root, workshop.graph(), *methods, input=texts, output=entries(["answer"], "STRING", [1])
     )
-    Path("short.jsonl").write_text(json.dumps({"question": "When?", "context": "It opens at six."}))
-    assert validate(data="short.jsonl", limits={"max_length": 256}).verdict == verdict
+    Path("short.jsonl").write_text(
+        json.dumps({"question": "When?", "context": "It opens at six.", "is_impossible": version_2})
+    )
+    assert (
+        validate(
+            data="short.jsonl", limits={"max_length": 256}, task_options={"null_threshold": -99}
+        ).verdict
+        == verdict
+    )
 
 
 def test_int8_is_published_only_when_its_doubt_is_accepted(workshop, root, cli):
@@ -150,6 +161,23 @@ def test_int8_with_mixed_up_answers_fails_on_serving(workshop, root, validate):
     onnx.save(workshop.graph(precision="int8"), root / "qa/1/model.onnx")
     report = validate(precision="int8")
     assert (statuses(report)["concurrency"], report.diagnosis["stage"]) == ("fail", "serving")
+
+
+def test_int8_behind_a_script_is_held_to_its_file(workshop, root, validate):
+    graph = workshop.graph(precision="int8")
+    deploy.text_ensemble(root, graph)
+    assert validate(precision="int8").verdict == "inconclusive"
+    upside_down = (
+        "def answer(self, feed):\n    return {n: a[::-1] for n, a in self.infer(feed).items()}"
+    )
+    deploy.python_model(root, graph, upside_down)
+    assert statuses(validate(precision="int8"))["neighbours"] == "fail"
+
+
+def test_int8_with_a_wrong_shape_fails(workshop, root, validate):
+    text = "start_logits = Concat<axis = 1>(start, start)\nend_logits = Identity(end)"
+    deploy.onnx_model(root, surgery.after(workshop.graph(precision="int8"), text))
+    assert "start_logits has shape" in validate(precision="int8").summary
 
 
 def test_invariance_is_demanded_only_where_the_reference_has_it(workshop, root, validate):

@@ -12,6 +12,8 @@ from tritonproof.spec.text import read_text
 
 # Two runs differ by more than the windows of one run do.
 _LEAST_NOISE = 0.10
+# An erratic run must not excuse itself.
+_MOST_NOISE = 0.25
 _MAX_REPORT_BYTES = 64 << 20
 
 Baseline = dict[Level, tuple[float, float]]
@@ -27,7 +29,9 @@ def read_baseline(path: Path) -> Baseline:
     try:
         results = json.loads(read_text(path, _MAX_REPORT_BYTES))["benchmark"]
         baseline = {
-            level_of(r): (_cost(r), float(r["spread"] or 0)) for r in results if r["throughput"]
+            level_of(r): (_cost(r), float(r["spread"] or 0))
+            for r in results
+            if _cost(r) < float("inf")
         }
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(
@@ -72,7 +76,7 @@ def p99_of(result: Json) -> float:
 
 def _cost(result: Json) -> float:
     """An open loop's throughput is its rate, so there it is latency that can regress."""
-    if not result["throughput"]:
+    if not result["throughput"] or p99_of(result) == float("inf"):
         return float("inf")
     return float(result["latency_ms"]["p50"] if result["rate"] else 1 / result["throughput"])
 
@@ -80,7 +84,10 @@ def _cost(result: Json) -> float:
 def _change(result: Json, baseline: Baseline) -> tuple[float, str]:
     level = level_of(result)
     cost, noise = baseline[level]
-    slower, allowed = _cost(result) / cost - 1, max(_LEAST_NOISE, noise + (result["spread"] or 0))
+    slower, allowed = (
+        _cost(result) / cost - 1,
+        min(max(_LEAST_NOISE, noise + (result["spread"] or 0)), _MOST_NOISE),
+    )
     word = "slower" if slower > 0 else "faster"
     return (
         slower - allowed,

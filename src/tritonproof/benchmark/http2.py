@@ -7,7 +7,6 @@ This sends bytes that were made once, and parses no header unless a call fails.
 import socket
 import struct
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
@@ -27,15 +26,8 @@ def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
 
 
 def _hpack_text(text: str) -> bytes:
-    """A length with a 7-bit prefix, and then the plain bytes."""
-    data = text.encode()
-    if len(data) < 127:
-        return bytes([len(data)]) + data
-    length, rest = bytearray([127]), len(data) - 127
-    while rest >= 128:
-        length.append(rest % 128 + 128)
-        rest //= 128
-    return bytes([*length, rest]) + data
+    """A length, which is under 127 for all that is sent here, and then the plain bytes."""
+    return bytes([len(text)]) + text.encode()
 
 
 def framed(message: bytes) -> bytes:
@@ -52,16 +44,15 @@ class _Call:
 
 
 class Connection:
-    def __init__(self, host: str, port: int, headers: Mapping[str, str], timeout: float) -> None:
+    def __init__(self, host: str, port: int, timeout: float) -> None:
         self.socket = socket.create_connection((host, port), timeout)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         fields = {":method": "POST", ":scheme": "http", ":path": _METHOD, ":authority": "localhost"}
         fields |= {"content-type": "application/grpc", "te": "trailers"}
         # The first call puts the fixed fields in the server's table, and later ones point at them.
-        own = b"".join(b"\x10" + _hpack_text(k) + _hpack_text(v) for k, v in headers.items())
         literal = (b"\x40" + _hpack_text(k) + _hpack_text(v) for k, v in fields.items())
-        self._first_headers = b"".join(literal) + own
-        self._later_headers = bytes(0x80 | 61 + n for n in range(len(fields), 0, -1)) + own
+        self._first_headers = b"".join(literal)
+        self._later_headers = bytes(0x80 | 61 + n for n in range(len(fields), 0, -1))
         self._calls: dict[int, _Call] = {}
         self._blocked: deque[int] = deque()
         self._next_stream = 1

@@ -88,11 +88,13 @@ class LoadGenerator:
         self._requests = [model.request(payload) for payload in payloads]
         endpoint, timeout = model.client.endpoint, spec.server.request_timeout
         self._transport: Transport = ThroughClient(endpoint, timeout, self._requests)
-        if endpoint.protocol == "grpc" and endpoint.is_local and not endpoint.secure:
+        if (
+            endpoint.protocol == "grpc"
+            and endpoint.is_local
+            and not (endpoint.secure or endpoint.headers)
+        ):
             messages = [framed(encode_request(r).SerializeToString()) for r in self._requests]
-            self._transport = DirectGrpc(
-                endpoint.host, endpoint.port, endpoint.headers, timeout, messages
-            )
+            self._transport = DirectGrpc(endpoint.host, endpoint.port, timeout, messages)
 
     def measure(self, level: Level) -> Measurement:
         most, processes = min(level.clients or OPEN_LOOP_IN_FLIGHT, os.cpu_count() or 1), 1

@@ -56,7 +56,7 @@ class Sweep:
         checks = list(gates.judge(asked, self._settings, self._baseline))
         if self._settings.latency_bound:
             checks.append(self._search(asked, report))
-        report.checks += [self._error_check(), *checks]
+        report.checks += [self._error_check(asked), *checks]
         if any(result["client_bound"] for result in report.benchmark):
             report.notes.append(
                 "Where a row says so, the client is the bottleneck, and the server can do more."
@@ -97,10 +97,12 @@ class Sweep:
             "highest-rate", "pass" if low else "fail", detail, gate=True, rate=low or None
         )
 
-    def _error_check(self) -> Json:
+    def _error_check(self, asked: Sequence[Json]) -> Json:
         faults = Counter(
             {m: n for m, n in self._errors.items() if not isinstance(inference_error(m), QueueFull)}
         )
+        if not faults and not all(result["throughput"] for result in asked):
+            return check_result("errors", "fail", "at some load, the scheduler shed every request")
         if not faults:
             shed = self._errors.total()
             detail = f"none, but the scheduler shed {shed:,}" if shed else "no request failed"

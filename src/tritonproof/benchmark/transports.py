@@ -31,13 +31,12 @@ class DirectGrpc:
 
     host: str
     port: int
-    headers: dict[str, str]
     timeout: float
     messages: list[bytes]
 
     def open(self, connections: int, in_flight: int) -> None:
         self._connections = [
-            Connection(self.host, self.port, self.headers, self.timeout) for _ in range(connections)
+            Connection(self.host, self.port, self.timeout) for _ in range(connections)
         ]
         # epoll rounds a wait up to a whole millisecond, which would delay an open loop's requests.
         self._selector = (

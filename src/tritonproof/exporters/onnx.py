@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tritonproof.errors import EnvironmentProblem, ModelError, first_line
+from tritonproof.errors import EnvironmentProblem, ExportFailed, first_line
 from tritonproof.model_repository import releases
 from tritonproof.model_repository.config import Config
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, SCOPES_KEY, read_facts
@@ -96,7 +96,7 @@ class OnnxExporter:
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
-            raise ModelError(
+            raise ExportFailed(
                 f"torch cannot export {task.checkpoint.label} to ONNX: "
                 f"{first_line(error.__cause__ or error)}. Try 'attention: sdpa' in a spec."
             ) from error

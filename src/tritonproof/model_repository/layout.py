@@ -6,6 +6,7 @@ from pathlib import Path
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.manifest import Manifest, read_manifest
+from tritonproof.runners.triton.model import ensemble_steps
 
 
 def model_names(root: Path) -> list[str]:
@@ -62,6 +63,15 @@ class ModelFolder:
     def current_version(self) -> int | None:
         """The one that answers a request with no version in it."""
         return max(self.served_versions(), default=None)
+
+    def ensemble_pins(self) -> dict[int, str]:
+        """Versions of this model that an ensemble asks for by number, with that ensemble."""
+        return {
+            int(step["model_version"]): name
+            for name in model_names(self.root)
+            for step in ensemble_steps(ModelFolder(self.root, name).config())
+            if step.get("model_name") == self.name and int(step.get("model_version", -1)) > 0
+        }
 
     def manifest(self, version: int | None) -> Manifest | None:
         return None if version is None else read_manifest(self.version_path(version))

@@ -1,5 +1,7 @@
 """The record that each version carries: where it came from, its hashes and its verdict."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +32,8 @@ class Manifest(BaseModel):
     libraries: dict[str, str]
     # The config.pbtxt that serves this version, for rolling back to it.
     config: str
+    # False while only a pytest session has served it. A rollback passes over such a version.
+    released: bool = True
     verdict: Literal["unvalidated", "pass", "inconclusive"] = "unvalidated"
     accepted_inconclusive: bool = False
     validation: dict[str, Any] | None = None
@@ -46,8 +50,9 @@ def read_manifest(folder: Path) -> Manifest | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     # Another tool's file of the same name is none of our business.
-    if raw.strip() and FORMAT.encode() not in raw:
-        return None
+    with suppress(ValueError, RecursionError):
+        if FORMAT.encode() not in raw and json.loads(raw) is not None:
+            return None
     try:
         manifest = Manifest.model_validate_json(raw)
     except ValidationError as error:

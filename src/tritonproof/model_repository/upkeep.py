@@ -8,8 +8,7 @@ from tritonproof.errors import InputError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.model_repository.manifest import Manifest, altered_files
-from tritonproof.model_repository.writer import hand_edits, writing
-from tritonproof.runners.triton.model import ensemble_steps
+from tritonproof.model_repository.writer import hand_edits, read_ledger, writing
 
 Json = dict[str, Any]
 
@@ -47,6 +46,9 @@ def verify(folder: ModelFolder) -> Json:
             manifest = folder.manifest(version)
         except InputError as error:
             problems.append(str(error))
+            continue
+        if manifest is None and version in read_ledger(folder).issued:
+            problems.append(f"version {version}: its manifest is missing")
             continue
         if manifest is None:
             notes.append(f"version {version} has no manifest, so it has no hashes to check")
@@ -94,7 +96,8 @@ def roll_back(folder: ModelFolder, to: int | None, lock_timeout: float, overwrit
 
 def _previous(folder: ModelFolder, current: int | None) -> int:
     for version in reversed(folder.versions()):
-        if _readable_manifest(folder, version) and version < (current or version + 1):
+        manifest = _readable_manifest(folder, version)
+        if manifest and manifest.released and version < (current or version + 1):
             return version
     raise InputError(
         f"'{folder.name}' has no earlier version to go back to. "
@@ -113,22 +116,13 @@ def prune(folder: ModelFolder, keep: int, lock_timeout: float) -> Json:
                 raise InputError(
                     f"Cannot tell which version of '{folder.name}' is served: {error}. Mend it."
                 ) from error
-            pinned = _pinned_by_ensembles(folder.root, folder.name)
+            pinned = folder.ensemble_pins()
             kept = {*folder.versions()[::-1][:keep], *folder.served_versions(), *pinned}
             for version in folder.versions():
                 if version not in kept and _readable_manifest(folder, version):
                     writer.remove(version)
                     removed.append(version)
     return {"name": folder.name, "removed": removed, "kept": folder.versions()}
-
-
-def _pinned_by_ensembles(root: Path, name: str) -> set[int]:
-    return {
-        int(step.get("model_version", -1))
-        for folder in folders(root, None)
-        for step in ensemble_steps(folder.config())
-        if step.get("model_name") == name
-    }
 
 
 def _readable_manifest(folder: ModelFolder, version: int) -> Manifest | None:

@@ -25,9 +25,22 @@ class Ledger(BaseModel):
     """Lives beside the model's folder, so that numbers stay used when versions are deleted."""
 
     format_version: int = 1
+    # Every number that a publish has taken, whatever became of it.
+    issued: tuple[int, ...] = ()
+    # The highest number ever seen, which may have been someone else's.
     last_version: int = 0
     # A version that may be in place although no config has pinned it yet.
     pending: int | None = None
+
+
+def read_ledger(folder: ModelFolder) -> Ledger:
+    path = folder.side_file("ledger")
+    try:
+        return Ledger.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return Ledger()
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged. Delete it; it only counts versions.") from error
 
 
 @contextmanager
@@ -47,39 +60,45 @@ class Writer:
         self._overwrite_config = overwrite_config
 
     def next_version(self) -> int:
-        return max([self._ledger().last_version, *self.folder.versions()]) + 1
+        return max([read_ledger(self.folder).last_version, *self.folder.versions()]) + 1
 
-    def publish(self, candidate: ModelFolder, version: int) -> None:
-        """Move in a version that was built in a repository of its own, and serve it."""
+    def publish(self, candidate: ModelFolder, version: int, serve: bool = True) -> None:
+        """Move in a version that was built in a repository of its own."""
         folder = self.folder
         with self.changing():
-            self._keep_hand_edits()
-            self._write_ledger(Ledger(last_version=version, pending=version))
+            if serve:
+                self._prepare_to_serve(version)
+            issued = (*read_ledger(folder).issued, version)
+            self._update_ledger(issued=issued, last_version=version, pending=version)
             if folder.path.is_dir() and any(folder.path.iterdir()):
                 self._pin_what_is_served()
                 staging.move_in(
                     candidate.version_path(version), folder.version_path(version), folder
                 )
-                self._replace(folder.path / CONFIG_NAME, configs.read_text(candidate.path) or "")
+                if serve:
+                    self._replace(
+                        folder.path / CONFIG_NAME, configs.read_text(candidate.path) or ""
+                    )
             else:
                 staging.move_in(candidate.path, folder.path, folder)
-            self._write_ledger(Ledger(last_version=version))
+            self._update_ledger(pending=None)
 
     def activate(self, manifest: Manifest) -> None:
         """Serve a version that is already here, with the config that it was published with."""
-        if configs.read_text(self.folder.path) != manifest.config:
-            with self.changing():
-                self._keep_hand_edits()
-                self._replace(self.folder.path / CONFIG_NAME, manifest.config)
-
-    def rewrite(self, manifest: Manifest) -> None:
+        manifest = manifest.model_copy(update={"released": True})
+        switching = configs.read_text(self.folder.path) != manifest.config
         with self.changing():
-            path = self.folder.version_path(manifest.version) / MANIFEST_NAME
-            self._replace(path, manifest.to_json())
+            if switching:
+                self._prepare_to_serve(manifest.version)
+            if manifest != self.folder.manifest(manifest.version):
+                path = self.folder.version_path(manifest.version) / MANIFEST_NAME
+                self._replace(path, manifest.to_json())
+            if switching:
+                self._replace(self.folder.path / CONFIG_NAME, manifest.config)
 
     def remove(self, version: int) -> None:
         with self.changing():
-            self._write_ledger(Ledger(last_version=self.next_version() - 1))
+            self._update_ledger(last_version=self.next_version() - 1)
             staging.move_out(self.folder.version_path(version), self.folder)
 
     def require_no_hand_edits(self) -> None:
@@ -95,12 +114,12 @@ class Writer:
     def recover(self) -> None:
         """Undo what a writer that died or failed left unfinished."""
         staging.clear_leftovers(self.folder)
-        ledger = self._ledger()
+        ledger = read_ledger(self.folder)
         if ledger.pending is None:
             return
         if ledger.pending in set(self.folder.versions()) - set(self.folder.served_versions()):
             staging.move_out(self.folder.version_path(ledger.pending), self.folder)
-        self._write_ledger(Ledger(last_version=ledger.last_version))
+        self._update_ledger(pending=None)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -117,7 +136,13 @@ class Writer:
                 f"{state}. Mend the disk or its permissions, and run again."
             ) from error
 
-    def _keep_hand_edits(self) -> None:
+    def _prepare_to_serve(self, version: int) -> None:
+        for pinned, ensemble in self.folder.ensemble_pins().items():
+            if pinned != version and pinned in self.folder.served_versions():
+                raise InputError(
+                    f"The ensemble '{ensemble}' asks for version {pinned} of '{self.folder.name}', "
+                    "and would stop loading. Set that step's model_version to -1 first."
+                )
         self.require_no_hand_edits()
         if hand_edits(self.folder):
             names = (self.folder.path / f"{CONFIG_NAME}.edited-{n}" for n in itertools.count(1))
@@ -132,16 +157,8 @@ class Writer:
             pinned = configs.render(configs.pinned_to(config, *served))
             self._replace(self.folder.path / CONFIG_NAME, pinned)
 
-    def _ledger(self) -> Ledger:
-        path = self.folder.side_file("ledger")
-        try:
-            return Ledger.model_validate_json(path.read_bytes())
-        except FileNotFoundError:
-            return Ledger()
-        except ValidationError as error:
-            raise InputError(f"{path} is damaged. Delete it; it only counts versions.") from error
-
-    def _write_ledger(self, ledger: Ledger) -> None:
+    def _update_ledger(self, **changes: object) -> None:
+        ledger = read_ledger(self.folder).model_copy(update=changes)
         self._replace(self.folder.side_file("ledger"), ledger.model_dump_json())
 
     def _replace(self, path: Path, text: str) -> None:

@@ -40,7 +40,7 @@ class Catalogue:
                 specs.append(load_spec(None, anchored({"model": source}, folder) | options))
         return self._register(specs)
 
-    def require_selection(self) -> None:
+    def require_selection(self, required: bool) -> None:
         """A misspelt name must not leave a green run that tested nothing."""
         tags = {tag for spec in self._known.values() for tag in spec.tags}
         for kind, asked, known in (
@@ -50,6 +50,8 @@ class Catalogue:
             for word in asked:
                 if word not in known:
                     raise InputError(f"There is no {kind} '{word}'. {did_you_mean(word, known)}")
+        if required and not self._known:
+            raise InputError("There is no model to test. Name one with --triton-spec FILE.")
         if self._known and not self.selected:
             raise InputError("No model has both that name and that tag. Leave one of them out.")
 

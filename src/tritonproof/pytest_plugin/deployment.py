@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof import api
-from tritonproof.errors import LoadRefused
+from tritonproof.errors import LoadRefused, TritonproofError
 from tritonproof.files import fingerprint
 from tritonproof.pytest_plugin.catalogue import Catalogue
 from tritonproof.pytest_plugin.options import Settings
@@ -21,6 +21,7 @@ from tritonproof.serving.server import Server, attach
 from tritonproof.serving.shared import SharedServer
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import load_spec
+from tritonproof.workflows.exporting import exported
 
 
 class Deployment:
@@ -56,20 +57,22 @@ class Deployment:
     def spec(self, name: str, options: dict[str, Any] | None = None) -> Spec:
         shared = {key: getattr(self.shared, key) for key in self.shared.model_fields_set}
         spec = self._catalogue[name].model_copy(update=shared | {"name": name})
+        with suppress(FileNotFoundError, ValueError):
+            version = int((self._folder / f"version-{name}").read_text())
+            spec = spec.model_copy(update={"model_version": version})
         if self._settings.report_dir:
             spec = spec.model_copy(update={"report_dir": self._settings.report_dir / name})
         return load_spec(spec, options) if options else spec
 
     def serve(self, name: str) -> None:
-        spec = self.spec(name)
-        with self._locked(f"export-{name}"):
-            done = self._folder / f"exported-{name}"
-            if spec.model and not spec.url and not done.exists():
-                api.export(spec)
-                done.touch()
-        # A refusal is left for validate(), which gives it a diagnosis.
-        with self.server() as server, suppress(LoadRefused):
-            server.load(name, spec.model_version)
+        with self._locked("quiet", fcntl.LOCK_SH), self._remembering_errors(f"serve-{name}"):
+            spec, staged = self.spec(name), self._folder / f"version-{name}"
+            if spec.model and not (spec.url or spec.model_version):
+                with exported(spec) as candidate:
+                    staged.write_text(str(candidate.stage()))
+            # A refusal is left for validate(), which gives it a diagnosis.
+            with self.server() as server, suppress(LoadRefused):
+                server.load(name, self.spec(name).model_version)
 
     def release(self, name: str) -> None:
         server = vars(self).get("_server")
@@ -107,13 +110,26 @@ class Deployment:
         """The same question gets the same report, whichever test or worker asks."""
         path = self._folder / f"{kind}-{fingerprint([name, options])[:16]}.json"
         reusable = not hasattr(options.get("reference"), "forward")
-        with self._locked(f"work-{name}"):
+        with self._locked(f"work-{name}"), self._remembering_errors(path.stem):
             if reusable and path.exists():
                 return from_dict(json.loads(path.read_text()))
             report = run()
             if reusable:
                 path.write_text(json.dumps(report.to_dict()))
             return report
+
+    @contextmanager
+    def _remembering_errors(self, step: str) -> Iterator[None]:
+        """Many tests need one step. If it times out, only the first should wait for that."""
+        path = self._folder / f"{step}.error"
+        with self._locked(step):
+            if path.exists():
+                raise TritonproofError(path.read_text())
+            try:
+                yield
+            except TritonproofError as error:
+                path.write_text(str(error))
+                raise
 
     @contextmanager
     def _locked(self, name: str, mode: int = fcntl.LOCK_EX) -> Iterator[None]:

@@ -72,21 +72,25 @@ def pytest_collection_modifyitems(
     state = session.config.stash[STATE]
     ours = [item for item in items if SESSION in getattr(item, "fixturenames", ())]
     settings = state.settings
-    if not (ours or settings.specs or settings.names or settings.tags or settings.checks):
+    asked = settings.names or settings.tags or settings.checks
+    asked = asked or session.config.option.triton_benchmark_only
+    if not (ours or settings.specs or asked):
         return (yield)
     with as_usage_error():
-        state.catalogue.require_selection()
+        state.catalogue.require_selection(bool(asked))
     ready_made = _ready_made(session, state, has_tests=bool(ours))
     items += ready_made
     yield
+    names = (item.callspec.params.get(MODEL) for item in items if hasattr(item, "callspec"))
+    state.in_use = [name for name in dict.fromkeys(names) if isinstance(name, str)]
+    # With -k, a model's tests could otherwise all skip while its benchmark is deselected.
+    wanted = {f"triton::{name}::benchmark" for name in state.in_use}
+    items += [item for item in ready_made if item.nodeid in wanted and item not in items]
     for item in (*ours, *ready_made):
         # pytest-benchmark skips every test that lacks its own fixture.
         item.own_markers[:] = [m for m in item.own_markers if not _is_benchmark_skip(m)]
-    selected = set(items) & {*ours, *ready_made}
-    if selected:
+    if set(items) & {*ours, *ready_made}:
         state.hold_lease()
-    names = (item.callspec.params.get(MODEL) for item in items if hasattr(item, "callspec"))
-    state.in_use = [name for name in dict.fromkeys(names) if isinstance(name, str)]
     return None
 
 

@@ -13,8 +13,8 @@ _TAGS = {"fail": "failure", "inconclusive": "failure", "error": "error", "skippe
 
 def render(report: Mapping[str, Any]) -> str:
     checks = list(report["checks"])
-    if report["verdict"] == "error":
-        checks.append({"name": "run", "status": "error", "detail": report["summary"]})
+    if report["verdict"] in _TAGS and all(c["status"] != report["verdict"] for c in checks):
+        checks.append({"name": "run", "status": report["verdict"], "detail": report["summary"]})
     tags = [_TAGS.get(check["status"]) for check in checks]
     root = Element("testsuites")
     name = printable(report["name"])

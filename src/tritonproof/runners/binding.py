@@ -47,6 +47,12 @@ class Binding:
     capacity: Capacity
     notes: tuple[str, ...]
 
+    @property
+    def precision(self) -> str:
+        """What the types of the outputs declare."""
+        types = {info.datatype for info in self.outputs.values()}
+        return "bf16" if "BF16" in types else "fp16" if "FP16" in types else "fp32"
+
     def outgoing(self, arrays: Arrays) -> Arrays:
         sent = {}
         for name, info in self.inputs.items():
@@ -129,7 +135,7 @@ def _bind_inputs(
     bound, spare = _by_name(ports, offered, names)
     unbound = [port for port in ports if port.name not in bound and not port.filler]
     required = [info for info in spare if not info.optional]
-    if len(unbound) == len(required) == 1:
+    if len(unbound) == len(required) == 1 and "position" not in required[0].name.lower():
         return bound | _only_candidate(unbound[0], required[0], notes)
     if required and not unbound:
         raise InputError(
@@ -149,6 +155,12 @@ def _bind_outputs(
 ) -> dict[str, TensorInfo]:
     bound, spare = _by_name(ports, offered, names)
     unbound = [port for port in ports if port.name not in bound]
+    if not bound and 0 < len(spare) < len(unbound):
+        raise InputError(
+            f"The deployment returns {_listed(spare)}, and the task needs "
+            f"{' and '.join(port.name for port in ports)} as outputs of their own. "
+            "Check --task, or serve it with those."
+        )
     if len(unbound) > len(spare):
         raise SignatureMismatch(
             f"the output {' and '.join(port.name for port in unbound)} is missing; "

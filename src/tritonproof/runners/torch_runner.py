@@ -69,12 +69,12 @@ class TorchRunner:
         try:
             with torch.inference_mode(), self._arithmetic(draw):
                 result = module(**tensors, return_dict=True)
-        except torch.OutOfMemoryError as error:
-            raise EnvironmentProblem(
-                f"The reference ran out of memory on {self._device}. Use --reference-first, or "
-                "lower 'limits.max_batch_size'."
-            ) from error
-        except (RuntimeError, IndexError, ValueError) as error:
+        except (RuntimeError, IndexError, ValueError, MemoryError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
+                raise EnvironmentProblem(
+                    f"The reference ran out of memory on {self._device}. Use --reference-first, "
+                    "or lower 'limits.max_batch_size'."
+                ) from error
             raise RequestFailed(first_line(error)) from error
         return {name: _to_array(result[name]) for name in self._outputs}
 

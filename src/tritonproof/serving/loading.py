@@ -53,8 +53,8 @@ class ModelLoader:
                 self._refusal(called, None)
         self._load(name, _config_for(folder, version))
 
-    def is_ready(self, name: str) -> bool:
-        return any((model.name, model.state) == (name, "READY") for model in self._index())
+    def ready_versions(self, name: str) -> list[int]:
+        return [int(m.version) for m in self._index() if (m.name, m.state) == (name, "READY")]
 
     def reload(self, name: str) -> None:
         self.unload(name)

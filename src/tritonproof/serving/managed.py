@@ -58,6 +58,9 @@ class ManagedServer(Server):
     def load(self, name: str, version: int | None = None) -> None:
         self._loader.load(name, version)
 
+    def ready_versions(self, name: str) -> list[int]:
+        return self._loader.ready_versions(name)
+
     def reset(self, name: str) -> bool:
         self._loader.reload(name)
         return True

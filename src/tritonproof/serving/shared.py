@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tritonproof.errors import InputError
 from tritonproof.serving.launch import Ports
 from tritonproof.serving.launchers import launcher_for
 from tritonproof.serving.managed import ManagedServer, start_process
@@ -38,8 +39,15 @@ class SharedServer(ManagedServer):
 
     def load(self, name: str, version: int | None = None) -> None:
         with FileLock(self._folder / f"load-{name}.lock"):
-            if not self._loader.is_ready(name):
-                super().load(name, version)
+            ready = self.ready_versions(name)
+            if version in ready or (ready and version is None):
+                return
+            if ready and not self._alone:
+                raise InputError(
+                    f"Other workers are using version {ready[0]} of '{name}'. "
+                    f"Test version {version} in a session of its own."
+                )
+            super().load(name, version)
 
     def unload(self, name: str) -> None:
         if self._alone and self.log.exit_status() is None:

@@ -175,17 +175,16 @@ SOURCE_KEYS = (
     "allow_random_weights",
     "weights_seed",
 )
+# What a verdict was reached under.
+STANDARD_KEYS = ("task_options", "limits", "tolerances", "margin")
 # What a manifest stores: facts about the model, and nothing about one run or one server.
 STORED_KEYS = (
     "spec_version",
     *SOURCE_KEYS,
     "task",
-    "task_options",
+    *STANDARD_KEYS,
     "format",
     "precision",
     "triton_release",
     "triton_config",
-    "limits",
-    "tolerances",
-    "margin",
 )

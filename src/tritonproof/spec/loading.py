@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError
-from tritonproof.spec.fields import SOURCE_KEYS, Spec
+from tritonproof.spec.fields import SOURCE_KEYS, STANDARD_KEYS, Spec
 from tritonproof.spec.section import parse_section
 from tritonproof.spec.yaml_file import KeyPath, Origin, read_yaml
 
@@ -70,8 +70,9 @@ def spec_from(values: Mapping[str, Any], origin: Origin, options: Mapping[str, A
 
 def inherit(spec: Spec, stored: Mapping[str, Any]) -> Spec:
     """Fill what the user left unsaid from the spec in a manifest."""
-    if spec.model or spec.reference:
-        stored = {key: value for key, value in stored.items() if key not in SOURCE_KEYS}
+    # A spec that names its model is whole: a limit that it has dropped must stay dropped.
+    dropped = SOURCE_KEYS + STANDARD_KEYS if spec.model else SOURCE_KEYS if spec.reference else ()
+    stored = {key: value for key, value in stored.items() if key not in dropped}
     return _build(merged(stored, spec.model_dump(exclude_unset=True)), spec.origin)
 
 

@@ -1,6 +1,6 @@
 """Random token batches of every shape that the deployment allows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -55,9 +55,10 @@ class TokenSpace:
         return {
             "lengths": [Probe(f"length {size}", self.batch(1, size)) for size in lengths],
             "padding": [
-                Probe(f"{_PADDING_LABELS[kind]}, {width} tokens", self._padded(kind, width))
+                Probe(f"{_PADDING_LABELS[kind]}, {width} tokens", inputs)
                 for kind in layout.padding
                 for width in widths
+                for inputs in self._padded(kind, width)
             ],
             "look-alikes": self._look_alikes(),
         }
@@ -98,16 +99,19 @@ class TokenSpace:
     def _length(self, length: int) -> int:
         return min(max(length, self._layout.min_length), self._layout.max_length)
 
-    def _padded(self, kind: str, width: int) -> Arrays:
-        real = np.ones((self._rows(4 if width < 32 else 2), width), bool)
-        # Half a row; a single token of padding; a single real token; then a full row.
-        for row, hidden in zip(real, (width // 2, 1, width - 1), strict=False):
-            if kind == "holes":
-                inner = np.arange(1, width - 1)
-                row[self._random.choice(inner, min(hidden, len(inner)), replace=False)] = False
-            else:
-                row[slice(hidden) if kind == "left" else slice(width - hidden, width)] = False
-        return self._masked(real, decoys=kind == "holes")
+    def _padded(self, kind: str, width: int) -> Iterator[Arrays]:
+        # Half a row, and one token. Where that is cheap, also all but one token, and a full row.
+        cases = (width // 2, 1, width - 1, 0) if width < 32 else (width // 2, 1)
+        rows = self._rows(len(cases))
+        for start in range(0, len(cases), rows):
+            real = np.ones((rows, width), bool)
+            for row, hidden in zip(real, cases[start:], strict=False):
+                if kind == "holes":
+                    inner = np.arange(1, width - 1)
+                    row[self._random.choice(inner, min(hidden, len(inner)), replace=False)] = False
+                else:
+                    row[slice(hidden) if kind == "left" else slice(width - hidden, width)] = False
+            yield self._masked(real, decoys=kind == "holes")
 
     def _masked(self, real: Array, decoys: bool = False) -> Arrays:
         """With `decoys`, masked positions hold real ids, which only the mask can hide."""

@@ -80,5 +80,9 @@ def find_artifact(
     """The first graph that has the task's inputs and outputs."""
     for artifact in candidates(folder, version) if folder else ():
         with suppress(ModelError, InputError):
-            return artifact, artifact.open(task, name_map)
+            runner = artifact.open(task, name_map)
+            capacity = runner.binding.capacity
+            # How a script pads for a graph of fixed shape is unknown, so that cannot stand in.
+            if artifact.whole or not (capacity.fixed_length or capacity.fixed_rows):
+                return artifact, runner
     return None

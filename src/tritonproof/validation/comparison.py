@@ -12,6 +12,8 @@ from tritonproof.tensors import ALTERNATIVES_SUFFIX, Array, Arrays, alternatives
 
 # How much nearer another row must be before a lossy row counts as that row's answer.
 _NEARER = 0.8
+# In a shorter row, noise alone can bring another row's answer nearer.
+_TELLING_POSITIONS = 16
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ def share(error: float, allowed: float) -> float:
     return error / allowed if allowed else (math.inf if error else 0.0)
 
 
-def compare(expected: Expectation, served: Arrays) -> Comparison:
-    aligned, row_errors, problems = {}, {}, []
+def compare(expected: Expectation, served: Arrays, exact_text: bool = True) -> Comparison:
+    usable, row_errors, problems = {}, {}, []
     for name, want in expected.outputs.items():
         if name.endswith(ALTERNATIVES_SUFFIX):
             continue
@@ -71,13 +73,13 @@ def compare(expected: Expectation, served: Arrays) -> Comparison:
             return Comparison(problem=f"{name} has the type {got.dtype}, not {want.dtype}")
         if got.shape != want.shape:
             return Comparison(problem=f"{name} has shape {list(got.shape)}, not {list(want.shape)}")
-        aligned[name] = got
+        usable[name] = got
         if is_text(want):
-            problems.append(_text_problem(name, got, expected.outputs))
+            problems.append(_text_problem(name, got, expected.outputs) if exact_text else None)
         else:
             problems.append(_finiteness_problem(name, got, want, expected.significant))
             row_errors[name] = _distances(got, want, expected.significant).max(axis=1)
-    return Comparison(row_errors, next(filter(None, problems), None), aligned)
+    return Comparison(row_errors, next(filter(None, problems), None), usable)
 
 
 def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation]) -> str | None:
@@ -85,6 +87,8 @@ def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation])
     names = [name for name, array in served.items() if not is_text(array)]
     for row, real in enumerate(own.significant if names else ()):
         positions = np.flatnonzero(real)
+        if len(positions) < _TELLING_POSITIONS:
+            continue
 
         def distances(outputs: Arrays, row: int = row, at: Array = positions) -> Array:
             gaps = [outputs[n][:, at] - served[n][row, at].astype(np.float64) for n in names]

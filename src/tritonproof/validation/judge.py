@@ -7,8 +7,9 @@ import numpy as np
 
 from tritonproof.errors import RequestFailed
 from tritonproof.runners import Runner
+from tritonproof.runners.binding import Port
 from tritonproof.tasks.base import Form
-from tritonproof.tensors import Arrays, take_rows
+from tritonproof.tensors import Array, Arrays, is_text, take_rows
 from tritonproof.validation.comparison import Comparison, Expectation, compare, stray_row
 from tritonproof.validation.exchange import Outcome, attempt
 from tritonproof.validation.tolerances import Tolerances
@@ -37,10 +38,10 @@ class OracleFailed(Exception):
     """The side that sets the expectation could not run. That is a finding, not an error."""
 
 
-def compared(expected: Expectation, outcome: Outcome) -> Comparison:
+def compared(expected: Expectation, outcome: Outcome, tight: bool) -> Comparison:
     if isinstance(outcome, RequestFailed):
         return Comparison(problem=f"the request failed ({' '.join(str(outcome).split()):.240})")
-    return compare(expected, outcome)
+    return compare(expected, outcome, exact_text=tight)
 
 
 def rule_on_round(
@@ -51,11 +52,16 @@ def rule_on_round(
 ) -> list[Ruling]:
     rulings = []
     for own, outcome in zip(expected, outcomes, strict=True):
-        comparison = compared(own, outcome)
-        if not tight and len(expected) > 1 and not comparison.problem:
+        comparison = compared(own, outcome, tight)
+        if not tight and not comparison.problem:
             comparison = replace(comparison, problem=stray_row(comparison.served, own, expected))
         rulings.append(Ruling(comparison, allowed, tight))
     return rulings
+
+
+def _only_under_padding(outputs: Arrays, significant: Array) -> bool:
+    """Whether all that is not finite is padding, where a reference may hold anything."""
+    return all(np.isfinite(a[significant]).all() for a in outputs.values() if not is_text(a))
 
 
 @dataclass
@@ -64,6 +70,7 @@ class Judge:
     # The reference; or, for a lossy artifact, that artifact.
     oracle: Runner
     tolerances: Tolerances
+    outputs: Sequence[Port]
     tight_alone: bool = True
     tight_merged: bool = True
     # The largest share of a tolerance that any response has used, after its second look.
@@ -74,10 +81,15 @@ class Judge:
         if isinstance(outcome, RequestFailed):
             raise OracleFailed(str(outcome))
         significant = self.form.significant(inputs)
-        expected = Expectation(outcome, significant, self.form.server_pads)
-        if problem := compare(expected, outcome).problem:
-            raise OracleFailed(problem)
-        return expected
+        # An oracle may be the model under test, so its outputs are held to the right form too.
+        blank = {
+            port.name: np.full(len(significant), "") if port.kind == "text" else significant * 0.0
+            for port in self.outputs
+        }
+        form = compare(Expectation(blank, significant, self.form.server_pads), outcome, False)
+        if form.problem and not (form.served and _only_under_padding(form.served, significant)):
+            raise OracleFailed(form.problem)
+        return Expectation(outcome | form.served, significant, self.form.server_pads)
 
     def rule(
         self,
@@ -92,7 +104,7 @@ class Judge:
     def measure(self, subject: Runner, inputs: Arrays, allowed: Mapping[str, float]) -> Ruling:
         """An experiment for a diagnosis, at the tolerance of the failure that it explains."""
         outcome = attempt(lambda: subject.run(inputs))
-        return Ruling(compared(self.expect(inputs), outcome), allowed, self.tight_alone)
+        return rule_on_round([self.expect(inputs)], [outcome], allowed, self.tight_alone)[0]
 
     def _second_look(self, inputs: Arrays, ruling: Ruling) -> Ruling:
         """Measuring is slow, so it is kept for responses that would set the margin or verdict."""

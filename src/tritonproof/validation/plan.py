@@ -17,7 +17,7 @@ class Load:
     """How hard the probes may press the server."""
 
     in_flight: int
-    # In one request, and in the whole sweep over batch sizes.
+    # In one request.
     tokens: int
 
 
@@ -83,12 +83,18 @@ def _batch_sizes(space: InputSpace, form: Form, load: Load) -> ProbeCheck:
             2**power + step for power in range(1, 4 if width > _MEDIUM else 20) for step in (0, 1)
         )
         sizes = sorted({size for size in (1, *edges, largest - 1, largest) if 0 < size <= largest})
+    if load.tokens < FULL_LOAD.tokens:
+        sizes = [size for size in sizes if size <= max(load.tokens // width, 2)]
     if form.capacity.fixed_rows:
         sizes = [largest]
     probes = [Probe(f"{size} rows", space.batch(size, _SHORT)) for size in sizes]
     rows = min(largest, max(load.tokens // space.max_length, 2))
     probes.append(Probe(f"{rows} full rows", space.batch(rows, space.max_length)))
-    return _in_turn("batch-sizes", f"{sizes[0]} to {largest} rows, and {probes[-1].label}", probes)
+    return _in_turn(
+        "batch-sizes",
+        f"{sizes[0]} to {sizes[-1]} of {largest} rows, and {probes[-1].label}",
+        probes,
+    )
 
 
 def _neighbours(together: Arrays, capacity: Capacity) -> list[Probe]:

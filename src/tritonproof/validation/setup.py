@@ -7,6 +7,7 @@ from tritonproof import progress
 from tritonproof.errors import RequestFailed, did_you_mean
 from tritonproof.reports.report import Json, check_result
 from tritonproof.runners.binding import Binding, bind
+from tritonproof.runners.slices import InSlices
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Example, Task
 from tritonproof.tensors import Signature, take_rows
@@ -18,7 +19,6 @@ from tritonproof.validation.reference import Reference
 from tritonproof.validation.tolerances import Tolerances
 
 _CALIBRATION_EXAMPLES = 4
-_PRECISION_OF_TYPE = {"FP16": "fp16", "BF16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,16 @@ def set_up(
     signature: Signature, spec: Spec, task: Task, examples: Sequence[Example], reference: Reference
 ) -> Setup:
     """Raises SignatureMismatch, or OracleFailed if the reference cannot be trusted."""
-    binding = bind(*task.ports(signature, spec.name_map), signature, spec.name_map)
-    form = task.form(binding)
-    declared = [_PRECISION_OF_TYPE.get(info.datatype, "fp32") for info in binding.outputs.values()]
-    precision: str = spec.precision or min(declared, key=["bf16", "fp16", "fp32"].index)
+    inputs, outputs = task.ports(signature, spec.name_map)
+    binding = bind(inputs, outputs, signature, spec.name_map)
+    form, precision = task.form(binding), spec.precision or binding.precision
     load = GENTLE_LOAD if spec.url else FULL_LOAD
     load = Load(spec.concurrency, FULL_LOAD.tokens) if spec.concurrency else load
     plan = make_plan(form, spec.seed, load)
 
     progress.log.info("Measuring the reference's own rounding")
     tolerances = Tolerances(reference, form, precision, _overrides(spec, binding))
-    judge = Judge(form, form.adapt(reference.at()), tolerances)
+    judge = Judge(form, form.adapt(reference.at()), tolerances, outputs)
     together = judge.expect(plan.together)
     _, batches = next(chunks(form, examples[:_CALIBRATION_EXAMPLES]))
     try:
@@ -78,7 +77,9 @@ def set_up(
     if not form.server_pads:
         judge.tight_merged = compare(first, take_rows(alone.outputs, [0])).ratio(steady) <= 1
     detail = "it gave the same outputs twice"
-    if not judge.tight_merged:
+    if judge.tight_merged:
+        judge.oracle = form.adapt(InSlices(reference.at()))
+    else:
         detail += "; its rows depend on their batch, so merged rows need only be nearest their own"
     return Setup(
         signature, binding, precision, load, plan, judge, check_result("reference", "pass", detail)

@@ -69,6 +69,8 @@ class Tally:
     def result(self, name: str, about: str, **more: object) -> Json:
         if self.worst is None:
             return check_result(name, "skipped", about)
+        if not self.worst.tight:
+            about += "; no tolerance applied, only shape, finiteness and mixed-up rows"
         return check_result(
             name,
             "fail" if self.failed else "pass",

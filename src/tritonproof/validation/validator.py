@@ -132,21 +132,17 @@ class Validator:
 
     def _lossy_judge(self, setup: Setup, server: Server, served: ServedModel) -> Judge:
         """int8 is far from the reference by design, so serving is proved against the file."""
-        if self._whole:
-            self._expecting = "export"
-            oracle = setup.judge.form.adapt(self._whole)
+        if self._artifact:
+            self._expecting, oracle = "export", setup.judge.form.adapt(self._artifact[1])
+            # One flipped rounding grows through the layers, so only the same runtime on the
+            # same batch repeats itself.
+            same = bool(self._whole) and server.onnxruntime == library_version("onnxruntime")
+            how = "each row need only be nearest to what its file gives in process"
         else:
-            self._expecting, oracle = "unknown", served
-        # One flipped rounding grows through the layers, so only the same runtime repeats itself.
-        same = (
-            server.onnxruntime == library_version("onnxruntime") if self._whole else server.managed
-        )
+            self._expecting, oracle, same = "unknown", served, server.managed
+            how = "with no file at hand, the server is only compared with itself"
         if not (self._whole and same):
-            what = "another runtime than the server's" if self._whole else "no file at hand"
-            self.report.notes.append(
-                f"With {what}, int8 serving is checked only for shape, finiteness and "
-                "mixed-up rows. The verdict rests on the quality check."
-            )
+            self.report.notes.append(f"int8 serving is not proved tightly: {how}.")
         return replace(setup.judge, oracle=oracle, tight_alone=same, tight_merged=False)
 
     @cached_property

@@ -76,6 +76,8 @@ def _measure_only(name: str, workload: Workload, start_server: OpenServer) -> Re
             reason = "Run `tritonproof validate` for a diagnosis."
             report.diagnosis = {"stage": "unknown", "reason": reason, "problem": str(error)}
         report.notes += server.notes
+        if report.diagnosis and server.managed:
+            report.server["log"] = server.log_tail()
     if report.diagnosis:
         report.verdict, report.summary = "fail", report.diagnosis["problem"]
     return report

@@ -19,9 +19,12 @@ from tritonproof.model_repository.manifest import MANIFEST_NAME, Manifest, alter
 from tritonproof.model_repository.writer import Writer, writing
 from tritonproof.progress import log
 from tritonproof.spec import Spec
-from tritonproof.spec.fields import STORED_KEYS
+from tritonproof.spec.fields import STANDARD_KEYS, STORED_KEYS
 from tritonproof.spec.loading import derived_name
+from tritonproof.tasks import open_task
 from tritonproof.tasks.base import Task
+
+_UNVALIDATED = {"verdict": "unvalidated", "validation": None, "accepted_inconclusive": False}
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,40 @@ class Candidate:
         """`record` holds what a validation adds to the manifest."""
         manifest, target = self.manifest.model_copy(update=record), self.writer.folder
         if manifest.version in target.versions():
-            if manifest != target.manifest(manifest.version):
-                self.writer.rewrite(manifest)
             self.writer.activate(manifest)
         else:
-            path = self.folder.version_path(manifest.version) / MANIFEST_NAME
-            path.write_text(manifest.to_json(), encoding="utf-8")
-            self.writer.publish(self.folder, manifest.version)
+            self._move_in(manifest, serve=True)
         path = target.version_path(manifest.version)
         return Export(target.name, manifest.version, path, self.reused, manifest.verdict)
+
+    def stage(self) -> int:
+        """Put the version in the repository, but leave what is served as it is."""
+        target = self.writer.folder
+        if self.manifest.version not in target.versions():
+            first = target.current_version() is None
+            self._move_in(self.manifest.model_copy(update={"released": first}), serve=first)
+        return self.manifest.version
+
+    def _move_in(self, manifest: Manifest, serve: bool) -> None:
+        path = self.folder.version_path(manifest.version) / MANIFEST_NAME
+        path.write_text(manifest.to_json(), encoding="utf-8")
+        self.writer.publish(self.folder, manifest.version, serve)
+
+
+@contextmanager
+def exported(spec: Spec) -> Iterator[Candidate]:
+    """For callers that will not start a server on it before it goes into the repository."""
+    job = ExportJob(spec)
+    task = open_task(spec)
+    with job.candidate(task) as candidate:
+        for warning in task.checkpoint.warnings:
+            log.warning("%s", warning)
+        for finding in lint(candidate.folder):
+            if finding.severity == "error":
+                raise spec.mistake(
+                    "triton_config", f"Triton would refuse this: {finding.problem}. {finding.fix}."
+                )
+        yield candidate
 
 
 class ExportJob:
@@ -124,6 +152,9 @@ class ExportJob:
             _text(config, earlier.version)
         ):
             manifest = earlier.model_copy(update={"spec": stored, "source": source})
+            # A pass under one standard says nothing of another.
+            if any(stored.get(key) != earlier.spec.get(key) for key in STANDARD_KEYS):
+                manifest = manifest.model_copy(update=_UNVALIDATED)
         else:
             version = writer.next_version()
             manifest = Manifest(
@@ -141,14 +172,6 @@ class ExportJob:
         files.rename(folder.version_path(manifest.version))
         (folder.path / configs.CONFIG_NAME).write_text(manifest.config, encoding="utf-8")
         return Candidate(folder, manifest, earlier is not None, writer)
-
-    def require_loadable(self, candidate: Candidate) -> None:
-        """`export` starts no server, so lint must keep a refused config from being published."""
-        for finding in lint(candidate.folder):
-            if finding.severity == "error":
-                raise self.spec.mistake(
-                    "triton_config", f"Triton would refuse this: {finding.problem}. {finding.fix}."
-                )
 
     def _same_export(self, key: str) -> list[Manifest]:
         """The served version first, then the newest."""

@@ -32,11 +32,20 @@ def host(spec: Spec, names: Sequence[str], poll: bool) -> Iterator[tuple[Server,
         raise InputError(f"{root} holds no model. Export one, or check --repository.")
     mode = POLLING if poll else EXPLICIT
     with ManagedServer.start(launcher_for(spec.server), root, spec.server, mode) as server:
-        loaded = wanted if poll else [name for name in wanted if _loads(server, name, bool(names))]
+        loaded = [
+            n for n in wanted if (_polled(server, n) if poll else _loads(server, n, bool(names)))
+        ]
         if not loaded and not poll:
             raise LoadRefused(f"Triton loaded no model from {root}. Run `tritonproof repo lint`.")
         ports = server.ports
         yield Server(f"{LOOPBACK}:{ports.grpc}", f"{LOOPBACK}:{ports.http}", tuple(loaded)), server
+
+
+def _polled(server: ManagedServer, name: str) -> bool:
+    ready = bool(server.ready_versions(name))
+    if not ready:
+        log.warning("Triton has not loaded '%s'. Run `tritonproof repo lint`.", name)
+    return ready
 
 
 def _loads(server: ManagedServer, name: str, required: bool) -> bool:

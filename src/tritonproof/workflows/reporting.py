@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tritonproof.errors import TritonproofError
+from tritonproof.errors import ExportFailed, TritonproofError
 from tritonproof.files import link_or_copy
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.progress import log
@@ -49,7 +49,8 @@ def reporting_errors(name: str, folder: Path | None) -> Iterator[None]:
             report = Report(name, "error", str(error), libraries=library_versions())
             if error.exit_code == 1:
                 report.verdict = "fail"
-                report.diagnosis = {"stage": "export", "reason": "No artifact could be made."}
+                stage = "export" if isinstance(error, ExportFailed) else "unknown"
+                report.diagnosis = {"stage": stage, "reason": "Nothing could be compared."}
             with suppress(OSError, TritonproofError):
                 report_folder.write(report, folder)
         raise

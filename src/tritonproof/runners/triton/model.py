@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tritonproof.errors import InputError, RequestFailed
@@ -86,7 +87,9 @@ class TritonModel:
             for step in steps:
                 version = int(step.get("model_version", -1))
                 asked = str(version) if version > 0 else ""
-                pending.append(self.client.model_config(step["model_name"], asked))
+                # A gateway may show the ensemble and hide its steps.
+                with suppress(RequestFailed):
+                    pending.append(self.client.model_config(step["model_name"], asked))
         return members
 
     def merged_requests(self) -> int | None:
@@ -94,6 +97,7 @@ class TritonModel:
         try:
             return sum(
                 int(entry.get("inference_stats", {}).get("success", {}).get("count", 0))
+                - int(entry.get("inference_stats", {}).get("cache_hit", {}).get("count", 0))
                 - int(entry.get("execution_count", 0))
                 for config in self.member_configs()
                 for entry in self.client.model_statistics(config["name"])

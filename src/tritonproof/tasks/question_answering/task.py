@@ -45,6 +45,7 @@ class QuestionAnswering:
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         self._spec = spec
         self._options = parse_section(Options, spec.task_options, spec.origin, ("task_options",))
+        self._data_is_version_2 = False
         self.checkpoint = checkpoint
         config, skeleton = checkpoint.config, checkpoint.skeleton(self.auto_class)
         self._tokenizer = checkpoint.tokenizer()
@@ -69,7 +70,9 @@ class QuestionAnswering:
         return example
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Question]:
-        return examples.read_questions(records)
+        questions = examples.read_questions(records)
+        self._data_is_version_2 = any(question.version_2 for question in questions)
+        return questions
 
     def sample_examples(self) -> Sequence[Question]:
         return examples.sample_questions()
@@ -99,7 +102,7 @@ class QuestionAnswering:
         layout = self._layout.within(limits, capacity)
         if QUESTION not in binding.inputs:
             return TokenForm(layout, self._windower(layout), picker)
-        outputs, precision = tuple(binding.outputs), self._spec.precision or "fp32"
+        outputs, precision = tuple(binding.outputs), self._spec.precision or binding.precision
         return TextForm(
             self._layout,
             self._windower(layout),
@@ -107,7 +110,8 @@ class QuestionAnswering:
             capacity,
             outputs,
             precision,
-            not limits.max_length,
+            must_abstain=self._data_is_version_2,
+            unbounded=not limits.max_length,
         )
 
     def score(self, example: Question, prediction: str) -> dict[str, float]:

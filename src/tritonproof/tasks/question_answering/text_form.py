@@ -41,6 +41,8 @@ class TextForm:
     capacity: Capacity
     outputs: tuple[str, ...]
     precision: str
+    # Whether the user's data calls for "no answer". If not, a server may or may not give it.
+    must_abstain: bool
     # Whether probes may be longer than one window.
     unbounded: bool
     can_pad: bool = True
@@ -114,14 +116,18 @@ class _TextRunner:
         outputs = {name: logits[name] for name in (START, END) if name in form.outputs}
         if ANSWER in form.outputs:
             each = ({START: s, END: e} for s, e in zip(logits[START], logits[END], strict=True))
-            tie = _TIES[form.precision]
-            answers = [
-                form.picker.answers(windows, [next(each) for _ in windows], False, tie)
-                for windows in by_row
-            ]
+            answers = [self._right_answers(ws, [next(each) for _ in ws]) for ws in by_row]
             outputs[ANSWER] = np.array([texts[0] for texts in answers])
             outputs[alternatives_of(ANSWER)] = np.array([json.dumps(texts) for texts in answers])
         return outputs
+
+    def _right_answers(self, windows: list[Window], logits: list[Arrays]) -> list[str]:
+        form = self.form
+        return [
+            text
+            for abstain in ((True,) if form.must_abstain else (False, True))
+            for text in form.picker.answers(windows, logits, abstain, _TIES[form.precision])
+        ]
 
 
 @dataclass(frozen=True)
@@ -149,7 +155,10 @@ class _TextSpace:
     def shape_probes(self) -> Mapping[str, list[Probe]]:
         longest = self.max_length * (3 if self.form.unbounded else 1)
         sizes = sorted({1, 8, 32, self.max_length // 2, self.max_length, longest})
-        return {"lengths": [Probe(f"about {size} tokens", self.batch(1, size)) for size in sizes]}
+        texts = [self.batch(1, size) for size in sizes]
+        return {
+            "lengths": [Probe(f"length {self.form.traits(each).length}", each) for each in texts]
+        }
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
         probes = [Probe(label, self.batch(2, 12, change)) for label, change in _ODDITIES.items()]

@@ -47,7 +47,8 @@ def needed_history(
 
     def fails_after(earlier: Sequence[Round]) -> bool:
         # Where the model cannot be reloaded, the request itself is the most neutral past.
-        for requests in earlier if reset() else [failure.round, *earlier]:
+        # Nor may such a server, which could be production, be sent the whole history again.
+        for requests in earlier if reset() else [failure.round, *earlier[-_HISTORY_SIZES[-1] :]]:
             trial.served.send(requests, asynchronous=len(requests) > 1)
         return not trial.judge.measure(trial.served, failure.inputs, failure.ruling.allowed).passed
 
