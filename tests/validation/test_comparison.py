@@ -40,9 +40,10 @@ def test_text_may_be_any_near_tie_and_nothing_else():
 
 
 def test_lossy_row_must_be_nearest_to_its_own():
-    other = Expectation({"y": WANT + 5}, EXPECTED.significant)
-    assert stray_row({"y": WANT + 2}, EXPECTED, [EXPECTED, other]) is None
-    assert stray_row({"y": WANT + 4}, EXPECTED, [EXPECTED, other])
+    row = np.zeros((1, 16))
+    own, other = (Expectation({"y": row + shift}, row == 0) for shift in (0, 5))
+    assert stray_row({"y": row + 2}, own, [own, other]) is None
+    assert stray_row({"y": row + 4}, own, [own, other])
 
 
 def test_tolerance_has_a_floor_and_a_ceiling():
