@@ -79,7 +79,7 @@ def our_way(repository, count):
     return seconds
 
 
-def serving_overhead(client, path, rounds=10, requests=20):
+def serving_overhead(client, path, rounds=40, requests=8):
     """Served over in-process throughput at 1 x 128, as the median of alternating rounds."""
     session = onnxruntime.InferenceSession(path)
     row = {"input_ids": np.arange(1000, 1128)[None], "attention_mask": np.ones((1, 128), np.int64)}

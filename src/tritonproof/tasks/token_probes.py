@@ -11,8 +11,8 @@ from tritonproof.tensors import Array, Arrays
 # A larger vocabulary is sampled, with both of its ends, to bound the cost.
 MAX_SWEPT_IDS = 65_536
 _END_IDS = 1024
-_SWEEP_LENGTH = 96
-_SWEEP_ROWS = 8
+_SWEEP_LENGTH = 48
+_SWEEP_ROWS = 16
 _PADDING_LABELS = {"right": "right padding", "left": "left padding", "holes": "holes in the mask"}
 
 
@@ -100,8 +100,8 @@ class TokenSpace:
         return min(max(length, self._layout.min_length), self._layout.max_length)
 
     def _padded(self, kind: str, width: int) -> Iterator[Arrays]:
-        # Half a row, and one token. Where that is cheap, also all but one token, and a full row.
-        cases = (width // 2, 1, width - 1, 0) if width < 32 else (width // 2, 1)
+        # Hidden tokens cover no vocabulary, so only short rows are mostly padding.
+        cases = (width // 2, 1, width - 1, 0) if width < 32 else (min(width // 2, 70), 1)
         rows = self._rows(len(cases))
         for start in range(0, len(cases), rows):
             real = np.ones((rows, width), bool)

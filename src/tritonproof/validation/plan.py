@@ -9,7 +9,7 @@ from tritonproof.tasks.base import Form, InputSpace, Probe, Random
 from tritonproof.tensors import Arrays, Capacity, row_count, take_rows
 
 _SHORT = 8
-_MEDIUM = 32
+_MEDIUM = 24
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,9 @@ def make_plan(form: Form, seed: int, load: Load) -> Plan:
     # Last, since it fills the gaps that all the others left.
     probes, covered = space.coverage_probes()
     checks.append(_in_turn("vocabulary", covered, probes))
-    calibration = [together, shapes["lengths"][0].inputs, shapes["lengths"][-1].inputs]
+    # A long row costs the most in fp64, and gets its own measurement if it comes near the limit.
+    lengths = shapes["lengths"]
+    calibration = [together, lengths[0].inputs, lengths[len(lengths) // 2].inputs]
     return Plan(checks, calibration, together, capacity.fill(take_rows(together, [0])))
 
 
@@ -126,7 +128,7 @@ def _concurrency(space: InputSpace, capacity: Capacity, load: Load, random: Rand
     alike = [Probe("one of many alike", space.crowd(sizes[n % 4], _MEDIUM)) for n in range(count)]
     mixed = [Probe("mixed lengths", space.crowd(1, _MEDIUM + 8 * (n % 3))) for n in range(12)]
     # A slow request goes first, so that the rest queue behind it and can be merged.
-    slow = Probe("a slow request", space.batch(2, 128))
+    slow = Probe("a slow request", space.batch(1, 128))
     rounds = []
     for probes in (alike, alike, alike, mixed):
         shuffled = [probes[index] for index in random.permutation(len(probes))]

@@ -27,8 +27,6 @@ def _open_session(config: dict[str, Any], level: str) -> Any:
     options.enable_mem_pattern = settings.get("enable_mem_pattern", "1") != "0"
     if settings.get("execution_mode") == "1":
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
-    # Threads that spin on after a run take the cores that Triton needs to send the response.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     file = path / "model.onnx" if path.is_dir() else path
     return onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
 
