@@ -47,6 +47,12 @@ def exported(workshop, root):
 
 
 @pytest.fixture
+def deploy(workshop, root):
+    """Puts a tiny model's export in the default repository, as 'm'."""
+    return lambda kind, **options: shutil.copytree(workshop.export_of(kind, **options), root) / "m"
+
+
+@pytest.fixture
 def public_data():
     folder = Path(os.environ.get("TRITONPROOF_PUBLIC_DATA", PUBLIC_DATA))
     if not folder.is_dir():

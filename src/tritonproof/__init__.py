@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from tritonproof.errors import EnvironmentProblem, InputError, TritonproofError
     from tritonproof.reports.report import Report
     from tritonproof.spec import Spec
+    from tritonproof.tasks.text_task import TextTask
 
 __all__ = [
     "EnvironmentProblem",
     "InputError",
     "Report",
     "Spec",
+    "TextTask",
     "TritonproofError",
     "bench",
     "check",
@@ -29,6 +31,7 @@ _HOMES = {
     "TritonproofError": "errors",
     "Report": "reports.report",
     "Spec": "spec",
+    "TextTask": "tasks.text_task",
 }
 
 

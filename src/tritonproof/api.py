@@ -4,6 +4,7 @@ A model that fails gives a Report. Bad input raises InputError, and a broken mac
 raises EnvironmentProblem.
 """
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,9 @@ from typing import Any
 from tritonproof.errors import InputError
 from tritonproof.reports.report import Report
 from tritonproof.spec import Spec
+from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import derived_name, is_spec_file, load_spec
+from tritonproof.tasks.module.source import ModuleSource
 from tritonproof.workflows import hosting
 from tritonproof.workflows.exporting import Export, exported
 from tritonproof.workflows.reporting import reporting_errors
@@ -21,20 +24,22 @@ from tritonproof.workflows.reporting import reporting_errors
 Source = str | os.PathLike[str] | Spec
 
 
-def export(model: Source, **options: Any) -> Export:
-    """Export a hub id, a folder or a spec, and publish it as unvalidated."""
-    with exported(load_spec(model, options)) as candidate:
+def export(model: Any, **options: Any) -> Export:
+    """Export a hub id, a folder, a spec or a torch module, and publish it as unvalidated."""
+    source, given = _take_model(model, options)
+    with exported(each_layout(load_spec(source, options))[0], given) as candidate:
         return candidate.publish()
 
 
-def check(model: Source, **options: Any) -> Report:
+def check(model: Any, **options: Any) -> Report:
     """Export, serve and validate a model, and publish the version only if it passed."""
+    source, given = _take_model(model, options)
     module = take_module(options)
-    spec = _load_reporting(model, options)
+    spec = _load_reporting(source, options)
     with reporting_errors(spec.name or str(spec.model), spec.report_dir):
         from tritonproof.workflows import validating
 
-        return validating.check(spec, module)
+        return validating.check(spec, given, module)
 
 
 def validate(name: Source, *, spec: Source | None = None, **options: Any) -> Report:
@@ -95,5 +100,24 @@ def _load_reporting(source: Source | None, options: dict[str, Any]) -> Spec:
 
 
 def take_module(options: dict[str, Any]) -> Any:
-    """`reference` may be a loaded transformers model, which no spec can hold."""
-    return options.pop("reference") if hasattr(options.get("reference"), "forward") else None
+    """`reference` may be a loaded model, which no spec can hold."""
+    if not hasattr(options.get("reference"), "forward"):
+        return None
+    return _with_inputs(options.pop("reference"), options)
+
+
+def _take_model(model: Any, options: dict[str, Any]) -> tuple[Source | None, Any]:
+    if not hasattr(model, "forward"):
+        return model, None
+    options.setdefault("name", type(model).__name__.strip("_").lower())
+    # What is served runs in eval mode, and the caller's own object stays as it is.
+    return None, _with_inputs(copy.deepcopy(model).eval(), options)
+
+
+def _with_inputs(module: Any, options: dict[str, Any]) -> Any:
+    inputs = options.get("example_inputs")
+    if inputs is None and hasattr(module, "save_pretrained"):
+        return module
+    in_file = inputs is None or isinstance(inputs, str | os.PathLike)
+    label = f"the given {type(module).__name__}"
+    return ModuleSource(module, None if in_file else options.pop("example_inputs"), label)

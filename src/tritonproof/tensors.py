@@ -1,6 +1,6 @@
 """Named arrays, and the descriptions of them that every layer shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 
 DYNAMIC = -1
+# A tensor between two stages is named for the torch module that it leaves, or enters.
+AFTER, BEFORE = "after.", "before."
 ALTERNATIVES_SUFFIX = " (near ties)"
 
 _NUMPY_TYPES: dict[str, Any] = {
@@ -78,6 +80,13 @@ class Capacity:
     fixed_length: int | None = None
     # Inputs that the reference takes and the deployment does not.
     absent: frozenset[str] = frozenset()
+
+    def within(self, max_rows: int | None) -> "Capacity":
+        limited = max_rows and not self.fixed_rows
+        return replace(self, max_rows=min(self.max_rows, max_rows or 0)) if limited else self
+
+    def rows_for(self, wanted: int) -> int:
+        return self.max_rows if self.fixed_rows else min(wanted, self.max_rows)
 
     def fill(self, arrays: Arrays) -> Arrays:
         """Repeat rows up to a fixed batch size, so that both sides get the same batch."""

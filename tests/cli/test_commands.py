@@ -109,7 +109,7 @@ def test_public_api_is_pinned():
         "serve": ["names", "spec", "options"],
         "validate": ["name", "spec", "options"],
     }
-    classes = ["EnvironmentProblem", "InputError", "Report", "Spec", "TritonproofError"]
+    classes = ["EnvironmentProblem", "InputError", "Report", "Spec", "TextTask", "TritonproofError"]
     assert tritonproof.__all__ == [*classes, *functions]
     assert all(inspect.isclass(getattr(tritonproof, name)) for name in classes)
     for name, parameters in functions.items():

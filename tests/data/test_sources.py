@@ -9,7 +9,7 @@ from tritonproof import InputError
 from tritonproof.data import json_files
 from tritonproof.data.sources import read_records
 from tritonproof.spec import DataSpec
-from tritonproof.tasks.question_answering.examples import Question, read_questions
+from tritonproof.tasks.question_answering.examples import COLUMNS, Question, read_questions
 
 ROWS = [
     {
@@ -30,7 +30,7 @@ PARAGRAPHS = [
 
 def read(content, name="data.jsonl", **data):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_questions(read_records(f"./{name}", DataSpec(**data)))
+    return read_questions(read_records(f"./{name}", DataSpec(**data), COLUMNS))
 
 
 FORMS = {
@@ -66,7 +66,7 @@ def test_every_form_gives_the_same_questions(form):
         ('{"data": [{"paragraphs": [{"qas": [{}]}]}]}', r"data\[0\] paragraphs\[0\]: the field"),
         ("[1]", r"item 1: expected an object"),
         ("[" * 100_000, r"nested too deeply"),
-        (LINES.replace("\u2028", "").encode("cp1252"), r"data.jsonl:1: byte 0xf9 .* as UTF-8"),
+        ('{"question": "Привет"}'.encode("cp1251"), r"data.jsonl:1: byte 0xcf .* as UTF-8"),
         (gzip.compress(LINES.encode())[:-9], r"Cannot read"),
     ],
     ids=lambda value: str(value)[-20:],
@@ -101,7 +101,7 @@ def test_data_set_is_read_by_config_and_split(tmp_path, monkeypatch):
         {"config_name": n, "data_files": [{"split": "test", "path": f"{n}.jsonl"}]} for n in "ab"
     ]
     (folder / "README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
-    records = read_records(str(folder), DataSpec(config="b", split="test"))
+    records = read_records(str(folder), DataSpec(config="b", split="test"), COLUMNS)
     assert read_questions(records) == EXPECTED[1:]
     with pytest.raises(InputError, match="split 'validation'"):
-        list(read_records(str(folder), DataSpec(config="b")))
+        list(read_records(str(folder), DataSpec(config="b"), COLUMNS))

@@ -6,7 +6,8 @@ from pathlib import Path
 from filelock import FileLock
 
 import tritonproof
-from tritonproof.tasks.question_answering.examples import sample_text
+from tests.support import zoo
+from tritonproof.tasks.sample_text import sample_text
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
 VOCABULARY_SIZE = 2000
@@ -78,6 +79,17 @@ class Workshop:
         import onnx
 
         return onnx.load(self.repository(**options) / "qa/1/model.onnx")
+
+    def tiny(self, kind, seed=0):
+        return self._once(f"tiny-{kind}-{seed}", lambda path: zoo.save(path, kind, seed))
+
+    def export_of(self, kind, seed=0, **options):
+        """A repository with that tiny model as 'm'. Copy it before changing it."""
+        name = "".join(c for c in f"export-{kind}-{seed}-{options}" if c.isalnum() or c == "-")
+        model = self.tiny(kind, seed)
+        return self._once(
+            name, lambda path: tritonproof.export(model, name="m", repository=path, **options)
+        )
 
     def _once(self, name, build):
         path, done = self.folder / name, self.folder / f"{name}.done"

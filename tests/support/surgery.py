@@ -125,3 +125,7 @@ def drop_input(model, name):
     before(model, "all_zero = Mul(input_ids, zero)", **{name: "all_zero"})
     model.graph.input.remove(next(value for value in model.graph.input if value.name == name))
     return model
+
+
+def edit_file(path, change):
+    onnx.save(change(onnx.load(path)), path)

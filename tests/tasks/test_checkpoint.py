@@ -14,7 +14,7 @@ def task_of(model, **options):
 
 
 def first_weight(task):
-    return next(task.checkpoint.load(task.auto_class).parameters())
+    return next(task.load().parameters())
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_missing_weights_are_refused_unless_allowed(folder):
     with pytest.raises(InputError, match=r"no fitting weights for bert\.encoder\.layer\.4"):
         first_weight(task_of(folder, **deeper))
     task = task_of(folder, allow_random_weights=True, **deeper)
-    assert len(task.checkpoint.load(task.auto_class).bert.encoder.layer) == 5
+    assert len(task.load().bert.encoder.layer) == 5
 
 
 def test_weights_under_another_name_are_not_taken_for_a_bare_config(folder):

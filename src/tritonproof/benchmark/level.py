@@ -48,7 +48,7 @@ class Measurement:
     result: Json
     errors: Counter[str]
     # Distinct responses, with the payload that each answers, and how many they stand for.
-    samples: list[tuple[int, Arrays | RequestFailed]]
+    samples: list[tuple[int, Any]]
     covered: int
 
 
@@ -139,7 +139,7 @@ class LoadGenerator:
         disagreement = windows.disagreement(bool(level.rate))
         return {
             "throughput": rate * level.batch_size,
-            "latency_ms": _latency_figures(measured.latencies),
+            "latency_ms": latency_figures(measured.latencies),
             "requests": len(measured.latencies),
             "stable": disagreement is not None and disagreement <= STABLE_SPREAD and not saturated,
             "spread": disagreement,
@@ -171,13 +171,10 @@ class LoadGenerator:
         self, level: Level, windows: Windows, measured: _Totals, started: float
     ) -> bool:
         settings = self._spec.benchmark
-        disagreement = windows.disagreement(bool(level.rate))
         # Windows hold good responses only, so a model that gives few would never fill one.
         failing = measured.errors.total() > len(measured.latencies)
-        return (
-            (disagreement is not None and disagreement <= STABLE_SPREAD)
-            or len(windows.closed) >= settings.max_windows
-            or (failing and time.monotonic() - started > STABLE_WINDOWS * settings.window)
+        return windows.are_enough(bool(level.rate), settings.max_windows) or (
+            failing and time.monotonic() - started > STABLE_WINDOWS * settings.window
         )
 
     def _is_hopeless(self, level: Level, tick: Tick, windows: Windows) -> bool:
@@ -210,7 +207,7 @@ class LoadGenerator:
             return error
 
 
-def _latency_figures(latencies: list[float]) -> dict[str, float | None]:
+def latency_figures(latencies: list[float]) -> dict[str, float | None]:
     milliseconds = np.array(latencies) * 1000
     figures = {
         f"p{p}": float(np.percentile(milliseconds, p)) if latencies else None for p in _PERCENTILES

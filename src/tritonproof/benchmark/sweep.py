@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from tritonproof.benchmark import gates
-from tritonproof.benchmark.level import Level, LoadGenerator, Measurement
+from tritonproof.benchmark.level import Level, Measurement
 from tritonproof.errors import InputError, QueueFull
 from tritonproof.progress import log
 from tritonproof.reports.report import Json, Report, check_result
@@ -18,6 +19,10 @@ _SEARCH_STEPS = 5
 
 # Takes the batch size and what was measured at it.
 Inspect = Callable[[int, Measurement], None]
+
+
+class Load(Protocol):
+    def measure(self, level: Level) -> Measurement: ...
 
 
 def batch_sizes(settings: BenchmarkSpec, capacity: Capacity) -> tuple[int, ...]:
@@ -36,7 +41,7 @@ class Sweep:
     def __init__(
         self,
         settings: BenchmarkSpec,
-        generators: Mapping[int, LoadGenerator],
+        generators: Mapping[int, Load],
         baseline: gates.Baseline | None,
         inspect: Inspect | None = None,
     ) -> None:

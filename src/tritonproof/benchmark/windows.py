@@ -28,11 +28,12 @@ def spread(values: Sequence[float]) -> float:
 
 
 class Windows:
-    def __init__(self, seconds: float, payloads: int, in_flight: int) -> None:
+    def __init__(self, seconds: float, payloads: int, in_flight: int, least: int = 0) -> None:
         self.closed: list[Window] = []
         self._seconds = seconds
         self._payloads = payloads
         self._in_flight = in_flight
+        self._least = least or max(_MIN_REQUESTS, 4 * in_flight)
         self._start = self._last = 0.0
         self._latencies: list[float] = []
 
@@ -44,12 +45,18 @@ class Windows:
         self._latencies.append(latency)
         self._last = max(self._last, time)
         count, elapsed = len(self._latencies), self._last - self._start
-        full = count >= max(_MIN_REQUESTS, 4 * self._in_flight) and count % self._payloads == 0
+        full = count >= self._least and count % self._payloads == 0
         overdue = elapsed >= _MAX_STRETCH * self._seconds and count >= self._in_flight
         if (full and elapsed >= self._seconds) or overdue:
             median, mean = statistics.median(self._latencies), statistics.fmean(self._latencies)
             self.closed.append(Window(count, elapsed, median, mean))
             self._start, self._latencies = self._last, []
+
+    def are_enough(self, open_loop: bool, most: int) -> bool:
+        disagreement = self.disagreement(open_loop)
+        return (disagreement is not None and disagreement <= STABLE_SPREAD) or len(
+            self.closed
+        ) >= most
 
     def disagreement(self, open_loop: bool) -> float | None:
         """Among the last three. An open loop's rate is given, so only its latency can settle."""

@@ -1,16 +1,17 @@
 """What a benchmark sends, and the run of all its levels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tritonproof.benchmark import gates, payloads
 from tritonproof.benchmark.level import LoadGenerator
-from tritonproof.benchmark.sweep import Inspect, Sweep, batch_sizes
+from tritonproof.benchmark.sweep import Inspect, Load, Sweep, batch_sizes
 from tritonproof.reports.report import Report
 from tritonproof.runners.binding import UNSTATED_MAX_ROWS, bind
 from tritonproof.runners.triton.model import TritonModel
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Example, Form, Task
+from tritonproof.spec.fields import BenchmarkSpec
+from tritonproof.tasks.base import Example, Form, Task, TensorTask
 from tritonproof.tensors import Arrays, Capacity
 
 
@@ -26,7 +27,7 @@ class Workload:
     def requests(self, model: TritonModel) -> dict[int, list[Arrays]]:
         """By batch size, in the server's names."""
         spec, signature = self.spec, model.signature
-        if self.task is None:
+        if not isinstance(self.task, TensorTask):
             free = UNSTATED_MAX_ROWS if payloads.has_batch_axis(signature) else 1
             sizes = batch_sizes(spec.benchmark, Capacity(signature.max_batch_size or free))
             length = spec.benchmark.length
@@ -45,7 +46,16 @@ class Workload:
             size: LoadGenerator(model, requests, self.spec, keep_responses=inspect is not None)
             for size, requests in self.requests(model).items()
         }
-        Sweep(self.spec.benchmark, generators, self.baseline, inspect).run(report)
+        self.sweep(self.spec.benchmark, generators, report, inspect)
+
+    def sweep(
+        self,
+        settings: BenchmarkSpec,
+        loads: Mapping[int, Load],
+        report: Report,
+        inspect: Inspect | None,
+    ) -> None:
+        Sweep(settings, loads, self.baseline, inspect).run(report)
         missed = [check for check in report.checks if check["status"] == "fail"]
         for check in missed:
             if not report.diagnosis and (check.get("gate") or check["name"] == "errors"):

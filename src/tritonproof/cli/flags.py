@@ -50,6 +50,9 @@ OVERWRITE = _switch(
 PACKAGES = Flag(
     "runtime-package", "server.packages", "A package for Python models.", "NAME", list[str]
 )
+REFERENCE = Flag("reference", "reference", "What it must equal; default: its source.", "MODEL")
+SOURCE = Flag("data", "data.source", "A file, folder, `datasets` id or `generated`.", "SOURCE")
+RUN_CODE = _switch("run-code", "run_code", "Run generated code, in a sandbox.")
 DEVICE = Flag("device", "device", "Where the reference runs: cpu or cuda.")
 
 Group = tuple[str, Sequence[Flag]]
@@ -59,16 +62,28 @@ MODEL: Group = (
     (
         REPOSITORY,
         Flag("task", "task", "A Hugging Face task name; inferred where the model tells."),
+        Flag(
+            "option",
+            "task_options",
+            "An option of the task, such as num_beams=4. Repeatable.",
+            "KEY=VALUE",
+            list[str],
+            _pairs("=", "--option num_beams=4", commas=False),
+        ),
         Flag("revision", "revision", "A branch, tag or commit on the hub."),
         Flag("tokenizer", "tokenizer", "A tokenizer other than the model's own.", "MODEL"),
         PRECISION,
+        Flag("example-inputs", "example_inputs", "For a torch module: an .npz file.", "FILE"),
+        Flag("poplar-python", "poplar_python", "The Poplar SDK's Python.", "FILE"),
+        _switch("trust-remote-code", "trust_remote_code", "Run code that comes with the model."),
     ),
 )
 ARTIFACT: Group = (
     "Export",
     (
         Flag("name", "name", "The name in the repository; derived from the model."),
-        Flag("format", "format", "The artifact's format: onnx."),
+        Flag("format", "format", "The artifact's format: onnx or popef."),
+        Flag("stages", "stages", "Layers for each stage, or a count of stages.", "N,N"),
         RELEASE,
         OVERWRITE,
         LOCK_TIMEOUT,
@@ -77,9 +92,18 @@ ARTIFACT: Group = (
 DATA: Group = (
     "Data",
     (
-        Flag("data", "data.source", "A file, folder, `datasets` id or `generated`.", "SOURCE"),
+        SOURCE,
         Flag("data-config", "data.config", "The data set's config.", "NAME"),
         Flag("data-split", "data.split", "The data set's split (validation).", "NAME"),
+        Flag("data-encoding", "data.encoding", "For a file that is not Unicode.", "NAME"),
+        Flag(
+            "column",
+            "data.columns",
+            "Such as text=review. Repeatable.",
+            "OURS=YOURS",
+            list[str],
+            _pairs("=", "--column text=review"),
+        ),
         Flag("limit", "limit", "Use only the first N examples.", "N"),
         Flag("seed", "seed", "For probes and generated data (0).", "N"),
     ),
@@ -87,7 +111,7 @@ DATA: Group = (
 VALIDATION: Group = (
     "Validation",
     (
-        Flag("reference", "reference", "What it must equal; default: its source.", "MODEL"),
+        REFERENCE,
         Flag(
             "name-map",
             "name_map",
@@ -96,7 +120,13 @@ VALIDATION: Group = (
             list[str],
             _pairs("=", "--name-map input_ids=input_0"),
         ),
-        Flag("margin", "margin", "The share of quality that int8 must keep (0.99).", "SHARE"),
+        Flag("margin", "margin", "The share of quality that must be kept (0.99).", "SHARE"),
+        Flag("teacher", "teacher", "Another model, whose quality it must keep.", "MODEL"),
+        Flag("golden", "golden", "Recorded outputs that it must give.", "FILE"),
+        _switch("golden-only", "golden_only", "Load no reference: check the golden file alone."),
+        _switch("update-golden", "update_golden", "Record the golden file, if the model passes."),
+        RUN_CODE,
+        Flag("reference-runtime", "reference_runtime", "torch, or poptorch for PopEF."),
         Flag("concurrency", "concurrency", "Probes in flight (32; 4 on --url).", "N"),
         DEVICE,
         _switch("reference-first", "reference_first", "Finish the reference before Triton starts."),
@@ -134,11 +164,17 @@ LAUNCH: Group = (
         PACKAGES,
         Flag("triton-binary", "server.binary", "Your own tritonserver.", "FILE"),
         Flag("backend-directory", "server.backend_directory", "That binary's backends.", "DIR"),
+        Flag(
+            "poplar-sdk",
+            "server.poplar_sdk",
+            "For the Poplar backend; default: the enabled one.",
+            "DIR",
+        ),
         Flag("image", "server.image", "A Triton image to run in Docker."),
         Flag("gpus", "server.gpus", "For the container: all, or ids such as 0,1."),
         Flag("grpc-port", "server.grpc_port", "Default: a free one.", "PORT"),
         Flag("http-port", "server.http_port", "Default: a free one.", "PORT"),
-        Flag("protocol", "server.protocol", "grpc or http, unless the URL says."),
+        Flag("protocol", "server.protocol", "grpc or http, unless the URL says; or openai."),
         Flag("request-timeout", "server.request_timeout", "For one request (120).", "SECONDS"),
     ),
 )

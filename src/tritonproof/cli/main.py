@@ -9,13 +9,14 @@ from typing import Annotated
 
 import typer
 
-from tritonproof.cli import machine, models, repo
+from tritonproof.cli import machine, models, repo, tools
 from tritonproof.cli.output import show_progress
 from tritonproof.errors import EnvironmentProblem, TritonproofError
 from tritonproof.reports.wording import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(models.app)
+app.add_typer(tools.app)
 app.add_typer(machine.app)
 app.add_typer(repo.app, name="repo")
 

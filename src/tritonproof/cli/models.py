@@ -14,7 +14,12 @@ from tritonproof.errors import InputError, ServerError
 
 app = typer.Typer()
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face id, a local folder or a YAML spec.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A Hugging Face id, a folder, a YAML spec, an ONNX file, or package.module:factory."
+    ),
+]
 Name = Annotated[str, typer.Argument(help="A model in the repository or on the server.")]
 SpecFile = Annotated[Path | None, typer.Option("--spec", help="Settings, as a YAML spec.")]
 BenchmarkOnly = Annotated[
@@ -37,11 +42,24 @@ def check(model: Model, as_json: AsJson = False, *, options: Options) -> None:
 
 
 @app.command()
-@with_flags(flags.MODEL, flags.ARTIFACT)
-def export(model: Model, as_json: AsJson = False, *, options: Options) -> None:
+@with_flags(flags.MODEL, flags.ARTIFACT, ("Model", [flags.REFERENCE]))
+def export(
+    model: Model,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the stages.")] = False,
+    as_json: AsJson = False,
+    *,
+    options: Options,
+) -> None:
     """Export a model and publish it, marked as unvalidated."""
     from tritonproof import api
 
+    if dry_run:
+        from tritonproof.spec.loading import load_spec
+        from tritonproof.workflows import planning
+
+        plan = planning.dry_run(load_spec(model, options))
+        say_json(plan) if as_json else say(planning.describe(plan))
+        return
     result = api.export(model, **options)
     if as_json:
         say_json(asdict(result))

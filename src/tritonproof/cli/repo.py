@@ -20,12 +20,14 @@ AnyName = Annotated[str | None, typer.Argument(help="One model. Default: all.")]
 Options = dict[str, Any]
 
 
-def _open(name: str | None, options: Options) -> tuple["Spec", list["ModelFolder"]]:
+def _open(
+    name: str | None, options: Options, stages: bool = False
+) -> tuple["Spec", list["ModelFolder"]]:
     from tritonproof.model_repository.upkeep import folders
     from tritonproof.spec.loading import load_spec
 
     spec = load_spec(None, options)
-    return spec, folders(spec.repository.absolute(), name)
+    return spec, folders(spec.repository.absolute(), name, stages)
 
 
 def _print(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
@@ -79,7 +81,7 @@ def lint(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> 
     from tritonproof.model_repository.lint import lint as lint_model
     from tritonproof.model_repository.releases import release
 
-    spec, folders = _open(name, options)
+    spec, folders = _open(name, options, stages=True)
     target = release(spec.triton_release) if spec.triton_release else None
     findings = [finding for folder in folders for finding in lint_model(folder, target)]
     errors = sum(finding.severity == "error" for finding in findings)

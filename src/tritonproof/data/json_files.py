@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tritonproof.data.records import Record
+from tritonproof.data.records import Reading, Record
 from tritonproof.errors import InputError
 from tritonproof.spec.text import read_text
 
@@ -16,8 +16,15 @@ MAX_BYTES = 512 << 20
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
-def read_json(path: Path) -> Iterator[Record]:
-    text = read_text(path, MAX_BYTES)
+def read_data_text(path: Path, reading: Reading) -> str:
+    return read_text(path, MAX_BYTES, reading.encoding)
+
+
+def read_json(path: Path, reading: Reading | None = None) -> Iterator[Record]:
+    return json_records(path, read_data_text(path, reading or Reading()))
+
+
+def json_records(path: Path, text: str) -> Iterator[Record]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
     position, line = 0, 1
     while (start := _next_value(text, position)) < len(text):

@@ -1,21 +1,37 @@
 """A row of a user's data, with its place for error messages."""
 
+import ast
+import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from tritonproof.errors import InputError
 
 
-def _plain(name: object) -> str:
+def plain_name(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader needs to know besides the path."""
+
+    # Plain column names. They tell a table's header from a title above it.
+    columns: frozenset[str] = frozenset()
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
 class Record:
     fields: Mapping[str, Any]
     where: str
+    # From a table, where every value is text, and an empty cell is no field.
+    untyped: bool = False
+    # A data set's own names for the numbers in a column.
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, value: object, where: str) -> "Record":
@@ -25,7 +41,7 @@ class Record:
                 f"{where}: expected an object with named fields, got {value!r:.40}. "
                 'Write each example as {"field": ...}.'
             )
-        fields = {_plain(name): item for name, item in value.items()}
+        fields = {plain_name(name): item for name, item in value.items()}
         if len(fields) < len(value):
             raise InputError(f"{where}: two fields differ only in case or spacing. Keep one.")
         return cls(fields, where)
@@ -33,16 +49,43 @@ class Record:
     def mistake(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
 
-    def text(self, name: str) -> str:
-        if name not in self.fields:
-            found = ", ".join(self.fields) or "none"
-            raise self.mistake(f"the field '{name}' is missing (found: {found:.200}). Add it.")
-        value = self.fields[name]
-        if not isinstance(value, str) or not value.strip():
-            raise self.mistake(f"'{name}' must be text that is not empty, got {value!r:.40}.")
-        if re.search("[\ud800-\udfff]", value):
-            raise self.mistake(f"'{name}' holds half of a \\u surrogate pair. Mend or remove it.")
+    def find(self, name: str, *aliases: str) -> str | None:
+        """The field that stands for `name`. Two aliases at once are not guessed between."""
+        present = [name] if name in self.fields else [a for a in aliases if a in self.fields]
+        if len(present) > 1:
+            raise self.mistake(
+                f"both '{present[0]}' and '{present[1]}' could be the {name}. "
+                f"Choose with --column {name}={present[0]}."
+            )
+        return next(iter(present), None)
+
+    def value(self, name: str, *aliases: str) -> Any:
+        """None if absent. A cell that spells a list or an object, as pandas writes it, is one."""
+        value = self.fields.get(self.find(name, *aliases) or name)
+        if self.untyped and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            for parse in (json.loads, ast.literal_eval):
+                with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                    return parse(value.strip())
         return value
+
+    def text(self, name: str, *aliases: str) -> str:
+        key = self.find(name, *aliases)
+        if key is None:
+            found = ", ".join(self.fields) or "none"
+            raise self.mistake(
+                f"the field '{name}' is missing (found: {found:.200}). "
+                f"Add it, or name its column with --column {name}=NAME."
+            )
+        value = self.fields[key]
+        if not isinstance(value, str) or not value.strip():
+            raise self.mistake(f"'{key}' must be text that is not empty, got {value!r:.40}.")
+        if re.search("[\ud800-\udfff]", value):
+            raise self.mistake(f"'{key}' holds half of a \\u surrogate pair. Mend or remove it.")
+        return value
+
+    def identifier(self, position: int) -> str:
+        given = self.fields.get("id", self.fields.get("task_id"))
+        return str(position if given is None else given).strip()
 
     def children(self, name: str) -> list["Record"]:
         items = self.fields.get(name)

@@ -1,5 +1,7 @@
 """From a task's torch model to the files of one version. One module and one line for each."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
@@ -7,25 +9,58 @@ from typing import Any, Protocol
 from tritonproof.model_repository.config import Config
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Task
-from tritonproof.tensors import Signature
 
-EXPORTERS = {"onnx": "tritonproof.exporters.onnx:OnnxExporter"}
+_GENERATING = "generation:GenerationExporter"
+# By the source of the files, and then by the kind of task.
+EXPORTERS = {
+    "onnx": {"tensors": "onnx:OnnxExporter", "generation": _GENERATING, "code": _GENERATING},
+    "onnx file": {"tensors": "onnx_file:OnnxFileExporter"},
+    "popef": {"tensors": "popef:PopefExporter"},
+}
+
+
+@dataclass(frozen=True)
+class Serving:
+    """How a version's files are served."""
+
+    config: Config
+    # For an ensemble: the config of each stage, whose files are in `stage-1/` and so on.
+    stages: list[Config] = field(default_factory=list)
+    # The task's names to the config's, where they differ.
+    name_map: Mapping[str, str] = field(default_factory=dict)
 
 
 class Exporter(Protocol):
     # Everything besides the model that decides what the files hold.
     settings: dict[str, Any]
     libraries: tuple[str, ...]
+    precision: str
 
-    def __init__(self, spec: Spec) -> None:
-        """Refuses settings that it cannot honour, before anything is loaded."""
+    def __init__(self, spec: Spec, task: Any) -> None:
+        """Refuses a plan that does not suit the model, before any weights are read."""
 
-    def write(self, task: Task, version: Path) -> None: ...
+    @staticmethod
+    def preflight(spec: Spec) -> None:
+        """Refuses what it can before the model is fetched."""
 
-    def describe(self, version: Path) -> tuple[Config, Signature]:
-        """The config fields that choose the backend, and the signature, from the files alone."""
+    def write(self, files: Path) -> None: ...
+
+    def serving(self, files: Path, name: str, version: int, overrides: Config) -> Serving: ...
 
 
-def exporter_for(spec: Spec) -> Exporter:
-    module, _, name = EXPORTERS[spec.format].partition(":")
-    return getattr(import_module(module), name)(spec)
+def preflight(spec: Spec) -> None:
+    _exporter_class(spec, "tensors").preflight(spec)
+
+
+def exporter_for(spec: Spec, task: Task) -> Exporter:
+    return _exporter_class(spec, task.kind)(spec, task)
+
+
+def _exporter_class(spec: Spec, kind: str) -> type[Exporter]:
+    source = "onnx file" if spec.onnx_file else spec.format
+    if kind not in EXPORTERS[source]:
+        raise spec.mistake(
+            "format", f"Models for {kind} cannot be served as {source}. Export ONNX."
+        )
+    module, _, name = EXPORTERS[source][kind].partition(":")
+    return getattr(import_module(f"{__name__}.{module}"), name)

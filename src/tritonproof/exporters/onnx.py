@@ -1,155 +1,89 @@
-"""One ONNX graph with dynamic axes, and its weights in a file beside it."""
+"""One ONNX graph with dynamic axes; or one for each stage, behind an ensemble."""
 
-import contextlib
-import io
-import logging
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tritonproof.errors import EnvironmentProblem, ExportFailed, first_line
-from tritonproof.model_repository import releases
-from tritonproof.model_repository.config import Config
-from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, SCOPES_KEY, read_facts
-from tritonproof.runners.graph_contract import GraphTensor
+from tritonproof.exporters import Serving
+from tritonproof.exporters.onnx_cutting import cut
+from tritonproof.exporters.onnx_tracing import LIBRARIES, Tracer
+from tritonproof.exporters.pipeline import plan_for
+from tritonproof.model_repository import config as configs
+from tritonproof.model_repository.layout import stage_name
+from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, read_signature
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Task
-from tritonproof.tensors import Signature, TensorInfo
+from tritonproof.tasks.base import TensorTask
+from tritonproof.tensors import Signature
 
-# Raise this when a change here should make stored exports out of date.
-REVISION = 1
-DATA_FILE = f"{DEFAULT_FILE}.data"
-PRECISIONS = ("fp32", "fp16", "int8")
-# Opset 20 brings Gelu; later ones add nothing that these graphs use.
-_IR_VERSION_OF_OPSET = {18: 8, 19: 9, 20: 9}
+BACKEND = {"backend": "onnxruntime"}
+# Of `triton_config`, these describe an ensemble itself, and the rest its stages.
+_OF_THE_ENSEMBLE = ("input", "output", "response_cache")
 
 
 class OnnxExporter:
-    libraries: tuple[str, ...] = ("torch", "transformers", "onnx", "onnxscript", "onnxruntime")
+    libraries: tuple[str, ...] = LIBRARIES
 
-    def __init__(self, spec: Spec) -> None:
-        self._precision = spec.precision or "fp32"
-        if self._precision not in PRECISIONS:
-            raise spec.mistake(
-                "precision",
-                f"ONNX is exported as {', '.join(PRECISIONS)}. "
-                f"'{self._precision}' is for validating a model that was made elsewhere.",
-            )
-        release = releases.release(spec.triton_release or releases.DEFAULT_RELEASE)
-        self._opset = min(release.max_opset, max(_IR_VERSION_OF_OPSET))
-        self.settings = {"revision": REVISION, "precision": self._precision, "opset": self._opset}
+    def __init__(self, spec: Spec, task: TensorTask) -> None:
+        self._task = task
+        self._tracer = Tracer(spec)
+        self._plan = plan_for(spec, task)
+        self.precision = self._tracer.precision
+        self.settings = self._tracer.settings | self._plan.cut_settings
 
-    def write(self, task: Task, version: Path) -> None:
-        import onnx_ir
+    @staticmethod
+    def preflight(spec: Spec) -> None:
+        Tracer(spec)
 
-        path = version / DEFAULT_FILE
-        try:
-            with _quiet():
-                model = self._trace(task)
-                _strip_metadata(model)
-                model.ir_version = _IR_VERSION_OF_OPSET[self._opset]
-                if self._precision == "int8":
-                    _save_quantised(model, path)
-                else:
-                    onnx_ir.save(model, path, external_data=DATA_FILE)
-        except OSError as error:
-            raise EnvironmentProblem(
-                f"Cannot write the export in {version}: {error.strerror or error}. "
-                "Free some space, or point TRITONPROOF_CACHE at a larger disk."
-            ) from error
-
-    def describe(self, version: Path) -> tuple[Config, Signature]:
-        def described(tensors: list[GraphTensor]) -> tuple[TensorInfo, ...]:
-            return tuple(TensorInfo(t.name, t.data_type, t.shape or ()) for t in tensors)
-
-        graph = read_facts(version / DEFAULT_FILE)
-        signature = Signature(described(graph.inputs), described(graph.outputs))
-        return {"backend": "onnxruntime"}, signature
-
-    def _trace(self, task: Task) -> Any:
-        import torch
-
-        example = task.export_example()
+    def write(self, files: Path) -> None:
+        task = self._task
         outputs = [port.name for port in task.outputs]
 
-        class ByName(torch.nn.Module):  # type: ignore[misc]
-            def __init__(self) -> None:
-                super().__init__()
-                # The eager graph is plain matrix products, which ONNX Runtime runs fastest.
-                self.model = task.checkpoint.load(task.auto_class, attention="eager")
+        def call(module: Any, tensors: dict[str, Any]) -> list[Any]:
+            result = module(**tensors)
+            return [result[name] for name in outputs]
 
-            def forward(self, *tensors: Any) -> tuple[Any, ...]:
-                result = self.model(**dict(zip(example, tensors, strict=True)), return_dict=True)
-                return tuple(result[name] for name in outputs)
+        # The eager graph is plain matrix products, which ONNX Runtime runs fastest.
+        module, axes = task.load("eager", self.precision), {p.name: p.axes for p in task.inputs}
+        model = self._tracer.trace(module, call, task.export_example(), axes, outputs)
+        if not self._plan.is_staged:
+            self._tracer.save(model, files / DEFAULT_FILE)
+            return
+        for number, stage in enumerate(cut(model, self._plan), 1):
+            self._tracer.save(stage, files / f"stage-{number}" / DEFAULT_FILE)
 
-        module = ByName().eval()
-        try:
-            program = torch.onnx.export(
-                module.half() if self._precision == "fp16" else module,
-                tuple(torch.tensor(array) for array in example.values()),
-                dynamo=True,
-                dynamic_shapes=(tuple(dict(enumerate(task.axes)) for _ in example),),
-                input_names=list(example),
-                output_names=outputs,
-                opset_version=self._opset,
-                verbose=False,
+    def serving(self, files: Path, name: str, version: int, overrides: configs.Config) -> Serving:
+        if not self._plan.is_staged:
+            base = BACKEND | _placed(self._plan.devices[0])
+            return Serving(
+                configs.derive(name, base, read_signature(files / DEFAULT_FILE), overrides)
             )
-        except torch.onnx.OnnxExporterError as error:
-            raise ExportFailed(
-                f"torch cannot export {task.checkpoint.label} to ONNX: "
-                f"{first_line(error.__cause__ or error)}. Try 'attention: sdpa' in a spec."
-            ) from error
-        return program.model
+        shared = {key: value for key, value in overrides.items() if key not in _OF_THE_ENSEMBLE}
+        signatures, stages = [], []
+        for number, device in enumerate(self._plan.devices, 1):
+            signatures.append(read_signature(files / f"stage-{number}" / DEFAULT_FILE))
+            own = shared | _placed(device)
+            stage = configs.derive(stage_name(name, version, number), BACKEND, signatures[-1], own)
+            stages.append(configs.pinned_to(stage, 1))
+        steps = [
+            {
+                "model_name": stage["name"],
+                "model_version": 1,
+                **{
+                    f"{s}_map": {t["name"]: t["name"] for t in stage[s]}
+                    for s in ("input", "output")
+                },
+            }
+            for stage in stages
+        ]
+        taken = {info.name: info for signature in signatures for info in signature.inputs}
+        inputs = tuple(taken[port.name] for port in self._task.inputs if port.name in taken)
+        own = {k: v for k, v in overrides.items() if k in (*_OF_THE_ENSEMBLE, "max_batch_size")}
+        own |= {"ensemble_scheduling": {"step": steps}, "instance_group": None}
+        signature = Signature(inputs, signatures[-1].outputs)
+        return Serving(configs.derive(name, {"platform": "ensemble"}, signature, own), stages)
 
 
-def _strip_metadata(model: Any) -> None:
-    """Stack traces hold this machine's paths. Module names stay, for diagnosis."""
-    for graph in (model.graph, *model.graph.subgraphs(), *model.functions.values()):
-        graph.metadata_props.clear()
-        for node in graph:
-            scopes = node.metadata_props.get(SCOPES_KEY)
-            node.metadata_props.clear()
-            node.doc_string = None
-            if scopes:
-                node.metadata_props[SCOPES_KEY] = scopes
-
-
-def _save_quantised(model: Any, path: Path) -> None:
-    import tempfile
-
-    import onnx_ir
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    with tempfile.TemporaryDirectory(dir=path.parent.parent) as folder:
-        plain = Path(folder, DEFAULT_FILE)
-        # The quantiser infers shapes anew, and trips over those that the exporter left.
-        for node in model.graph:
-            for value in node.outputs:
-                value.shape = value.shape if value.is_graph_output() else None
-        onnx_ir.save(model, plain, external_data=DATA_FILE)
-        quantize_dynamic(
-            plain,
-            path,
-            op_types_to_quantize=["MatMul"],
-            weight_type=QuantType.QInt8,
-            per_channel=True,
-            # Full-range weights saturate on x86 CPUs without VNNI, so answers would vary by CPU.
-            reduce_range=True,
-            use_external_data_format=True,
-        )
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter's advice is about torch's internals, which a user cannot act on."""
-    root = logging.getLogger()
-    handlers, disabled = list(root.handlers), root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)
-        # The quantiser logs through the root logger, which gives it a handler for good.
-        root.handlers[:] = handlers
+def _placed(device: str | None) -> configs.Config:
+    if device is None:
+        return {}
+    gpus = {"kind": "KIND_GPU", "gpus": [int(device.partition(":")[2] or 0)]}
+    return {"instance_group": [{"count": 1} | ({"kind": "KIND_CPU"} if device == "cpu" else gpus)]}

@@ -88,18 +88,22 @@ def derive(name: str, base: Config, signature: Signature, overrides: Config) -> 
             {
                 "name": info.name,
                 "data_type": f"TYPE_{info.datatype.replace('BYTES', 'STRING')}",
-                "dims": list(info.shape[bool(max_batch_size) :]),
+                "dims": list(info.shape[bool(max_batch_size) :]) or [1],
             }
+            # Triton wants at least one size, so a lone number for each row goes as [1].
+            | ({"reshape": {}} if len(info.shape) == bool(max_batch_size) else {})
+            | ({"optional": True} if info.optional else {})
             | changes.pop(info.name, {})
             for info in tensors
         ]
         return [*derived, *changes.values()]
 
-    config = base | {
+    # Unsaid, ONNX Runtime gets two CPU instances, each with its own weights and threads.
+    config = {
+        "instance_group": [{"count": 1}],
+        **base,
         "name": name,
         "max_batch_size": max_batch_size,
-        # Unsaid, ONNX Runtime gets two CPU instances, each with its own weights and threads.
-        "instance_group": [{"count": 1}],
     }
     if max_batch_size and not any(scheduler in overrides for scheduler in _SCHEDULERS):
         config["dynamic_batching"] = {}

@@ -1,5 +1,6 @@
 """Where things are in a repository, and what can be read without a lock."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,21 @@ def model_names(root: Path) -> list[str]:
         raise InputError(
             f"Cannot read the repository {root}: {error.strerror}. Check --repository."
         ) from error
+
+
+def stage_name(ensemble: str, version: int, number: int) -> str:
+    """Each version has stages of its own, so that none ever changes under a running server."""
+    return f"{ensemble}.v{version}.stage{number}"
+
+
+def stage_owner(name: str) -> tuple[str, int] | None:
+    match = re.fullmatch(r"(.+)\.v(\d+)\.stage\d+", name)
+    return (match[1], int(match[2])) if match else None
+
+
+def top_models(root: Path) -> list[str]:
+    """Without the stages, which belong to their ensembles."""
+    return [name for name in model_names(root) if not stage_owner(name)]
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,13 @@ class ModelFolder:
         """Triton skips folders that are not numbers, and numbers with a leading zero."""
         names = [path.name for path in self.path.glob("*") if path.is_dir()]
         return sorted(int(n) for n in names if n.isascii() and n.isdigit() and n == str(int(n)))
+
+    def stages(self) -> dict["ModelFolder", int]:
+        """Those that are in the repository, with the version that each belongs to."""
+        owners = {name: stage_owner(name) for name in model_names(self.root)}
+        return {
+            ModelFolder(self.root, n): o[1] for n, o in owners.items() if o and o[0] == self.name
+        }
 
     def config(self) -> configs.Config:
         return configs.read(self.path)

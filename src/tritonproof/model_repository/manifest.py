@@ -32,11 +32,22 @@ class Manifest(BaseModel):
     libraries: dict[str, str]
     # The config.pbtxt that serves this version, for rolling back to it.
     config: str
+    # For an ensemble: the name and config of each stage. Their files are listed as `stage-N/...`.
+    stages: dict[str, str] = {}
     # False while only a pytest session has served it. A rollback passes over such a version.
     released: bool = True
     verdict: Literal["unvalidated", "pass", "inconclusive"] = "unvalidated"
     accepted_inconclusive: bool = False
     validation: dict[str, Any] | None = None
+
+    def path_of(self, version: Path, file: str) -> Path:
+        places = {f"stage-{number}": name for number, name in enumerate(self.stages, 1)}
+        first, _, rest = file.partition("/")
+        return (
+            version.parent.parent / places[first] / "1" / rest
+            if first in places
+            else version / file
+        )
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
@@ -77,8 +88,9 @@ def altered_files(folder: Path, manifest: Manifest) -> list[str]:
     """Each file that no longer matches the manifest, and how."""
     problems = []
     for name, digest in manifest.files.items():
-        if not (folder / name).is_file():
+        path = manifest.path_of(folder, name)
+        if not path.is_file():
             problems.append(f"{name} is missing")
-        elif sha256_of(folder / name) != digest:
+        elif sha256_of(path) != digest:
             problems.append(f"{name} has changed since it was published")
     return problems

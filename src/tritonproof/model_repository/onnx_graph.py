@@ -1,6 +1,8 @@
 """What an ONNX file declares, read without its external weights."""
 
+import ast
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,13 @@ from typing import Any
 from tritonproof.errors import LoadRefused, first_line
 from tritonproof.model_repository.config import Config
 from tritonproof.runners.graph_contract import GraphTensor, data_type
+from tritonproof.tensors import Signature, TensorInfo
 
 DEFAULT_FILE = "model.onnx"
 # On each node that torch exported: the modules that it ran inside, outermost first.
 SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+# The attribute under which our exporter's wrapper holds the model.
+_WRAPPER = "model."
 _QUANTISED_OPS = {
     "DynamicQuantizeLinear",
     "QuantizeLinear",
@@ -85,6 +90,22 @@ def read_facts(path: Path) -> GraphFacts:
         external,
         precision,
     )
+
+
+def read_signature(path: Path) -> Signature:
+    def described(tensors: list[GraphTensor]) -> tuple[TensorInfo, ...]:
+        return tuple(TensorInfo(t.name, t.data_type, t.shape or ()) for t in tensors)
+
+    graph = read_facts(path)
+    return Signature(described(graph.inputs), described(graph.outputs))
+
+
+def module_scopes(entry: str) -> set[str]:
+    """The torch modules that a node's entry under SCOPES_KEY names."""
+    with suppress(ValueError, SyntaxError):
+        # The last is the operator's own name.
+        return {scope.removeprefix(_WRAPPER) for scope in ast.literal_eval(entry)[1:-1]}
+    return set()
 
 
 def _tensors(graph: Any) -> Iterator[Any]:

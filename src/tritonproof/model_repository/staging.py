@@ -36,11 +36,11 @@ def move_in(source: Path, target: Path, folder: ModelFolder) -> None:
     flush(target.parent)
 
 
-def move_out(version: Path, folder: ModelFolder) -> None:
-    """Remove a version in one rename, so that no half of it is ever left under its number."""
-    bin_ = folder.path / _shelter_name(folder)
-    version.rename(bin_)
-    flush(folder.path)
+def move_out(path: Path, folder: ModelFolder) -> None:
+    """Remove a version or a stage in one rename, so that no half is ever left under its name."""
+    bin_ = _open_shelter(folder, path.parent, leaving=path)
+    path.rename(bin_ / "removed")
+    flush(path.parent)
     shutil.rmtree(bin_)
 
 
@@ -66,8 +66,8 @@ def _places(folder: ModelFolder) -> Iterator[Path]:
     yield folder.root
 
 
-def _open_shelter(folder: ModelFolder, destination: Path) -> Path:
-    for place in _places(folder):
+def _open_shelter(folder: ModelFolder, destination: Path, leaving: Path | None = None) -> Path:
+    for place in (place for place in _places(folder) if place != leaving):
         shelter = place / _shelter_name(folder)
         if place in (destination, folder.root):
             shelter.mkdir()

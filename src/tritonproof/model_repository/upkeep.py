@@ -6,17 +6,18 @@ from typing import Any
 
 from tritonproof.errors import InputError
 from tritonproof.model_repository import config as configs
-from tritonproof.model_repository.layout import ModelFolder, model_names
+from tritonproof.model_repository.layout import ModelFolder, model_names, top_models
 from tritonproof.model_repository.manifest import Manifest, altered_files
 from tritonproof.model_repository.writer import hand_edits, read_ledger, writing
 
 Json = dict[str, Any]
 
 
-def folders(root: Path, name: str | None) -> list[ModelFolder]:
+def folders(root: Path, name: str | None, stages: bool = False) -> list[ModelFolder]:
     if name is not None:
-        return [ModelFolder.existing(root, name)]
-    return [ModelFolder(root, each) for each in model_names(root)]
+        folder = ModelFolder.existing(root, name)
+        return [folder, *(folder.stages() if stages else ())]
+    return [ModelFolder(root, each) for each in (model_names if stages else top_models)(root)]
 
 
 def describe(folder: ModelFolder) -> Json:
@@ -31,6 +32,7 @@ def describe(folder: ModelFolder) -> Json:
                     "source": manifest.source.get("model"),
                     "revision": manifest.source.get("revision"),
                     "precision": manifest.spec.get("precision"),
+                    "stages": list(manifest.stages),
                 }
         except InputError:
             entry["verdict"] = "damaged"

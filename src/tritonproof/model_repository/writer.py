@@ -70,6 +70,8 @@ class Writer:
                 self._prepare_to_serve(version)
             issued = (*read_ledger(folder).issued, version)
             self._update_ledger(issued=issued, last_version=version, pending=version)
+            for stage in candidate.stages():
+                staging.move_in(stage.path, folder.root / stage.name, folder)
             if folder.path.is_dir() and any(folder.path.iterdir()):
                 self._pin_what_is_served()
                 staging.move_in(
@@ -100,6 +102,7 @@ class Writer:
         with self.changing():
             self._update_ledger(last_version=self.next_version() - 1)
             staging.move_out(self.folder.version_path(version), self.folder)
+            self._remove_orphaned_stages()
 
     def require_no_hand_edits(self) -> None:
         edits = hand_edits(self.folder)
@@ -115,11 +118,17 @@ class Writer:
         """Undo what a writer that died or failed left unfinished."""
         staging.clear_leftovers(self.folder)
         ledger = read_ledger(self.folder)
-        if ledger.pending is None:
-            return
         if ledger.pending in set(self.folder.versions()) - set(self.folder.served_versions()):
-            staging.move_out(self.folder.version_path(ledger.pending), self.folder)
-        self._update_ledger(pending=None)
+            staging.move_out(self.folder.version_path(ledger.pending or 0), self.folder)
+        self._remove_orphaned_stages()
+        if ledger.pending is not None:
+            self._update_ledger(pending=None)
+
+    def _remove_orphaned_stages(self) -> None:
+        gone = set(read_ledger(self.folder).issued) - set(self.folder.versions())
+        for stage, version in self.folder.stages().items():
+            if version in gone:
+                staging.move_out(stage.path, self.folder)
 
     @contextmanager
     def changing(self) -> Iterator[None]:

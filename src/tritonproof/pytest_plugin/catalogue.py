@@ -8,6 +8,7 @@ import pytest
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.pytest_plugin.options import Settings
 from tritonproof.spec import Spec
+from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import anchored, derived_name, is_spec_file, load_spec, merged
 from tritonproof.spec.suite import load_specs
 
@@ -67,14 +68,16 @@ class Catalogue:
                     "Make them equal, or pick one model with --triton-model."
                 )
             values |= {key: stated[0]} if stated else {}
-        spec = load_spec(None, self._settings.overrides).model_copy(update=values)
+        spec = load_spec(None, self._settings.overrides | {"update_golden": None}).model_copy(
+            update=values
+        )
         if spec.url or "repository" in spec.model_fields_set:
             return spec
         return spec.model_copy(update={"repository": self._home / spec.repository})
 
     def _register(self, specs: Iterable[Spec]) -> list[str]:
         names = []
-        for spec in specs:
+        for spec in (layout for each in specs for layout in each_layout(each)):
             name = derived_name(spec)
             if self._known.setdefault(name, spec).model_dump() != spec.model_dump():
                 raise InputError(f"Two different models are named '{name}'. Give each a 'name'.")

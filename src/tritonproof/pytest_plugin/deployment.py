@@ -17,7 +17,8 @@ from tritonproof.files import fingerprint
 from tritonproof.pytest_plugin.catalogue import Catalogue
 from tritonproof.pytest_plugin.options import Settings
 from tritonproof.reports.report import Report, from_dict
-from tritonproof.serving.server import Server, attach
+from tritonproof.serving.launchers import open_server
+from tritonproof.serving.server import Server
 from tritonproof.serving.shared import SharedServer
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import load_spec
@@ -42,7 +43,7 @@ class Deployment:
     def _server(self) -> Server:
         shared = self.shared
         if shared.url:
-            return self._resources.enter_context(attach(shared.url, shared.server))
+            return self._resources.enter_context(open_server(shared, shared.repository))
         shared.repository.mkdir(parents=True, exist_ok=True)
         server = SharedServer.join(self._folder, shared.repository, shared.server, self._alone)
         self._resources.enter_context(closing(server.client))

@@ -28,6 +28,7 @@ def add_options(parser: pytest.Parser) -> None:
     )
     group.addoption("--triton-url", metavar="URL", help="An existing server. Nothing is exported.")
     group.addoption("--triton-report-dir", metavar="DIR", help="Gets a folder for each model.")
+    group.addoption("--triton-update-golden", action="store_true", help="Record golden files.")
     group.addoption("--triton-checks", action="store_true", help="Add the ready-made checks.")
     group.addoption(
         "--triton-benchmark-only",
@@ -77,6 +78,7 @@ class Settings:
             {
                 "repository": repository,
                 "url": option.triton_url or config.getini("triton_url") or None,
+                "update_golden": option.triton_update_golden or None,
                 "server": {"grpc_port": option.triton_grpc_port},
             },
             here / option.triton_report_dir if option.triton_report_dir else None,

@@ -101,4 +101,4 @@ def load_reference(name: str, deployment: Deployment) -> Any:
     if spec.model is None:
         pytest.fail(f"'{name}' has no reference. Add 'reference:' to its spec.", pytrace=False)
     task = open_task(spec)
-    return task.checkpoint.load(task.auto_class).to(spec.device)
+    return task.load().to(spec.device)

@@ -17,6 +17,10 @@ def shown(path: Path) -> str:
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
+def for_run(named: Path | None, model: str) -> Path:
+    return named or (DEFAULT_ROOT / model.replace("/", "_")).absolute()
+
+
 def prepare(folder: Path) -> None:
     """Before any work, so that an earlier pass cannot be taken for this run's result."""
     try:

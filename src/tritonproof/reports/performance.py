@@ -8,7 +8,6 @@ from typing import Any
 Results = Sequence[Mapping[str, Any]]
 
 _PERCENTILES = ("p50", "p90", "p95", "p99")
-HEADINGS = ("load", "batch", "samples/s", *_PERCENTILES, "queue", "compute", "merged", "errors", "")
 LEGEND = "Times are in ms. 'merged' is the mean batch size that the model ran."
 _SERVER_COLUMNS = {
     "Server Queue": "queue_ms",
@@ -24,12 +23,38 @@ def load_label(result: Mapping[str, Any]) -> str:
     return f"{result['clients']} {result['request_type']}"
 
 
+def headings(results: Results) -> list[str]:
+    streaming = _streaming(results[0])
+    return [
+        "load",
+        "batch",
+        "samples/s",
+        *streaming,
+        *_PERCENTILES,
+        "queue",
+        "compute",
+        "merged",
+        "errors",
+        "",
+    ]
+
+
+def _streaming(result: Mapping[str, Any]) -> dict[str, float | None]:
+    if "tokens_per_second" not in result:
+        return {}
+    medians = {"first token": "first_token_ms", "next token": "between_tokens_ms"}
+    return {"tokens/s": result["tokens_per_second"]} | {
+        label: result[key]["p50"] for label, key in medians.items()
+    }
+
+
 def rows(results: Results) -> list[list[str]]:
     return [
         [
             load_label(result),
             str(result["batch_size"]),
             _figure(result["throughput"]),
+            *map(_figure, _streaming(result).values()),
             *(_figure(result["latency_ms"][name]) for name in _PERCENTILES),
             *(_figure(result[key]) for key in ("queue_ms", "compute_ms", "mean_batch_size")),
             str(result["errors"]),
@@ -40,7 +65,7 @@ def rows(results: Results) -> list[list[str]]:
 
 
 def table(results: Results) -> list[str]:
-    cells = [list(HEADINGS), *rows(results)]
+    cells = [headings(results), *rows(results)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (
         [first.ljust(widths[0]), *map(str.rjust, middle, widths[1:]), last]
@@ -79,6 +104,7 @@ def _record(result: Mapping[str, Any]) -> dict[str, Any]:
         "Batch Size": result["batch_size"],
         "Errors": result["errors"],
         "Stable": result["stable"],
+        **_streaming(result),
     }
 
 

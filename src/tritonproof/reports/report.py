@@ -14,7 +14,9 @@ BENCHMARK_ONLY = "benchmark-only mode: nothing is compared with a reference"
 CHECK_NAMES = (
     *("integrity", "load", "signature", "reference", "lengths", "padding", "look-alikes"),
     *("batch-sizes", "neighbours", "repeats", "batch-order", "concurrency", "vocabulary"),
-    *("data", "quality"),
+    *("values", "stages", "prompt-ids", "prefill", "decode", "text"),
+    *("long-decode", "sampling", "stops", "bad-request", "rouge", "pass@k"),
+    *("data", "quality", "teacher", "golden"),
 )
 _EXIT_CODES = {"pass": 0, "unchecked": 0, "fail": 1, "error": 3, "inconclusive": 4}
 
@@ -35,9 +37,12 @@ class Report:
     examples: int = 0
     checks: list[Json] = field(default_factory=list)
     metrics: Json = field(default_factory=lambda: {"reference": {}, "served": {}})
+    agreement: dict[str, float] = field(default_factory=dict)
     diagnosis: Json | None = None
     benchmark: list[Json] = field(default_factory=list)
     precision: str | None = None
+    # The generation config that both sides used.
+    generation: Json = field(default_factory=dict)
     tolerances: Json = field(default_factory=dict)
     quality: Json | None = None
     differences: list[Json] = field(default_factory=list)

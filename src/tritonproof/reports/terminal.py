@@ -17,12 +17,17 @@ def render(report: Mapping[str, Any]) -> str:
 def _body(report: Mapping[str, Any]) -> Iterator[str]:
     if report["diagnosis"]:
         yield from wording.diagnosis_lines(report["diagnosis"])
-    for side, scores in report["metrics"].items():
+    for side, scores in (report["metrics"] | {"between": report["agreement"]}).items():
         if scores:
-            figures = (f"{wording.metric_label(name)} {v:.2f}" for name, v in scores.items())
+            figures = (
+                f"{wording.metric_label(name)} {v:.{3 if name.startswith('pass@') else 2}f}"
+                for name, v in scores.items()
+            )
             yield f"{side.capitalize():<10} {'  '.join(figures)}"
     if report["quality"] and report["quality"]["detail"] != report["summary"]:
         yield report["quality"]["detail"]
+    if report["generation"]:
+        yield f"Both sides: {', '.join(f'{k} {v!r}' for k, v in report['generation'].items())}"
     yield from _benchmark_lines(report)
     yield from _tolerance_lines(report["tolerances"])
     if report["limits"]:
@@ -31,7 +36,7 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
             for key, value in report["limits"].items()
         )
         yield f"Probed only within the declared limits: {'; '.join(limits)}"
-    if report["server"].get("triton"):
+    if report["server"].get("launcher"):
         yield wording.server_line(report["server"])
     yield from (f"Note: {note}" for note in report["notes"])
     if report["published"] is not None:

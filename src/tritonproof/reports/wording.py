@@ -5,7 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_METRIC_LABELS = {"exact_match": "EM", "f1": "F1"}
+_METRIC_LABELS = {
+    "exact_match": "EM",
+    "f1": "F1",
+    "rouge1": "ROUGE-1",
+    "rouge2": "ROUGE-2",
+    "rougeL": "ROUGE-L",
+}
 
 
 def brief(number: float | None) -> str:
@@ -29,7 +35,7 @@ def printable(text: str) -> str:
 
 
 def metric_label(name: str) -> str:
-    return _METRIC_LABELS.get(name, name)
+    return _METRIC_LABELS.get(name, name.replace("_", " "))
 
 
 def title(report: Mapping[str, Any]) -> str:
@@ -41,6 +47,8 @@ def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:
         yield diagnosis["trigger"]
     yield f"Stage: {diagnosis['stage']}. {diagnosis['reason']}"
     yield from diagnosis.get("hints", [])
+    if diagnosis.get("pipeline_stage"):
+        yield f"First wrong stage: {diagnosis['pipeline_stage']} ({diagnosis['stage_model']})"
     if diagnosis.get("module"):
         yield f"First wrong module: {diagnosis['module']}"
     if diagnosis.get("replay"):
@@ -48,6 +56,8 @@ def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:
 
 
 def server_line(server: Mapping[str, Any]) -> str:
+    if server.get("protocol") == "openai":
+        return f"Served by the OpenAI-compatible server at {server['url']}"
     where = server["url"] if server["launcher"] == "remote" else server["launcher"]
     parts = [f"Triton {server['triton']} ({where})", *server["backends"]]
     return f"Served by {', '.join(parts)}, on {server['device']}"

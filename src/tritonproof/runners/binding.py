@@ -21,11 +21,12 @@ from tritonproof.tensors import (
 
 # For a model that takes any number of rows and states no limit.
 UNSTATED_MAX_ROWS = 8
+BATCH, LENGTH = "batch", "length"
 
 
 @dataclass(frozen=True)
 class Port:
-    """A tensor that a task sends or reads. Numbers are [rows, length]; text is [rows]."""
+    """A tensor that a task sends or reads. Text is [rows]."""
 
     name: str
     kind: Literal["integer", "float", "text"]
@@ -35,6 +36,8 @@ class Port:
     dispensable: bool = False
     # The reference has no use for this input. A deployment that asks for it gets this.
     filler: Callable[[Arrays], Array] | None = None
+    # For numbers: a name for each axis that varies, and the size of each that does not.
+    axes: tuple[str | int, ...] = (BATCH, LENGTH)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Binding:
         sent = {}
         for name, info in self.inputs.items():
             array = self.fillers[name](arrays) if name in self.fillers else arrays[name]
-            if info.datatype == "BYTES":
+            if array.ndim == 1:
                 array = array.reshape(-1, *[1] * (len(info.shape) - 1))
             sent[info.name] = array.astype(numpy_type(info.datatype), copy=False)
         return sent
@@ -75,6 +78,21 @@ class BoundRunner:
         return self.binding.incoming(self._inner.run(self.binding.outgoing(inputs)))
 
 
+def signature_for(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signature:
+    def described(ports: Sequence[Port]) -> tuple[TensorInfo, ...]:
+        return tuple(
+            TensorInfo(
+                port.name,
+                "FP32" if port.kind == "float" else "INT64",
+                tuple(size if isinstance(size, int) else DYNAMIC for size in port.axes),
+            )
+            for port in ports
+            if not port.filler
+        )
+
+    return Signature(described(inputs), described(outputs))
+
+
 def bind(
     inputs: Sequence[Port], outputs: Sequence[Port], offered: Signature, name_map: Mapping[str, str]
 ) -> Binding:
@@ -89,7 +107,7 @@ def bind(
     absent = frozenset(p.name for p in inputs if p.name not in bound_inputs and not p.filler)
     notes += [f"The deployment has no input for {name}." for name in sorted(absent)]
     fillers = {port.name: port.filler for port in inputs if port.filler}
-    capacity = _capacity(list(bound_inputs.values()), offered.max_batch_size, absent)
+    capacity = _capacity(inputs, bound_inputs, offered.max_batch_size, absent)
     return Binding(bound_inputs, bound_outputs, fillers, capacity, tuple(notes))
 
 
@@ -199,14 +217,20 @@ def _require_fit(port: Port, info: TensorInfo, max_batch_size: int) -> None:
         raise SignatureMismatch(
             f"'{info.name}' is {info.datatype}, which cannot carry {port.name} ({need})", "config"
         )
-    if port.kind == "text":
+    if port.kind == "text" or len(port.axes) == 1:
         fits = len(info.shape) > 0 and all(size in (1, DYNAMIC) for size in info.shape[1:])
     else:
         # A graph may leave the rank of an output unsaid; the comparison checks it then.
-        fits = len(info.shape) == 2 or (port.kind == "float" and not info.shape)
+        fits = (port.kind == "float" and not info.shape) or (
+            len(info.shape) == len(port.axes)
+            and all(
+                isinstance(ours, str) or theirs in (DYNAMIC, ours)
+                for ours, theirs in zip(port.axes, info.shape, strict=True)
+            )
+        )
     if not fits:
         why = " with the implicit batch axis" if max_batch_size else ""
-        layout = "[batch]" if port.kind == "text" else "[batch, length]"
+        layout = f"[{BATCH if port.kind == 'text' else ', '.join(map(str, port.axes))}]"
         raise SignatureMismatch(
             f"'{info.name}' has the shape {list(info.shape)}{why}, but {port.name} is {layout}",
             "config",
@@ -223,9 +247,16 @@ def _type_fits(port: Port, datatype: str) -> bool:
         return bool((values.astype(numpy_type(datatype)) == values).all())
 
 
-def _capacity(inputs: list[TensorInfo], max_batch_size: int, absent: frozenset[str]) -> Capacity:
+def _capacity(
+    ports: Sequence[Port], bound: dict[str, TensorInfo], max_batch_size: int, absent: frozenset[str]
+) -> Capacity:
+    inputs = bound.values()
     rows = {info.shape[0] for info in inputs} - {DYNAMIC}
-    lengths = {info.shape[1] for info in inputs if info.datatype != "BYTES"} - {DYNAMIC}
+    lengths = {
+        bound[port.name].shape[port.axes.index(LENGTH)]
+        for port in ports
+        if port.name in bound and port.kind != "text" and LENGTH in port.axes
+    } - {DYNAMIC}
     if len(rows) > 1 or len(lengths) > 1:
         shapes = ", ".join(f"'{info.name}' {list(info.shape)}" for info in inputs)
         raise SignatureMismatch(f"the inputs disagree on their fixed sizes: {shapes}", "config")

@@ -41,6 +41,26 @@ class OnnxRunner:
         }
 
 
+class OnnxChain:
+    """Graphs that run in turn, each on the inputs and on what the earlier ones gave."""
+
+    def __init__(self, stages: list[OnnxRunner]) -> None:
+        self._stages = stages
+        made = {info.name for stage in stages[:-1] for info in stage.signature.outputs}
+        taken = {info.name: info for stage in stages for info in stage.signature.inputs}
+        inputs = tuple(info for name, info in taken.items() if name not in made)
+        self.signature = Signature(inputs, stages[-1].signature.outputs)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        made: Arrays = {}
+        for stage in self._stages:
+            known = inputs | made
+            made |= stage.run(
+                {i.name: known[i.name] for i in stage.signature.inputs if i.name in known}
+            )
+        return made
+
+
 def _described(arguments: list[Any]) -> tuple[TensorInfo, ...]:
     return tuple(
         TensorInfo(tensor.name, tensor.data_type.replace("STRING", "BYTES"), tensor.shape or ())

@@ -4,13 +4,14 @@ import gc
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from tritonproof.errors import EnvironmentProblem, RequestFailed, first_line
-from tritonproof.tensors import Array, Arrays
+from tritonproof.tensors import AFTER, BEFORE, Array, Arrays
 
 DTYPES = {
     "fp64": torch.float64,
@@ -23,7 +24,9 @@ _PRODUCTS = {
     functional.linear: 2,
     functional.conv2d: 2,
     functional.scaled_dot_product_attention: 3,
+    functional.conv1d: 2,
     torch.matmul: 2,
+    torch.addmm: 3,
     torch.bmm: 2,
     torch.Tensor.matmul: 2,
 }
@@ -37,11 +40,20 @@ def require_device(device: str) -> None:
         )
 
 
+def as_tensors(arrays: Arrays, precision: str, device: str = "cpu") -> dict[str, Any]:
+    return {
+        name: torch.tensor(
+            a, dtype=DTYPES[precision] if a.dtype.kind == "f" else None, device=device
+        )
+        for name, a in arrays.items()
+    }
+
+
 class TorchRunner:
     """Loads on first use, so that a run served from the cache loads nothing."""
 
     def __init__(
-        self, load: Callable[[], Any], outputs: Sequence[str], precision: str, device: str
+        self, load: Callable[[], Any], outputs: Sequence[str] | None, precision: str, device: str
     ) -> None:
         self._load = load
         self._outputs = outputs
@@ -65,18 +77,18 @@ class TorchRunner:
     def run(self, inputs: Arrays, draw: int = 0) -> Arrays:
         """Each `draw` above 0 rounds differently, as another honest kernel might."""
         module = self.module
-        tensors = {name: torch.tensor(array, device=self._device) for name, array in inputs.items()}
+        tensors = as_tensors(inputs, self._precision, self._device)
         try:
-            with torch.inference_mode(), self._arithmetic(draw):
-                result = module(**tensors, return_dict=True)
-        except (RuntimeError, IndexError, ValueError, MemoryError) as error:
+            with self.running(draw):
+                result = module(**tensors)
+        except Exception as error:  # The module may be anyone's code.
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
                 raise EnvironmentProblem(
                     f"The reference ran out of memory on {self._device}. Use --reference-first, "
                     "or lower 'limits.max_batch_size'."
                 ) from error
             raise RequestFailed(first_line(error)) from error
-        return {name: _to_array(result[name]) for name in self._outputs}
+        return {name: _to_array(result[name]) for name in self._outputs or result}
 
     def trace(self, inputs: Arrays) -> Arrays:
         """The output of each module that ran once, in the order in which they finished."""
@@ -96,9 +108,34 @@ class TorchRunner:
             self.run(inputs)
         return {name: outputs[0] for name, outputs in calls.items() if len(outputs) == 1}
 
+    def tap(self, inputs: Arrays, boundaries: Sequence[str]) -> Arrays:
+        """The tensors between the stages of a pipeline."""
+        tapped: Arrays = {}
+
+        def keep(name: str, _module: Any, *values: Any) -> None:
+            tensor = values[-1][0] if isinstance(values[-1], tuple) else values[-1]
+            tapped[name] = _to_array(tensor).copy()
+
+        modules = dict(self.module.named_modules())
+        with ExitStack() as hooks:
+            for name in boundaries:
+                module = modules.get(name.removeprefix(AFTER).removeprefix(BEFORE))
+                if module is None:
+                    raise RequestFailed(f"the reference has no module for '{name}'")
+                register = (
+                    module.register_forward_hook
+                    if name.startswith(AFTER)
+                    else module.register_forward_pre_hook
+                )
+                hooks.enter_context(register(partial(keep, name)))
+            self.run(inputs)
+        return tapped
+
     @contextmanager
-    def _arithmetic(self, draw: int) -> Iterator[None]:
+    def running(self, draw: int = 0) -> Iterator[None]:
+        """The arithmetic of this precision, for any call of the module."""
         with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode())
             if self._device != "cpu":
                 modes.enter_context(_without_hardware_tf32())
             elif self._precision == "fp32" and _OneDnnLinear.available():
@@ -111,7 +148,8 @@ class TorchRunner:
 
 
 def _to_array(tensor: Any) -> Array:
-    return (tensor if tensor.dtype == torch.float64 else tensor.float()).cpu().numpy()
+    narrow = tensor.dtype in (torch.float16, torch.bfloat16)
+    return (tensor.float() if narrow else tensor).cpu().numpy()
 
 
 @contextmanager
@@ -139,7 +177,8 @@ class _OneDnnLinear(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         )
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and len(args) == 3 and args[0].dtype == torch.float32:
+        plain = func is functional.linear and len(args) == 3 and args[0].ndim > 1
+        if plain and args[0].dtype == torch.float32 and args[0].numel():
             values, weight, bias = args
             return torch.ops.mkldnn._linear_pointwise(
                 values.contiguous(), weight, bias, "none", [], ""

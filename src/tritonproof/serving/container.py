@@ -12,6 +12,7 @@ import docker
 
 from tritonproof.errors import EnvironmentProblem, InputError, first_line
 from tritonproof.progress import log
+from tritonproof.serving import poplar
 from tritonproof.serving.launch import LOOPBACK, Command, Launch, Launcher
 from tritonproof.serving.process import is_supervised
 from tritonproof.spec import ServerSpec
@@ -20,6 +21,7 @@ DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:25.12-py3"
 _HELPER = Path(__file__).parent / "inside/container.py"
 _CONTAINER_PORTS = {"http": 8000, "grpc": 8001}
 _REMOVAL_SECONDS = 30
+_BACKENDS = "/opt/tritonserver/backends"
 _HOST_LABEL, _FOLDER_LABEL = "tritonproof.host", "tritonproof.folder"
 
 
@@ -41,7 +43,7 @@ def launcher(server: ServerSpec) -> Launcher:
 
     def command(launch: Launch) -> Command:
         ports = vars(launch.ports)
-        settings = {
+        settings: dict[str, Any] = {
             "image": image,
             "name": launch.id,
             # Inside, it listens everywhere, as it must for published ports to reach it.
@@ -52,10 +54,28 @@ def launcher(server: ServerSpec) -> Launcher:
             "device_requests": gpus,
             "labels": {_HOST_LABEL: socket.gethostname(), _FOLDER_LABEL: str(launch.folder)},
         }
+        if poplar.is_needed(server, launch.repository):
+            _add_ipus(settings, poplar.backend_files(server))
         words = [sys.executable, "-P", str(_HELPER), json.dumps(settings)]
         return Command(words, dict(os.environ), _REMOVAL_SECONDS)
 
-    return Launcher(f"docker {image}", command)
+    return Launcher(
+        f"docker {image}", command, has_http=lambda root: not poplar.is_needed(server, root)
+    )
+
+
+def _add_ipus(settings: dict[str, Any], backend: dict[str, Path]) -> None:
+    """IPUs are reached over RDMA, which needs its devices and locked memory."""
+    settings["mounts"] += [
+        docker.types.Mount(f"{_BACKENDS}/poplar/{name}", str(path), "bind", True)
+        for name, path in backend.items()
+    ]
+    settings |= {
+        "devices": [str(path) for path in Path("/dev").glob("infiniband")],
+        "cap_add": ["IPC_LOCK"],
+        "ulimits": [docker.types.Ulimit(name="memlock", soft=-1, hard=-1)],
+        "environment": {k: v for k, v in os.environ.items() if k.startswith("IPUOF_")},
+    }
 
 
 def _device_requests(gpus: str | None) -> list[Any]:

@@ -62,7 +62,7 @@ def _launcher_of(runtime: Runtime) -> Launcher:
     onnxruntime = runtime.version_of("onnxruntime")
     backends = {
         "onnxruntime": f"Python-based onnxruntime backend, ONNX Runtime {onnxruntime}",
-        "python": f"python backend, Python {runtime.interpreter.version}",
+        "python": f"python backend with ONNX Runtime {onnxruntime}",
     }
     return Launcher("embedded", command, backends, onnxruntime)
 

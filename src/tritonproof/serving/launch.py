@@ -70,3 +70,5 @@ class Launcher:
     backends: dict[str, str] = field(default_factory=dict)
     # Set only where it is known which ONNX Runtime serves, and that it does so on the CPU.
     onnxruntime: str | None = None
+    # Takes the repository. The Triton that Graphcore builds has no HTTP.
+    has_http: Callable[[Path], bool] = lambda _: True

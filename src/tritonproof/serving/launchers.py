@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
 
+from tritonproof.errors import InputError
 from tritonproof.progress import log
+from tritonproof.serving import openai
 from tritonproof.serving.launch import Launcher
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.serving.server import Server, attach
@@ -21,13 +23,16 @@ LAUNCHERS = {
 
 
 def launcher_for(server: ServerSpec) -> Launcher:
-    implied = "binary" if server.binary else "docker" if server.image else "embedded"
-    return import_module(LAUNCHERS[server.launcher or implied]).launcher(server)
+    if server.protocol == "openai":
+        raise InputError("--protocol openai is for a running server. Give its --url.")
+    return import_module(LAUNCHERS[server.chosen_launcher]).launcher(server)
 
 
 def open_server(spec: Spec, repository: Path) -> AbstractContextManager[Server]:
     if spec.url:
-        return attach(spec.url, spec.server)
+        return (openai.attach if spec.server.protocol == "openai" else attach)(
+            spec.url, spec.server
+        )
     launcher = launcher_for(spec.server)
     log.info("Starting Triton (%s)", launcher.name)
     return ManagedServer.start(launcher, repository, spec.server)

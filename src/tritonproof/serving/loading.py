@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tritonproof.errors import EnvironmentProblem, LoadRefused, ServerError
+from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused, ServerError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.runners.triton.endpoint import Endpoint
@@ -62,7 +62,9 @@ class ModelLoader:
 
     def unload(self, name: str) -> None:
         request = service_pb2.RepositoryModelUnloadRequest(model_name=name)
-        request.parameters["unload_dependents"].bool_param = True
+        # Triton 21.05 has no parameters here, and a plain model needs none.
+        if ensemble_steps(ModelFolder(self._repository, name).config()):
+            request.parameters["unload_dependents"].bool_param = True
         self._call("RepositoryModelUnload", request)
         deadline = time.monotonic() + self._spec.start_timeout
         while any(m.state == "UNLOADING" for m in self._index()) and time.monotonic() < deadline:
@@ -132,6 +134,11 @@ def _config_for(folder: ModelFolder, version: int | None) -> configs.Config | No
     if version is None or version in folder.served_versions():
         return None
     manifest = folder.manifest(version)
+    if manifest and configs.parse(manifest.config).get("backend") == "poplar":
+        raise InputError(
+            f"Triton 21.05 serves only the version that the config pins. Run `tritonproof repo "
+            f"rollback {folder.name} --to {version}` first."
+        )
     config = configs.parse(manifest.config) if manifest else folder.config()
     return configs.pinned_to(config, version)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from tritonproof.errors import EnvironmentProblem, RequestFailed, ServerError
+from tritonproof.errors import EnvironmentProblem, InputError, RequestFailed, ServerError
 from tritonproof.runners.triton import connect
 from tritonproof.runners.triton.endpoint import Endpoint
 from tritonproof.serving.launch import LOOPBACK, Launch, Launcher, Ports
@@ -90,6 +90,9 @@ def start_process(
 ) -> tuple[ServerProcess, Ports]:
     """Another program can take a free port before Triton binds it, so that is tried again."""
     fixed = " and ".join(str(port) for port in (spec.grpc_port, spec.http_port) if port)
+    protocols = ("grpc", "http") if launcher.has_http(repository) else ("grpc",)
+    if spec.protocol not in protocols:
+        raise InputError(f"This server speaks {' and '.join(protocols)}. Leave --protocol out.")
     for _ in range(2 if fixed else _PORT_ATTEMPTS):
         ports = Ports.choose(spec)
         process = ServerProcess(
@@ -99,7 +102,7 @@ def start_process(
             shared_lease,
         )
         try:
-            if _comes_up(process, ports, spec.start_timeout):
+            if _comes_up(process, ports, protocols, spec.start_timeout):
                 return process, ports
         except BaseException:
             process.stop()
@@ -111,11 +114,13 @@ def start_process(
     )
 
 
-def _comes_up(process: ServerProcess, ports: Ports, timeout: float) -> bool:
+def _comes_up(
+    process: ServerProcess, ports: Ports, protocols: tuple[str, ...], timeout: float
+) -> bool:
     """False if a port was taken."""
     deadline = time.monotonic() + timeout
     while (status := process.exit_status()) is None:
-        if _answers(ports, process.log):
+        if _answers(ports, protocols, process.log):
             return True
         if time.monotonic() > deadline:
             raise EnvironmentProblem(
@@ -128,9 +133,9 @@ def _comes_up(process: ServerProcess, ports: Ports, timeout: float) -> bool:
     raise EnvironmentProblem(f"Triton did not start, {_ending(status)}:\n{process.log.tail()}")
 
 
-def _answers(ports: Ports, log: ServerLog) -> bool:
+def _answers(ports: Ports, protocols: tuple[str, ...], log: ServerLog) -> bool:
     """The id shows that it is our server that answers, and not another that won the port."""
-    for protocol in ("grpc", "http"):
+    for protocol in protocols:
         endpoint = Endpoint(protocol, LOOPBACK, getattr(ports, protocol))
         try:
             with closing(connect(endpoint, timeout=1)) as client:

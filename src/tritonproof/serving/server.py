@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tritonproof.errors import RequestFailed
+from tritonproof.runners.generation import Generator
 from tritonproof.runners.triton import connect
 from tritonproof.runners.triton.client import Client, unreachable
 from tritonproof.runners.triton.endpoint import parse_url
+from tritonproof.runners.triton.generator import TritonGenerator
 from tritonproof.runners.triton.model import TritonModel
 from tritonproof.spec import ServerSpec
+
+if TYPE_CHECKING:
+    from tritonproof.tasks.generation.task import Generative
 
 _BACKEND_OF_PLATFORM = {"onnxruntime_onnx": "onnxruntime"}
 
@@ -39,6 +44,16 @@ class Server:
 
     def log_tail(self) -> str:
         return ""
+
+    def generator(
+        self, name: str, version: int | None, task: "Generative", tell_all: bool = False
+    ) -> tuple[Generator, dict[str, Any], int | None]:
+        """With what a report says of the server, and the version that answers."""
+        model = TritonModel(self.client, name, version)
+        generator = TritonGenerator(
+            model, task.settings, vars(task.settings) if tell_all else task.stated
+        )
+        return generator, self.describe(model), model.version
 
     def describe(self, model: TritonModel) -> dict[str, Any]:
         members = model.member_configs()

@@ -17,7 +17,8 @@ from pydantic import (
 )
 
 from tritonproof.errors import InputError
-from tritonproof.spec.section import CommaList, Section, Text
+from tritonproof.spec.pipeline import Layout, PipelineSpec, gather_pipeline
+from tritonproof.spec.section import CommaList, Device, Section, Text
 from tritonproof.spec.yaml_file import Origin
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16", "int8"]
@@ -38,12 +39,6 @@ def _model_name(name: str) -> str:
     return name
 
 
-def _device(device: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-        raise ValueError("should be 'cpu', 'cuda' or 'cuda:N'")
-    return device
-
-
 ModelName = Annotated[Text, AfterValidator(_model_name)]
 
 
@@ -51,6 +46,8 @@ class DataSpec(Section):
     source: Text | None = None
     config: Text | None = None
     split: Text | None = None
+    columns: dict[str, Text] = Field(default_factory=dict)
+    encoding: Text | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -78,6 +75,7 @@ class ServerSpec(Section):
     packages: tuple[str, ...] = ()
     binary: Path | None = None
     backend_directory: Path | None = None
+    poplar_sdk: Path | None = None
     image: str | None = None
     gpus: Text | None = None
     shm_size: Text = "1g"
@@ -85,11 +83,17 @@ class ServerSpec(Section):
     also_load: tuple[ModelName, ...] = ()
     grpc_port: Port | None = None
     http_port: Port | None = None
-    protocol: Literal["grpc", "http"] = "grpc"
+    protocol: Literal["grpc", "http", "openai"] = "grpc"
     tls: TlsSpec = TlsSpec()
     headers: dict[str, SecretStr] = Field(default_factory=dict)
     start_timeout: PositiveFloat = 300
     request_timeout: PositiveFloat = 120
+
+    @property
+    def chosen_launcher(self) -> str:
+        return self.launcher or (
+            "binary" if self.binary else "docker" if self.image else "embedded"
+        )
 
 
 class BenchmarkSpec(Section):
@@ -122,10 +126,17 @@ class Spec(Section):
     attention: Literal["eager", "sdpa"] | None = None
     allow_random_weights: bool = False
     weights_seed: NonNegativeInt = 0
+    trust_remote_code: bool = False
+    example_inputs: Path | None = None
+    dynamic_axes: dict[str, dict[NonNegativeInt, str]] = Field(default_factory=dict)
     task: str | None = None
     task_options: dict[str, Any] = Field(default_factory=dict)
 
-    format: Literal["onnx"] = "onnx"
+    format: Literal["onnx", "popef"] = "onnx"
+    onnx_file: Path | None = None
+    pipeline: PipelineSpec = PipelineSpec()
+    layouts: tuple[Layout, ...] = ()
+    poplar_python: Path | None = None
     precision: Precision | None = None
     triton_release: Text | None = None
     triton_config: dict[str, Any] = Field(default_factory=dict)
@@ -133,7 +144,8 @@ class Spec(Section):
     lock_timeout: NonNegativeFloat = 3600
 
     reference: Text | None = None
-    device: Annotated[str, AfterValidator(_device)] = "cpu"
+    device: Device = "cpu"
+    reference_runtime: Literal["torch", "poptorch"] = "torch"
     reference_first: bool = False
     cache: bool = True
     data: DataSpec = DataSpec()
@@ -143,6 +155,11 @@ class Spec(Section):
     limits: Limits = Limits()
     tolerances: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     margin: Annotated[float, Field(gt=0, le=1)] = 0.99
+    teacher: Text | None = None
+    golden: Path | None = None
+    golden_only: bool = False
+    update_golden: bool = False
+    run_code: bool = False
     accept_inconclusive: bool = False
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
     report_dir: Path | None = None
@@ -155,6 +172,17 @@ class Spec(Section):
     server: ServerSpec = ServerSpec()
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_pipeline(cls, values: Any) -> Any:
+        return gather_pipeline(values) if isinstance(values, dict) else values
+
+    @property
+    def runs_reference_first(self) -> bool:
+        """poptorch and the server cannot hold the same IPUs at once."""
+        wanted = self.reference_first or self.reference_runtime == "poptorch"
+        return wanted and not self.golden_only
 
     @property
     def origin(self) -> Origin:
@@ -174,6 +202,8 @@ SOURCE_KEYS = (
     "attention",
     "allow_random_weights",
     "weights_seed",
+    "example_inputs",
+    "dynamic_axes",
 )
 # What a verdict was reached under.
 STANDARD_KEYS = ("task_options", "limits", "tolerances", "margin")
@@ -184,6 +214,7 @@ STORED_KEYS = (
     "task",
     *STANDARD_KEYS,
     "format",
+    "pipeline",
     "precision",
     "triton_release",
     "triton_config",

@@ -8,6 +8,7 @@ from typing import Any
 
 from tritonproof.errors import InputError
 from tritonproof.spec.fields import SOURCE_KEYS, STANDARD_KEYS, Spec
+from tritonproof.spec.pipeline import gather_pipeline
 from tritonproof.spec.section import parse_section
 from tritonproof.spec.yaml_file import KeyPath, Origin, read_yaml
 
@@ -16,6 +17,12 @@ SPEC_SUFFIXES = (".yaml", ".yml")
 _PATH_KEYS: tuple[KeyPath, ...] = (
     ("repository",),
     ("report_dir",),
+    ("onnx_file",),
+    ("example_inputs",),
+    ("golden",),
+    ("poplar_python",),
+    ("pipeline", "executable_cache"),
+    ("server", "poplar_sdk"),
     ("benchmark", "baseline"),
     ("server", "binary"),
     ("server", "backend_directory"),
@@ -28,14 +35,23 @@ _PATH_OR_ID_KEYS: tuple[KeyPath, ...] = (
     ("model",),
     ("tokenizer",),
     ("reference",),
+    ("teacher",),
     ("data", "source"),
 )
-_SECTIONS = (("data",), ("benchmark",), ("server",), ("server", "tls"))
-_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|txt|parquet|ya?ml)$", re.IGNORECASE)
+_INPUT_KEYS = ("example_inputs", "dynamic_axes")
+_SECTIONS = (("data",), ("benchmark",), ("pipeline",), ("server",), ("server", "tls"))
+_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|txt|parquet|npz|ya?ml)$", re.IGNORECASE)
+_FACTORY = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")
 
 
 def is_spec_file(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and str(source).lower().endswith(SPEC_SUFFIXES)
+
+
+def factory_parts(model: str | None) -> tuple[str, str] | None:
+    """The module or file, and the function, of `package.module:factory`."""
+    match = _FACTORY.fullmatch(model or "")
+    return (match[1], match[2]) if match else None
 
 
 def looks_like_path(source: str) -> bool:
@@ -65,13 +81,26 @@ def load_spec(source: str | os.PathLike[str] | Spec | None, options: Mapping[str
 def spec_from(values: Mapping[str, Any], origin: Origin, options: Mapping[str, Any]) -> Spec:
     given = anchored(options, Path())
     lines = {key: line for key, line in origin.lines.items() if not _overridden(key, given)}
-    return _build(merged(values, given), Origin(origin.path, lines))
+    spec = _build(merged(values, given), Origin(origin.path, lines))
+    if spec.model and spec.model.lower().endswith(".onnx"):
+        # From here on, `model` is always the torch model.
+        source = {key: getattr(reference_of(spec), key) for key in SOURCE_KEYS}
+        source["model"] = source["model"] if spec.reference else None
+        file = Path(spec.model).absolute()
+        update = {"name": derived_name(spec), "onnx_file": file, "reference": None}
+        return spec.model_copy(update=source | update)
+    return spec
 
 
 def inherit(spec: Spec, stored: Mapping[str, Any]) -> Spec:
     """Fill what the user left unsaid from the spec in a manifest."""
     # A spec that names its model is whole: a limit that it has dropped must stay dropped.
-    dropped = SOURCE_KEYS + STANDARD_KEYS if spec.model else SOURCE_KEYS if spec.reference else ()
+    dropped: tuple[str, ...] = (
+        SOURCE_KEYS + STANDARD_KEYS if spec.model else SOURCE_KEYS if spec.reference else ()
+    )
+    if factory_parts(spec.model or spec.reference) and factory_parts(stored.get("model")):
+        # Naming a factory again should not mean describing its inputs again.
+        dropped = tuple(key for key in dropped if key not in _INPUT_KEYS)
     stored = {key: value for key, value in stored.items() if key not in dropped}
     return _build(merged(stored, spec.model_dump(exclude_unset=True)), spec.origin)
 
@@ -86,7 +115,8 @@ def reference_of(spec: Spec) -> Spec:
     if spec.model is None or spec.model == spec.reference:
         return spec.model_copy(update={"model": spec.reference})
     # A revision or an override written for one model must not bend another.
-    defaults = Spec(model=spec.reference, tokenizer=spec.tokenizer)
+    kept = {key: getattr(spec, key) for key in ("tokenizer", *_INPUT_KEYS)}
+    defaults = Spec(model=spec.reference, **kept)
     return spec.model_copy(update={key: getattr(defaults, key) for key in SOURCE_KEYS})
 
 
@@ -97,7 +127,8 @@ def derived_name(spec: Spec) -> str:
         where = f"{spec.origin.path}: " if spec.origin.path else ""
         raise InputError(f"{where}no model is named. Add 'model:' with a hub id or a folder.")
     path = Path(spec.model)
-    stem = path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+    stem = re.sub(r"\.(json|onnx|py(?=:))", "", path.name)
+    stem = path.parent.name if path.name in ("config.json", "model.onnx") else stem
     return re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip(".-")[:128] or "model"
 
 
@@ -108,6 +139,8 @@ def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
         # The config and split of one data source mean nothing to another.
         replaces = key == "data" and both_nested and "source" in value
         result[key] = merged(result[key], value) if both_nested and not replaces else value
+        if key == "pipeline" and both_nested and "stages" in value and "stage_count" not in value:
+            result[key].pop("stage_count", None)
     return result
 
 
@@ -129,7 +162,7 @@ def _overridden(key: KeyPath, options: Mapping[str, Any]) -> bool:
 def anchored(values: Mapping[str, Any], folder: Path, under: KeyPath = ()) -> dict[str, Any]:
     """Drop unset values, and make paths absolute from `folder`."""
     result = {}
-    for name, value in values.items():
+    for name, value in (values if under else gather_pipeline(values)).items():
         key = (*under, name)
         if key == ("data",) and isinstance(value, str | os.PathLike):
             value = {"source": value}
@@ -142,10 +175,18 @@ def anchored(values: Mapping[str, Any], folder: Path, under: KeyPath = ()) -> di
     return result
 
 
+def _anchored_module(name: str, folder: Path) -> str:
+    """A lone file beside the spec gets its path. A package's modules keep their dotted name."""
+    file = folder / (name if name.endswith(".py") else f"{name}.py")
+    return str(file.absolute()) if name.endswith(".py") or file.is_file() else name
+
+
 def _anchored_path(key: KeyPath, value: str, folder: Path) -> str:
     if not value.strip() or "\0" in value:
         raise InputError(f"'{'.'.join(map(str, key))}' is empty or unreadable. Give it a value.")
     path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
+    if (factory := factory_parts(value)) and key in _PATH_OR_ID_KEYS:
+        return f"{_anchored_module(factory[0], folder)}:{factory[1]}"
     if value == "generated" and key == ("data", "source"):
         return value
     if key in _PATH_KEYS or looks_like_path(value) or os.path.exists(path):  # noqa: PTH110

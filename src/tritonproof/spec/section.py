@@ -1,9 +1,10 @@
 """The base of every part of a spec, and how its mistakes are worded."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.spec.yaml_file import KeyPath, Origin, WrittenFloat
@@ -21,6 +22,13 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
 
 
+def _device(device: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise ValueError("should be 'cpu', 'cuda' or 'cuda:N'")
+    return device
+
+
+Device = Annotated[str, AfterValidator(_device)]
 # Text that YAML may have read as a number, or that Python gave as a path.
 Text = Annotated[str, BeforeValidator(_as_written)]
 # Lets `1,4,8` or a single value stand for a list.

@@ -1,60 +1,95 @@
 """One module or package for each task, and one line here to register it."""
 
 from collections.abc import Sequence
-from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import numpy as np
 
 from tritonproof.data.sources import read_records
-from tritonproof.errors import did_you_mean
+from tritonproof.errors import EnvironmentProblem, did_you_mean, first_line
 from tritonproof.spec import Spec
+from tritonproof.spec.loading import factory_parts
 from tritonproof.tasks.base import Example, Task
 from tritonproof.tasks.checkpoint import Checkpoint
+from tritonproof.tasks.module.source import ModuleSource
 
-TASKS = {"question-answering": "tritonproof.tasks.question_answering.task:QuestionAnswering"}
-
+# The first that suits a model is its task.
+TASKS = {
+    "question-answering": "question_answering.task:QuestionAnswering",
+    "text-classification": "text_classification:TextClassification",
+    "token-classification": "token_classification:TokenClassification",
+    "image-classification": "image_classification:ImageClassification",
+    "summarization": "generation.summarization:Summarization",
+    "text-generation": "generation.task:TextGeneration",
+    "code-generation": "generation.code:CodeGeneration",
+    "feature-extraction": "feature_extraction:FeatureExtraction",
+    "module": "module.task:ModuleTask",
+}
+ENTRY_POINT_GROUP = "tritonproof.tasks"
 GENERATED_EXAMPLES = 64
 
 
-def open_task(spec: Spec, module: Any = None) -> Task:
-    """Reads the config and the tokenizer. Weights stay on disk until something runs."""
-    if spec.task and spec.task not in TASKS:
-        hint = did_you_mean(spec.task, TASKS)
+def open_task(spec: Spec, given: Any = None) -> Task:
+    """Reads the config and the tokenizer. Weights stay on disk until something runs.
+
+    `given` is a caller's own transformers model, or a ModuleSource.
+    """
+    known = _known_tasks()
+    if spec.task and spec.task not in known:
+        hint = did_you_mean(spec.task, known)
         raise spec.mistake("task", f"'{spec.task}' is not a supported task. {hint}")
-    checkpoint = Checkpoint(spec, module)
-    return _task_class(spec.task or _inferred_task(checkpoint, spec))(checkpoint, spec)
+    if given is None and factory_parts(spec.model):
+        given = ModuleSource.from_factory(spec)
+    if isinstance(given, ModuleSource) or spec.task == "module":
+        if not isinstance(given, ModuleSource) or spec.task not in (None, "module"):
+            raise spec.mistake(
+                "task",
+                "a factory or a plain torch module has the task 'module', and no other model has.",
+            )
+        return _task_class(known["module"])(given, spec)
+    checkpoint = Checkpoint(spec, given)
+    for name in [spec.task] if spec.task else known:
+        task = _task_class(known[name])
+        if spec.task or task.suits(checkpoint):
+            return task(checkpoint, spec)
+    found = ", ".join(checkpoint.architectures) or "no architecture"
+    raise spec.mistake(
+        "model",
+        f"Cannot infer a supported task for {checkpoint.label}, whose config names {found}. "
+        f"Give --task, one of: {', '.join(known)}.",
+    )
 
 
 def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
     source = spec.data.source
     if source is None:
-        if spec.data.config or spec.data.split:
-            raise spec.mistake("data", "A data config or split needs a data set. Add --data.")
+        if spec.data.model_dump(exclude_defaults=True):
+            raise spec.mistake("data", "Settings for data need a data set. Add --data.")
         examples = task.sample_examples()
     elif source == "generated":
         random = np.random.default_rng(spec.seed)
         examples = task.generated_examples(spec.limit or GENERATED_EXAMPLES, random)
     else:
-        examples = task.read_examples(read_records(source, spec.data))
+        examples = task.read_examples(read_records(source, spec.data, task.columns))
     if not examples:
         raise spec.mistake("data", f"{source} holds no examples. Give data with at least one.")
     return examples[: spec.limit]
 
 
-def _task_class(name: str) -> type[Task]:
-    module, _, attribute = TASKS[name].partition(":")
-    return getattr(import_module(module), attribute)
+def _known_tasks() -> dict[str, EntryPoint]:
+    """Another package cannot replace one of ours."""
+    own = {n: EntryPoint(n, f"{__name__}.{place}", ENTRY_POINT_GROUP) for n, place in TASKS.items()}
+    return own | {e.name: e for e in entry_points(group=ENTRY_POINT_GROUP) if e.name not in own}
 
 
-def _inferred_task(checkpoint: Checkpoint, spec: Spec) -> str:
-    for name in TASKS:
-        suffix = _task_class(name).architecture_suffix
-        if any(architecture.endswith(suffix) for architecture in checkpoint.architectures):
-            return name
-    found = ", ".join(checkpoint.architectures) or "no architecture"
-    raise spec.mistake(
-        "model",
-        f"Cannot infer a supported task for {checkpoint.label}, whose config names {found}. "
-        f"Give --task, one of: {', '.join(TASKS)}.",
-    )
+def _task_class(entry: EntryPoint) -> type[Task]:
+    try:
+        task = entry.load()
+    except (ImportError, AttributeError) as error:
+        raise EnvironmentProblem(
+            f"Cannot load the task '{entry.name}' from {entry.value}: {first_line(error)}. "
+            "Install its package again, or remove it."
+        ) from error
+    task.name = entry.name
+    return task

@@ -1,19 +1,24 @@
 """What the rest of the package needs of a task."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from tritonproof.data.records import Record
 from tritonproof.runners import Runner
-from tritonproof.runners.binding import Binding, Port
+from tritonproof.runners.binding import Binding, Port, bind, signature_for
 from tritonproof.spec import Spec
+from tritonproof.spec.section import AnySection, parse_section
 from tritonproof.tasks.checkpoint import Checkpoint
 from tritonproof.tensors import Array, Arrays, Capacity, Signature
 
 Random = np.random.Generator
+# Whatever the task scores. Its str() is what a report shows and a golden file holds.
+Prediction = Any
 
 
 class Example(Protocol):
@@ -55,10 +60,14 @@ class Traits:
     rows: int
     length: int
     padding: frozenset[str] = frozenset()
+    unit: str = "tokens"
 
 
 class InputSpace(Protocol):
     """Seeded inputs that reach beyond any data. Each call gives rows that were not given before."""
+
+    # The name of the check that `coverage_probes` make.
+    coverage_check: ClassVar[str]
 
     def batch(self, rows: int, length: int) -> Arrays:
         """Distinct rows, as near to `length` as the deployment allows."""
@@ -90,9 +99,11 @@ class Form(Protocol):
     def collate(self, rows: Sequence[Row]) -> Arrays: ...
 
     def significant(self, inputs: Arrays) -> Array:
-        """True for each [row, position] of the outputs that is not padding."""
+        """True for each [row, position] of the outputs that is not padding; or for each [row]."""
 
-    def predict(self, example: Any, rows: Sequence[Row], outputs: Sequence[Arrays]) -> str: ...
+    def predict(
+        self, example: Any, rows: Sequence[Row], outputs: Sequence[Arrays]
+    ) -> Prediction: ...
 
     def adapt(self, runner: Runner) -> Runner:
         """Make a runner of the task's own tensors speak this form."""
@@ -108,34 +119,128 @@ class Form(Protocol):
         """The value to blame, if a shrunk input is no more than one value."""
 
 
-class Task(Protocol):
-    name: ClassVar[str]
-    # The transformers class that loads it, and the ending of the architectures that imply it.
-    auto_class: ClassVar[str]
-    architecture_suffix: ClassVar[str]
-    quality_metric: ClassVar[str]
-    axes: ClassVar[tuple[str, ...]]
+class Source(Protocol):
+    """Where the torch model comes from."""
 
-    checkpoint: Checkpoint
+    label: str
+    warnings: list[str]
+
+    @property
+    def revision(self) -> str | None: ...
+
+    @property
+    def identity(self) -> str | None:
+        """A hash of all that decides the model's outputs. None where that cannot be known."""
+
+
+class Task(ABC):
+    """A model, and what its examples and predictions are."""
+
+    name: ClassVar[str]
+    # How it is spoken to: "tensors" in and out, or "generation" from prompts.
+    kind: ClassVar[str]
+    quality_metric: ClassVar[str]
+    # The fields of a record that it reads.
+    columns: ClassVar[tuple[str, ...]] = ()
+
+    checkpoint: Source
+
+    @abstractmethod
+    def __init__(self, checkpoint: Any, spec: Spec) -> None: ...
+
+    @classmethod
+    def suits(cls, checkpoint: Checkpoint) -> bool:
+        """Whether the model's own files imply this task."""
+        return False
+
+    @property
+    def identity(self) -> str | None:
+        return self.checkpoint.identity
+
+    @abstractmethod
+    def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
+        """A new copy of the torch module. It takes its inputs, and gives its outputs, by name."""
+
+    @abstractmethod
+    def skeleton(self) -> Any:
+        """That module's structure, for which no weights need be read."""
+
+    @abstractmethod
+    def read_examples(self, records: Iterable[Record]) -> Sequence[Example]: ...
+
+    @abstractmethod
+    def sample_examples(self) -> Sequence[Example]: ...
+
+    @abstractmethod
+    def generated_examples(self, count: int, random: Random) -> Sequence[Example]: ...
+
+    def score(self, example: Any, prediction: Prediction) -> dict[str, float]:
+        """Metrics of one labelled example, from 0 to 1."""
+        return {}
+
+    def pooled_metrics(
+        self, examples: Sequence[Any], predictions: Sequence[Prediction | None]
+    ) -> dict[str, float]:
+        """Those metrics of labelled examples that are not the mean of their scores."""
+        return {}
+
+    def agreement(
+        self, examples: Sequence[Any], ours: Sequence[Prediction], theirs: Sequence[Prediction]
+    ) -> dict[str, list[float]]:
+        """Measures that need no labels. The first has a value for each example, from 0 to 1."""
+        return {"agreement": [float(str(a) == str(b)) for a, b in zip(ours, theirs, strict=True)]}
+
+
+class TensorTask(Task):
+    kind = "tensors"
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
 
-    def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None: ...
-
+    @abstractmethod
     def export_example(self) -> Arrays: ...
 
-    def read_examples(self, records: Iterable[Record]) -> Sequence[Example]: ...
-
-    def sample_examples(self) -> Sequence[Example]: ...
-
-    def generated_examples(self, count: int, random: Random) -> Sequence[Example]: ...
+    @abstractmethod
+    def form(self, binding: Binding) -> Form: ...
 
     def ports(
         self, offered: Signature, name_map: Mapping[str, str]
     ) -> tuple[Sequence[Port], Sequence[Port]]:
         """The inputs and outputs through which to speak to this deployment."""
+        return self.inputs, self.outputs
 
-    def form(self, binding: Binding) -> Form: ...
+    def own_form(self) -> Form:
+        """For running the torch model with no deployment."""
+        return self.form(
+            bind(self.inputs, self.outputs, signature_for(self.inputs, self.outputs), {})
+        )
 
-    def score(self, example: Any, prediction: str) -> dict[str, float]:
-        """Metrics of one labelled example, from 0 to 1."""
+
+class PretrainedTask(Task):
+    """One whose model transformers loads."""
+
+    # The class that loads it, and the endings of the architectures that imply it.
+    auto_class: ClassVar[str]
+    architecture_suffixes: ClassVar[tuple[str, ...]] = ()
+
+    checkpoint: Checkpoint
+
+    def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
+        self.checkpoint = checkpoint
+        self._spec = spec
+
+    @classmethod
+    def suits(cls, checkpoint: Checkpoint) -> bool:
+        return any(name.endswith(cls.architecture_suffixes) for name in checkpoint.architectures)
+
+    def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
+        return self.checkpoint.load(self.auto_class, attention, precision)
+
+    def skeleton(self) -> Any:
+        return self.checkpoint.skeleton(self.auto_class)
+
+    def save(self, folder: Path) -> None:
+        self.checkpoint.save(self.auto_class, folder)
+
+    def _options(self, section: type[AnySection]) -> AnySection:
+        return parse_section(section, self._spec.task_options, self._spec.origin, ("task_options",))

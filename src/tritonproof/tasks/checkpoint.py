@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -50,8 +51,10 @@ class Checkpoint:
 
     @cached_property
     def identity(self) -> str | None:
-        """A hash of all that decides the model's outputs. A caller's module has none."""
-        if self._files is None:
+        """A hash of all that decides the model's outputs. Unknown code has none."""
+        if self._files is None or (
+            self._spec.trust_remote_code and hasattr(self.config, "auto_map")
+        ):
             return None
         spec = self._spec
         hashes = [sha256_of(path) for path in (self._files.config, *self._weights)]
@@ -65,29 +68,38 @@ class Checkpoint:
             )
         return fingerprint([hashes, spec.config_overrides, spec.attention, random])
 
-    def load(self, auto_class: str, attention: str | None = None) -> Any:
-        """In fp32 and eval mode. `attention` applies unless the spec chooses one."""
+    def load(self, auto_class: str, attention: str | None = None, precision: str = "fp32") -> Any:
+        """In eval mode. `attention` applies unless the spec chooses one."""
         import torch
         import transformers
 
         if self._files is None:
-            return copy.deepcopy(self.module)
+            module = copy.deepcopy(self.module)
+            module.config.return_dict = True
+            return module
         loader = getattr(transformers, auto_class)
-        options = {"dtype": torch.float32, "attn_implementation": self._spec.attention or attention}
+        options = {
+            # Random weights are drawn in fp32, so that every precision gets the same ones.
+            "dtype": torch.float16 if precision == "fp16" and self._is_whole else torch.float32,
+            "attn_implementation": self._spec.attention or attention,
+            "trust_remote_code": self._spec.trust_remote_code,
+        }
         config = copy.deepcopy(self.config)
         with torch.random.fork_rng(devices=[]), self._loading("the weights"):
             torch.manual_seed(self._spec.weights_seed)
             if not self._weights:
                 return loader.from_config(config, **options).eval()
             model, report = loader.from_pretrained(
-                self._weights[0].parent,
+                self._files.location if self._spec.trust_remote_code else self._weights[0].parent,
+                revision=self.revision,
                 config=config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
-                trust_remote_code=False,
                 **options,
             )
         lacking = sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])])
+        # A bare encoder's pooler is not on the way to its hidden states.
+        lacking = [key for key in lacking if not key.startswith("pooler.")]
         if lacking and not self._spec.allow_random_weights:
             raise InputError(
                 f"{self.label} has no fitting weights for {', '.join(lacking[:4])}"
@@ -95,6 +107,12 @@ class Checkpoint:
                 "was trained for this task, or set 'allow_random_weights: true' in a spec."
             )
         return model.eval()
+
+    def save(self, auto_class: str, folder: Path) -> None:
+        """With its overrides and any random weights, for another Python to load."""
+        model = self.load(auto_class)
+        with self._loading("a copy"):
+            model.save_pretrained(folder)
 
     def skeleton(self, auto_class: str) -> Any:
         """The model's structure, with no weights."""
@@ -104,7 +122,35 @@ class Checkpoint:
         if self.module is not None:
             return self.module
         with torch.device("meta"), self._loading("the architecture"):
-            return getattr(transformers, auto_class).from_config(copy.deepcopy(self.config))
+            return getattr(transformers, auto_class).from_config(
+                copy.deepcopy(self.config), trust_remote_code=self._spec.trust_remote_code
+            )
+
+    def file(self, name: str) -> Path | None:
+        """One that lies beside the config."""
+        if self._files is None and self.module.name_or_path:
+            return locate(self.module.name_or_path, None).find(name)
+        return self._files.find(name) if self._files else None
+
+    def json_file(self, name: str) -> Any:
+        path = self.file(name)
+        with self._loading(name):
+            return path and json.loads(path.read_bytes())
+
+    def image_processor(self) -> Any:
+        """None for a model that came without one."""
+        import transformers
+
+        if path := self.file("preprocessor_config.json"):
+            with self._loading("the image processor"):
+                return transformers.AutoImageProcessor.from_pretrained(
+                    path.parent, backend="pil", trust_remote_code=self._spec.trust_remote_code
+                )
+        return None
+
+    @property
+    def _is_whole(self) -> bool:
+        return bool(self._weights) and not self._spec.allow_random_weights
 
     def tokenizer(self) -> Any:
         """None for a config that came without one."""
@@ -126,7 +172,7 @@ class Checkpoint:
         revision = None if self._spec.tokenizer else self.revision
         with self._loading("the tokenizer"):
             return transformers.AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=False
+                name, revision=revision, trust_remote_code=self._spec.trust_remote_code
             )
 
     @cached_property
@@ -147,7 +193,13 @@ class Checkpoint:
 
         overrides = self._spec.config_overrides
         with self._loading(str(files.config)):
-            config = AutoConfig.from_pretrained(files.config, trust_remote_code=False)
+            trusted = self._spec.trust_remote_code
+            config = AutoConfig.from_pretrained(
+                files.location if trusted and files.config.name == "config.json" else files.config,
+                revision=files.revision,
+                trust_remote_code=trusted,
+            )
+            config.return_dict = True
             for key, value in overrides.items():
                 if not hasattr(config, key):
                     raise self._spec.mistake(
@@ -169,6 +221,11 @@ class Checkpoint:
         except TritonproofError:
             raise
         except Exception as error:  # Each file format has errors of its own.
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"{self.label} needs code from its own repository, which would run with your "
+                    "rights. Read that code, and then pass --trust-remote-code."
+                ) from error
             raise InputError(
                 f"Cannot load {what} of {self.label}: {first_line(error)}. "
                 "Check the model's files and any config overrides."

@@ -5,11 +5,21 @@ from collections import Counter
 from typing import Any
 
 from tritonproof.errors import InputError
+from tritonproof.tasks.checkpoint import Checkpoint
+from tritonproof.tasks.sample_text import sample_text
 
 _SPECIALS = ("[UNK]", "[CLS]", "[SEP]")
 
 
-def build_tokenizer(text: str, vocabulary_size: int, pad_id: int) -> Any:
+def tokenizer_of(checkpoint: Checkpoint) -> Any:
+    tokenizer, config = checkpoint.tokenizer(), checkpoint.config
+    if tokenizer is not None:
+        return tokenizer
+    pad_id = getattr(config, "pad_token_id", None) or 0
+    return _build_tokenizer(sample_text(), config.vocab_size, pad_id)
+
+
+def _build_tokenizer(text: str, vocabulary_size: int, pad_id: int) -> Any:
     """WordPiece with the characters of `text`, then as many of its words as there is room for."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast

@@ -1,6 +1,7 @@
 """Random token batches of every shape that the deployment allows."""
 
 from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ _PADDING_LABELS = {"right": "right padding", "left": "left padding", "holes": "h
 
 class TokenSpace:
     """Ids are dealt from one shuffled deck, so that every probe helps to cover the vocabulary."""
+
+    coverage_check: ClassVar[str] = "vocabulary"
 
     def __init__(self, layout: TokenLayout, random: Random) -> None:
         self._layout = layout
@@ -93,8 +96,7 @@ class TokenSpace:
         return probes
 
     def _rows(self, rows: int) -> int:
-        capacity = self._layout.capacity
-        return capacity.max_rows if capacity.fixed_rows else min(rows, capacity.max_rows)
+        return self._layout.capacity.rows_for(rows)
 
     def _length(self, length: int) -> int:
         return min(max(length, self._layout.min_length), self._layout.max_length)

@@ -69,8 +69,15 @@ class TokenLayout:
             max_length=longest,
             min_length=limits.min_length,
             padding=limits.padding,
-            capacity=capacity,
+            capacity=capacity.within(limits.max_batch_size),
         )
+
+    def export_example(self) -> Arrays:
+        # Axes of distinct sizes and some padding, so that the tracer assumes nothing of either.
+        ids = np.random.default_rng(0).integers(self.vocabulary, size=(3, 7))
+        example = {IDS: ids, MASK: np.ones_like(ids)}
+        example[MASK][0, -2:] = 0
+        return example | ({TYPES: ids % self.type_count} if self.type_count else {})
 
     @property
     def can_pad(self) -> bool:

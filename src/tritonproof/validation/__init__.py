@@ -1,1 +1,20 @@
 """Probes, tolerances, checks, statistics and diagnosis. docs/validation.md has the method."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tritonproof.validation.subject import Subject
+    from tritonproof.validation.validator import Validator
+
+# By the kind of task.
+VALIDATORS = {
+    "tensors": "tensor_validator:TensorValidator",
+    "generation": "generation.validator:GenerationValidator",
+    "code": "generation.code:CodeValidator",
+}
+
+
+def validator_for(subject: "Subject") -> type["Validator"]:
+    module, _, name = VALIDATORS[subject.task.kind].partition(":")
+    return getattr(import_module(f"{__name__}.{module}"), name)

@@ -1,17 +1,18 @@
 """The ONNX file behind a served model, run in process as a third party."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from tritonproof.errors import InputError, ModelError
 from tritonproof.model_repository.layout import ModelFolder, model_names
-from tritonproof.model_repository.onnx_graph import graph_file, uses_onnx
+from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, graph_file, uses_onnx
 from tritonproof.runners.binding import BoundRunner, bind
-from tritonproof.runners.onnx_runner import OnnxRunner
+from tritonproof.runners.onnx_runner import OnnxChain, OnnxRunner
 from tritonproof.runners.triton.model import ensemble_steps
-from tritonproof.tasks.base import Task
+from tritonproof.tasks.base import TensorTask
 
 NO_OPTIMISATION = 2
 
@@ -23,15 +24,28 @@ class Artifact:
     level: int
     # Whether Triton serves this very file, with no script or other step around it.
     whole: bool
+    # For a pipeline, the graphs that follow the first.
+    later: tuple[Path, ...] = ()
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (self.path, *self.later)
+
+    def runner(self, level: int | None = None, graphs: Sequence[bytes] = ()) -> OnnxChain:
+        """`graphs` replace the files, but for their weights."""
+        level = self.level if level is None else level
+        pairs = zip_longest(self.paths, graphs)
+        return OnnxChain([OnnxRunner(path, level, graph=graph) for path, graph in pairs])
 
     @property
     def label(self) -> str:
-        return self.path.relative_to(self.folder.root).as_posix()
+        first = self.path.relative_to(self.folder.root).as_posix()
+        return f"{first} and the stages after it" if self.later else first
 
     def open(
-        self, task: Task, name_map: Mapping[str, str], level: int | None = None
+        self, task: TensorTask, name_map: Mapping[str, str], level: int | None = None
     ) -> BoundRunner:
-        runner = OnnxRunner(self.path, self.level if level is None else level)
+        runner = self.runner(level)
         own = {info.name for info in (*runner.signature.inputs, *runner.signature.outputs)}
         # An ensemble's names are not those of its steps, and a config may hide some outputs.
         ours = {port.name for port in (*task.inputs, *task.outputs)}
@@ -43,6 +57,8 @@ class Artifact:
 
         An older version that matches is only the last good one, and no sign of a wrong config.
         """
+        if self.later:
+            return []
         newest = self.folder.version_path(max(self.folder.versions(), default=0))
         paths = sorted({*self.path.parent.glob("*.onnx"), *newest.glob("*.onnx")} - {self.path})
         return [Artifact(path, self.folder, self.level, whole=False) for path in paths]
@@ -63,6 +79,13 @@ def members(folder: ModelFolder, version: int | None) -> Iterator[tuple[ModelFol
 
 
 def candidates(folder: ModelFolder, version: int | None) -> Iterator[Artifact]:
+    manifest = folder.manifest(version)
+    if manifest and manifest.stages:
+        first, *later = (ModelFolder(folder.root, name) for name in manifest.stages)
+        level = first.config().get("optimization", {}).get("graph", {}).get("level", 0)
+        paths = tuple(stage.version_path(1) / DEFAULT_FILE for stage in (first, *later))
+        yield Artifact(paths[0], first, level, whole=True, later=paths[1:])
+        return
     for member, number in members(folder, version):
         config, path = member.config(), member.version_path(number or 0)
         level = config.get("optimization", {}).get("graph", {}).get("level", 0)
@@ -75,7 +98,7 @@ def candidates(folder: ModelFolder, version: int | None) -> Iterator[Artifact]:
 
 
 def find_artifact(
-    folder: ModelFolder | None, version: int | None, task: Task, name_map: Mapping[str, str]
+    folder: ModelFolder | None, version: int | None, task: TensorTask, name_map: Mapping[str, str]
 ) -> tuple[Artifact, BoundRunner] | None:
     """The first graph that has the task's inputs and outputs."""
     for artifact in candidates(folder, version) if folder else ():

@@ -13,13 +13,13 @@ from tritonproof.tensors import ALTERNATIVES_SUFFIX, Array, Arrays, alternatives
 # How much nearer another row must be before a lossy row counts as that row's answer.
 _NEARER = 0.8
 # In a shorter row, noise alone can bring another row's answer nearer.
-_TELLING_POSITIONS = 16
+_TELLING_VALUES = 32
 
 
 @dataclass(frozen=True)
 class Expectation:
     outputs: Arrays
-    # True at [row, position] for real tokens.
+    # True at [row, position] for real tokens; or at each [row], where outputs have no positions.
     significant: Array
     # The server chose the padding, so its rows may be longer.
     server_pads: bool = False
@@ -69,7 +69,7 @@ def compare(expected: Expectation, served: Arrays, exact_text: bool = True) -> C
         if name not in served:
             return Comparison(problem=f"{name} is missing from the response")
         got = _aligned(served[name], want, expected.server_pads)
-        if is_text(want) != is_text(got) or not (is_text(got) or got.dtype.kind == "f"):
+        if is_text(want) != is_text(got) or (want.dtype.kind == "f") != (got.dtype.kind == "f"):
             return Comparison(problem=f"{name} has the type {got.dtype}, not {want.dtype}")
         if got.shape != want.shape:
             return Comparison(problem=f"{name} has shape {list(got.shape)}, not {list(want.shape)}")
@@ -78,7 +78,7 @@ def compare(expected: Expectation, served: Arrays, exact_text: bool = True) -> C
             problems.append(_text_problem(name, got, expected.outputs) if exact_text else None)
         else:
             problems.append(_finiteness_problem(name, got, want, expected.significant))
-            row_errors[name] = _distances(got, want, expected.significant).max(axis=1)
+            row_errors[name] = _distances(got, want, expected.significant).max(axis=1, initial=0)
     return Comparison(row_errors, next(filter(None, problems), None), usable)
 
 
@@ -86,31 +86,37 @@ def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation])
     """For outputs that rightly move with their batch: each row must be nearest to its own."""
     names = [name for name, array in served.items() if not is_text(array)]
     for row, real in enumerate(own.significant if names else ()):
-        positions = np.flatnonzero(real)
-        if len(positions) < _TELLING_POSITIONS:
+        values = _row_values(served, names, real)[row]
+        if len(values) < _TELLING_VALUES:
             continue
-
-        def distances(outputs: Arrays, row: int = row, at: Array = positions) -> Array:
-            gaps = [outputs[n][:, at] - served[n][row, at].astype(np.float64) for n in names]
-            return np.sqrt(np.mean(np.concatenate(gaps, axis=1) ** 2, axis=1))
-
-        wide_enough = (other for other in everyone if other.significant.shape[1] >= len(real))
-        nearest = min(np.nanmin(distances(other.outputs)) for other in wide_enough)
-        if nearest < _NEARER * distances(own.outputs)[row]:
+        wide_enough = (o for o in everyone if o.significant[0].size >= real.size)
+        tables = [_row_values(other.outputs, names, real) for other in (own, *wide_enough)]
+        distances = [
+            np.linalg.norm(t - values, axis=1) for t in tables if t.shape[1] == len(values)
+        ]
+        if np.nanmin(np.concatenate(distances)) < _NEARER * distances[0][row]:
             return "a row is nearer to the answer for another row than to its own"
     return None
 
 
+def _row_values(outputs: Arrays, names: list[str], real: Array) -> Array:
+    """[row, value], at the positions that `real` marks."""
+    parts = (outputs[n][:, np.flatnonzero(real)] if real.ndim else outputs[n] for n in names)
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], 1, dtype=np.float64)
+
+
 def _aligned(got: Array, want: Array, server_pads: bool) -> Array:
-    if is_text(want):
+    # Triton gives one value for each row as [rows, 1].
+    if is_text(want) or (want.ndim == 1 and got.shape[1:] == (1,)):
         return got.reshape(-1)
-    return got[:, : want.shape[1]] if server_pads and got.ndim == want.ndim else got
+    return got[:, : want.shape[1]] if server_pads and got.ndim == want.ndim > 1 else got
 
 
 def _distances(got: Array, want: Array, significant: Array) -> Array:
     with np.errstate(invalid="ignore"):
         gaps = np.abs(got.astype(np.float64) - want)
-    gaps[(got == want) | ~significant] = 0
+    gaps[got == want] = 0
+    gaps[~significant] = 0
     return gaps.reshape(len(gaps), -1)
 
 

@@ -8,8 +8,8 @@ from tritonproof import progress
 from tritonproof.reports.report import Json
 from tritonproof.reports.wording import counted
 from tritonproof.runners import Runner
-from tritonproof.tasks.base import Example, Form, Row
-from tritonproof.tensors import Arrays, is_text
+from tritonproof.tasks.base import Example, Form, Prediction, Row
+from tritonproof.tensors import Array, Arrays, is_text
 from tritonproof.validation.comparison import Expectation
 from tritonproof.validation.trial import Tally, Trial
 
@@ -28,9 +28,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class Predictions:
-    reference: list[str | None]
+    reference: list[Prediction | None]
     # None where the server gave nothing usable.
-    served: list[str | None]
+    served: list[Prediction | None]
 
 
 def chunks(
@@ -75,6 +75,24 @@ def run_data(
     return tally.result("data", about), predictions
 
 
+def row_outputs(outputs: Arrays, row: int, real: Array) -> Arrays:
+    """Without its padding."""
+    return {n: a[row, real] if real.ndim and not is_text(a) else a[row] for n, a in outputs.items()}
+
+
+def predict_alone(form: Form, runner: Runner, example: Example) -> tuple[Prediction, list[Arrays]]:
+    """One row a request, so that nothing depends on the other examples."""
+    rows, outputs = form.encode([example]), []
+    for row in rows:
+        inputs = form.collate([row])
+        real = form.significant(inputs)[0]
+        arrays = runner.run(inputs)
+        if form.server_pads:
+            arrays = {n: a.ravel() if is_text(a) else a[:, : real.size] for n, a in arrays.items()}
+        outputs.append(row_outputs(arrays, 0, real))
+    return form.predict(example, rows, outputs), outputs
+
+
 class _Halves:
     """Spreads a chunk's examples over the steps of both sides, for the progress count."""
 
@@ -90,12 +108,16 @@ def _by_length(rows: list[Row], form: Form) -> Iterator[list[Row]]:
     batch: list[Row] = []
     for row in sorted(rows, key=lambda row: row.size):
         too_big = (len(batch) + 1) * row.size > _BATCH_TOKENS and not capacity.fixed_rows
-        unequal = bool(batch) and not form.can_pad and row.size != batch[0].size
+        unequal = bool(batch) and not form.can_pad and _shapes(row) != _shapes(batch[0])
         if batch and (too_big or unequal or len(batch) == capacity.max_rows):
             yield batch
             batch = []
         batch.append(row)
     yield batch
+
+
+def _shapes(row: Row) -> list[tuple[int, ...]]:
+    return [array.shape for array in row.arrays.values()]
 
 
 def _rounds(count: int, together: int) -> Iterator[tuple[Sequence[int], bool]]:
@@ -111,16 +133,14 @@ def _predict(
     batches: list[Batch],
     expected: list[Expectation],
     outputs: list[Arrays],
-) -> Iterator[str | None]:
+) -> Iterator[Prediction | None]:
     rows: dict[int, list[Row]] = defaultdict(list)
     parts: dict[int, list[Arrays]] = defaultdict(list)
     for batch, wanted, arrays in zip(batches, expected, outputs, strict=True):
         for index, row in enumerate(batch.rows):
             real = wanted.significant[index]
             rows[row.example].append(row)
-            parts[row.example].append(
-                {name: a[index] if is_text(a) else a[index, real] for name, a in arrays.items()}
-            )
+            parts[row.example].append(row_outputs(arrays, index, real))
     for number, example in enumerate(examples):
         answered = all(parts[number])
         yield form.predict(example, rows[number], parts[number]) if answered else None

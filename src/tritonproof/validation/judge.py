@@ -64,6 +64,16 @@ def _only_under_padding(outputs: Arrays, significant: Array) -> bool:
     return all(np.isfinite(a[significant]).all() for a in outputs.values() if not is_text(a))
 
 
+def _blank(port: Port, significant: Array, outputs: Arrays) -> Array:
+    """The shape and type that an output must have. Sizes that the port leaves open are its own."""
+    if port.kind == "text":
+        return np.full(len(significant), "")
+    own = outputs[port.name].shape if port.name in outputs else ()
+    sizes = dict(enumerate(own)) | dict(enumerate(significant.shape))
+    shape = [n if isinstance(n, int) else sizes.get(axis, 0) for axis, n in enumerate(port.axes)]
+    return np.zeros(shape, float if port.kind == "float" else int)
+
+
 @dataclass
 class Judge:
     form: Form
@@ -82,10 +92,7 @@ class Judge:
             raise OracleFailed(str(outcome))
         significant = self.form.significant(inputs)
         # An oracle may be the model under test, so its outputs are held to the right form too.
-        blank = {
-            port.name: np.full(len(significant), "") if port.kind == "text" else significant * 0.0
-            for port in self.outputs
-        }
+        blank = {port.name: _blank(port, significant, outcome) for port in self.outputs}
         form = compare(Expectation(blank, significant, self.form.server_pads), outcome, False)
         if form.problem and not (form.served and _only_under_padding(form.served, significant)):
             raise OracleFailed(form.problem)

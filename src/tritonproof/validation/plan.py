@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tritonproof.spec import Spec
 from tritonproof.tasks.base import Form, InputSpace, Probe, Random
 from tritonproof.tensors import Arrays, Capacity, row_count, take_rows
 
@@ -23,6 +24,12 @@ class Load:
 
 FULL_LOAD = Load(in_flight=32, tokens=16_384)
 GENTLE_LOAD = Load(in_flight=4, tokens=2048)
+
+
+def load_for(spec: Spec) -> Load:
+    if spec.concurrency:
+        return Load(spec.concurrency, FULL_LOAD.tokens)
+    return GENTLE_LOAD if spec.url else FULL_LOAD
 
 
 @dataclass(frozen=True)
@@ -59,9 +66,9 @@ def make_plan(form: Form, seed: int, load: Load) -> Plan:
     ]
     # Last, since it fills the gaps that all the others left.
     probes, covered = space.coverage_probes()
-    checks.append(_in_turn("vocabulary", covered, probes))
+    checks.append(_in_turn(space.coverage_check, covered, probes))
     # A long row costs the most in fp64, and gets its own measurement if it comes near the limit.
-    lengths = shapes["lengths"]
+    lengths = shapes.get("lengths") or probes
     calibration = [together, lengths[0].inputs, lengths[len(lengths) // 2].inputs]
     return Plan(checks, calibration, together, capacity.fill(take_rows(together, [0])))
 

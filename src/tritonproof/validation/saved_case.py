@@ -1,6 +1,5 @@
 """A failing case in one .npz file, which replays with no reference and no tokenizer."""
 
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, first_line
 from tritonproof.runners.triton.model import TritonModel
 from tritonproof.tensors import Array, Arrays, alternatives_of
@@ -18,7 +18,6 @@ from tritonproof.validation.judge import Ruling, rule_on_round
 from tritonproof.validation.trial import Round, Trial
 
 FORMAT_VERSION = 1
-MAX_BYTES = 1 << 30
 
 
 class _Index(BaseModel):
@@ -114,17 +113,12 @@ class SavedCase:
 
     @classmethod
     def load(cls, path: Path) -> "SavedCase":
+        advice = "Give a case-N.npz from a report folder."
+        entries = read_arrays(path, advice)
         try:
-            with zipfile.ZipFile(path) as archive:
-                if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
-                    raise InputError(f"{path} unpacks to over {MAX_BYTES >> 20} MiB, the limit.")
-            with np.load(path, allow_pickle=False) as entries:
-                return cls._from(_Index.model_validate_json(str(entries["index"])), entries, path)
-        except (OSError, zipfile.BadZipFile, KeyError, ValueError, ValidationError) as error:
-            reason = getattr(error, "strerror", None) or first_line(error)
-            raise InputError(
-                f"Cannot read the case {path}: {reason}. Give a case-N.npz from a report folder."
-            ) from error
+            return cls._from(_Index.model_validate_json(str(entries["index"])), entries, path)
+        except (KeyError, ValueError, ValidationError) as error:
+            raise InputError(f"Cannot read {path}: {first_line(error)}. {advice}") from error
 
     @classmethod
     def _from(cls, index: _Index, entries: Mapping[str, Array], path: Path) -> "SavedCase":

@@ -9,12 +9,12 @@ from tritonproof.reports.report import Json, check_result
 from tritonproof.runners.binding import Binding, bind
 from tritonproof.runners.slices import InSlices
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Example, Task
+from tritonproof.tasks.base import Example, TensorTask
 from tritonproof.tensors import Signature, take_rows
 from tritonproof.validation.comparison import Expectation, compare
 from tritonproof.validation.data_pass import chunks
 from tritonproof.validation.judge import Judge, OracleFailed
-from tritonproof.validation.plan import FULL_LOAD, GENTLE_LOAD, Load, Plan, make_plan
+from tritonproof.validation.plan import Load, Plan, load_for, make_plan
 from tritonproof.validation.reference import Reference
 from tritonproof.validation.tolerances import Tolerances
 
@@ -45,14 +45,17 @@ class Setup:
 
 
 def set_up(
-    signature: Signature, spec: Spec, task: Task, examples: Sequence[Example], reference: Reference
+    signature: Signature,
+    spec: Spec,
+    task: TensorTask,
+    examples: Sequence[Example],
+    reference: Reference,
 ) -> Setup:
     """Raises SignatureMismatch, or OracleFailed if the reference cannot be trusted."""
     inputs, outputs = task.ports(signature, spec.name_map)
     binding = bind(inputs, outputs, signature, spec.name_map)
     form, precision = task.form(binding), spec.precision or binding.precision
-    load = GENTLE_LOAD if spec.url else FULL_LOAD
-    load = Load(spec.concurrency, FULL_LOAD.tokens) if spec.concurrency else load
+    load = load_for(spec)
     plan = make_plan(form, spec.seed, load)
 
     progress.log.info("Measuring the reference's own rounding")

@@ -45,7 +45,7 @@ RULES = {
     "int8": _FP32,
 }
 # Where an input magnifies rounding, one direction dominates, and a single draw may be near zero.
-_DRAWS = 4
+DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Tolerances:
         self, reference: Reference, form: Form, precision: str, overrides: Mapping[str, float]
     ) -> None:
         self.rule = RULES[precision]
-        self._rough = [form.adapt(reference.at(self.rule.rough, draw)) for draw in range(_DRAWS)]
+        self._rough = [form.adapt(reference.at(self.rule.rough, draw)) for draw in range(DRAWS)]
         self._fine = form.adapt(reference.at(self.rule.fine))
         self._form = form
         self._overrides = overrides
@@ -84,7 +84,7 @@ class Tolerances:
 
     def allowed_for(self, inputs: Arrays) -> dict[str, float]:
         """Some inputs magnify rounding. Before one is failed, it is measured too."""
-        return self._allowed(self._including(inputs, _DRAWS))
+        return self._allowed(self._including(inputs, DRAWS))
 
     def rounding(self, output: str) -> Rounding:
         return self._measured[output]
@@ -109,7 +109,7 @@ class Tolerances:
         errors = [compare(expected, rough.run(inputs)).errors for rough in self._rough[:draws]]
         measured = dict(self._measured)
         for name, array in fine.items():
-            values = np.abs(array[significant])
+            values = np.abs(array[significant].astype(np.float64))
             scale = float(values[np.isfinite(values)].max(initial=0))
             # A reference that overflows at this precision says nothing about honest rounding.
             error = max((each[name] for each in errors if math.isfinite(each[name])), default=0.0)

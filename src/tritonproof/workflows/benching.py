@@ -10,6 +10,7 @@ from tritonproof.runners.triton.model import TritonModel
 from tritonproof.serving.launchers import OpenServer, open_server
 from tritonproof.spec import Spec
 from tritonproof.tasks import load_examples, open_task
+from tritonproof.tasks.generation.task import Generative
 from tritonproof.workflows import targets
 from tritonproof.workflows.reporting import deliver, reporting_errors
 
@@ -38,7 +39,7 @@ def _bench(
     module: Any,
     server: OpenServer | None,
 ) -> Report:
-    spec, folder = targets.resolve(name, spec)
+    spec, folder = targets.resolve(name, spec, module is not None)
     if length := spec.benchmark.length:
         limits = spec.limits.model_copy(update={"min_length": length, "max_length": length})
         spec = spec.model_copy(update={"limits": limits})
@@ -68,9 +69,17 @@ def _measure_only(name: str, workload: Workload, start_server: OpenServer) -> Re
     with start_server() as server:
         try:
             server.load(name, spec.model_version)
-            model = TritonModel(server.client, name, spec.model_version)
-            report.server, report.version = server.describe(model), model.version
-            workload.run(model, report)
+            if isinstance(workload.task, Generative):
+                from tritonproof.workflows import streaming_load
+
+                generator, report.server, report.version = server.generator(
+                    name, spec.model_version, workload.task
+                )
+                streaming_load.measure(workload, generator, report)
+            else:
+                model = TritonModel(server.client, name, spec.model_version)
+                report.server, report.version = server.describe(model), model.version
+                workload.run(model, report)
         except (LoadRefused, SignatureMismatch) as error:
             report.checks.append(check_result("load", "fail", str(error)))
             reason = "Run `tritonproof validate` for a diagnosis."

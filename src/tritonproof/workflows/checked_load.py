@@ -7,26 +7,41 @@ from tritonproof.benchmark.workload import Workload
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.reports.report import Report
 from tritonproof.serving.launchers import OpenServer
-from tritonproof.tasks.base import Task
-from tritonproof.validation.exercise import Subject
+from tritonproof.tasks.base import Task, TensorTask
 from tritonproof.validation.probing import run_probes
 from tritonproof.validation.reference import Reference, open_reference
 from tritonproof.validation.setup import Setup
+from tritonproof.validation.subject import Subject
+from tritonproof.validation.tensor_validator import TensorValidator
 from tritonproof.validation.trial import Tally, Trial
 from tritonproof.validation.validator import Validator
+from tritonproof.workflows.streaming_load import StreamingValidator
 
 # Sampled responses are judged in groups, as if each group had been in flight together.
 _GROUP = 16
 
 
 def measure_and_check(
-    name: str, folder: ModelFolder | None, task: Task, workload: Workload, start_server: OpenServer
+    name: str,
+    folder: ModelFolder | None,
+    task: Task,
+    workload: Workload,
+    start_server: OpenServer,
 ) -> Validator:
-    with open_reference(task, workload.spec) as reference, start_server() as server:
-        validator = Validator(
-            Subject(name, workload.spec, task, workload.examples, folder), reference
-        )
-        validator.run(server, partial(_under_load, workload, reference))
+    # Other checks of the spec are for `validate`, and IPUs cannot serve both sides at once.
+    spec = workload.spec.model_copy(
+        update={"golden": None, "golden_only": False, "reference_runtime": "torch"}
+    )
+    validator: Validator
+    with open_reference(task, spec) as reference, start_server() as server:
+        subject = Subject(name, spec, task, workload.examples, folder)
+        if isinstance(task, TensorTask):
+            validator = TensorValidator(
+                subject, reference, partial(_under_load, workload, reference)
+            )
+        else:
+            validator = StreamingValidator(subject, reference, workload)
+        validator.run(server)
     return validator
 
 

@@ -33,9 +33,11 @@ def examine(spec: Spec) -> Iterator[Diagnostic]:
         ("embedded Triton", embedded or spec.server.launcher == "embedded", _embedded),
         ("tritonserver binary", bool(spec.server.binary), _binary),
         ("Docker", bool(spec.server.image) or spec.server.launcher == "docker", _docker),
+        ("Poplar SDK", spec.format == "popef", _poplar),
+        ("code sandbox", spec.run_code, _sandbox),
         ("CUDA", spec.device != "cpu", _cuda),
     ]
-    probes += [("server", True, _remote)] if spec.url else []
+    probes += [("server", True, _remote)] if spec.url and spec.server.protocol != "openai" else []
     for name, required, probe in probes:
         try:
             yield Diagnostic(name, True, required, probe(spec))
@@ -102,6 +104,20 @@ def _docker(_spec: Spec) -> str:
         raise EnvironmentProblem(
             "No engine answers. For --launcher docker, start one or set DOCKER_HOST."
         ) from error
+
+
+def _poplar(spec: Spec) -> str:
+    from tritonproof.runners.poplar.sdk import find_python
+
+    python, versions = find_python(spec.poplar_python)
+    return f"poptorch {versions['poptorch']} under {python}"
+
+
+def _sandbox(_spec: Spec) -> str:
+    from tritonproof.sandbox.bubblewrap import Sandbox
+
+    Sandbox(timeout=10, memory_mb=1024)
+    return "bubblewrap ran a program"
 
 
 def _cuda(spec: Spec) -> str:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError
-from tritonproof.exporters import Exporter, exporter_for
+from tritonproof.exporters import exporter_for, preflight
 from tritonproof.files import fingerprint, link_or_copy, scratch_folder
 from tritonproof.model_repository import config as configs
-from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.layout import ModelFolder, stage_owner
 from tritonproof.model_repository.lint import lint
 from tritonproof.model_repository.manifest import MANIFEST_NAME, Manifest, altered_files, hash_files
 from tritonproof.model_repository.writer import Writer, writing
@@ -22,7 +22,6 @@ from tritonproof.spec import Spec
 from tritonproof.spec.fields import STANDARD_KEYS, STORED_KEYS
 from tritonproof.spec.loading import derived_name
 from tritonproof.tasks import open_task
-from tritonproof.tasks.base import Task
 
 _UNVALIDATED = {"verdict": "unvalidated", "validation": None, "accepted_inconclusive": False}
 
@@ -72,15 +71,14 @@ class Candidate:
 
 
 @contextmanager
-def exported(spec: Spec) -> Iterator[Candidate]:
+def exported(spec: Spec, given: Any = None) -> Iterator[Candidate]:
     """For callers that will not start a server on it before it goes into the repository."""
-    job = ExportJob(spec)
-    task = open_task(spec)
-    with job.candidate(task) as candidate:
-        for warning in task.checkpoint.warnings:
+    job = ExportJob(spec, given)
+    with job.candidate() as candidate:
+        for warning in job.task.checkpoint.warnings:
             log.warning("%s", warning)
-        for finding in lint(candidate.folder):
-            if finding.severity == "error":
+        for folder in (candidate.folder, *candidate.folder.stages()):
+            for finding in (finding for finding in lint(folder) if finding.severity == "error"):
                 raise spec.mistake(
                     "triton_config", f"Triton would refuse this: {finding.problem}. {finding.fix}."
                 )
@@ -88,15 +86,17 @@ def exported(spec: Spec) -> Iterator[Candidate]:
 
 
 class ExportJob:
-    def __init__(self, spec: Spec) -> None:
-        """Refuses what it can before any model is fetched."""
+    def __init__(self, spec: Spec, given: Any = None) -> None:
+        """Refuses what it can before any weights are fetched. `given` is the caller's own model."""
         self.spec = spec
         self.target = ModelFolder(spec.repository.absolute(), derived_name(spec))
-        if not spec.model:
-            raise spec.mistake("name", "there is nothing to export. Add 'model:' to the spec.")
-        self._exporter: Exporter = exporter_for(spec)
+        if not spec.model and given is None:
+            what = "--reference" if spec.onnx_file else "'model:' in the spec"
+            raise spec.mistake("name", f"there is no torch model to go by. Name it with {what}.")
+        if stage_owner(self.target.name):
+            raise spec.mistake("name", "names like that are kept for stages. Choose another.")
+        preflight(spec)
         self._overrides = configs.checked_overrides(spec)
-        self._libraries = {name: library_version(name) for name in self._exporter.libraries}
         nearest = next(
             path
             for path in (self.target.path, *self.target.path.parents)
@@ -107,71 +107,84 @@ class ExportJob:
                 f"Cannot write to the repository {self.target.root}: {nearest} is not a writable "
                 "folder. Mend its permissions, or choose another with --repository."
             )
+        self.task = open_task(spec, given)
+        self.exporter = exporter_for(spec, self.task)
+        self._libraries = {name: library_version(name) for name in self.exporter.libraries}
 
     @contextmanager
-    def candidate(self, task: Task) -> Iterator[Candidate]:
+    def candidate(self) -> Iterator[Candidate]:
         """Holds the model's lock, so that others who want the same export wait and reuse it."""
-        inputs = [port.name for port in task.inputs if not port.filler]
-        facts = [task.checkpoint.identity, task.name, inputs, self._exporter.settings]
-        key = fingerprint([*facts, self._libraries])
-        if not self._same_export(key):
+        task, spec = self.task, self.spec
+        inputs = [port.name for port in getattr(task, "inputs", ()) if not port.filler]
+        facts = [task.identity, task.name, inputs, self.exporter.settings, self._libraries]
+        key = task.identity and fingerprint(facts)
+        if not (key and self._same_export(key)):
             # Bad weights are refused here, while the repository is still untouched.
-            task.checkpoint.load(task.auto_class)
-        spec = self.spec
+            task.load()
         with (
             writing(self.target, spec.lock_timeout, spec.overwrite_config) as writer,
             scratch_folder() as root,
         ):
             writer.require_no_hand_edits()
-            yield self._build(task, key, writer, ModelFolder(root, self.target.name))
+            yield self._build(key, writer, ModelFolder(root, self.target.name))
 
-    def _build(self, task: Task, key: str, writer: Writer, folder: ModelFolder) -> Candidate:
-        intact = (m for m in self._same_export(key) if not altered_files(self._path_of(m), m))
-        earlier = next(intact, None)
+    def _build(self, key: str | None, writer: Writer, folder: ModelFolder) -> Candidate:
         files = folder.path / "files"
         files.mkdir(parents=True)
+        earlier = self._intact_export(key) if key else None
         if earlier:
             log.info("Reusing the export in version %d: the model is unchanged", earlier.version)
             for name in earlier.files:
-                link_or_copy(self._path_of(earlier) / name, files / name)
+                (files / name).parent.mkdir(parents=True, exist_ok=True)
+                link_or_copy(earlier.path_of(self._path_of(earlier), name), files / name)
         else:
-            log.info("Exporting %s", task.checkpoint.label)
-            self._exporter.write(task, files)
+            log.info("Exporting %s", self.spec.onnx_file or self.task.checkpoint.label)
+            self.exporter.write(files)
+        hashes = earlier.files if earlier else hash_files(files)
+        if key is None:
+            # Only its files can tell whether such a model has changed.
+            key = fingerprint(hashes)
+            earlier = self._intact_export(key)
 
-        config = configs.derive(folder.name, *self._exporter.describe(files), self._overrides)
-        stored = self.spec.model_dump(mode="json", include=set(STORED_KEYS), exclude_defaults=True)
-        stored |= {"task": task.name, "precision": self.spec.precision or "fp32"}
-        stored |= {"spec_version": self.spec.spec_version}
-        stored |= {"revision": task.checkpoint.revision} if task.checkpoint.revision else {}
-        source = {
-            "model": task.checkpoint.label,
-            "revision": task.checkpoint.revision,
-            "identity": task.checkpoint.identity,
-        }
-        if earlier and configs.parse(earlier.config) == configs.parse(
-            _text(config, earlier.version)
-        ):
-            manifest = earlier.model_copy(update={"spec": stored, "source": source})
+        manifest = earlier and self._manifest(files, earlier.version, key, hashes)
+        if earlier and manifest and _served_alike(earlier, manifest):
+            changed = any(manifest.spec.get(k) != earlier.spec.get(k) for k in STANDARD_KEYS)
             # A pass under one standard says nothing of another.
-            if any(stored.get(key) != earlier.spec.get(key) for key in STANDARD_KEYS):
-                manifest = manifest.model_copy(update=_UNVALIDATED)
+            update = {"spec": manifest.spec, "source": manifest.source}
+            manifest = earlier.model_copy(update=update | (_UNVALIDATED if changed else {}))
         else:
-            version = writer.next_version()
-            manifest = Manifest(
-                name=folder.name,
-                version=version,
-                created=datetime.now(UTC).isoformat(timespec="seconds"),
-                source=source,
-                spec=stored,
-                export_key=key,
-                files=earlier.files if earlier else hash_files(files),
-                libraries=self._libraries | {"tritonproof": library_version("tritonproof")},
-                config=_text(config, version),
-            )
-        (files / MANIFEST_NAME).write_text(manifest.to_json(), encoding="utf-8")
-        files.rename(folder.version_path(manifest.version))
-        (folder.path / configs.CONFIG_NAME).write_text(manifest.config, encoding="utf-8")
+            manifest = self._manifest(files, writer.next_version(), key, hashes)
+        _lay_out(files, folder, manifest)
         return Candidate(folder, manifest, earlier is not None, writer)
+
+    def _manifest(self, files: Path, version: int, key: str, hashes: dict[str, str]) -> Manifest:
+        source, spec = self.task.checkpoint, self.spec
+        serving = self.exporter.serving(files, self.target.name, version, self._overrides)
+        stored = spec.model_dump(mode="json", include=set(STORED_KEYS), exclude_defaults=True)
+        stored |= {"task": self.task.name, "precision": self.exporter.precision}
+        stored |= {"spec_version": spec.spec_version}
+        stored |= {"revision": source.revision} if source.revision else {}
+        stored |= {"name_map": dict(serving.name_map)} if serving.name_map else {}
+        return Manifest(
+            name=self.target.name,
+            version=version,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            source={
+                "model": source.label,
+                "revision": source.revision,
+                "identity": source.identity,
+            },
+            spec=stored,
+            export_key=key,
+            files=hashes,
+            libraries=self._libraries | {"tritonproof": library_version("tritonproof")},
+            config=configs.render(configs.pinned_to(serving.config, version)),
+            stages={stage["name"]: configs.render(stage) for stage in serving.stages},
+        )
+
+    def _intact_export(self, key: str) -> Manifest | None:
+        intact = (m for m in self._same_export(key) if not altered_files(self._path_of(m), m))
+        return next(intact, None)
 
     def _same_export(self, key: str) -> list[Manifest]:
         """The served version first, then the newest."""
@@ -187,5 +200,19 @@ class ExportJob:
         return self.target.version_path(manifest.version)
 
 
-def _text(config: configs.Config, version: int) -> str:
-    return configs.render(configs.pinned_to(config, version))
+def _served_alike(one: Manifest, other: Manifest) -> bool:
+    ours, theirs = (
+        [configs.parse(t) for t in (m.config, *m.stages.values())] for m in (one, other)
+    )
+    return ours == theirs
+
+
+def _lay_out(files: Path, folder: ModelFolder, manifest: Manifest) -> None:
+    for number, (name, config) in enumerate(manifest.stages.items(), 1):
+        stage = ModelFolder(folder.root, name)
+        stage.path.mkdir()
+        (files / f"stage-{number}").rename(stage.version_path(1))
+        (stage.path / configs.CONFIG_NAME).write_text(config, encoding="utf-8")
+    (files / MANIFEST_NAME).write_text(manifest.to_json(), encoding="utf-8")
+    files.rename(folder.version_path(manifest.version))
+    (folder.path / configs.CONFIG_NAME).write_text(manifest.config, encoding="utf-8")

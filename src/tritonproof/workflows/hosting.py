@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused
-from tritonproof.model_repository.layout import ModelFolder, model_names
+from tritonproof.model_repository.layout import ModelFolder, top_models
 from tritonproof.progress import log
 from tritonproof.serving.launch import LOOPBACK
 from tritonproof.serving.launchers import launcher_for
@@ -25,7 +25,7 @@ class Server:
 @contextmanager
 def host(spec: Spec, names: Sequence[str], poll: bool) -> Iterator[tuple[Server, ManagedServer]]:
     root = spec.repository.absolute()
-    wanted = [ModelFolder.existing(root, name).name for name in names] or model_names(root)
+    wanted = [ModelFolder.existing(root, name).name for name in names] or top_models(root)
     if poll and names:
         raise InputError("A polling Triton serves the whole repository. Leave the names out.")
     if not wanted and not poll:

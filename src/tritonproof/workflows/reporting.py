@@ -57,13 +57,17 @@ def reporting_errors(name: str, folder: Path | None) -> Iterator[None]:
 
 
 def deliver(
-    report: Report, spec: Spec, case: "SavedCase | None" = None, rejected: ModelFolder | None = None
+    report: Report,
+    spec: Spec,
+    case: "SavedCase | None" = None,
+    rejected: ModelFolder | None = None,
+    files: dict[str, str] | None = None,
 ) -> Report:
     """A failure is always written down. `rejected` is kept, since it is in no repository."""
     report.libraries = library_versions()
     folder = spec.report_dir
     if folder is None and report.diagnosis:
-        folder = (report_folder.DEFAULT_ROOT / report.name.replace("/", "_")).absolute()
+        folder = report_folder.for_run(None, report.name)
     if folder is None:
         return report
     try:
@@ -71,6 +75,8 @@ def deliver(
         if case and report.diagnosis:
             report.diagnosis["replay"] = _save(case, folder, spec, report, rejected)
         report_folder.write(report, folder)
+        for name, text in (files or {}).items():
+            (folder / name).write_text(text, encoding="utf-8", errors="replace")
     except (OSError, TritonproofError) as error:
         # The verdict matters more than its paperwork.
         log.warning("Could not write the reports to %s: %s", folder, error)

@@ -1,6 +1,6 @@
 """What both protocols offer, and what their errors mean."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -31,6 +31,8 @@ class Request:
     version: str
     id: str
     inputs: tuple[WireTensor, ...]
+    # Set if the batch was filled up: how many of its rows were asked for.
+    rows: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class Client(Protocol):
     def submit(self, request: Request) -> Callable[[], Response]:
         """Send without waiting. The result waits for the response to this very request."""
 
+    def stream(self, request: Request) -> Iterator[Response]:
+        """Every response of a decoupled model that takes and gives text."""
+
     def close(self) -> None: ...
 
 
@@ -72,7 +77,7 @@ def inference_error(message: str) -> TritonproofError:
 
 def unreachable(endpoint: Endpoint, reason: str) -> ServerError:
     return ServerError(
-        f"No answer from Triton at {endpoint.url}: {endpoint.redact(reason)}. "
+        f"No answer from the server at {endpoint.url}: {endpoint.redact(reason)}. "
         "Check that it is running, and the address, protocol and TLS settings."
     )
 
@@ -85,6 +90,6 @@ def refused(endpoint: Endpoint, reason: str) -> ServerError:
 
 def timed_out(endpoint: Endpoint, seconds: float) -> ServerError:
     return ServerError(
-        f"Triton at {endpoint.url} gave no answer within {seconds:g} s. "
+        f"The server at {endpoint.url} gave no answer within {seconds:g} s. "
         "If the model is only slow, raise --request-timeout."
     )

@@ -96,6 +96,19 @@ class GrpcClient:
 
         return result
 
+    def stream(self, request: Request) -> Iterator[Response]:
+        call = self._stub.ModelStreamInfer(
+            iter([encode_request(request)]), self._timeout, self._headers
+        )
+        try:
+            with self._explained(self._timeout, client.inference_error):
+                for message in call:
+                    if message.error_message:
+                        raise client.inference_error(self.endpoint.redact(message.error_message))
+                    yield decode_response(message.infer_response)
+        finally:
+            call.cancel()
+
     def _look_up(self, method: Any, request: Any) -> Json:
         seconds = min(self._timeout, _LOOKUP_SECONDS)
         with self._explained(seconds, RequestFailed):

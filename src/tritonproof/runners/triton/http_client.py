@@ -4,40 +4,31 @@ tritonclient's HTTP client runs on gevent and is tied to one thread, so this use
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
-import urllib3
+import numpy as np
 
 from tritonproof.errors import RequestFailed, TritonproofError
+from tritonproof.runners.http import MAX_CONNECTIONS, Http, events
 from tritonproof.runners.triton import client
 from tritonproof.runners.triton.client import Json, Request, Response
 from tritonproof.runners.triton.endpoint import Endpoint
-from tritonproof.runners.triton.wire import WireTensor
+from tritonproof.runners.triton.wire import WireTensor, pack, unpack
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
-_MAX_CONNECTIONS = 1024
 
 
 class HttpClient:
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint = endpoint
-        self._timeout = timeout
-        files = {
-            "ca_certs": endpoint.ca,
-            "cert_file": endpoint.certificate,
-            "key_file": endpoint.key,
-        }
-        tls = {name: str(file) for name, file in files.items() if file}
-        self._pool = urllib3.connection_from_url(
-            endpoint.url, maxsize=_MAX_CONNECTIONS, retries=False, timeout=timeout, **tls
-        )
-        self._threads = ThreadPoolExecutor(_MAX_CONNECTIONS)
+        self._http = Http(endpoint, timeout)
+        self._threads = ThreadPoolExecutor(MAX_CONNECTIONS)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._pool.close()
+        self._http.close()
 
     def server_metadata(self) -> Json:
         return self._exchange("", RequestFailed)[0]
@@ -76,6 +67,26 @@ class HttpClient:
             start = end
         return Response(reply.get("id", ""), reply.get("model_version", ""), tuple(outputs))
 
+    def stream(self, request: Request) -> Iterator[Response]:
+        body = {tensor.name: unpack(tensor).ravel().tolist() for tensor in request.inputs}
+        path = (
+            f"{self.endpoint.path}/v2{_model_path(request.model, request.version)}/generate_stream"
+        )
+        with self._http.open(path, json.dumps(body).encode(), {}) as reply:
+            for event in (
+                events(reply)
+                if reply.status == 200
+                else [{"error": reply.read().decode(errors="replace")}]
+            ):
+                if "error" in event:
+                    raise client.inference_error(self.endpoint.redact(str(event["error"])))
+                texts = {
+                    name: text for name, text in event.items() if not name.startswith("model_")
+                }
+                outputs = tuple(pack(name, np.array([[text]])) for name, text in texts.items())
+                # This endpoint has no request ids, but each request has a connection to itself.
+                yield Response(request.id, event.get("model_version", ""), outputs)
+
     def _exchange(
         self,
         path: str,
@@ -83,30 +94,19 @@ class HttpClient:
         parts: list[bytes] | None = None,
     ) -> tuple[Json, bytes]:
         """The JSON part of the reply, and the bytes after it."""
-        headers = self.endpoint.headers | ({_HEADER_LENGTH: str(len(parts[0]))} if parts else {})
+        headers = {_HEADER_LENGTH: str(len(parts[0]))} if parts else {}
+        sent = b"".join(parts) if parts else None
+        with self._http.open(f"{self.endpoint.path}/v2{path}", sent, headers) as reply:
+            data = reply.read()
         try:
-            reply = self._pool.urlopen(
-                "POST" if parts else "GET",
-                f"{self.endpoint.path}/v2{path}",
-                b"".join(parts) if parts else None,
-                headers,
-                redirect=False,
-            )
-        except urllib3.exceptions.ReadTimeoutError:
-            raise client.timed_out(self.endpoint, self._timeout) from None
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise client.unreachable(self.endpoint, str(error)) from None
-        if reply.status in (401, 403):
-            raise client.refused(self.endpoint, f"HTTP {reply.status}")
-        try:
-            length = int(reply.headers.get(_HEADER_LENGTH, len(reply.data)))
-            body = dict(json.loads(reply.data[:length]))
+            length = int(reply.headers.get(_HEADER_LENGTH, len(data)))
+            body = dict(json.loads(data[:length]))
             if reply.status != 200:
                 raise answered(self.endpoint.redact(str(body["error"]).strip()))
         except (ValueError, TypeError, KeyError):
             reason = f"HTTP {reply.status} with a body that is not Triton's"
             raise client.unreachable(self.endpoint, reason) from None
-        return body, reply.data[length:]
+        return body, data[length:]
 
 
 def _model_path(model: str, version: str) -> str:

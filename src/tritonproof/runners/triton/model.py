@@ -8,7 +8,7 @@ from typing import Any
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.runners.triton.client import Client, Json, Request, Response
 from tritonproof.runners.triton.wire import pack, unpack
-from tritonproof.tensors import DYNAMIC, Arrays, Signature, TensorInfo
+from tritonproof.tensors import DYNAMIC, Arrays, Capacity, Signature, TensorInfo, row_count
 
 
 def signature_of(config: Mapping[str, Any]) -> Signature:
@@ -51,8 +51,12 @@ class TritonModel:
         self._ids = itertools.count(1)
 
     def request(self, inputs: Arrays) -> Request:
+        rows, full = None, self.signature.max_batch_size
+        # An IPU executable takes whole micro-batches, and the config does not give their size.
+        if self.config.get("backend") == "poplar" and row_count(inputs) < full:
+            rows, inputs = row_count(inputs), Capacity(full, fixed_rows=True).fill(inputs)
         tensors = tuple(pack(name, array) for name, array in inputs.items())
-        return Request(self.name, self._asked, f"tritonproof-{next(self._ids)}", tensors)
+        return Request(self.name, self._asked, f"tritonproof-{next(self._ids)}", tensors, rows)
 
     def run(self, inputs: Arrays) -> Arrays:
         request = self.request(inputs)
@@ -75,7 +79,8 @@ class TritonModel:
                     f"output '{tensor.name}' came as {tensor.datatype}, "
                     f"but the config declares {declared[tensor.name]}"
                 )
-        return {tensor.name: unpack(tensor) for tensor in response.outputs}
+        outputs = {tensor.name: unpack(tensor) for tensor in response.outputs}
+        return {name: a[: request.rows] for name, a in outputs.items()} if request.rows else outputs
 
     def member_configs(self) -> list[Json]:
         """The configs of the models that do the work: this one, or an ensemble's steps."""

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
 from tritonproof.tasks.base import Random
+from tritonproof.tasks.sample_text import SAMPLES, random_text
+
+COLUMNS = ("question", "context", "answers", "answer", "is_impossible", "id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +41,7 @@ def read_questions(records: Iterable[Record]) -> list[Question]:
     for record in records:
         version_2 |= str(record.fields.get("version", "")).lower().lstrip("v") in ("2", "2.0")
         for item, context in _questions_in(record):
-            name = item.fields.get("id")
-            name = str(len(questions) + 1 if name is None else name)
+            name = item.identifier(len(questions) + 1)
             questions.append(Question(name, item.text("question"), context, _answers(item)))
     if version_2 or any(question.answers == () for question in questions):
         return [replace(question, version_2=True) for question in questions]
@@ -61,9 +62,9 @@ def _questions_in(record: Record) -> Iterator[tuple[Record, str]]:
 
 
 def _answers(record: Record) -> tuple[str, ...] | None:
-    if str(record.fields.get("is_impossible")).lower() == "true":
+    if str(record.fields.get("is_impossible")).lower() in ("true", "1", "yes"):
         return ()
-    given = record.fields.get("answers", record.fields.get("answer"))
+    given = record.value("answers", "answer")
     if given is None:
         return None
     return tuple(text for text in _answer_texts(given, record) if text.strip())
@@ -87,17 +88,7 @@ def _answer_texts(value: object, record: Record, depth: int = 0) -> list[str]:
 
 @cache
 def sample_questions() -> list[Question]:
-    return read_questions(read_json(Path(__file__).with_name("sample.json")))
-
-
-@cache
-def sample_text() -> str:
-    parts = (text for item in sample_questions() for text in (item.context, item.question))
-    return " ".join(dict.fromkeys(parts))
-
-
-def random_text(words: int, random: Random) -> str:
-    return " ".join(random.choice(sample_text().split(), max(words, 1)))
+    return read_questions(read_json(SAMPLES / "question-answering.json"))
 
 
 def generated_questions(count: int, random: Random) -> list[Question]:

@@ -3,14 +3,16 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from tritonproof.runners import Runner
 from tritonproof.tasks.base import InputSpace, Probe, Random, Row, Traits
-from tritonproof.tasks.question_answering.examples import Question, random_text
+from tritonproof.tasks.question_answering.examples import Question
 from tritonproof.tasks.question_answering.spans import END, START, SpanPicker
 from tritonproof.tasks.question_answering.windows import Window, Windower
+from tritonproof.tasks.sample_text import random_text
 from tritonproof.tasks.tokens import TokenLayout
 from tritonproof.tensors import Array, Arrays, Capacity, alternatives_of
 
@@ -132,6 +134,7 @@ class _TextRunner:
 
 @dataclass(frozen=True)
 class _TextSpace:
+    coverage_check: ClassVar[str] = "vocabulary"
     form: TextForm
     random: Random
 

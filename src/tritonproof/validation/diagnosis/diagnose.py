@@ -11,7 +11,7 @@ from tritonproof.reports.wording import counted
 from tritonproof.runners import Runner
 from tritonproof.runners.binding import BoundRunner
 from tritonproof.runners.triton.model import ensemble_steps
-from tritonproof.tasks.base import Task
+from tritonproof.tasks.base import TensorTask
 from tritonproof.tensors import Arrays
 from tritonproof.validation.artifact import NO_OPTIMISATION, Artifact
 from tritonproof.validation.comparison import compare
@@ -20,6 +20,7 @@ from tritonproof.validation.diagnosis.swaps import find_swap
 from tritonproof.validation.diagnosis.triggers import describe_trigger
 from tritonproof.validation.judge import Ruling
 from tritonproof.validation.reference import Reference
+from tritonproof.validation.stages import StageRuling
 from tritonproof.validation.trial import Failure, Round, Trial
 
 
@@ -32,6 +33,12 @@ class Diagnosis:
     layers: Sequence[modules.Layer] = ()
     # The requests that show the failure. The last round is the one that goes wrong.
     rounds: Sequence[Round] = field(default=(), repr=False)
+    # In a pipeline: the number and the model of the first stage that is wrong.
+    pipeline_stage: int | None = None
+    stage_model: str | None = None
+
+    def in_stage(self, wrong: StageRuling) -> "Diagnosis":
+        return replace(self, pipeline_stage=wrong.number, stage_model=wrong.model)
 
     def to_dict(self) -> Json:
         return {
@@ -39,6 +46,8 @@ class Diagnosis:
             "reason": self.reason,
             "trigger": self.trigger,
             "hints": list(self.hints),
+            "pipeline_stage": self.pipeline_stage,
+            "stage_model": self.stage_model,
             "module": modules.first_wrong(list(self.layers)),
             "layers": [
                 vars(layer) | {"ratio": layer.ratio, "passed": layer.ratio <= 1}
@@ -51,7 +60,7 @@ class Diagnosis:
 class Investigation:
     failure: Failure
     trial: Trial
-    task: Task
+    task: TensorTask
     reference: Reference
     name_map: Mapping[str, str]
     precision: str

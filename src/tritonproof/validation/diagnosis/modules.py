@@ -1,6 +1,5 @@
 """Find the first torch module whose output the ONNX graph does not reproduce."""
 
-import ast
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,17 +9,13 @@ from typing import Any
 import numpy as np
 
 from tritonproof.errors import ModelError
-from tritonproof.model_repository.onnx_graph import SCOPES_KEY, load_graph
+from tritonproof.model_repository.onnx_graph import SCOPES_KEY, load_graph, module_scopes
 from tritonproof.runners.binding import Binding
-from tritonproof.runners.onnx_runner import OnnxRunner
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.artifact import Artifact
 from tritonproof.validation.comparison import share
 from tritonproof.validation.reference import Reference
 from tritonproof.validation.tolerances import Rule
-
-# The attribute under which our exporter's wrapper holds the model.
-_WRAPPER = "model."
 
 
 @dataclass(frozen=True)
@@ -47,14 +42,14 @@ class Tapping:
 
 def trace_layers(tapping: Tapping, reference: Reference, rule: Rule) -> list[Layer]:
     """Each module's error in running order. Empty if the graph does not name its modules."""
-    model = load_graph(tapping.artifact.path)
-    boundaries = _boundaries(model.graph)
+    models = [load_graph(path) for path in tapping.artifact.paths]
+    boundaries = _boundaries([model.graph for model in models])
     if not boundaries:
         return []
     traces = {p: reference.uncached(p).trace(tapping.inputs) for p in (rule.rough, rule.fine)}
     reference.release(keep="fp32")
     boundaries = {name: boundaries[name] for name in traces[rule.fine] if name in boundaries}
-    boundaries, values = _tap_without_hiding(model, boundaries, tapping)
+    boundaries, values = _tap_without_hiding(models, boundaries, tapping)
 
     layers = []
     for name, outputs in boundaries.items():
@@ -80,17 +75,18 @@ def first_wrong(layers: list[Layer]) -> str | None:
     return None
 
 
-def _boundaries(graph: Any) -> dict[str, list[str]]:
+def _boundaries(graphs: list[Any]) -> dict[str, list[str]]:
     """For each module, the values that its nodes hand to the rest of the graph."""
-    scopes = [_scopes(node) for node in graph.node]
+    nodes = [node for graph in graphs for node in graph.node]
+    scopes = [_scopes(node) for node in nodes]
     readers = defaultdict(list)
-    for node, inside in zip(graph.node, scopes, strict=True):
+    for node, inside in zip(nodes, scopes, strict=True):
         for name in node.input:
             readers[name].append(inside)
-    for output in graph.output:
+    for output in graphs[-1].output:
         readers[output.name].append(set())
     boundaries: dict[str, list[str]] = defaultdict(list)
-    for node, inside in zip(graph.node, scopes, strict=True):
+    for node, inside in zip(nodes, scopes, strict=True):
         for module in inside:
             leaving = (n for n in node.output if any(module not in r for r in readers[n]))
             boundaries[module].extend(leaving)
@@ -98,32 +94,26 @@ def _boundaries(graph: Any) -> dict[str, list[str]]:
 
 
 def _scopes(node: Any) -> set[str]:
-    for entry in node.metadata_props:
-        if entry.key == SCOPES_KEY:
-            with suppress(ValueError, SyntaxError):
-                # The last is the operator's own name.
-                return {
-                    scope.removeprefix(_WRAPPER) for scope in ast.literal_eval(entry.value)[1:-1]
-                }
-    return set()
+    return module_scopes(next((e.value for e in node.metadata_props if e.key == SCOPES_KEY), ""))
 
 
 def _tap_without_hiding(
-    model: Any, boundaries: Mapping[str, list[str]], tapping: Tapping
+    models: list[Any], boundaries: Mapping[str, list[str]], tapping: Tapping
 ) -> tuple[dict[str, list[str]], Arrays]:
     """An extra output stops a fusion, which may be the fault. Then tap coarser modules only."""
-    own = len(model.graph.output)
+    own = [len(model.graph.output) for model in models]
     for depth in sorted({name.count(".") for name in boundaries}, reverse=True):
-        del model.graph.output[own:]
         tapped = {
             module: names for module, names in boundaries.items() if module.count(".") <= depth
         }
         taps = {name for names in tapped.values() for name in names}
-        for name in sorted(taps - {output.name for output in model.graph.output}):
-            model.graph.output.add(name=name)
+        for graph, count in zip((model.graph for model in models), own, strict=True):
+            del graph.output[count:]
+            made = {name for node in graph.node for name in node.output}
+            for name in sorted((taps & made) - {output.name for output in graph.output}):
+                graph.output.add(name=name)
         with suppress(ModelError):
-            artifact = tapping.artifact
-            runner = OnnxRunner(artifact.path, artifact.level, graph=model.SerializeToString())
+            runner = tapping.artifact.runner(graphs=[m.SerializeToString() for m in models])
             values = runner.run(tapping.binding.outgoing(tapping.inputs))
             if tapping.still_fails(tapping.binding.incoming(values)):
                 return tapped, values

@@ -6,8 +6,7 @@ from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.lint import lint
 from tritonproof.model_repository.onnx_graph import read_facts
-from tritonproof.runners.onnx_runner import OnnxRunner
-from tritonproof.tasks.base import Task
+from tritonproof.tasks.base import TensorTask
 from tritonproof.tensors import DYNAMIC
 from tritonproof.validation.artifact import candidates, members
 from tritonproof.validation.diagnosis.diagnose import Diagnosis
@@ -21,10 +20,10 @@ def explain_load(folder: ModelFolder, version: int | None) -> Diagnosis:
     graphs = list(candidates(folder, version))
     for artifact in graphs:
         try:
-            inferred = OnnxRunner(artifact.path).signature.outputs
+            inferred = artifact.runner().signature.outputs
         except LoadRefused:
             return Diagnosis("export", f"ONNX Runtime in process refuses {artifact.label} too.")
-        for declared, actual in zip(read_facts(artifact.path).outputs, inferred, strict=True):
+        for declared, actual in zip(read_facts(artifact.paths[-1]).outputs, inferred, strict=False):
             if (declared.shape or ()).count(DYNAMIC) > actual.shape.count(DYNAMIC):
                 reason = f"An axis of '{actual.name}' is declared dynamic, but frozen in the graph."
                 return Diagnosis("export", reason)
@@ -36,12 +35,11 @@ def explain_load(folder: ModelFolder, version: int | None) -> Diagnosis:
 
 
 def explain_signature(
-    error: SignatureMismatch,
     folder: ModelFolder | None,
     version: int | None,
-    task: Task,
+    task: TensorTask,
     name_map: Mapping[str, str],
-) -> Diagnosis:
+) -> Diagnosis | None:
     for artifact in candidates(folder, version) if folder else ():
         try:
             artifact.open(task, name_map)
@@ -50,4 +48,4 @@ def explain_signature(
                 return Diagnosis("export", f"The graph in {artifact.label} is like that too.")
         else:
             return Diagnosis("config", f"{artifact.label} has what is needed; the config does not.")
-    return Diagnosis(error.stage, "That is the signature that the server reports.")
+    return None

@@ -35,5 +35,8 @@ def find_swap(failure: Failure, judge: Judge, reference: Runner) -> tuple[str, s
 
 def _swaps(arrays: Arrays) -> Iterator[tuple[str, str, Arrays]]:
     for first, second in combinations(arrays, 2):
-        if arrays[first].shape == arrays[second].shape:
+        if (arrays[first].shape, arrays[first].dtype.kind) == (
+            arrays[second].shape,
+            arrays[second].dtype.kind,
+        ):
             yield first, second, arrays | {first: arrays[second], second: arrays[first]}

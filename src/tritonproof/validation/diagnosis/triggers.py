@@ -54,6 +54,7 @@ def _conditions(failing: Sequence[Traits]) -> Iterator[_Condition]:
     )
     named = " or ".join(text for kind, text in _PADDINGS.items() if kind in kinds)
     smallest = min(t.rows * t.length for t in failing)
+    unit = failing[0].unit
     length, rows, padding = ((subject,) for subject in _SUBJECTS)
     yield _Condition(
         f"with {'padding' if len(kinds) == len(_PADDINGS) else named}",
@@ -61,14 +62,14 @@ def _conditions(failing: Sequence[Traits]) -> Iterator[_Condition]:
         lambda t: bool(t.padding & kinds),
     )
     yield _Condition("with no padding", padding, lambda t: not t.padding)
-    yield _Condition(f"past {shortest - 1} tokens", length, lambda t: t.length >= shortest)
+    yield _Condition(f"past {shortest - 1} {unit}", length, lambda t: t.length >= shortest)
     yield _Condition(f"at a length of {longest} or less", length, lambda t: t.length <= longest)
     yield _Condition(f"in batches of {fewest} or more", rows, lambda t: t.rows >= fewest)
     yield _Condition(
         f"in batches of {most}{' or fewer' * (most > 1)}", rows, lambda t: t.rows <= most
     )
     yield _Condition(
-        f"in batches of {smallest:,} tokens or more",
+        f"in batches of {smallest:,} {unit} or more",
         length + rows,
         lambda t: t.rows * t.length >= smallest,
     )

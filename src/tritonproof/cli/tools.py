@@ -1,0 +1,62 @@
+"""The commands that need no server: starting a spec, and scoring samples."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tritonproof.cli import flags
+from tritonproof.cli.flags import with_flags
+from tritonproof.cli.models import Model, Options, SpecFile
+from tritonproof.cli.output import AsJson, say, say_json
+from tritonproof.reports.wording import counted
+
+app = typer.Typer()
+
+
+@app.command()
+@with_flags(("Model", [*flags.MODEL[1][1:], flags.REFERENCE]))
+def init(
+    model: Model,
+    output: Annotated[Path | None, typer.Option(help="Default: NAME.yaml.")] = None,
+    *,
+    options: Options,
+) -> None:
+    """Write a commented spec for a model, and its JSON Schema beside it."""
+    from tritonproof.spec.loading import load_spec
+    from tritonproof.workflows.starting import write_spec
+
+    say(f"Wrote {write_spec(load_spec(model, options), output)}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema."""
+    from tritonproof.spec.schema import json_schema
+
+    say_json(json_schema())
+
+
+@app.command()
+@with_flags(("Problems", [flags.SOURCE, flags.RUN_CODE]))
+def score(
+    samples: Annotated[Path, typer.Argument(help="JSON Lines with task_id and completion.")],
+    workers: Annotated[int | None, typer.Option(min=1, help="Default: one a core.")] = None,
+    spec: SpecFile = None,
+    as_json: AsJson = False,
+    *,
+    options: Options,
+) -> None:
+    """Run saved completions against their problems' tests, and print pass@k."""
+    from tritonproof.api import load_settings
+    from tritonproof.workflows import scoring
+
+    result = scoring.score(samples, load_settings(spec, options), workers)
+    if as_json:
+        say_json(result)
+        return
+    rates = "  ".join(f"{name} {rate:.3f}" for name, rate in result["metrics"].items())
+    say(f"{rates} on {counted(result['problems'], 'problem')}")
+    say("\n".join(f"  {count:>6,}  {outcome}" for outcome, count in result["outcomes"].items()))
+    if left := result["problems_without_samples"]:
+        say(f"Left out for having no samples: {counted(left, 'problem')}")

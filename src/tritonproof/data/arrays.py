@@ -1,0 +1,35 @@
+"""NumPy's .npz files."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tritonproof.data.records import Reading, Record
+from tritonproof.errors import InputError, first_line
+from tritonproof.tensors import Arrays
+
+MAX_BYTES = 1 << 30
+
+
+def read_arrays(path: Path, advice: str = "Save it with numpy.savez().") -> Arrays:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
+                raise InputError(f"{path} unpacks to over {MAX_BYTES >> 20} MiB, the limit.")
+        with np.load(path, allow_pickle=False) as entries:
+            return dict(entries)
+    except (OSError, zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"Cannot read {path}: {reason}. {advice}") from error
+
+
+def read_array_rows(path: Path, _reading: Reading) -> Iterator[Record]:
+    arrays = read_arrays(path)
+    counts = {np.shape(array)[:1] for array in arrays.values()}
+    if len(counts) != 1 or () in counts:
+        raise InputError(f"The arrays in {path} need one number of rows, on their first axis.")
+    for row in range(min(counts)[0]):
+        yield Record.of({name: a[row] for name, a in arrays.items()}, f"{path}: row {row + 1}")

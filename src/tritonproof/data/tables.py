@@ -1,0 +1,120 @@
+"""CSV, TSV and plain text, as editors and spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritonproof.data.json_files import json_records, read_data_text
+from tritonproof.data.records import Reading, Record, plain_name
+from tritonproof.errors import InputError
+
+MAX_TITLE_LINES = 20
+_DELIMITERS = ",;\t|"
+_WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+Rows = Iterator[tuple[int, list[str]]]
+
+
+@dataclass(frozen=True)
+class _Header:
+    # From 0.
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def read_table(path: Path, reading: Reading) -> Iterator[Record]:
+    lines = _lines(read_data_text(path, reading))
+    usual = "\t" if ".tsv" in path.name.lower() else ","
+    header = _find_header(lines, reading, usual + _DELIMITERS)
+    if header is None and any(map(str.strip, lines)):
+        first = next(line for line in lines if line.strip())
+        raise InputError(
+            f"{path}: no header names a column that the task reads "
+            f"({', '.join(sorted(reading.columns))}). The file starts with {first!r:.80}. "
+            "Add a header, or name your columns with --column OURS=YOURS."
+        )
+    return _table_records(path, lines, header) if header else iter(())
+
+
+def read_plain(path: Path, reading: Reading) -> Iterator[Record]:
+    """One example a line, unless the content is JSON or Excel's tab-separated text."""
+    text = read_data_text(path, reading)
+    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return json_records(path, text)
+    lines = _lines(text)
+    header = _find_header(lines, reading, "\t")
+    if header and len(header.names) > 1:
+        return _table_records(path, lines, header)
+    numbered = enumerate(lines, 1)
+    return (Record({"text": line}, f"{path}:{n}") for n, line in numbered if line.strip())
+
+
+def _lines(text: str) -> list[str]:
+    # Files joined with `cat` keep each part's byte-order mark.
+    return [line.lstrip("\ufeff") for line in text.split("\n")]
+
+
+def _find_header(lines: list[str], reading: Reading, delimiters: str) -> _Header | None:
+    best, best_rank = None, (0, 0)
+    filled = ((number, line) for number, line in enumerate(lines) if line.strip())
+    for _, (number, line) in zip(range(MAX_TITLE_LINES + 1), filled, strict=False):
+        for delimiter in delimiters:
+            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
+            names = [plain_name(cell) for cell in cells]
+            rank = (len(reading.columns & set(names)), sum(map(bool, names)))
+            # Only a lone word can be a title. Past a wider header, a match is a row of data.
+            if rank[0] and rank > best_rank and (best_rank[1] < 2 or rank[0] > best_rank[0]):
+                best, best_rank = _Header(number, delimiter, names), rank
+    return best
+
+
+def _table_records(path: Path, lines: list[str], header: _Header) -> Iterator[Record]:
+    names = header.names
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise InputError(f"{path}:{header.line + 1}: two columns are named '{twice}'. Keep one.")
+    width = max(index for index, name in enumerate(names) if name) + 1
+    for line, cells in _rows(path, lines, header):
+        if not any(map(str.strip, cells)) or [plain_name(cell) for cell in cells] == names:
+            continue
+        if len(cells) < width or any(map(str.strip, cells[len(names) :])):
+            raise InputError(
+                f"{path}:{line}: this row has {len(cells)} cells and the header {width}. "
+                f"Quote text that holds {header.delimiter!r}, and remove any notes or totals."
+            )
+        pairs = zip(names, cells, strict=False)
+        fields = {name: cell.strip() for name, cell in pairs if name and cell.strip()}
+        yield Record(fields, f"{path}:{line}", untyped=True)
+
+
+def _rows(path: Path, lines: list[str], header: _Header) -> Rows:
+    body, start = lines[header.line + 1 :], header.line + 2
+    tabs = len(header.names) - 1
+    if header.delimiter == "\t" and all(row.count("\t") == tabs for row in body if row.strip()):
+        # TSV files often hold bare quotes, which a CSV parser would let swallow the next rows.
+        for number, line in enumerate(body, start):
+            yield number, [_unquoted(cell) for cell in line.split("\t")]
+        return
+    reader = csv.reader(
+        io.StringIO("\n".join(body)), delimiter=header.delimiter, skipinitialspace=True, strict=True
+    )
+    number, limit = start, csv.field_size_limit(2**31 - 1)
+    try:
+        for cells in reader:
+            yield number, cells
+            number = start + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{path}:{number}: a quoted cell is not closed properly ({error}). "
+            "Put the whole cell in quotes, and double any quote inside it."
+        ) from error
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _unquoted(cell: str) -> str:
+    match = _WHOLLY_QUOTED.fullmatch(cell.strip())
+    return match[1].replace('""', '"') if match else cell

@@ -1,0 +1,113 @@
+"""The ONNX graphs of a model, and the cache of one batch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+ENCODER_FILE = "encoder.onnx"
+PAST, PRESENT = "past.", "present."
+# A prompt goes through in pieces of this many tokens, which bounds attention and logits.
+_PREFILL_TOKENS = 512
+
+
+def decoder_file(stage: int) -> str:
+    return f"decoder-{stage}.onnx"
+
+
+class Graph:
+    def __init__(self, path: Path, device: str, threads: int, shares_cores: bool) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        # Shapes change at every step, so a memory pattern is never used twice.
+        options.enable_mem_pattern = False
+        if shares_cores:
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if device != "cpu":
+            if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+                raise RuntimeError(f"no GPUs are available to ONNX Runtime for '{device}'")
+            settings = {"device_id": int(device.partition(":")[2] or 0), "use_tf32": 0}
+            providers.insert(0, ("CUDAExecutionProvider", settings))
+        self._session = onnxruntime.InferenceSession(str(path), options, providers=providers)
+        self.inputs = self._session.get_inputs()
+        self._names = [each.name for each in self.inputs]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+
+    def run(self, known: Mapping[str, Any]) -> dict[str, Any]:
+        values = self._session.run(self._outputs, {name: known[name] for name in self._names})
+        return dict(zip(self._outputs, values, strict=True))
+
+
+class Graphs:
+    def __init__(self, folder: Path, devices: Sequence[str] = ("cpu",), threads: int = 0) -> None:
+        count = len(list(folder.glob(decoder_file(0).replace("0", "*"))))
+        devices = list(devices) * count if len(devices) == 1 else devices
+        self.stages = [
+            Graph(folder / decoder_file(number), device, threads, shares_cores=count > 1)
+            for number, device in enumerate(devices or ["cpu"], 1)
+        ]
+        encoder = folder / ENCODER_FILE
+        self.encoder = Graph(encoder, devices[0], threads, True) if encoder.exists() else None
+
+
+class Batch:
+    """Rows that are decoded in step. Causal prompts are padded on the left."""
+
+    def __init__(self, graphs: Graphs, prompts: Sequence[Sequence[int]], start: int | None) -> None:
+        self._graphs = graphs
+        rows, width = len(prompts), max(map(len, prompts))
+        ids, real = np.zeros((2, rows, width), np.int64)
+        for row, prompt in enumerate(prompts):
+            place = slice(len(prompt)) if graphs.encoder else slice(width - len(prompt), width)
+            ids[row, place], real[row, place] = prompt, 1
+        self._fixed: dict[str, Any] = {}
+        if graphs.encoder:
+            self._fixed = graphs.encoder.run({"input_ids": ids, "attention_mask": real})
+            self._fixed["encoder_mask"] = real
+            ids, real = np.full((rows, 1), start, np.int64), np.ones((rows, 1), np.int64)
+        self._prompts, self._real = ids, real
+        self._mask = np.zeros((rows, 0), np.int64)
+        self._cache = {
+            each.name: np.zeros(
+                (rows, each.shape[1], 0, each.shape[3]),
+                np.float16 if each.type == "tensor(float16)" else np.float32,
+            )
+            for stage in graphs.stages
+            for each in stage.inputs
+            if each.name.startswith(PAST)
+        }
+
+    def prefill(self, every_position: bool) -> Iterator[tuple[Any, Any]]:
+        """For each piece: its logits, and which of them are not padding. The last ends it."""
+        step = max(_PREFILL_TOKENS // len(self._prompts), 32)
+        for start in range(0, self._prompts.shape[1], step):
+            ids, real = (array[:, start : start + step] for array in (self._prompts, self._real))
+            keep = np.arange(0 if every_position else ids.shape[1] - 1, ids.shape[1])
+            yield self._forward(ids, real, keep), real[:, keep] == 1
+
+    def step(self, tokens: Sequence[int]) -> Any:
+        ids = np.array(tokens, np.int64)[:, None]
+        return self._forward(ids, np.ones_like(ids), np.zeros(1, np.int64))[:, -1]
+
+    def take(self, rows: Sequence[int], same_prompt: bool = False) -> None:
+        """Go on with these rows. Among beams of one prompt, the encoder's part is all alike."""
+        if list(rows) == list(range(len(self._mask))):
+            return
+        if not (same_prompt and len(rows) == len(self._mask)):
+            self._fixed = {name: array[rows] for name, array in self._fixed.items()}
+        self._cache = {name: array[rows] for name, array in self._cache.items()}
+        self._mask = self._mask[list(rows)]
+
+    def _forward(self, ids: Any, real: Any, keep: Any) -> Any:
+        self._mask = np.concatenate([self._mask, real], axis=1)
+        positions = np.maximum(self._mask.cumsum(axis=1) - 1, 0)[:, -ids.shape[1] :]
+        known = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
+        known |= {"logit_positions": keep, **self._fixed, **self._cache}
+        for stage in self._graphs.stages:
+            known |= stage.run(known)
+        self._cache = {name: known[name.replace(PAST, PRESENT)] for name in self._cache}
+        return known["logits"]

@@ -1,0 +1,133 @@
+"""What a request may ask for, and what is fixed for a model."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+FACTS_FILE, TOKENIZER_FILE = "generation.json", "tokenizer.json"
+FORMAT_VERSION = 1
+# The config's parameter that holds the settings for requests that give none.
+DEFAULTS_PARAMETER = "generation_defaults"
+
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_new_tokens": (int, 1, 1 << 20),
+    "min_new_tokens": (int, 0, 1 << 20),
+    "temperature": (float, 0, 100),
+    "top_k": (int, 0, 1 << 30),
+    "top_p": (float, 1e-6, 1),
+    "seed": (int, 0, 1 << 63),
+    "repetition_penalty": (float, 0.01, 100),
+    "no_repeat_ngram_size": (int, 0, 64),
+    "num_beams": (int, 1, 16),
+    "length_penalty": (float, -10, 10),
+    "logprobs": (int, 0, 20),
+}
+_MAX_STOPS = 32
+
+
+class BadRequest(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_new_tokens: int = 32
+    min_new_tokens: int = 0
+    # 0 is greedy.
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    # How many of the best tokens to report for each step, and whether for the prompt too.
+    logprobs: int = 0
+    prompt_logprobs: bool = False
+    stream: bool = False
+    # Decode exactly these, to score them.
+    forced_token_ids: tuple[int, ...] = ()
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        settings = replace(self, **{k: _checked(k, value) for k, value in changes.items()})
+        if settings.num_beams > 1 and (settings.temperature or settings.stop):
+            raise BadRequest("beam search takes no temperature and no stop strings")
+        return settings
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in _RANGES and not (key == "seed" and value is None):
+        kind, low, high = _RANGES[key]
+        if type(value) not in (kind, int) or not low <= value <= high or math.isnan(value):
+            raise BadRequest(f"'{key}' must be {kind.__name__}, from {low} to {high}")
+    elif key == "stop":
+        value = [value] if isinstance(value, str) else value
+        if not is_list_of(str, value) or not all(value) or len(value) > _MAX_STOPS:
+            raise BadRequest(f"'stop' must be up to {_MAX_STOPS} texts that are not empty")
+    elif key == "forced_token_ids":
+        if not is_list_of(int, value):
+            raise BadRequest(f"'{key}' must be a list of integers")
+    elif key in ("early_stopping", "prompt_logprobs", "stream"):
+        if not isinstance(value, bool) and (key, value) != ("early_stopping", "never"):
+            raise BadRequest(f"'{key}' must be true or false")
+    elif key != "seed":
+        raise BadRequest(f"'{key:.40}' is no setting. Choose from: {', '.join(vars(Settings()))}")
+    return tuple(value) if isinstance(value, list) else value
+
+
+def is_list_of(kind: type, value: object) -> bool:
+    return isinstance(value, list | tuple) and all(type(item) is kind for item in value)
+
+
+@dataclass(frozen=True)
+class Facts:
+    vocabulary: int
+    # The most tokens that the decoder holds. For a causal model, that includes the prompt.
+    context: int
+    end_ids: Sequence[int]
+    # The rest is for a model with an encoder, whose input is cut at `max_input` tokens.
+    start_id: int | None = None
+    max_input: int | None = None
+    prefix: str = ""
+    forced_first_id: int | None = None
+    forced_last_id: int | None = None
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.start_id is not None
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, indent=2)
+        (folder / FACTS_FILE).write_text(text + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Facts":
+        values = json.loads((folder / FACTS_FILE).read_bytes())
+        if values.pop("format_version") > FORMAT_VERSION:
+            raise ValueError(f"{FACTS_FILE} is of a later format")
+        return cls(**values)
+
+    def text_of(
+        self, decode: Callable[[list[int]], str], prompt: Sequence[int], tokens: Sequence[int]
+    ) -> str:
+        """Decoded alone, a continuation would lose its leading space."""
+        before = [] if self.has_encoder else list(prompt[-8:])
+        whole = decode([*before, *(token for token in tokens if token not in self.end_ids)])
+        return whole[shared_start(decode(before), whole) :]
+
+
+def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def cut_at_stop(text: str, stops: Sequence[str]) -> str | None:
+    """None if no stop string is in it."""
+    places = [text.find(stop) for stop in stops if stop in text]
+    return text[: min(places)] if places else None

@@ -1,0 +1,138 @@
+"""Graphs of generating models, with the KV cache as flat inputs and outputs."""
+
+from collections.abc import Iterator
+from inspect import signature
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from tritonproof.decoding.graphs import PAST, PRESENT
+from tritonproof.errors import ExportFailed
+from tritonproof.exporters.onnx_tracing import Tracer
+from tritonproof.tensors import Arrays
+
+_CROSS = "cross."
+# All distinct, so that the tracer takes no two axes for one.
+_ROWS, _NEW, _PAST, _SOURCE = 2, 3, 5, 7
+
+
+def causal(tracer: Tracer, module: Any) -> Any:
+    past = _flat(PAST, _sample_cache(module, input_ids=_ones(_PAST)))
+    accepted = signature(module.forward).parameters
+
+    def call(model: Any, given: dict[str, Any]) -> list[Any]:
+        keep = given["logit_positions"]
+        inputs = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}
+        inputs = {n: t for n, t in (inputs | {"logits_to_keep": keep}).items() if n in accepted}
+        result = model(**inputs, past_key_values=_filled(PAST, given), use_cache=True)
+        logits = result.logits if "logits_to_keep" in inputs else result.logits[:, keep]
+        return [logits, *_flat(PRESENT, result.past_key_values).values()]
+
+    example = {
+        "input_ids": _ones(_NEW).numpy(),
+        "attention_mask": _ones(_PAST + _NEW).numpy(),
+        "position_ids": np.tile(np.arange(_PAST, _PAST + _NEW), (_ROWS, 1)),
+        "logit_positions": np.array([0, 1, 1, 2]),
+    }
+    example["attention_mask"][0, 0] = 0
+    axes = dict(
+        zip(
+            example,
+            [("batch", "new"), ("batch", "total"), ("batch", "new"), ("kept",)],
+            strict=True,
+        )
+    )
+    return _trace(tracer, module, call, example, axes, past)
+
+
+def encoder(tracer: Tracer, module: Any) -> Any:
+    """It gives the keys and values that each decoder layer attends to, which never change."""
+
+    def call(model: Any, given: dict[str, Any]) -> list[Any]:
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        model(
+            **given,
+            decoder_input_ids=given["input_ids"][:, :1],
+            past_key_values=cache,
+            use_cache=True,
+        )
+        return list(_flat(_CROSS, cache.cross_attention_cache).values())
+
+    example = {name: _ones(_SOURCE).numpy() for name in ("input_ids", "attention_mask")}
+    example["attention_mask"][0, -1] = 0
+    names = list(_flat(_CROSS, _sample_caches(module).cross_attention_cache))
+    return tracer.trace(module, call, example, dict.fromkeys(example, ("batch", "source")), names)
+
+
+def decoder(tracer: Tracer, module: Any) -> Any:
+    caches = _sample_caches(module)
+
+    def call(model: Any, given: dict[str, Any]) -> list[Any]:
+        mask, cache = (
+            given["encoder_mask"],
+            EncoderDecoderCache(_filled(PAST, given), _filled(_CROSS, given)),
+        )
+        # Only its shape is read, since the cross-attention cache is full.
+        states = mask[..., None].to(model.dtype).expand(-1, -1, model.config.hidden_size)
+        result = model(
+            encoder_outputs=BaseModelOutput(states),
+            attention_mask=mask,
+            decoder_input_ids=given["input_ids"],
+            past_key_values=cache,
+            use_cache=True,
+        )
+        return [result.logits, *_flat(PRESENT, cache.self_attention_cache).values()]
+
+    example = {"input_ids": _ones(1).numpy(), "encoder_mask": _ones(_SOURCE).numpy()}
+    example["encoder_mask"][0, -1] = 0
+    axes = {"input_ids": ("batch", 1), "encoder_mask": ("batch", "source")}
+    cached = _flat(PAST, caches.self_attention_cache) | _flat(_CROSS, caches.cross_attention_cache)
+    return _trace(tracer, module, call, example, axes, cached)
+
+
+def _trace(
+    tracer: Tracer, module: Any, call: Any, example: Arrays, axes: Any, cached: dict[str, Any]
+) -> Any:
+    for name, tensor in cached.items():
+        example[name] = tensor.float().numpy()
+        axes[name] = ("batch", 0, "past" if name.startswith(PAST) else "source", 0)
+    present = [name.replace(PAST, PRESENT) for name in cached if name.startswith(PAST)]
+    return tracer.trace(module, call, example, axes, ["logits", *present])
+
+
+def _ones(length: int) -> Any:
+    return torch.ones((_ROWS, length), dtype=torch.int64)
+
+
+def _sample_cache(module: Any, **inputs: Any) -> Any:
+    with torch.no_grad():
+        cache = getattr(module(**inputs, use_cache=True), "past_key_values", None)
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    if not layers or any(getattr(layer, "keys", None) is None for layer in layers):
+        raise ExportFailed(
+            f"{type(module).__name__} keeps no plain KV cache, so it cannot be exported."
+        )
+    return cache
+
+
+def _sample_caches(module: Any) -> Any:
+    return _sample_cache(module, input_ids=_ones(_SOURCE), decoder_input_ids=_ones(_PAST))
+
+
+def _flat(prefix: str, cache: Any) -> dict[str, Any]:
+    def tensors() -> Iterator[tuple[str, Any]]:
+        for number, layer in enumerate(cache.layers):
+            yield from (
+                (f"{prefix}{number}.key", layer.keys),
+                (f"{prefix}{number}.value", layer.values),
+            )
+
+    return dict(tensors())
+
+
+def _filled(prefix: str, given: dict[str, Any]) -> Any:
+    tensors = [tensor for name, tensor in given.items() if name.startswith(prefix)]
+    return DynamicCache(list(zip(tensors[::2], tensors[1::2], strict=True)))

@@ -1,0 +1,62 @@
+"""An ONNX file that was made elsewhere, copied as it is."""
+
+import shutil
+from pathlib import Path
+
+from tritonproof.errors import InputError, LoadRefused
+from tritonproof.exporters import Serving
+from tritonproof.exporters.onnx import BACKEND
+from tritonproof.files import sha256_of
+from tritonproof.model_repository import config as configs
+from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, read_facts, read_signature
+from tritonproof.runners.graph_contract import can_batch
+from tritonproof.spec import Spec
+from tritonproof.tasks.base import TensorTask
+
+
+class OnnxFileExporter:
+    libraries: tuple[str, ...] = ()
+
+    def __init__(self, spec: Spec, task: TensorTask) -> None:
+        self._files = _files_of(spec)
+        self._graph = read_facts(self._files[DEFAULT_FILE])
+        self._name_map = spec.name_map
+        # The graph has no say in its own tolerance, beyond what its outputs declare.
+        half = any(tensor.data_type == "FP16" for tensor in self._graph.outputs)
+        self.precision: str = spec.precision or ("fp16" if half else "fp32")
+        self.settings = {name: sha256_of(path) for name, path in self._files.items()}
+
+    @staticmethod
+    def preflight(spec: Spec) -> None:
+        _files_of(spec)
+        if spec.pipeline.is_staged or spec.format != "onnx":
+            raise InputError("An ONNX file is published as it is. Leave out --stages and --format.")
+
+    def write(self, files: Path) -> None:
+        for name, path in self._files.items():
+            (files / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, files / name)
+
+    def serving(self, files: Path, name: str, version: int, overrides: configs.Config) -> Serving:
+        if not can_batch([*self._graph.inputs, *self._graph.outputs]):
+            overrides = {"max_batch_size": 0} | overrides
+        config = configs.derive(name, BACKEND, read_signature(files / DEFAULT_FILE), overrides)
+        return Serving(config, name_map=self._name_map)
+
+
+def _files_of(spec: Spec) -> dict[str, Path]:
+    path = Path(spec.onnx_file or "")
+    try:
+        external = read_facts(path).external_data
+    except LoadRefused as error:
+        raise InputError(f"Cannot read {path}: {error}. Check the path and the file.") from error
+    for name in external:
+        if (
+            Path(name).is_absolute()
+            or ".." in Path(name).parts
+            or not (path.parent / name).is_file()
+        ):
+            raise InputError(
+                f"{path} keeps weights in '{name}', which is not beside it. Put it there."
+            )
+    return {name: path.parent / name for name in external} | {DEFAULT_FILE: path}

@@ -1,0 +1,161 @@
+"""Trace a torch module to an ONNX graph, and save graphs with their weights beside them."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tritonproof.errors import EnvironmentProblem, ExportFailed, first_line
+from tritonproof.model_repository import releases
+from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, SCOPES_KEY
+from tritonproof.spec import Spec
+from tritonproof.tensors import Arrays
+
+# Raise this when a change here should make stored exports out of date.
+REVISION = 1
+LIBRARIES = ("torch", "transformers", "onnx", "onnxscript", "onnxruntime")
+PRECISIONS = ("fp32", "fp16", "int8")
+# Opset 20 brings Gelu; later ones add nothing that these graphs use.
+_IR_VERSION_OF_OPSET = {18: 8, 19: 9, 20: 9}
+
+Axes = Mapping[str, Sequence[str | int]]
+
+
+class Tracer:
+    def __init__(self, spec: Spec) -> None:
+        self.precision: str = spec.precision or "fp32"
+        if self.precision not in PRECISIONS:
+            raise spec.mistake(
+                "precision",
+                f"ONNX is exported as {', '.join(PRECISIONS)}. "
+                f"'{self.precision}' is for validating a model that was made elsewhere.",
+            )
+        release = releases.release(spec.triton_release or releases.DEFAULT_RELEASE)
+        self._opset = min(release.max_opset, max(_IR_VERSION_OF_OPSET))
+        self._label = spec.model or "the module"
+        self.settings: dict[str, Any] = {
+            "revision": REVISION,
+            "precision": self.precision,
+            "opset": self._opset,
+        }
+
+    def trace(
+        self,
+        module: Any,
+        call: Callable[[Any, dict[str, Any]], Sequence[Any]],
+        example: Arrays,
+        axes: Axes,
+        outputs: Sequence[str],
+    ) -> Any:
+        """`call` runs the module on named tensors. `axes` names those of each input that vary."""
+        import torch
+
+        from tritonproof.runners.torch_runner import as_tensors
+
+        class ByName(torch.nn.Module):  # type: ignore[misc]
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = module
+
+            def forward(self, *tensors: Any) -> tuple[Any, ...]:
+                return tuple(call(self.model, dict(zip(example, tensors, strict=True))))
+
+        half = self.precision == "fp16"
+        shapes = [{i: a for i, a in enumerate(axes[n]) if isinstance(a, str)} for n in example]
+        try:
+            with _quiet():
+                model = torch.onnx.export(
+                    ByName().eval().to(torch.float16 if half else torch.float32),
+                    tuple(as_tensors(example, "fp16" if half else "fp32").values()),
+                    dynamo=True,
+                    dynamic_shapes=(tuple(shapes),),
+                    input_names=list(example),
+                    output_names=list(outputs),
+                    opset_version=self._opset,
+                    verbose=False,
+                ).model
+        except torch.onnx.OnnxExporterError as error:
+            raise ExportFailed(
+                f"torch cannot export {self._label} to ONNX: "
+                f"{first_line(error.__cause__ or error)}. "
+                "Look for a branch on a tensor's values; for a transformers model, try "
+                "'attention: sdpa' in a spec."
+            ) from error
+        _strip_metadata(model)
+        model.ir_version = _IR_VERSION_OF_OPSET[self._opset]
+        return model
+
+    def save(self, model: Any, path: Path) -> None:
+        import onnx_ir
+
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with _quiet():
+                if self.precision == "int8":
+                    _save_quantised(model, path)
+                else:
+                    onnx_ir.save(model, path, external_data=f"{path.name}.data")
+        except OSError as error:
+            raise EnvironmentProblem(
+                f"Cannot write the export in {path.parent}: {error.strerror or error}. "
+                "Free some space, or point TRITONPROOF_CACHE at a larger disk."
+            ) from error
+
+
+def _strip_metadata(model: Any) -> None:
+    """Stack traces hold this machine's paths. Module names stay, for diagnosis."""
+    for graph in (model.graph, *model.graph.subgraphs(), *model.functions.values()):
+        graph.metadata_props.clear()
+        for node in graph:
+            scopes = node.metadata_props.get(SCOPES_KEY)
+            node.metadata_props.clear()
+            node.doc_string = None
+            if scopes:
+                node.metadata_props[SCOPES_KEY] = scopes
+
+
+def _save_quantised(model: Any, path: Path) -> None:
+    import tempfile
+
+    import onnx_ir
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    with tempfile.TemporaryDirectory(dir=path.parent.parent) as folder:
+        plain = Path(folder, DEFAULT_FILE)
+        # The quantiser infers shapes anew, and trips over those that the exporter left.
+        for node in model.graph:
+            for value in node.outputs:
+                value.shape = value.shape if value.is_graph_output() else None
+        onnx_ir.save(model, plain, external_data=f"{DEFAULT_FILE}.data")
+        quantize_dynamic(
+            plain,
+            path,
+            op_types_to_quantize=["MatMul"],
+            weight_type=QuantType.QInt8,
+            per_channel=True,
+            # Full-range weights saturate on x86 CPUs without VNNI, so answers would vary by CPU.
+            reduce_range=True,
+            use_external_data_format=True,
+        )
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's advice is about torch's internals, which a user cannot act on."""
+    root = logging.getLogger()
+    handlers, disabled = list(root.handlers), root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(disabled)
+        # The quantiser logs through the root logger, which gives it a handler for good.
+        root.handlers[:] = handlers

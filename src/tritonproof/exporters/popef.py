@@ -1,0 +1,123 @@
+"""A PopEF executable for IPUs, compiled by the Poplar SDK's own Python."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tritonproof.exporters import Serving
+from tritonproof.exporters.pipeline import plan_for
+from tritonproof.files import cache_folder, scratch_folder
+from tritonproof.model_repository import config as configs
+from tritonproof.runners.binding import LENGTH, Port
+from tritonproof.runners.poplar.sdk import EXECUTABLE, JOB_FILE, find_python, running_worker
+from tritonproof.spec import Spec
+from tritonproof.tasks.base import PretrainedTask, TensorTask
+from tritonproof.tasks.checkpoint import usable_length
+from tritonproof.tensors import Signature, TensorInfo
+
+REVISION = 1
+USUAL_LENGTH = 384
+_CONFIG = {
+    "backend": "poplar",
+    "instance_group": [{"count": 1, "kind": "KIND_CPU"}],
+    "parameters": {
+        "synchronous_execution": {"string_value": "1"},
+        "timeout_ns": {"string_value": "500000"},
+    },
+}
+
+
+class PopefExporter:
+    libraries: tuple[str, ...] = ("transformers",)
+
+    def __init__(self, spec: Spec, task: TensorTask) -> None:
+        if not isinstance(task, PretrainedTask) or not hasattr(task.skeleton(), "save_pretrained"):
+            raise spec.mistake(
+                "format",
+                f"PopEF is for plain transformers models, and {task.name} has none. Export ONNX.",
+            )
+        self._spec = spec
+        self._task = task
+        self._ports = [port for port in task.inputs if not port.filler], task.outputs
+        self._python, sdk = find_python(spec.poplar_python)
+        self.precision: str = spec.precision or "fp32"
+        plan, pipeline = plan_for(spec, task, always=True), spec.pipeline
+        longest = usable_length(task.skeleton())
+        self._length = pipeline.sequence_length or min(USUAL_LENGTH, longest)
+        if self._length > longest:
+            raise spec.mistake(
+                "pipeline.sequence_length", f"the model takes at most {longest} tokens. Lower it."
+            )
+        if spec.triton_config.get("max_batch_size", plan.rows_per_call) != plan.rows_per_call:
+            raise spec.mistake(
+                "triton_config.max_batch_size",
+                f"a call takes {pipeline.micro_batch} × {plan.device_iterations} × "
+                f"{pipeline.replication} = {plan.rows_per_call} rows. Change the pipeline instead.",
+            )
+        shares = pipeline.memory_proportions
+        self._job: dict[str, Any] = {
+            "format_version": 1,
+            "auto_class": task.auto_class,
+            "precision": self.precision,
+            "inputs": [
+                {
+                    "name": p.name,
+                    "shape": self._dims(p),
+                    "type": self._type(p).replace("FP", "float").lower(),
+                }
+                for p in self._ports[0]
+            ],
+            "outputs": [port.name for port in self._ports[1]],
+            "rows": plan.rows_per_call,
+            "stack": plan.stack,
+            "layers": plan.layers,
+            "device_iterations": plan.device_iterations,
+            "memory_proportions": shares * plan.count if len(shares) == 1 else shares,
+            **pipeline.model_dump(
+                include={"replication", "embedding_serialization", "partials", "ipu_version"}
+            ),
+            "sdk": sdk,
+        }
+        self.settings = {"revision": REVISION, **self._job}
+
+    @staticmethod
+    def preflight(spec: Spec) -> None:
+        if spec.precision not in (None, "fp32", "fp16"):
+            raise spec.mistake("precision", "PopEF is compiled as fp32 or fp16. Choose one.")
+        find_python(spec.poplar_python)
+
+    def write(self, files: Path) -> None:
+        with scratch_folder() as weights, running_worker(self._python) as worker:
+            self._task.save(weights)
+            names = worker.call(
+                "compile",
+                job=self._job,
+                weights=weights,
+                executable=files / EXECUTABLE,
+                cache=self._spec.pipeline.executable_cache or cache_folder("poplar"),
+            )
+        (files / "name_map.json").write_text(json.dumps(names, indent=2) + "\n")
+        (files / JOB_FILE).write_text(json.dumps(self._job, indent=2) + "\n")
+
+    def serving(self, files: Path, name: str, version: int, overrides: configs.Config) -> Serving:
+        name_map: dict[str, str] = {}
+        sides = []
+        for side, ports in zip(("input", "output"), self._ports, strict=True):
+            name_map |= {port.name: f"{side}_{number}" for number, port in enumerate(ports)}
+            sides.append(
+                tuple(
+                    TensorInfo(name_map[p.name], self._type(p), (-1, *self._dims(p))) for p in ports
+                )
+            )
+        fixed = {"max_batch_size": self._job["rows"], "dynamic_batching": None}
+        config = configs.derive(name, _CONFIG, Signature(sides[0], sides[1]), fixed | overrides)
+        return Serving(config, name_map=name_map)
+
+    def _dims(self, port: Port) -> list[int]:
+        return [
+            self._length if axis == LENGTH else axis if isinstance(axis, int) else -1
+            for axis in port.axes[1:]
+        ]
+
+    def _type(self, port: Port) -> str:
+        return self.precision.upper() if port.kind == "float" else "INT32"

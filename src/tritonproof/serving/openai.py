@@ -1,0 +1,48 @@
+"""A running server that speaks OpenAI's completions protocol."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tritonproof.errors import InputError
+from tritonproof.runners.generation import Generator
+from tritonproof.runners.http import Http
+from tritonproof.runners.openai import OpenAiGenerator
+from tritonproof.runners.triton.client import Client
+from tritonproof.runners.triton.endpoint import parse_url
+from tritonproof.serving.server import Server
+from tritonproof.spec import ServerSpec
+
+if TYPE_CHECKING:
+    from tritonproof.tasks.generation.task import Generative
+
+
+class OpenAiServer(Server):
+    def __init__(self, http: Http) -> None:
+        self._http = http
+        self.notes = []
+
+    @property
+    def client(self) -> Client:  # type: ignore[override]
+        raise InputError(
+            "--protocol openai is for models that generate text. Check --reference and --task."
+        )
+
+    @property
+    def url(self) -> str:
+        return self._http.endpoint.url
+
+    def generator(
+        self, name: str, version: int | None, task: "Generative", tell_all: bool = False
+    ) -> tuple[Generator, dict[str, Any], int | None]:
+        generator = OpenAiGenerator(self._http, name, task.tokenizer, task.settings)
+        return generator, {"launcher": "remote", "url": self.url, "protocol": "openai"}, None
+
+
+@contextmanager
+def attach(url: str, spec: ServerSpec) -> Iterator[Server]:
+    endpoint = parse_url(url, spec.model_copy(update={"protocol": "http"}))
+    if endpoint.protocol != "http":
+        raise InputError("--protocol openai needs an http:// or https:// URL.")
+    with closing(Http(endpoint, spec.request_timeout)) as http:
+        yield OpenAiServer(http)

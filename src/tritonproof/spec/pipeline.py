@@ -1,0 +1,84 @@
+"""How a model is cut into stages: one plan, for ONNX ensembles and for IPUs."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from tritonproof.errors import InputError
+from tritonproof.spec.section import CommaList, Device, Section, Text
+
+GRAPHCORE_NAMES = {
+    "layers_per_ipu": "stages",
+    "micro_batch_size": "micro_batch",
+    "replication_factor": "replication",
+    "embedding_serialization_factor": "embedding_serialization",
+    "matmul_proportion": "memory_proportions",
+    "available_memory_proportion": "memory_proportions",
+    "enable_half_partials": "partials",
+    "executable_cache_dir": "executable_cache",
+    "ipus_per_replica": "stage_count",
+}
+
+
+def _as_layout(value: object) -> object:
+    return 1 if value == "whole" else value
+
+
+# The layers of each stage; or one number, which is a count of stages.
+Layout = Annotated[
+    tuple[NonNegativeInt, ...], Field(min_length=1), CommaList, BeforeValidator(_as_layout)
+]
+
+
+class PipelineSpec(Section):
+    stages: Layout | None = None
+    stage_count: PositiveInt | None = None
+    # The path of the module that lists the layers, where it cannot be found.
+    layers: Text | None = None
+    devices: Annotated[tuple[Device, ...], CommaList] = ()
+
+    sequence_length: PositiveInt | None = None
+    micro_batch: PositiveInt = 1
+    device_iterations: PositiveInt | None = None
+    replication: PositiveInt = 1
+    embedding_serialization: PositiveInt = 1
+    memory_proportions: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], CommaList] = ()
+    partials: Literal["fp16", "fp32"] = "fp32"
+    ipu_version: Literal[1, 2, 21] = 2
+    executable_cache: Text | None = None
+
+    @property
+    def is_staged(self) -> bool:
+        return (self.stages or (self.stage_count or 1,)) != (1,)
+
+
+TOP_LEVEL_KEYS = {*GRAPHCORE_NAMES, *PipelineSpec.model_fields} - {"layers", "devices"}
+
+
+def gather_pipeline(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The plan's keys may stand at the top too, and under Graphcore's names."""
+    nested = values.get("pipeline") or {}
+    if not isinstance(nested, Mapping):
+        return dict(values)
+    plan: dict[str, Any] = {}
+    spelt: dict[str, str] = {}
+    for name, value in [
+        *nested.items(),
+        *(item for item in values.items() if item[0] in TOP_LEVEL_KEYS),
+    ]:
+        key = GRAPHCORE_NAMES.get(name, name)
+        if value is None:
+            continue
+        if key in spelt:
+            raise InputError(f"'{spelt[key]}' and '{name}' set the same thing. Keep one.")
+        if name == "enable_half_partials" and isinstance(value, bool):
+            value = "fp16" if value else "fp32"
+        if name == "layers_per_ipu" and isinstance(value, list) and len(value) == 1:
+            # For Graphcore that is a number of layers, and here it would be a count of stages.
+            raise InputError("Give 'layers_per_ipu' one entry for each IPU, or use 'stages: 1'.")
+        plan[key], spelt[key] = value, name
+    rest = {
+        name: value for name, value in values.items() if name not in {*TOP_LEVEL_KEYS, "pipeline"}
+    }
+    return rest | ({"pipeline": plan} if plan else {})

@@ -1,0 +1,1 @@
+"""Tasks that go from prompts to generated text."""

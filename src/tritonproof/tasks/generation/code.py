@@ -1,0 +1,87 @@
+"""Problems in HumanEval's format, which are scored by running their tests."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from tritonproof.data.records import Record
+from tritonproof.spec.section import CommaList
+from tritonproof.tasks.base import Random
+from tritonproof.tasks.checkpoint import Checkpoint
+from tritonproof.tasks.generation.task import Options, Prompted, TextGeneration
+
+COLUMNS = ("task_id", "prompt", "test", "entry_point")
+# Anything at the start of a line ends the function's body.
+_STOPS = ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
+
+
+class CodeOptions(Options):
+    samples: PositiveInt = 20
+    k: Annotated[tuple[PositiveInt, ...], CommaList] = (1, 10, 100)
+    timeout: PositiveFloat = 3.0
+    memory_mb: Annotated[int, Field(ge=64)] = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Problem(Prompted):
+    test: str = ""
+    entry_point: str = ""
+
+    def program(self, completion: str) -> str:
+        return f"{self.prompt}{completion}\n{self.test}\ncheck({self.entry_point})\n"
+
+
+def read_problem(record: Record, number: int) -> Problem:
+    prompt, test, entry_point = map(record.text, COLUMNS[1:])
+    if not entry_point.isidentifier():
+        raise record.mistake("'entry_point' must be the name of a function.")
+    return Problem(record.identifier(number), prompt, None, test, entry_point)
+
+
+def unique_problems(records: Iterable[Record]) -> dict[str, Problem]:
+    problems: dict[str, Problem] = {}
+    for number, record in enumerate(records, 1):
+        problem = read_problem(record, number)
+        if problems.setdefault(problem.id, problem) is not problem:
+            raise record.mistake(f"the task_id '{problem.id}' is used twice. Give each its own.")
+    return problems
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn with no return, hold one that passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+class CodeGeneration(TextGeneration):
+    name = "code-generation"
+    kind = "code"
+    options_class = CodeOptions
+    options: CodeOptions
+    sample_name = "problems"
+    columns = COLUMNS
+
+    @classmethod
+    def suits(cls, checkpoint: Checkpoint) -> bool:
+        return False
+
+    def read_examples(self, records: Iterable[Record]) -> Sequence[Prompted]:
+        rows = list(records)
+        unique_problems(rows)
+        return super().read_examples(rows)
+
+    def generated_examples(self, count: int, random: Random) -> Sequence[Prompted]:
+        raise self._spec.mistake("data", "problems cannot be made up. Give a file, or no --data.")
+
+    def _example(self, record: Record, number: int) -> Problem:
+        return read_problem(record, number)
+
+    def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
+        usual = {"temperature": 0.2, "top_p": 0.95, "stop": _STOPS, "num_beams": 1}
+        return (
+            super()._own_settings(own)
+            | usual
+            | {"max_new_tokens": min(256, self.facts.context // 2)}
+        )

@@ -1,0 +1,1 @@
+"""Any torch.nn.Module, with example inputs."""

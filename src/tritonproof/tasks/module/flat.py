@@ -1,0 +1,44 @@
+"""A module's nested outputs, flattened under names that do not change."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from inspect import signature
+from typing import Any
+
+import torch
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+        return
+    if isinstance(value, Mapping):
+        items = list(value.items())
+    elif dataclasses.is_dataclass(value):
+        items = list(vars(value).items())
+    elif isinstance(value, tuple | list):
+        items = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    else:
+        items = []
+    for key, item in items:
+        yield from _leaves(item, (*path, str(key)))
+
+
+class Flat(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+        kinds = {parameter.kind.name for parameter in signature(module.forward).parameters.values()}
+        self.by_position = bool(kinds & {"VAR_POSITIONAL", "POSITIONAL_ONLY"})
+
+    def forward(self, **inputs: Any) -> dict[str, Any]:
+        result = self.module(*inputs.values()) if self.by_position else self.module(**inputs)
+        outputs: dict[str, Any] = {}
+        for path, tensor in _leaves(result, ()):
+            name = re.sub(r"\W", "_", "_".join(path))
+            name = name if name[:1].isalpha() else f"output_{name}".rstrip("_")
+            while name in inputs or name in outputs:
+                name += "_out"
+            outputs[name] = tensor
+        return outputs

@@ -1,0 +1,117 @@
+"""A user's module and its example inputs: from a factory, or as given in Python."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from importlib import import_module, util
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tritonproof.data.arrays import read_arrays
+from tritonproof.errors import InputError, first_line
+from tritonproof.spec import Spec
+from tritonproof.spec.loading import factory_parts
+from tritonproof.tensors import Arrays
+
+
+@dataclass
+class ModuleSource:
+    module: Any
+    # None until a spec's file supplies them.
+    example_inputs: Any
+    label: str
+    warnings: list[str] = field(default_factory=list)
+    revision: None = None
+    # Its code may change with no file that we could hash, so nothing of it is ever cached.
+    identity: None = None
+
+    @classmethod
+    def from_factory(cls, spec: Spec) -> "ModuleSource":
+        import torch
+
+        where, name = factory_parts(spec.model) or ("", "")
+        folder = (
+            Path(where).parent if where.endswith(".py") else Path(spec.origin.path or "x").parent
+        )
+        try:
+            with _importing_from(folder), torch.random.fork_rng(devices=[]):
+                torch.manual_seed(spec.weights_seed)
+                made = reduce(getattr, name.split("."), _imported(where))()
+        except Exception as error:  # It is the user's code.
+            raise spec.mistake(
+                "model",
+                f"Calling {spec.model} failed: {type(error).__name__}: {first_line(error)}. "
+                "It must take no arguments, and return a torch module.",
+            ) from error
+        module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+        if not isinstance(module, torch.nn.Module):
+            raise spec.mistake(
+                "model", f"{spec.model} returned a {type(module).__name__}. Return a torch module."
+            )
+        return cls(module.eval(), inputs, str(spec.model))
+
+    def arrays(self, spec: Spec) -> Arrays:
+        given = read_arrays(spec.example_inputs) if spec.example_inputs else self.example_inputs
+        if given is None:
+            raise InputError(
+                f"{self.label} needs example inputs. Give 'example_inputs', as an .npz file or as "
+                "tensors, or have the factory return (module, inputs)."
+            )
+        return named_arrays(given, self.module)
+
+
+def named_arrays(given: Any, module: Any) -> Arrays:
+    """By the names of `forward`'s parameters, which inputs with no names take in order."""
+    parameters = signature(module.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if isinstance(given, Mapping) and list(given) == [f"arr_{n}" for n in range(len(given))]:
+        given = list(given.values())
+    if not isinstance(given, Mapping):
+        values = list(given) if isinstance(given, tuple | list) else [given]
+        names += [f"input_{number}" for number in range(len(names), len(values))]
+        given = dict(zip(names, values, strict=False))
+    arrays = {str(name): _as_array(name, value) for name, value in given.items()}
+    rows = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    if len(set(rows.values())) != 1 or not all(
+        array.size and array.ndim for array in arrays.values()
+    ):
+        raise InputError(
+            f"Every input needs the same number of rows on its first axis, and these have {rows}."
+        )
+    return arrays
+
+
+def _as_array(name: object, value: Any) -> Any:
+    if hasattr(value, "detach"):
+        value = (value.float() if value.is_floating_point() else value).detach().cpu().numpy()
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"The input '{name}' holds {array.dtype}. Give tensors of numbers.")
+    return array.astype(np.float32) if array.dtype.kind == "f" else array
+
+
+def _imported(where: str) -> Any:
+    if not where.endswith(".py"):
+        return import_module(where)
+    found = util.spec_from_file_location(f"tritonproof_factory_{Path(where).stem}", where)
+    assert found
+    module = sys.modules[found.name] = util.module_from_spec(found)
+    # Compiled from the text, since cached bytecode can outlive a quick edit.
+    exec(compile(Path(where).read_bytes(), where, "exec"), vars(module))
+    return module
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    added = [str(folder.absolute()), str(Path.cwd())]
+    sys.path[:0] = added
+    try:
+        yield
+    finally:
+        for entry in added:
+            sys.path.remove(entry)

@@ -1,0 +1,31 @@
+"""The bundled samples, and made-up text from their words."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from tritonproof.tasks.base import Random
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@cache
+def sample_text() -> str:
+    articles = json.loads((SAMPLES / "question-answering.json").read_bytes())["data"]
+    parts = (
+        text
+        for article in articles
+        for paragraph in article["paragraphs"]
+        for item in paragraph["qas"]
+        for text in (paragraph["context"], item["question"])
+    )
+    return " ".join(dict.fromkeys(parts))
+
+
+def random_text(words: int, random: Random) -> str:
+    return " ".join(random.choice(sample_text().split(), max(words, 1)))
+
+
+def random_texts(count: int, random: Random, longest: int = 256) -> list[str]:
+    """Word salad, mostly short."""
+    return [random_text(int(longest ** random.uniform(0.25, 1)), random) for _ in range(count)]

@@ -1,0 +1,1 @@
+"""Validation of models that generate text. docs/generation.md has the method."""

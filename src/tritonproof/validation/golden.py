@@ -1,0 +1,175 @@
+"""Golden files: a model's outputs, written down, for checking later with no reference."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from tritonproof.errors import InputError
+from tritonproof.files import fingerprint, replace_text
+from tritonproof.reports.report import Json, check_result
+from tritonproof.reports.wording import brief, counted
+from tritonproof.spec import Spec
+from tritonproof.spec.fields import SOURCE_KEYS
+from tritonproof.spec.text import read_text
+from tritonproof.tasks.base import Example
+from tritonproof.tensors import Array
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 << 20
+MAX_EXAMPLES = 500
+_MAX_VALUES = 128
+_DIFF_LINES = 24
+
+
+class Entry(BaseModel):
+    id: str
+    input: str
+    prediction: str
+    # A later prediction that starts with one of these took the other side of a near-tie.
+    near_ties: list[str] = []
+    values: dict[str, list[float | None]] = {}
+
+    @classmethod
+    def of(
+        cls,
+        example: Example,
+        prediction: object,
+        values: Mapping[str, Array],
+        ties: Sequence[str] = (),
+    ) -> "Entry":
+        def sampled(array: Array) -> list[float | None]:
+            flat = np.ravel(array).astype(float)
+            picks = np.unique(np.linspace(0, len(flat) - 1, _MAX_VALUES).astype(int))
+            return [float(f"{v:.8g}") if np.isfinite(v) else None for v in flat[picks[: len(flat)]]]
+
+        return cls(
+            id=example.id,
+            input=example.summary[:200],
+            prediction=str(prediction),
+            near_ties=list(ties),
+            values={name: sampled(array) for name, array in values.items()},
+        )
+
+
+class Golden(BaseModel):
+    format: Literal["tritonproof-golden"]
+    format_version: int
+    precision: str
+    # Enough to encode the examples again. No weights are read.
+    spec: dict[str, Any]
+    # A hash of the examples.
+    data: str
+    allowed: dict[str, float]
+    examples: list[Entry]
+
+
+def path_of(spec: Spec) -> Path:
+    return Path(str(spec.golden).replace("{precision}", spec.precision or "fp32"))
+
+
+def read(spec: Spec) -> Golden:
+    path = path_of(spec)
+    if not path.exists():
+        raise InputError(f"The golden file {path} does not exist. Record it with --update-golden.")
+    try:
+        golden = Golden.model_validate_json(read_text(path, MAX_BYTES))
+    except ValidationError as error:
+        raise InputError(
+            f"{path} is not a golden file: {error.errors()[0]['msg']}. Restore it, or record it "
+            "again."
+        ) from error
+    if golden.format_version > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a later tritonproof. Upgrade to read it.")
+    if spec.precision not in (None, golden.precision):
+        raise InputError(
+            f"{path} holds {golden.precision} outputs, and this model is {spec.precision}. "
+            "Each precision has its own file: put {precision} in the path."
+        )
+    return golden
+
+
+def require_same_data(golden: Golden, spec: Spec, examples: Sequence[Example]) -> None:
+    if golden.data != _data_key(examples) or not golden.examples:
+        raise InputError(
+            f"{path_of(spec)} was recorded on other examples. Give the same --data and --limit, "
+            "or record it again with --update-golden."
+        )
+
+
+def write(
+    spec: Spec, task: str, examples: Sequence[Example], entries: list[Entry], report: Any
+) -> Json:
+    settings = spec.model_dump(
+        mode="json", include={*SOURCE_KEYS, "task_options"}, exclude_defaults=True
+    )
+    golden = Golden(
+        format="tritonproof-golden",
+        format_version=FORMAT_VERSION,
+        precision=report.precision,
+        spec=settings | {"task": task},
+        data=_data_key(examples),
+        # Two right exports can each be a whole tolerance from the reference, on opposite sides.
+        allowed={name: float(f"{2 * t['allowed']:.2g}") for name, t in report.tolerances.items()},
+        examples=entries,
+    )
+    text = json.dumps(golden.model_dump(), indent=1, ensure_ascii=False)
+    # Each list of numbers on one line, so that a change shows as a short diff.
+    text = re.sub(r"\[\n[-+.,\denul\s]+\]", lambda match: json.dumps(json.loads(match[0])), text)
+    path = path_of(spec)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_text(path, text + "\n", path.with_name(f".{path.name}.new"))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+    return check_result("golden", "pass", f"recorded {counted(len(entries), 'example')} in {path}")
+
+
+def check(golden: Golden, entries: Sequence[Entry]) -> Json:
+    diff: list[str] = []
+    differing = 0
+    for old, new in zip(golden.examples, entries, strict=True):
+        if lines := list(_differences(old, new, golden.allowed)):
+            diff += [f"@@ {old.id}: {' '.join(old.input.split()):.80}", *lines]
+            differing += 1
+    total = counted(len(entries), "example")
+    if not differing:
+        return check_result("golden", "pass", f"{total} match the golden file")
+    detail = f"{differing} of {total} differ from the golden file"
+    return check_result(
+        "golden", "fail", detail, diff=["--- golden", "+++ served", *diff[:_DIFF_LINES]]
+    )
+
+
+def _differences(old: Entry, new: Entry, allowed: Mapping[str, float]) -> Iterator[str]:
+    tied = old.prediction != new.prediction and new.prediction.startswith(tuple(old.near_ties))
+    if old.prediction != new.prediction and not tied:
+        before, after = (each.prediction.split("\n") for each in (old, new))
+        yield from (f"{line:.200}" for line in difflib.ndiff(before, after) if line[0] in "+-")
+        return
+    for name, recorded in old.values.items() if not tied else ():
+        # An engine may give no numbers, and then only its text can be held to the file.
+        if name not in new.values:
+            continue
+        want, got = (np.array(values, float) for values in (recorded, new.values[name]))
+        if want.shape != got.shape:
+            yield from (f"- {name}: {len(want)} values", f"+ {name}: {len(got)} values")
+            continue
+        gaps = np.where(
+            np.isnan(want) & np.isnan(got), 0, np.nan_to_num(abs(want - got), nan=np.inf)
+        )
+        if gaps.max(initial=0) > allowed.get(name, 0):
+            at = int(gaps.argmax())
+            yield f"- {name}[{at}] = {want[at]:.6g}"
+            yield f"+ {name}[{at}] = {got[at]:.6g} (allowed {brief(allowed.get(name, 0))})"
+
+
+def _data_key(examples: Sequence[Example]) -> str:
+    return fingerprint([[each.id, each.summary, each.cluster] for each in examples[:MAX_EXAMPLES]])[
+        :16
+    ]

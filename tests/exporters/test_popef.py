@@ -1,0 +1,192 @@
+"""PopEF, against the stand-ins in tests/support/poplar_sdk unless a test is marked `ipu`."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import tritonproof
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.serving import embedded
+from tritonproof.serving.runtime import Runtime
+
+STAND_INS = Path(__file__).parents[1] / "support/poplar_sdk"
+EXAMPLE = Path(__file__).parents[2] / "examples/squad-large-384.yaml"
+SMALL = {
+    "layers_per_ipu": [1, 3],
+    "micro_batch_size": 2,
+    "sequence_length": 48,
+    "embedding_serialization_factor": 4,
+}
+
+
+def script(path, environment, *words):
+    settings = (f"{name}={value}" for name, value in environment.items())
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(["env", *settings, *map(str, words)])} "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture
+def python(request, tmp_path):
+    real = getattr(request, "param", sys.executable)
+    if real is None:
+        pytest.skip("set TRITONPROOF_TEST_POPLAR_PYTHON to a Python 3.8 with torch 2.0.1")
+    return script(
+        tmp_path / "python", {"PYTHONPATH": STAND_INS, "PYTHONDONTWRITEBYTECODE": 1}, real
+    )
+
+
+@pytest.fixture
+def server(tmp_path, python):
+    """The real Triton, with the stand-in as its `poplar` backend."""
+    runtime = Runtime.locate(())
+    runtime.ensure(embedded.prove)
+    embedded.write_backends(runtime, tmp_path / "backends")
+    (tmp_path / "backends/poplar").mkdir()
+    shutil.copy(STAND_INS / "backend.py", tmp_path / "backends/poplar/model.py")
+    own = {key: runtime.environment()[key] for key in ("PATH", "LD_LIBRARY_PATH")}
+    own["STAND_IN_IPU"] = json.dumps([str(python), str(STAND_INS / "backend.py")])
+    return {
+        "binary": script(tmp_path / "triton", own, runtime.binary),
+        "backend_directory": tmp_path / "backends",
+    }
+
+
+def compiled(folder):
+    return json.loads((folder / "executable.popef").read_bytes().split(b"\n", 2)[1])
+
+
+OLD_PYTHON = pytest.param(
+    os.environ.get("TRITONPROOF_TEST_POPLAR_PYTHON"), marks=pytest.mark.poplar_python, id="3.8"
+)
+
+
+@pytest.mark.parametrize(
+    "python", [pytest.param(sys.executable, id="own"), OLD_PYTHON], indirect=True
+)
+def test_compiled_model_is_served_and_matches_torch(workshop, root, python, server):
+    options = {"format": "popef", "precision": "fp16", "poplar_python": python, "server": server}
+    report = tritonproof.check(workshop.model(), name="qa", **options, **SMALL)
+    assert report.verdict == "pass", str(report)
+    facts = compiled(root / "qa/1")
+    assert [ipu for _, ipu in facts["blocks"]] == [0, 0, 1, 1, 1, 1]
+    assert facts["signature"] == [["torch.int32", 4, 48]] * 3
+    assert "model.bert.embeddings.word_embeddings.parts.3.weight" in facts["weights"]
+
+
+@pytest.mark.big
+@pytest.mark.parametrize(
+    "python", [pytest.param(sys.executable, id="own"), OLD_PYTHON], indirect=True
+)
+def test_poptorch_reference_sees_a_wrong_name_map(workshop, root, python, server, monkeypatch):
+    tritonproof.export(workshop.model(), name="qa", format="popef", poplar_python=python, **SMALL)
+    options = {"reference_runtime": "poptorch", "poplar_python": python, "server": server}
+    report = tritonproof.validate("qa", **options)
+    assert (report.verdict, report.reference["device"]) == ("pass", "ipu"), str(report)
+
+    path = root / "qa/1/name_map.json"
+    path.write_text(
+        path.read_text()
+        .replace('"output_0"', "X")
+        .replace('"output_1"', '"output_0"')
+        .replace("X", '"output_1"')
+    )
+    assert "start_logits and end_logits are swapped" in str(tritonproof.validate("qa", **options))
+    monkeypatch.setenv("STAND_IN_HAS_NO_IPU", "1")
+    with pytest.raises(tritonproof.EnvironmentProblem, match="no IPU"):
+        tritonproof.validate("qa", **options)
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("python", [OLD_PYTHON], indirect=True)
+def test_old_transformers_reads_the_weights_of_a_vit(workshop, python, server):
+    options = {"format": "popef", "poplar_python": python, "server": server, "stages": 2}
+    tritonproof.check(workshop.tiny("vit"), **options).assert_passed()
+
+
+@pytest.mark.big
+def test_reference_case_gives_graphcores_config_and_name_map(root, python, monkeypatch):
+    monkeypatch.setenv("STAND_IN_SAVES_NO_GRAPH", "1")
+    result = tritonproof.export(EXAMPLE, format="popef", poplar_python=python)
+
+    def tensors(side, count, kind):
+        return [{"name": f"{side}_{n}", "data_type": kind, "dims": ["384"]} for n in range(count)]
+
+    assert ModelFolder(root, result.name).config() == {
+        "name": result.name,
+        "backend": "poplar",
+        "max_batch_size": 32,
+        "version_policy": {"specific": {"versions": ["1"]}},
+        "input": tensors("input", 3, "TYPE_INT32"),
+        "output": tensors("output", 2, "TYPE_FP16"),
+        "instance_group": [{"count": 1, "kind": "KIND_CPU"}],
+        "parameters": {
+            "synchronous_execution": {"string_value": "1"},
+            "timeout_ns": {"string_value": "500000"},
+        },
+    }
+    assert json.loads((result.path / "name_map.json").read_text()) == {
+        "input": "input_0",
+        "input/1": "input_1",
+        "input/2": "input_2",
+        "output_0/Reshape:0": "output_0",
+        "output_1/Reshape:0": "output_1",
+    }
+    ipus = [ipu for _, ipu in compiled(result.path)["blocks"][1:-1]]
+    assert [ipus.count(ipu) for ipu in range(8)] == [2, 3, 3, 3, 3, 3, 3, 4]
+
+
+def test_serialised_embedding_equals_the_plain_one_for_every_id(monkeypatch):
+    monkeypatch.syspath_prepend(STAND_INS)
+    from tritonproof.runners.poplar.worker import SerialisedEmbedding
+
+    table, ids = torch.nn.Embedding(30522, 8), torch.arange(30522).reshape(6, -1)
+    for factor in (2, 3, 6):
+        assert torch.equal(SerialisedEmbedding(table, factor)(ids), table(ids))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [((), "none is enabled"), (("--poplar-python", sys.executable), "No module named 'poptorch'")],
+)
+def test_without_the_sdk_nothing_is_written(cli, root, monkeypatch, flags, message):
+    monkeypatch.delenv("POPLAR_SDK_ENABLED", raising=False)
+    result = cli("export", "no/such-model", "--format", "popef", *flags)
+    assert (result.code, message in result.err, root.exists()) == (3, True, False)
+
+
+def test_old_triton_gets_the_sdks_backend_and_only_flags_that_it_has(tmp_path, root):
+    from tritonproof.serving import binary
+    from tritonproof.serving.launch import Launch, Ports
+    from tritonproof.spec import ServerSpec
+
+    sdk = tmp_path / "sdk"
+    (sdk / "poplar-ubuntu_20_04/lib").mkdir(parents=True)
+    (sdk / "libtriton_poplar.so").touch()
+    usage = script(tmp_path / "usage", {}, "echo", "--id --grpc-port --backend-config")
+    launcher = binary.launcher(ServerSpec(binary=usage, poplar_sdk=sdk))
+    root.mkdir()
+    words = launcher.command(Launch(root, Ports(1, 2), tmp_path / "run", ())).words
+    assert [word.partition("=")[0] for word in words[1:]] == [
+        "--backend-directory",
+        "--model-repository",
+        "--grpc-port",
+        "--backend-config",
+    ]
+    assert not launcher.has_http(root)
+    assert (tmp_path / "run/backends/poplar/lib").resolve() == sdk / "poplar-ubuntu_20_04/lib"
+
+
+@pytest.mark.ipu
+@pytest.mark.parametrize("runtime", ["torch", "poptorch"])
+def test_real_sdk_compiles_and_its_triton_serves(workshop, runtime):
+    options = {"format": "popef", "precision": "fp16", "server": {"launcher": "binary"}}
+    tritonproof.check(
+        workshop.model(), reference_runtime=runtime, **options, **SMALL
+    ).assert_passed()

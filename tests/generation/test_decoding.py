@@ -1,0 +1,112 @@
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tritonproof
+from tritonproof.decoding import choosing
+from tritonproof.decoding.settings import BadRequest, Settings
+from tritonproof.errors import RequestFailed
+from tritonproof.runners import torch_generator
+from tritonproof.runners.generation import LocalGenerator
+from tritonproof.runners.torch_runner import TorchRunner
+from tritonproof.serving.server import attach
+from tritonproof.spec import ServerSpec
+from tritonproof.spec.loading import load_spec
+from tritonproof.tasks import open_task
+from tritonproof.tasks.generation.rouge import likeness, rouge
+
+
+def test_sampling_follows_temperature_top_k_and_top_p():
+    scores, random = np.log([0.4, 0.05, 0.3, 0.15, 0.1]), np.random.default_rng(0)
+
+    def shares(**settings):
+        drawn = Counter(choosing.choose(scores, Settings(**settings), random) for _ in range(3000))
+        return [drawn[token] / 3000 for token in range(5)]
+
+    assert shares(temperature=1, top_k=2) == pytest.approx([4 / 7, 0, 3 / 7, 0, 0], abs=0.03)
+    assert shares(temperature=1, top_p=0.8) == pytest.approx(
+        np.array([8, 0, 6, 3, 0]) / 17, abs=0.03
+    )
+    assert shares(temperature=0.5, top_k=2) == pytest.approx([0.64, 0, 0.36, 0, 0], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"top_p": 0},
+        {"max_new_tokens": 1.5},
+        {"stop": [""]},
+        {"stream": 1},
+        {"temprature": 1},
+        {"temperature": float("nan")},
+        {"num_beams": 2, "temperature": 1},
+    ],
+    ids=str,
+)
+def test_bad_setting_is_refused(changes):
+    with pytest.raises(BadRequest):
+        Settings().changed(changes)
+
+
+def test_beam_search_equals_generate_where_beams_end_at_different_lengths(workshop):
+    task = open_task(load_spec(workshop.tiny("bart"), {}))
+    local, runner = (
+        LocalGenerator(workshop.export_of("bart") / "m/1"),
+        TorchRunner(task.load, None, "fp32", "cpu"),
+    )
+    prompts = [example.prompt[:60] for example in task.sample_examples()[:2]]
+    # Random weights seldom choose the real end token, so some of their favourites end a text.
+    common = Counter(
+        t for made in local.generate(prompts, task.settings) for t in made.tokens[2:-1]
+    )
+    facts = local._engine._facts = replace(task.facts, end_ids=[2, *list(common)[1::3]])
+    lengths = set()
+    for prompt, early, penalty, beams in itertools.product(
+        prompts, (True, False, "never"), (0.0, 1.0, 2.0), (1, 4)
+    ):
+        settings = replace(
+            task.settings,
+            early_stopping=early,
+            length_penalty=penalty,
+            num_beams=beams,
+            repetition_penalty=1.2,
+            min_new_tokens=2,
+        )
+        [tokens] = torch_generator.generate(runner, facts, settings, task.encode(prompt), None)[
+            "tokens"
+        ]
+        assert local.generate([prompt], settings)[0].tokens == tokens[tokens >= 0].tolist()
+        lengths.add(int((tokens >= 0).sum()))
+    assert len(lengths) > 2
+
+
+def test_streams_seeds_and_bad_requests_over_both_protocols(workshop):
+    task = open_task(load_spec(workshop.tiny("gpt2"), {}))
+    sampled = Settings(max_new_tokens=12, min_new_tokens=12, temperature=1.0, seed=7)
+    texts = set()
+    with tritonproof.serve(repository=workshop.export_of("gpt2")) as running:
+        for url in (f"grpc://{running.grpc_address}", f"http://{running.http_address}"):
+            with attach(url, ServerSpec()) as server:
+                generator = server.generator("m", None, task)[0]
+                with pytest.raises(RequestFailed, match="do not fit in 400"):
+                    generator.generate(["word " * 500], sampled)
+                first, second = generator.generate(['東京 "x"'] * 2, replace(sampled, stream=True))
+                [alone] = generator.generate(['東京 "x"'], sampled)
+                assert (len(first.arrivals), len(alone.arrivals)) == (12, 1)
+                assert alone.text == first.text != second.text
+                texts.add(alone.text)
+    assert len(texts) == 1
+
+
+def test_rouge_reads_any_script_and_is_the_usual_one_on_english():
+    from rouge_score.rouge_scorer import RougeScorer
+
+    assert likeness("今天天气很好", "今天天气不好") == pytest.approx(5 / 6)
+    assert likeness("Привет, мир", "привет друг") == pytest.approx(1 / 2)
+    assert (likeness("\n\n", "\n\n"), likeness("", "!")) == (1, 0)
+    pair = ("The bees were dancing, in 1931's hive.", "A bee dances in the hives")
+    usual = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True).score(*pair)
+    assert rouge(*pair) == {name: score.fmeasure for name, score in usual.items()}

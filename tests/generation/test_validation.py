@@ -1,0 +1,110 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tritonproof
+from tests.support.generation_faults import GENERATION_FAULTS, HONEST_GENERATION, unsealed
+
+BY_DEFAULT = (
+    "gpt2",
+    "bart",
+    "position_ids_dropped",
+    "position_table_frozen",
+    "penalty_on_one_side",
+    "cache_leaks_between_requests",
+)
+
+
+def cases(names):
+    return [
+        name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.big) for name in names
+    ]
+
+
+def statuses(report):
+    return {check["name"]: check["status"] for check in report.checks}
+
+
+@pytest.mark.parametrize("name", cases(HONEST_GENERATION))
+def test_honest_variant_does_not_fail(workshop, root, name):
+    _, options = unsealed(workshop, root, **HONEST_GENERATION[name])
+    report = tritonproof.validate("m", margin=0.5, report_dir="out", **options)
+    assert report.verdict in (("pass", "inconclusive") if "int8" in name else ("pass",)), str(
+        report
+    )
+    assert {statuses(report)[check] for check in ("prompt-ids", "decode", "text", "stops")} == {
+        "pass"
+    }
+    if not options["precision"]:
+        assert report.agreement == {"rougeL": 100, "exact_match": 100}
+        assert Path("out/served.txt").read_text() == Path("out/reference.txt").read_text()
+        assert Path("out/served.txt").read_text().count("\n") == report.examples
+    if name in ("t5", "bart"):
+        metrics = json.loads(Path("out/metrics.json").read_text())
+        assert metrics["served"]["loss"] == pytest.approx(metrics["reference"]["loss"], abs=1e-3)
+        assert report.generation["num_beams"] == 4
+
+
+@pytest.mark.parametrize("name", cases(GENERATION_FAULTS))
+def test_fault_is_caught_and_explained(workshop, root, name):
+    fault = GENERATION_FAULTS[name]
+    folder, options = unsealed(workshop, root, fault.kind)
+    fault.plant(folder)
+    report = tritonproof.validate("m", **options)
+    assert (report.exit_code, report.diagnosis["stage"]) == (1, fault.stage), str(report)
+    assert statuses(report)[fault.check] == "fail"
+    assert fault.sign in str(report)
+
+
+def test_one_golden_file_holds_every_layout_and_no_other_weights(workshop, root, monkeypatch, cli):
+    def validate(repository, *flags):
+        return cli("validate", "m", "--repository", repository, "--golden", "g.json", *flags)
+
+    whole = workshop.export_of("gpt2")
+    assert "Record it with --update-golden" in validate(whole).err
+    assert validate(whole, "--update-golden").code == 0
+    recorded = Path("g.json").read_text()
+    staged, other = workshop.export_of("gpt2", stages=2), workshop.export_of("gpt2", seed=1)
+    assert (staged / "m/1/decoder-2.onnx").exists()
+
+    monkeypatch.setattr("tritonproof.tasks.checkpoint.Checkpoint.load", None)
+    assert validate(staged, "--golden-only").code == 0
+    result = validate(other, "--golden-only")
+    assert (result.code, "--- golden" in result.out, "\n      + " in result.out) == (1, True, True)
+    assert "Each precision has its own" in validate(whole, "--precision", "fp16").err
+    assert "other examples" in validate(whole, "--limit", "2").err
+    assert Path("g.json").read_text() == recorded
+
+
+def test_failing_model_is_not_recorded(workshop, root):
+    shutil.copytree(workshop.export_of("gpt2", seed=1), root)
+    options = {"min_rouge_l": 0.9, "long_prompt_tokens": 0, "probed_token_ids": 0}
+    report = tritonproof.validate(
+        "m",
+        reference=workshop.tiny("gpt2"),
+        golden="g.json",
+        update_golden=True,
+        limit=2,
+        task_options=options,
+    )
+    assert (report.verdict, statuses(report)["rouge"], Path("g.json").exists()) == (
+        "fail",
+        "fail",
+        False,
+    )
+
+
+def test_bench_times_tokens_and_checks_them(workshop, deploy):
+    deploy("gpt2")
+    load = {"clients": 2, "window": 0.05, "max_windows": 3}
+    report = tritonproof.bench("m", benchmark=load, report_dir="out")
+    [level] = report.benchmark
+    assert report.verdict == "pass"
+    assert level["first_token_ms"]["p50"] < level["latency_ms"]["p50"]
+    assert level["tokens_per_second"] > level["throughput"]
+    assert "first token" in str(report)
+    assert (
+        tritonproof.bench("m", benchmark=load, reference=workshop.tiny("gpt2", 1)).verdict == "fail"
+    )
