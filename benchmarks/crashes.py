@@ -1,6 +1,7 @@
 """Break publishing at every step, in every way, and start a default Triton on what is left."""
 
 import itertools
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -10,8 +11,9 @@ from tests.support.publishing import SCENARIOS
 
 
 def main():
+    scenarios = sys.argv[1:] or SCENARIOS
     counts = Counter()
-    for scenario, how in itertools.product(SCENARIOS, crashes.WAYS):
+    for scenario, how in itertools.product(scenarios, crashes.WAYS):
         for step in itertools.count(1):
             with tempfile.TemporaryDirectory() as folder:
                 root = Path(folder, "repository")

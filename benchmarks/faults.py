@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tritonproof
 from tests.support.faults import FAULTS
+from tests.support.generation_faults import GENERATION_FAULTS, HONEST_GENERATION, unsealed
 from tests.support.honest import HONEST
 from tests.support.models import Workshop
 from tritonproof.model_repository.layout import ModelFolder
@@ -68,6 +69,28 @@ def measure(workshop, seeds, peer_python):
     return faults, honest, run_peers(peer_python, jobs)
 
 
+def measure_generation(workshop, seeds):
+    """The peers have no part in this: they run no decode loop."""
+
+    def outcome(name, plant=None, seed=0, settings=None, **variant):
+        root = workshop.folder / "generation" / name
+        folder, options = unsealed(workshop, root, **variant)
+        if plant:
+            plant(folder)
+        return tritonproof.validate("m", repository=root, seed=seed, **options | (settings or {}))
+
+    print("\n| Fault in a generating model | Caught | Stage | Expected |\n" + "|---" * 4 + "|")
+    for name, fault in GENERATION_FAULTS.items():
+        report = outcome(name, fault.plant, kind=fault.kind)
+        stage = (report.diagnosis or {}).get("stage")
+        print(f"| {name} | {report.exit_code == 1} | {stage} | {fault.stage} |", flush=True)
+    for name, variant in HONEST_GENERATION.items():
+        # Random weights leave int8 no quality to keep, so only its serving is held here.
+        margin = {"margin": 0.5} if "int8" in name else {}
+        verdicts = [outcome(name, None, seed, margin, **variant).verdict for seed in range(seeds)]
+        print(name, verdicts, flush=True)
+
+
 def print_tables(faults, honest, peers):
     def caught(name):
         return faults[name][0] == (1 if FAULTS[name].stage else 3)
@@ -100,10 +123,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5, help="for each honest variant")
     parser.add_argument("--peer-python", help="a Python with benchmarks/peer-requirements.txt")
+    parser.add_argument("--only", choices=("tensors", "generation"))
     arguments = parser.parse_args()
     peer_python = arguments.peer_python and str(Path(arguments.peer_python).absolute())
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        print_tables(*measure(Workshop(folder, HIDDEN_SIZE), arguments.seeds, peer_python))
+        workshop = Workshop(folder, HIDDEN_SIZE)
+        if arguments.only != "generation":
+            print_tables(*measure(workshop, arguments.seeds, peer_python))
+        if arguments.only != "tensors":
+            measure_generation(workshop, arguments.seeds)
 
 
 if __name__ == "__main__":

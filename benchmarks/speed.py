@@ -18,7 +18,7 @@ import tritonproof
 from benchmarks.common import DISTILBERT, xquad
 from tritonproof.data.json_files import read_json
 from tritonproof.tasks.question_answering.examples import read_questions
-from tritonproof.validation import exercise, reference, validator
+from tritonproof.validation import exercise, reference, tensor_validator
 
 
 def infer(client, arrays):
@@ -71,7 +71,7 @@ def timing(owner, name, seconds):
 def our_way(repository, count):
     seconds = {}
     with (
-        timing(validator, "set_up", seconds),
+        timing(tensor_validator, "set_up", seconds),
         timing(exercise, "run_probes", seconds),
         timing(exercise, "run_data", seconds),
     ):

@@ -1,5 +1,6 @@
 import itertools
 import json
+import shutil
 import socket
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tritonproof.tasks.sample_text import SAMPLES
 from tritonproof.validation.generation import samples
 
 PROBLEMS = SAMPLES / "problems.jsonl"
+needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,7 @@ def test_estimator_agrees_with_brute_force():
             assert pass_at(k, total, passed) == pytest.approx(sum(draws) / len(draws))
 
 
+@needs_bubblewrap
 @pytest.mark.parametrize(
     ("program", "result"),
     [
@@ -51,6 +54,7 @@ def test_unruly_program_fails_alone(sandbox, program, result):
     assert sandbox.run("assert 1 + 1 == 2") == PASSED
 
 
+@needs_bubblewrap
 def test_program_sees_no_file_variable_or_listener_of_the_users(sandbox, tmp_path, monkeypatch):
     secret = tmp_path / "secret"
     secret.write_text("kept")
@@ -72,6 +76,7 @@ def test_program_sees_no_file_variable_or_listener_of_the_users(sandbox, tmp_pat
     assert secret.read_text() == "kept"
 
 
+@needs_bubblewrap
 def test_scoring_needs_the_opt_in_and_a_sandbox(cli, monkeypatch):
     write_samples(
         [("sample-1", "    return a + b"), ("sample-1", "    return a"), ("sample-2", "")]
@@ -85,6 +90,7 @@ def test_scoring_needs_the_opt_in_and_a_sandbox(cli, monkeypatch):
 
 
 @pytest.mark.big
+@needs_bubblewrap
 def test_canonical_solutions_pass_and_empty_bodies_fail(cli, public_data):
     from tritonproof.data.json_files import read_json
 
@@ -115,6 +121,7 @@ def test_interrupted_sampling_goes_on_where_it_stopped(tmp_path):
     assert "".join(asked) == "abbcabc"
 
 
+@needs_bubblewrap
 def test_zero_against_zero_is_inconclusive(deploy):
     deploy("gpt2")
     options = {"samples": 2, "max_new_tokens": 6, "long_prompt_tokens": 0, "probed_token_ids": 0}

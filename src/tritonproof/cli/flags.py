@@ -52,6 +52,7 @@ PACKAGES = Flag(
 )
 REFERENCE = Flag("reference", "reference", "What it must equal; default: its source.", "MODEL")
 SOURCE = Flag("data", "data.source", "A file, folder, `datasets` id or `generated`.", "SOURCE")
+NAME = Flag("name", "name", "The name in the repository; derived from the model.")
 RUN_CODE = _switch("run-code", "run_code", "Run generated code, in a sandbox.")
 DEVICE = Flag("device", "device", "Where the reference runs: cpu or cuda.")
 
@@ -81,7 +82,7 @@ MODEL: Group = (
 ARTIFACT: Group = (
     "Export",
     (
-        Flag("name", "name", "The name in the repository; derived from the model."),
+        NAME,
         Flag("format", "format", "The artifact's format: onnx or popef."),
         Flag("stages", "stages", "Layers for each stage, or a count of stages.", "N,N"),
         RELEASE,

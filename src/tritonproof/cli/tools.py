@@ -15,7 +15,7 @@ app = typer.Typer()
 
 
 @app.command()
-@with_flags(("Model", [*flags.MODEL[1][1:], flags.REFERENCE]))
+@with_flags(("Model", [flags.NAME, *flags.MODEL[1][1:], flags.REFERENCE]))
 def init(
     model: Model,
     output: Annotated[Path | None, typer.Option(help="Default: NAME.yaml.")] = None,

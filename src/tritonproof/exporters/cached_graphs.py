@@ -10,7 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from tritonproof.decoding.graphs import PAST, PRESENT
-from tritonproof.errors import ExportFailed
+from tritonproof.errors import ExportFailed, first_line
 from tritonproof.exporters.onnx_tracing import Tracer
 from tritonproof.tensors import Arrays
 
@@ -20,16 +20,16 @@ _ROWS, _NEW, _PAST, _SOURCE = 2, 3, 5, 7
 
 
 def causal(tracer: Tracer, module: Any) -> Any:
-    past = _flat(PAST, _sample_cache(module, input_ids=_ones(_PAST)))
+    past = _flat(PAST, _sample_cache(module))
     accepted = signature(module.forward).parameters
 
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
         keep = given["logit_positions"]
         inputs = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}
         inputs = {n: t for n, t in (inputs | {"logits_to_keep": keep}).items() if n in accepted}
-        result = model(**inputs, past_key_values=_filled(PAST, given), use_cache=True)
-        logits = result.logits if "logits_to_keep" in inputs else result.logits[:, keep]
-        return [logits, *_flat(PRESENT, result.past_key_values).values()]
+        logits = _run(model, cache := _filled(PAST, given), **inputs)
+        logits = logits if "logits_to_keep" in inputs else logits[:, keep]
+        return [logits, *_flat(PRESENT, cache).values()]
 
     example = {
         "input_ids": _ones(_NEW).numpy(),
@@ -53,22 +53,17 @@ def encoder(tracer: Tracer, module: Any) -> Any:
 
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        model(
-            **given,
-            decoder_input_ids=given["input_ids"][:, :1],
-            past_key_values=cache,
-            use_cache=True,
-        )
+        _run(model, cache, **given, decoder_input_ids=given["input_ids"][:, :1])
         return list(_flat(_CROSS, cache.cross_attention_cache).values())
 
     example = {name: _ones(_SOURCE).numpy() for name in ("input_ids", "attention_mask")}
     example["attention_mask"][0, -1] = 0
-    names = list(_flat(_CROSS, _sample_caches(module).cross_attention_cache))
+    names = list(_flat(_CROSS, _sample_cache(module).cross_attention_cache))
     return tracer.trace(module, call, example, dict.fromkeys(example, ("batch", "source")), names)
 
 
 def decoder(tracer: Tracer, module: Any) -> Any:
-    caches = _sample_caches(module)
+    caches = _sample_cache(module)
 
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
         mask, cache = (
@@ -77,14 +72,14 @@ def decoder(tracer: Tracer, module: Any) -> Any:
         )
         # Only its shape is read, since the cross-attention cache is full.
         states = mask[..., None].to(model.dtype).expand(-1, -1, model.config.hidden_size)
-        result = model(
+        logits = _run(
+            model,
+            cache,
             encoder_outputs=BaseModelOutput(states),
             attention_mask=mask,
             decoder_input_ids=given["input_ids"],
-            past_key_values=cache,
-            use_cache=True,
         )
-        return [result.logits, *_flat(PRESENT, cache.self_attention_cache).values()]
+        return [logits, *_flat(PRESENT, cache.self_attention_cache).values()]
 
     example = {"input_ids": _ones(1).numpy(), "encoder_mask": _ones(_SOURCE).numpy()}
     example["encoder_mask"][0, -1] = 0
@@ -107,19 +102,29 @@ def _ones(length: int) -> Any:
     return torch.ones((_ROWS, length), dtype=torch.int64)
 
 
-def _sample_cache(module: Any, **inputs: Any) -> Any:
-    with torch.no_grad():
-        cache = getattr(module(**inputs, use_cache=True), "past_key_values", None)
-    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
-    if not layers or any(getattr(layer, "keys", None) is None for layer in layers):
-        raise ExportFailed(
-            f"{type(module).__name__} keeps no plain KV cache, so it cannot be exported."
-        )
-    return cache
+def _run(model: Any, cache: Any, **inputs: Any) -> Any:
+    """The logits. The cache grows in place."""
+    accepted = signature(model.forward).parameters
+    inputs["cache" if "cache" in accepted else "past_key_values"] = cache
+    return model(**inputs, use_cache=True).logits
 
 
-def _sample_caches(module: Any) -> Any:
-    return _sample_cache(module, input_ids=_ones(_SOURCE), decoder_input_ids=_ones(_PAST))
+def _sample_cache(module: Any) -> Any:
+    cache, inputs = DynamicCache(), {"input_ids": _ones(_PAST)}
+    if module.config.is_encoder_decoder:
+        inputs = {"input_ids": _ones(_SOURCE), "decoder_input_ids": _ones(_PAST)}
+        cache = EncoderDecoderCache(cache, DynamicCache())
+    problem = "it stays empty"
+    try:
+        with torch.no_grad():
+            _run(module, cache, **inputs)
+        if cache.get_seq_length() == _PAST:
+            return cache
+    except (AttributeError, TypeError, ValueError, IndexError) as error:
+        problem = first_line(error)
+    raise ExportFailed(
+        f"{type(module).__name__} takes no plain KV cache ({problem}), so it cannot be exported."
+    )
 
 
 def _flat(prefix: str, cache: Any) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def launcher(server: ServerSpec) -> Launcher:
         needed = poplar.is_needed(server, launch.repository) and not (installed / "poplar").exists()
         if files := needed and poplar.backend_files(server):
             backends = _with_poplar(installed, files, launch.folder / "backends")
-        words = [binary, *([f"--backend-directory={backends}"] if backends else [])]
+        words = [str(binary), *([f"--backend-directory={backends}"] if backends else [])]
         words += [
             word for word in launch.native_arguments() if word.partition("=")[0] not in lacking
         ]

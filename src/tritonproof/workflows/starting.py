@@ -61,6 +61,7 @@ def write_spec(spec: Spec, path: Path | None) -> Path:
     given = {"revision": task.checkpoint.revision}
     given |= {key: getattr(spec, key) for key in ("tokenizer", "example_inputs", "onnx_file")}
     lines = [f"{key}: {quoted(value)}\n" for key, value in given.items() if value]
+    lines += [f"task_options: {json.dumps(spec.task_options)}\n"] if spec.task_options else []
     text = _TEMPLATE.format(
         schema=SCHEMA_FILE,
         name=quoted(name),

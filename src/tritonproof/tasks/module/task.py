@@ -96,7 +96,7 @@ class ModuleTask(TensorTask):
         fixed = {
             axis: size
             for port in self.inputs
-            for axis, size in zip(port.axes, served[port.name], strict=True)
+            for axis, size in zip(port.axes, served[port.name], strict=False)
             if size != DYNAMIC
         }
         accepted = {
