@@ -52,11 +52,22 @@ def test_every_form_gives_the_same_rows(name):
 
 
 def test_bare_quote_in_tsv_swallows_no_row():
+    assert read("d.tsv", 'text\n"a\nb"\n') == [("a\nb", None)]
     assert read("d.tsv", 'text\tlabel\n"a\t1\nb"\t0\n') == [('"a', "1"), ('b"', "0")]
 
 
+def test_row_that_holds_column_names_is_not_taken_for_the_header():
+    assert read("d.csv", "text,topic\na,x\ntext,label\n") == [("a", None), ("text", None)]
+    assert len(read("d.txt", "a\tO\nb\tO\ntext\tO\n")) == 3
+
+
+@pytest.mark.parametrize("cell", ['"[""a b"", ""c""]"', "\"['a b', 'c']\"", "['a b' 'c']"])
+def test_cell_may_hold_a_list_as_json_python_or_numpy_writes_it(cell):
+    assert read("d.csv", f"text,label\nx,{cell}\n") == [("x", ["a b", "c"])]
+
+
 def test_plain_text_is_an_example_a_line():
-    assert read("d.txt", "\ufefftext\r\n\r\n[a], b\r\n") == [("text", None), ("[a], b", None)]
+    assert read("d.txt", "\ufefftext \r\n\r\n[a], b\r\n") == [("text", None), ("[a], b", None)]
 
 
 def test_other_encoding_can_be_named():
@@ -74,6 +85,8 @@ def test_other_encoding_can_be_named():
         ("d.csv", CSV + '"a,1\nb,0\n', {}, "d.csv:5: a quoted cell is not closed"),
         ("d.csv", CSV + ",1\n", {}, "d.csv:5: the field 'text' is missing"),
         ("d.csv", "text,Text\na,b\n", {}, "two columns are named 'text'"),
+        ("d.csv", "label,text,,\n1,a, b,\n", {}, "d.csv:2: this row has 4 cells"),
+        ("d.txt", "Привет, мир\n".encode("utf-16-le"), {}, "full of zero bytes"),
         ("d.csv", "Good,1\n", {}, "no header names a column"),
         ("d.csv", CSV, {"columns": {"label": "lable"}}, "no column 'lable'. Did you mean 'label'"),
         ("d.csv", CSV, {"columns": {"txt": "a"}}, "Did you mean 'text'"),

@@ -78,6 +78,8 @@ def test_stages_publish_roll_back_and_go_as_one(workshop, staged, cli, monkeypat
     ]
     assert cli("repo", "prune", "--keep", "0").code == 0
     assert model_names(staged) == ["qa", "qa.v1.stage1", "qa.v1.stage2", "qa.v1.stage3"]
+    (staged / "qa.v1.stage2/config.pbtxt").write_text("")
+    assert "the config of qa.v1.stage2 is not" in cli("repo", "verify").out
 
 
 @pytest.mark.parametrize("architecture", ["bert", "roberta", "distilbert"])

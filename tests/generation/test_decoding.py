@@ -7,7 +7,7 @@ import pytest
 
 import tritonproof
 from tritonproof.decoding import choosing
-from tritonproof.decoding.settings import BadRequest, Settings
+from tritonproof.decoding.settings import BadRequest, Facts, Settings
 from tritonproof.errors import RequestFailed
 from tritonproof.runners import torch_generator
 from tritonproof.runners.generation import LocalGenerator
@@ -99,6 +99,20 @@ def test_streams_seeds_and_bad_requests_over_both_protocols(workshop):
                 assert alone.text == first.text != second.text
                 texts.add(alone.text)
     assert len(texts) == 1
+
+
+def test_characters_that_are_spelt_in_bytes_survive_either_edge():
+    import tokenizers
+
+    decoder, facts = tokenizers.decoders.ByteFallback(), Facts(256, 99, [])
+
+    def text_of(prompt, tokens):
+        return facts.text_of(
+            lambda ids: decoder.decode([f"<0x{n:02X}>" for n in ids]), prompt, tokens
+        )
+
+    assert text_of("鑫淼焱".encode(), "垚犇".encode()) == "垚犇"
+    assert text_of(b"a", "\n😀垚".encode()[:-1]) == "\n😀\ufffd"
 
 
 def test_rouge_reads_any_script_and_is_the_usual_one_on_english():

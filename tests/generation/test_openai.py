@@ -46,6 +46,7 @@ class Replies:
 
     def reply(self, request):
         shared = {key: request[key] for key in request.keys() & vars(Settings())}
+        shared["top_k"] = max(shared.get("top_k", 0), 0)
         settings = Settings().changed(
             shared | {"max_new_tokens": request["max_tokens"], "prompt_logprobs": True}
         )
@@ -93,6 +94,10 @@ def test_what_an_engine_returns_is_checked_and_the_rest_is_skipped(workshop, eng
         ["pass", logprobs],
         "pass",
     ), str(report)
+    assert (
+        engine == "SGLang"
+        or {c["name"]: c["status"] for c in report.checks}["sampling"] == logprobs
+    )
     assert validate(1).verdict == "fail"
 
 

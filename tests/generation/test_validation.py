@@ -6,6 +6,7 @@ import pytest
 
 import tritonproof
 from tests.support.generation_faults import GENERATION_FAULTS, HONEST_GENERATION, unsealed
+from tritonproof.validation import golden
 
 BY_DEFAULT = (
     "gpt2",
@@ -78,6 +79,22 @@ def test_one_golden_file_holds_every_layout_and_no_other_weights(workshop, root,
     assert Path("g.json").read_text() == recorded
 
 
+def test_golden_text_may_take_the_other_side_of_a_near_tie_and_no_other_way():
+    def entry(text, tokens, values, **more):
+        return golden.Entry(
+            id="1", input="", prediction=text, tokens=tokens, values={"decode": values}, **more
+        )
+
+    old = entry("to an", [1, 2], [-1, -2], near_ties=[golden.Tie(step=1, token=3, text="to a")])
+    recorded = golden.Golden.model_construct(examples=[old], allowed={"decode": 0.1})
+    later = [
+        entry("to a b", [1, 3, 4], [-1, -2, -7]),
+        entry("to a b", [1, 3, 4], [-5, -2, -7]),
+        entry("to b", [1, 4], [-1, -2]),
+    ]
+    assert [golden.check(recorded, [each])["status"] for each in later] == ["pass", "fail", "fail"]
+
+
 def test_failing_model_is_not_recorded(workshop, root):
     shutil.copytree(workshop.export_of("gpt2", seed=1), root)
     options = {"min_rouge_l": 0.9, "long_prompt_tokens": 0, "probed_token_ids": 0}
@@ -96,8 +113,9 @@ def test_failing_model_is_not_recorded(workshop, root):
     )
 
 
-def test_bench_times_tokens_and_checks_them(workshop, deploy):
-    deploy("gpt2")
+@pytest.mark.parametrize("kind", cases(["gpt2", "t5"]))
+def test_bench_times_tokens_and_checks_them(workshop, deploy, kind):
+    deploy(kind)
     load = {"clients": 2, "window": 0.05, "max_windows": 3}
     report = tritonproof.bench("m", benchmark=load, report_dir="out")
     [level] = report.benchmark
@@ -106,5 +124,5 @@ def test_bench_times_tokens_and_checks_them(workshop, deploy):
     assert level["tokens_per_second"] > level["throughput"]
     assert "first token" in str(report)
     assert (
-        tritonproof.bench("m", benchmark=load, reference=workshop.tiny("gpt2", 1)).verdict == "fail"
+        tritonproof.bench("m", benchmark=load, reference=workshop.tiny(kind, 1)).verdict == "fail"
     )

@@ -120,6 +120,12 @@ GENERATION_FAULTS = {
         "sampling",
         "the generation config rules out",
     ),
+    "temperature_ignored": Fault(
+        rewrite("1/decoding/choosing.py", "if not settings.temperature:", "if True:"),
+        "serving",
+        "sampling",
+        "the best token every time",
+    ),
     "one_changed_weight": Fault(
         graph(
             lambda g: surgery.change_tensor(

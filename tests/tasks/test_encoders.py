@@ -13,9 +13,11 @@ from PIL import Image
 import tritonproof
 from tests.support import surgery
 from tritonproof import InputError
+from tritonproof.data.records import Record
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.images import made_up_picture
+from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.token_classification import entities_of
 
 big = pytest.mark.big
@@ -126,7 +128,7 @@ def test_label_may_be_a_name_or_a_number(workshop, label):
     [
         ("sentiment", {"text": "a", "label": "postive"}, "d.jsonl:1: the label 'postive' is none"),
         ("sentiment", {"text": "a", "label": 2}, "Numbers from 0 to 1"),
-        ("sentiment", {"sentence": "a", "query": "b"}, "both 'sentence' and 'query'"),
+        ("sentiment", {"sentence": "a", "premise": "b"}, "both 'sentence' and 'premise'"),
         ("tagger", {"tokens": ["a", "b"], "ner_tags": [0]}, "2 words and 1 tags"),
         ("resnet", {"image": "none.png"}, "does not exist"),
     ],
@@ -135,6 +137,26 @@ def test_unclear_row_is_refused(workshop, kind, row, message):
     Path("d.jsonl").write_text(json.dumps(row))
     with pytest.raises(InputError, match=message):
         examples_of(workshop.tiny(kind), data="d.jsonl")
+
+
+def test_query_beside_text_is_a_pair_and_a_constant_score_does_not_agree(workshop):
+    Path("d.csv").write_text("query,text\nq,a\nq,b\nr,c\n")
+    task, examples = (
+        open_task(load_spec(workshop.tiny("reranker"), {})),
+        examples_of(workshop.tiny("reranker"), data="d.csv"),
+    )
+    assert (examples[0].text, examples[0].pair) == ("q", "a")
+    ours, theirs = (
+        [task.predict({"logits": np.array([s])}) for s in side] for side in ([-3, -2, -1], [-2] * 3)
+    )
+    assert next(iter(task.agreement(examples, ours, theirs).values())) == pytest.approx([1 / 3] * 3)
+
+
+def test_numbers_that_are_names_are_never_taken_for_positions():
+    stars, record = Labels(list("12345")), Record({}, "d.csv:2")
+    assert stars.number(1, record, "label") == 0
+    with pytest.raises(InputError, match="none of the model's"):
+        stars.number(0, record, "label")
 
 
 def test_entities_are_read_from_any_tagging_scheme():

@@ -6,6 +6,9 @@ import torch
 
 import tritonproof
 from tritonproof import InputError
+from tritonproof.spec.loading import load_spec
+from tritonproof.tasks import load_examples, open_task
+from tritonproof.tasks.module.source import ModuleSource
 
 FACTORY = """
 import torch
@@ -43,6 +46,23 @@ def test_factory_with_dynamic_axes_and_nested_outputs(root, cli):
     Path("nets.py").write_text(FACTORY.format(scale="(1 if signal.shape[2] < 40 else 1.01)"))
     result = cli("validate", "m", "--reference", "nets:Net")
     assert (result.code, "Only past" in result.out) == (1, True), result
+
+
+def test_named_inputs_go_by_name_and_tables_can_hold_them():
+    class Net(torch.nn.Module):
+        def forward(self, x, y, *rest):
+            return x - y
+
+    Path("d.csv").write_text('x,y\n"[5, 1]","[2, 1]"\n')
+    spec = load_spec(None, {"data": "d.csv"})
+    task = open_task(spec, ModuleSource(Net(), {"y": [[0, 1]], "x": [[3, 4]]}, "net"))
+    [row] = load_examples(task, spec)
+    assert task.load()(**{name: torch.tensor(a) for name, a in row.arrays.items()})[
+        "output"
+    ].tolist() == [3, 0]
+    Path("d.csv").write_text('x,y\n"[5, 1.7]","[2, 1]"\n')
+    with pytest.raises(InputError, match="'x' must be integers"):
+        load_examples(task, spec)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,10 @@ from typing import Any
 
 from tritonproof.errors import InputError
 
+_ITEM = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[-+\d.e]*)"""
+# NumPy prints no commas, and Python would glue such texts together.
+_NUMPY_LIST = re.compile(rf"\[\s*{_ITEM}(?:\s+{_ITEM})+\s*\]")
+
 
 def plain_name(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
@@ -63,6 +67,12 @@ class Record:
         """None if absent. A cell that spells a list or an object, as pandas writes it, is one."""
         value = self.fields.get(self.find(name, *aliases) or name)
         if self.untyped and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+            if _NUMPY_LIST.fullmatch(value.strip()):
+                value = f"[{','.join(re.findall(_ITEM, value))}]"
+            elif re.search(r"['\"]: array\(", value):
+                raise self.mistake(
+                    f"'{name}' holds the printout of an array. Save it as JSON Lines."
+                )
             for parse in (json.loads, ast.literal_eval):
                 with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                     return parse(value.strip())

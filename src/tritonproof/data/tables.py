@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from tritonproof.data.json_files import json_records, read_data_text
@@ -50,7 +51,7 @@ def read_plain(path: Path, reading: Reading) -> Iterator[Record]:
     if header and len(header.names) > 1:
         return _table_records(path, lines, header)
     numbered = enumerate(lines, 1)
-    return (Record({"text": line}, f"{path}:{n}") for n, line in numbered if line.strip())
+    return (Record({"text": line.strip()}, f"{path}:{n}") for n, line in numbered if line.strip())
 
 
 def _lines(text: str) -> list[str]:
@@ -60,15 +61,23 @@ def _lines(text: str) -> list[str]:
 
 def _find_header(lines: list[str], reading: Reading, delimiters: str) -> _Header | None:
     best, best_rank = None, (0, 0)
-    filled = ((number, line) for number, line in enumerate(lines) if line.strip())
-    for _, (number, line) in zip(range(MAX_TITLE_LINES + 1), filled, strict=False):
-        for delimiter in delimiters:
+    filled = list(
+        islice((pair for pair in enumerate(lines) if pair[1].strip()), MAX_TITLE_LINES + 1)
+    )
+    for delimiter in delimiters:
+        widths: list[int] = []
+        for number, line in filled:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
             names = [plain_name(cell) for cell in cells]
-            rank = (len(reading.columns & set(names)), sum(map(bool, names)))
-            # Only a lone word can be a title. Past a wider header, a match is a row of data.
-            if rank[0] and rank > best_rank and (best_rank[1] < 2 or rank[0] > best_rank[0]):
-                best, best_rank = _Header(number, delimiter, names), rank
+            rank = known, width = len(reading.columns & set(names)), sum(map(bool, names))
+            # Under two lines of its own width, it is a row of data that holds a column's name.
+            if known and (width < 2 or widths.count(width) < 2):
+                is_later = best is not None and best_rank[1] > 1 and number > best.line
+                if rank > best_rank and not is_later:
+                    best, best_rank = _Header(number, delimiter, names), rank
+                if width > 1:
+                    break
+            widths.append(width)
     return best
 
 
@@ -80,7 +89,7 @@ def _table_records(path: Path, lines: list[str], header: _Header) -> Iterator[Re
     for line, cells in _rows(path, lines, header):
         if not any(map(str.strip, cells)) or [plain_name(cell) for cell in cells] == names:
             continue
-        if len(cells) < width or any(map(str.strip, cells[len(names) :])):
+        if len(cells) < width or any(map(str.strip, cells[width:])):
             raise InputError(
                 f"{path}:{line}: this row has {len(cells)} cells and the header {width}. "
                 f"Quote text that holds {header.delimiter!r}, and remove any notes or totals."
@@ -93,7 +102,11 @@ def _table_records(path: Path, lines: list[str], header: _Header) -> Iterator[Re
 def _rows(path: Path, lines: list[str], header: _Header) -> Rows:
     body, start = lines[header.line + 1 :], header.line + 2
     tabs = len(header.names) - 1
-    if header.delimiter == "\t" and all(row.count("\t") == tabs for row in body if row.strip()):
+    if (
+        header.delimiter == "\t"
+        and tabs
+        and all(row.count("\t") == tabs for row in body if row.strip())
+    ):
         # TSV files often hold bare quotes, which a CSV parser would let swallow the next rows.
         for number, line in enumerate(body, start):
             yield number, [_unquoted(cell) for cell in line.split("\t")]

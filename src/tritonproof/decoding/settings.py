@@ -26,6 +26,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (int, 0, 20),
 }
 _MAX_STOPS = 32
+_BROKEN = "\ufffd"
 
 
 class BadRequest(ValueError):
@@ -117,9 +118,22 @@ class Facts:
         self, decode: Callable[[list[int]], str], prompt: Sequence[int], tokens: Sequence[int]
     ) -> str:
         """Decoded alone, a continuation would lose its leading space."""
-        before = [] if self.has_encoder else list(prompt[-8:])
-        whole = decode([*before, *(token for token in tokens if token not in self.end_ids)])
-        return whole[shared_start(decode(before), whole) :]
+        # The few tokens before it must start with a whole character.
+        tails = (list(prompt[-size:]) for size in range(8, 13))
+        whole_tails = (tail for tail in tails if not decode(tail).startswith(_BROKEN))
+        before = [] if self.has_encoder else next(whole_tails, list(prompt))
+        own = [token for token in tokens if token not in self.end_ids]
+        whole = _decoded(decode, [*before, *own])
+        return whole[shared_start(_decoded(decode, before), whole) :]
+
+
+def _decoded(decode: Callable[[list[int]], str], ids: list[int]) -> str:
+    """For half a character at the end, some decoders spoil all the bytes before it too."""
+    text = decode(ids)
+    for shorter in (decode(ids[:-cut]) for cut in (1, 2, 3) if text.endswith(_BROKEN)):
+        if not shorter.endswith(_BROKEN):
+            return text if text.startswith(shorter) else shorter + _BROKEN
+    return text
 
 
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:

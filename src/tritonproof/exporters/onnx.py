@@ -27,7 +27,10 @@ class OnnxExporter:
         self._tracer = Tracer(spec)
         self._plan = plan_for(spec, task)
         self.precision = self._tracer.precision
-        self.settings = self._tracer.settings | self._plan.cut_settings
+        ports = [
+            (port.name, port.axes) for port in (*task.inputs, *task.outputs) if not port.filler
+        ]
+        self.settings = self._tracer.settings | self._plan.cut_settings | {"ports": ports}
 
     @staticmethod
     def preflight(spec: Spec) -> None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tritonproof.errors import InputError
 from tritonproof.files import sha256_of
+from tritonproof.model_repository import config as configs
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "tritonproof-manifest"
@@ -93,4 +94,7 @@ def altered_files(folder: Path, manifest: Manifest) -> list[str]:
             problems.append(f"{name} is missing")
         elif sha256_of(path) != digest:
             problems.append(f"{name} has changed since it was published")
+    for name, config in manifest.stages.items():
+        if configs.read_text(folder.parent.parent / name) != config:
+            problems.append(f"the config of {name} is not the one that was published")
     return problems

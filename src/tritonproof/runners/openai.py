@@ -3,13 +3,13 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tritonproof.decoding.settings import Settings
+from tritonproof.decoding.settings import Settings, cut_at_stop
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.runners.generation import Generation, Prompt, Steps
 from tritonproof.runners.http import Http, events
@@ -17,64 +17,110 @@ from tritonproof.runners.triton.client import unreachable
 
 Json = dict[str, Any]
 
-# What an engine may refuse, most useful first. The first set that it takes is used throughout.
-_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-_OFFERS = (("logprobs", "echo", "ids"), ("logprobs", "echo"), ("logprobs",), ())
 _IN_FLIGHT = 4
 _UNSUPPORTED = ("num_beams", "no_repeat_ngram_size")
+_TRIAL_PROMPT = "Hello there"
+# Fields that some engine refuses. Each is tried once, with this value.
+_OPTIONAL: Json = {
+    "logprobs": 1,
+    "return_token_ids": True,
+    "return_tokens_as_token_ids": True,
+    "top_k": -1,
+    "min_p": 0.0,
+    "min_tokens": 0,
+    "repetition_penalty": 1.0,
+    # llama.cpp's name for it, and how far it looks back.
+    "repeat_penalty": 1.0,
+    "repeat_last_n": -1,
+}
 
 
 class OpenAiGenerator:
     is_ours = False
 
-    def __init__(self, http: Http, model: str, tokenizer: Any, settings: Settings) -> None:
-        for key in (
-            key for key in _UNSUPPORTED if getattr(settings, key) != getattr(Settings(), key)
-        ):
-            raise InputError(
-                f"The OpenAI protocol has no '{key}'. Turn it off under 'task_options'."
-            )
+    def __init__(
+        self, http: Http, model: str, tokenizer: Any, settings: Settings, always: Collection[str]
+    ) -> None:
+        """A neutral penalty is left to the engine unless in `always`, so a wrong default shows."""
         self._http = http
         self._model = model
         self._tokenizer = tokenizer
+        self._states_penalty = "repetition_penalty" in always or settings.repetition_penalty != 1
         self._path = (
             f"{http.endpoint.path.removesuffix('/completions').removesuffix('/v1')}/v1/completions"
         )
-        trial = Settings(max_new_tokens=1, logprobs=1, prompt_logprobs=True)
-        for self._offer in _OFFERS:
-            try:
-                self._complete("Hello there", trial)
-                return
-            except RequestFailed as error:
-                refusal = error
-        raise InputError(
-            f"{http.endpoint.url} gives no completion for '{model}': {refusal}. Check the name."
-        )
+        plain = self._try({})
+        if isinstance(plain, RequestFailed):
+            raise InputError(
+                f"{http.endpoint.url} gives no completion for '{model}': {plain}. Check the name."
+            )
+        self._refused = {
+            k for k, v in _OPTIONAL.items() if isinstance(self._try({k: v}), RequestFailed)
+        }
+        # An echo is of use only if the prompt's logprobs can be told from the rest.
+        ids = {
+            key: True for key in _OPTIONAL if key.startswith("return") and key not in self._refused
+        }
+        if not getattr(self._try({"echo": True, "logprobs": 1, **ids}), "prompt_logprobs", None):
+            self._refused.add("echo")
+        if isinstance(
+            self._try({"stream": True, "stream_options": {"include_usage": True}}), RequestFailed
+        ):
+            self._refused.add("stream_options")
+        lacking = {*_UNSUPPORTED, *(self._refused & {"repetition_penalty"})}
+        for key in sorted(
+            key for key in lacking if getattr(settings, key) != getattr(Settings(), key)
+        ):
+            raise InputError(f"This engine takes no '{key}'. Turn it off under 'task_options'.")
 
     def generate(self, prompts: Sequence[Prompt], settings: Settings) -> list[Generation]:
         with ThreadPoolExecutor(_IN_FLIGHT) as threads:
-            return list(threads.map(lambda prompt: self._complete(prompt, settings), prompts))
+            made = list(
+                threads.map(lambda prompt: self._complete(self._body(prompt, settings)), prompts)
+            )
+        # Some engines leave the stop string in.
+        cuts = (cut_at_stop(each.text, settings.stop) for each in made)
+        return [
+            g if cut is None else replace(g, text=cut) for g, cut in zip(made, cuts, strict=True)
+        ]
+
+    def _try(self, fields: Json) -> Generation | RequestFailed:
+        body = {"model": self._model, "prompt": _TRIAL_PROMPT, "max_tokens": 1, "temperature": 0}
+        try:
+            return self._complete(body | fields)
+        except RequestFailed as error:
+            return error
 
     def _body(self, prompt: Prompt, settings: Settings) -> Json:
         body: Json = {"model": self._model, "prompt": prompt, "max_tokens": settings.max_new_tokens}
         body |= {"temperature": settings.temperature, "stream": settings.stream}
-        plain = Settings()
-        names = {"min_new_tokens": "min_tokens"}
-        for key in ("top_p", "top_k", "seed", "stop", "repetition_penalty", "min_new_tokens"):
-            if getattr(settings, key) != getattr(plain, key):
-                body[names.get(key, key)] = getattr(settings, key)
-        if "repetition_penalty" in body and "ids" in self._offer:
-            # llama.cpp's name for it.
-            body["repeat_penalty"] = body["repetition_penalty"]
-        if settings.logprobs and not settings.stream:
-            extras: dict[str, Json] = {"logprobs": {"logprobs": settings.logprobs}, "ids": _IDS}
-            extras["echo"] = {"echo": True} if settings.prompt_logprobs else {}
-            for name in self._offer:
-                body |= extras[name]
-        return body
+        body |= {"stop": settings.stop} if settings.stop else {}
+        body |= {"min_tokens": settings.min_new_tokens} if settings.min_new_tokens else {}
+        if settings.temperature:
+            body |= {
+                "top_p": settings.top_p,
+                "top_k": settings.top_k or -1,
+                "min_p": 0.0,
+                "seed": settings.seed,
+            }
+        if self._states_penalty:
+            body |= dict.fromkeys(
+                ("repetition_penalty", "repeat_penalty"), settings.repetition_penalty
+            )
+            body["repeat_last_n"] = -1
+        if settings.stream:
+            body["stream_options"] = {"include_usage": True}
+        elif settings.logprobs:
+            body |= {
+                "logprobs": settings.logprobs,
+                "return_token_ids": True,
+                "return_tokens_as_token_ids": True,
+            }
+            body |= {"echo": True} if settings.prompt_logprobs else {}
+        return {key: value for key, value in body.items() if key not in self._refused}
 
-    def _complete(self, prompt: Prompt, settings: Settings) -> Generation:
-        body, started = self._body(prompt, settings), time.perf_counter()
+    def _complete(self, body: Json) -> Generation:
+        started = time.perf_counter()
         headers = {"content-type": "application/json"}
         with self._http.open(self._path, json.dumps(body).encode(), headers) as reply:
             if reply.status != 200:
@@ -85,7 +131,7 @@ class OpenAiGenerator:
                 busy = reply.status in (429, 502, 503, 504)
                 raise unreachable(self._http.endpoint, reason) if busy else RequestFailed(reason)
             try:
-                if settings.stream:
+                if body.get("stream"):
                     return _streamed(events(reply), started)
                 answer = json.loads(reply.read())
                 made = self._read(answer["choices"][0], answer.get("usage") or {}, body)
@@ -97,8 +143,13 @@ class OpenAiGenerator:
         count, made = usage.get("prompt_tokens"), usage.get("completion_tokens")
         tokens, steps, whole = self._steps(choice.get("logprobs") or {})
         text, prompt_ids, prompt_steps = choice["text"], choice.get("prompt_token_ids"), None
-        # Some engines ignore `echo`, so only the reply can tell whether the prompt is in it.
-        if body.get("echo") and count and made is not None and len(tokens) == count + made:
+        # Some engines ignore `echo`, and some leave the end token out.
+        if (
+            body.get("echo")
+            and count
+            and made is not None
+            and len(tokens) - count in (made, made - 1)
+        ):
             prompt_ids = prompt_ids or _all_known(tokens[:count])
             prompt_steps, tokens, steps = steps[1:count], tokens[count:], steps[count:]
             text = self._without_prompt(text, body["prompt"], prompt_ids)

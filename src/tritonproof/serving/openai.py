@@ -35,7 +35,7 @@ class OpenAiServer(Server):
     def generator(
         self, name: str, version: int | None, task: "Generative", tell_all: bool = False
     ) -> tuple[Generator, dict[str, Any], int | None]:
-        generator = OpenAiGenerator(self._http, name, task.tokenizer, task.settings)
+        generator = OpenAiGenerator(self._http, name, task.tokenizer, task.settings, task.stated)
         return generator, {"launcher": "remote", "url": self.url, "protocol": "openai"}, None
 
 

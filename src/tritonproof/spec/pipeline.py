@@ -74,7 +74,7 @@ def gather_pipeline(values: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"'{spelt[key]}' and '{name}' set the same thing. Keep one.")
         if name == "enable_half_partials" and isinstance(value, bool):
             value = "fp16" if value else "fp32"
-        if name == "layers_per_ipu" and isinstance(value, list) and len(value) == 1:
+        if name == "layers_per_ipu" and "," not in str(value):
             # For Graphcore that is a number of layers, and here it would be a count of stages.
             raise InputError("Give 'layers_per_ipu' one entry for each IPU, or use 'stages: 1'.")
         plan[key], spelt[key] = value, name

@@ -46,6 +46,11 @@ def read_text(path: Path, max_bytes: int, encoding: str | None = None) -> str:
             ) from error
         text = raw.decode("cp1252")
         log.warning("%s:%d is not UTF-8, so the file was read as Windows-1252", path, line)
+    if text.count("\0") > max(len(text) // 20, 2):
+        raise InputError(
+            f"{path} is full of zero bytes. Save it as UTF-8 text, or give --data-encoding "
+            "utf-16-le."
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 

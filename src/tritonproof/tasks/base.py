@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from tritonproof.data.records import Record
+from tritonproof.files import fingerprint
 from tritonproof.runners import Runner
 from tritonproof.runners.binding import Binding, Port, bind, signature_for
 from tritonproof.spec import Spec
@@ -141,7 +142,7 @@ class Task(ABC):
     kind: ClassVar[str]
     quality_metric: ClassVar[str]
     # The fields of a record that it reads.
-    columns: ClassVar[tuple[str, ...]] = ()
+    columns: tuple[str, ...] = ()
 
     checkpoint: Source
 
@@ -232,6 +233,11 @@ class PretrainedTask(Task):
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
         return any(name.endswith(cls.architecture_suffixes) for name in checkpoint.architectures)
+
+    @property
+    def identity(self) -> str | None:
+        own = self.checkpoint.identity
+        return own and fingerprint([own, self.auto_class])
 
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
         return self.checkpoint.load(self.auto_class, attention, precision)

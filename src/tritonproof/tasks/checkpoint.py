@@ -128,9 +128,10 @@ class Checkpoint:
 
     def file(self, name: str) -> Path | None:
         """One that lies beside the config."""
-        if self._files is None and self.module.name_or_path:
-            return locate(self.module.name_or_path, None).find(name)
-        return self._files.find(name) if self._files else None
+        files = self._files
+        if files is None and (origin := self.module.name_or_path):
+            files = locate(str(Path(origin).absolute()) if Path(origin).is_dir() else origin, None)
+        return files.find_setting(name) if files else None
 
     def json_file(self, name: str) -> Any:
         path = self.file(name)

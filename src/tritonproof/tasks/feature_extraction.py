@@ -22,6 +22,7 @@ _MAX_NEIGHBOURS = 2000
 @dataclass(frozen=True)
 class Embedding:
     direction: Array
+    norm: float
 
     def __str__(self) -> str:
         return f"{len(self.direction)} dimensions"
@@ -70,7 +71,8 @@ class FeatureExtraction(TextTask):
     def predict(self, outputs: Arrays) -> Embedding:
         vector = outputs[EMBEDDING] if EMBEDDING in outputs else outputs[HIDDEN].mean(axis=0)
         vector = vector.astype(np.float32)
-        return Embedding(vector / max(float(np.linalg.norm(vector)), 1e-12))
+        norm = max(float(np.linalg.norm(vector)), 1e-12)
+        return Embedding(vector / norm, norm)
 
     def agreement(
         self, examples: Sequence[Text], ours: Sequence[Embedding], theirs: Sequence[Embedding]
@@ -78,7 +80,11 @@ class FeatureExtraction(TextTask):
         one, other = (np.array([each.direction for each in side]) for side in (ours, theirs))
         measures = {}
         if one.shape == other.shape:
-            measures["cosine"] = np.nan_to_num((one * other).sum(axis=1)).clip(0, 1).tolist()
+            # The right direction at another length would still spoil a search by dot product.
+            alike = [0.8 < a.norm / b.norm < 1.25 for a, b in zip(ours, theirs, strict=True)]
+            measures["cosine"] = (
+                np.nan_to_num((one * other).sum(axis=1) * alike).clip(0, 1).tolist()
+            )
         # Of equal texts, either is as good a neighbour as the other.
         texts = np.array([hash(example.cluster) for example in examples])
         measures["neighbour_agreement"] = (

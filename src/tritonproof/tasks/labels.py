@@ -50,13 +50,16 @@ class Labels:
             return min(matches)
         if text == "-1":
             return None
-        if not matches and text.isdecimal() and int(text) < len(self.names):
+        # Where the names are numbers of their own, such as 1 to 5, a number can only be a name.
+        by_number = all(not name.isdecimal() or name == str(n) for n, name in enumerate(self.names))
+        if by_number and not matches and text.isdecimal() and int(text) < len(self.names):
             return int(text)
-        hint = did_you_mean(text, self.names) if len(self.names) <= 30 and not matches else ""
-        raise record.mistake(
-            f"the label {text!r:.60} is {'more than one' if matches else 'none'} of the model's. "
-            f"{hint} Numbers from 0 to {len(self.names) - 1} serve too.".replace("  ", " ")
+        hints = [did_you_mean(text, self.names)] if len(self.names) <= 30 and not matches else []
+        hints += [f"Numbers from 0 to {len(self.names) - 1} serve too."] * by_number
+        problem = (
+            f"the label {text!r:.60} is {'more than one' if matches else 'none'} of the model's."
         )
+        raise record.mistake(" ".join([problem, *hints]))
 
     def ranking(self, logits: Array, several: bool = False) -> Ranking:
         order = (-logits.astype(float)).argsort(kind="stable").tolist()

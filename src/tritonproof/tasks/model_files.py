@@ -30,6 +30,18 @@ class ModelFiles:
         path = Path(self.location, name)
         return path if path.is_file() else None
 
+    def find_setting(self, name: str) -> Path | None:
+        """For a file that may rightly be absent, and changes the model if it is not."""
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        offline = self.revision and constants.HF_HUB_OFFLINE
+        if offline and try_to_load_from_cache(self.location, name, revision=self.revision) is None:
+            raise EnvironmentProblem(
+                f"Offline, it is unknown whether '{self.location}' has a {name}. "
+                "Run once with HF_HUB_OFFLINE unset, or give a local folder."
+            )
+        return self.find(name)
+
     def weights(self) -> list[Path]:
         """Empty for a config alone."""
         if self.config.name != "config.json":

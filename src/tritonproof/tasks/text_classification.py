@@ -17,6 +17,8 @@ from tritonproof.tasks.text_task import LABEL, Text, TextTask
 from tritonproof.tensors import Arrays
 
 LOGITS = "logits"
+# Each score's place is checked against about this many others.
+_RIVALS = 200
 _RELEVANCE = ["not relevant, false, no, negative", "relevant, true, yes, positive"]
 
 
@@ -52,8 +54,11 @@ class TextClassification(TextTask):
     def agreement(
         self, examples: Sequence[Text], ours: Sequence[Ranking], theirs: Sequence[Ranking]
     ) -> dict[str, list[float]]:
+        measures = super().agreement(examples, ours, theirs)
+        if not self._reranker:
+            return measures
         by_query = defaultdict(list)
-        for index, example in enumerate(examples if self._reranker else ()):
+        for index, example in enumerate(examples):
             by_query[example.cluster].append(index)
         same_best = [
             float(
@@ -63,7 +68,13 @@ class TextClassification(TextTask):
             if len(group) > 1
         ]
         ranked = {"best_passage_agreement": same_best} if same_best else {}
-        return super().agreement(examples, ours, theirs) | ranked
+        one, other = (np.array([each.top_score for each in side]) for side in (ours, theirs))
+        some = slice(None, None, len(one) // _RIVALS + 1)
+        order = [
+            same * float(np.mean(np.sign(a - one[some]) == np.sign(b - other[some])))
+            for same, a, b in zip(measures["agreement"], one, other, strict=True)
+        ]
+        return {"order_agreement": order} | measures | ranked
 
     def _label(self, record: Record) -> Any:
         value = record.value(*LABEL)

@@ -55,7 +55,7 @@ class TextTask(TokenTask):
     # Outputs of the model by name, with the axes that follow the batch.
     output_axes: ClassVar[Mapping[str, tuple[str | int, ...]]] = {"logits": ("labels",)}
     quality_metric = "accuracy"
-    columns: ClassVar[tuple[str, ...]] = (*_FIRST, *_SECOND, *LABEL, "id")
+    columns: tuple[str, ...] = (*_FIRST, *_SECOND, *LABEL, "id")
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
@@ -96,9 +96,16 @@ class TextTask(TokenTask):
         return TokenForm(layout, encode, self._predict_rows, LENGTH in self.outputs[0].axes)
 
     def _example(self, record: Record, number: int) -> Text:
-        # QNLI's pairs are a question and a sentence.
-        qnli = {"question", "sentence"} <= record.fields.keys() and "text" not in record.fields
-        first, second = (("question",), ("sentence",)) if qnli else (_FIRST, _SECOND)
+        # Beside a question, these name the second of a pair.
+        asked = record.fields.keys() & {"question", "query"} and record.fields.keys() & {
+            "text",
+            "sentence",
+        }
+        first, second = (
+            (("question", "query"), ("text", "sentence"))
+            if asked and not record.find(*_SECOND)
+            else (_FIRST, _SECOND)
+        )
         pair = record.text(*second) if record.find(*second) else None
         return Text(record.identifier(number), record.text(*first), pair, self._label(record))
 

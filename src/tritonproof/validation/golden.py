@@ -10,9 +10,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from tritonproof.decoding.settings import shared_start
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint, replace_text
-from tritonproof.reports.report import Json, check_result
+from tritonproof.reports.report import Json, Report, check_result
 from tritonproof.reports.wording import brief, counted
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import SOURCE_KEYS
@@ -23,36 +24,50 @@ from tritonproof.tensors import Array
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
 MAX_EXAMPLES = 500
-_MAX_VALUES = 128
+MAX_VALUES = 128
 _DIFF_LINES = 24
+
+
+class Tie(BaseModel):
+    """Another token that was within rounding of the recorded one, and the text up to it."""
+
+    step: int
+    token: int
+    text: str
 
 
 class Entry(BaseModel):
     id: str
     input: str
     prediction: str
-    # A later prediction that starts with one of these took the other side of a near-tie.
-    near_ties: list[str] = []
     values: dict[str, list[float | None]] = {}
+    # For generated text.
+    tokens: list[int] = []
+    near_ties: list[Tie] = []
+
+    def tie_taken_by(self, new: "Entry") -> Tie | None:
+        at = shared_start(self.tokens, new.tokens)
+        for tie in self.near_ties:
+            by_token = (at, new.tokens[at : at + 1]) == (tie.step, [tie.token])
+            leads_away = not self.prediction.startswith(tie.text)
+            by_text = new.prediction == tie.text or (
+                leads_away and new.prediction.startswith(tie.text)
+            )
+            if by_token or (by_text and at == len(new.tokens)):
+                return tie
+        return None
 
     @classmethod
-    def of(
-        cls,
-        example: Example,
-        prediction: object,
-        values: Mapping[str, Array],
-        ties: Sequence[str] = (),
-    ) -> "Entry":
+    def of(cls, example: Example, prediction: object, values: Mapping[str, Array]) -> "Entry":
         def sampled(array: Array) -> list[float | None]:
             flat = np.ravel(array).astype(float)
-            picks = np.unique(np.linspace(0, len(flat) - 1, _MAX_VALUES).astype(int))
+            picks = np.unique(np.linspace(0, len(flat) - 1, MAX_VALUES).astype(int))
             return [float(f"{v:.8g}") if np.isfinite(v) else None for v in flat[picks[: len(flat)]]]
 
         return cls(
             id=example.id,
             input=example.summary[:200],
             prediction=str(prediction),
-            near_ties=list(ties),
             values={name: sampled(array) for name, array in values.items()},
         )
 
@@ -103,22 +118,22 @@ def require_same_data(golden: Golden, spec: Spec, examples: Sequence[Example]) -
 
 
 def write(
-    spec: Spec, task: str, examples: Sequence[Example], entries: list[Entry], report: Any
-) -> Json:
+    spec: Spec, task: str, examples: Sequence[Example], entries: list[Entry], report: Report
+) -> None:
     settings = spec.model_dump(
         mode="json", include={*SOURCE_KEYS, "task_options"}, exclude_defaults=True
     )
     golden = Golden(
         format="tritonproof-golden",
         format_version=FORMAT_VERSION,
-        precision=report.precision,
+        precision=str(report.precision),
         spec=settings | {"task": task},
         data=_data_key(examples),
         # Two right exports can each be a whole tolerance from the reference, on opposite sides.
         allowed={name: float(f"{2 * t['allowed']:.2g}") for name, t in report.tolerances.items()},
         examples=entries,
     )
-    text = json.dumps(golden.model_dump(), indent=1, ensure_ascii=False)
+    text = json.dumps(golden.model_dump(exclude_defaults=True), indent=1, ensure_ascii=False)
     # Each list of numbers on one line, so that a change shows as a short diff.
     text = re.sub(r"\[\n[-+.,\denul\s]+\]", lambda match: json.dumps(json.loads(match[0])), text)
     path = path_of(spec)
@@ -127,7 +142,6 @@ def write(
         replace_text(path, text + "\n", path.with_name(f".{path.name}.new"))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
-    return check_result("golden", "pass", f"recorded {counted(len(entries), 'example')} in {path}")
 
 
 def check(golden: Golden, entries: Sequence[Entry]) -> Json:
@@ -139,7 +153,11 @@ def check(golden: Golden, entries: Sequence[Entry]) -> Json:
             differing += 1
     total = counted(len(entries), "example")
     if not differing:
-        return check_result("golden", "pass", f"{total} match the golden file")
+        bare = any(
+            old.values and not new.values for old, new in zip(golden.examples, entries, strict=True)
+        )
+        how = " in text; the engine gives no numbers to compare" * bare
+        return check_result("golden", "pass", f"{total} match the golden file{how}")
     detail = f"{differing} of {total} differ from the golden file"
     return check_result(
         "golden", "fail", detail, diff=["--- golden", "+++ served", *diff[:_DIFF_LINES]]
@@ -147,16 +165,16 @@ def check(golden: Golden, entries: Sequence[Entry]) -> Json:
 
 
 def _differences(old: Entry, new: Entry, allowed: Mapping[str, float]) -> Iterator[str]:
-    tied = old.prediction != new.prediction and new.prediction.startswith(tuple(old.near_ties))
-    if old.prediction != new.prediction and not tied:
+    tie = old.tie_taken_by(new)
+    shared = tie.step if tie else None
+    if old.prediction != new.prediction and not tie:
         before, after = (each.prediction.split("\n") for each in (old, new))
         yield from (f"{line:.200}" for line in difflib.ndiff(before, after) if line[0] in "+-")
         return
-    for name, recorded in old.values.items() if not tied else ():
-        # An engine may give no numbers, and then only its text can be held to the file.
+    for name, recorded in old.values.items():
         if name not in new.values:
             continue
-        want, got = (np.array(values, float) for values in (recorded, new.values[name]))
+        want, got = (np.array(values[:shared], float) for values in (recorded, new.values[name]))
         if want.shape != got.shape:
             yield from (f"- {name}: {len(want)} values", f"+ {name}: {len(got)} values")
             continue

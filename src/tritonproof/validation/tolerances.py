@@ -111,6 +111,8 @@ class Tolerances:
         for name, array in fine.items():
             values = np.abs(array[significant].astype(np.float64))
             scale = float(values[np.isfinite(values)].max(initial=0))
+            # Ids and classes have no rounding, so they must be equal.
+            scale = scale if array.dtype.kind == "f" else 0.0
             # A reference that overflows at this precision says nothing about honest rounding.
             error = max((each[name] for each in errors if math.isfinite(each[name])), default=0.0)
             measured[name] = Rounding(error, scale).worst(measured.get(name, Rounding()))

@@ -40,6 +40,7 @@ class Validator(ABC):
             seed=spec.seed,
         )
         self._golden = golden.read(spec) if spec.golden and not spec.update_golden else None
+        self._unrecorded: list[golden.Entry] = []
         # More for the report folder, by file name.
         self.files: dict[str, str] = {}
 
@@ -92,6 +93,20 @@ class Validator(ABC):
             report.server["log"] = server.log_tail()
         return report
 
+    def record_golden(self) -> None:
+        """Once the verdict is final."""
+        subject, report = self._subject, self.report
+        accepted = report.verdict == "inconclusive" and subject.spec.accept_inconclusive
+        if self._unrecorded and (report.verdict == "pass" or accepted):
+            golden.write(
+                subject.spec, subject.task.name, subject.examples, self._unrecorded, report
+            )
+            detail = (
+                f"{len(self._unrecorded)} examples were recorded in {golden.path_of(subject.spec)}"
+            )
+            self._record("golden", "pass", detail)
+            report.notes.append(f"{detail}.")
+
     def _explain_signature(self, error: SignatureMismatch) -> Diagnosis:
         return Diagnosis(error.stage, "That is the signature that the server reports.")
 
@@ -107,8 +122,9 @@ class Validator(ABC):
     def _hold_to_golden(self) -> None:
         subject, report = self._subject, self.report
         examples = subject.examples[: golden.MAX_EXAMPLES]
-        if self._golden is None and (report.diagnosis or not report.examples):
-            self._record("golden", "skipped", "a model that fails is not recorded")
+        if self._golden is None:
+            self._record("golden", "skipped", "only a model that passes is recorded")
+        if self._golden is None and report.diagnosis:
             return
         try:
             entries = [self._golden_entry(example) for example in examples]
@@ -117,14 +133,13 @@ class Validator(ABC):
             self._fail("golden", problem, Diagnosis("unknown", "The model gave no answer."))
             return
         if self._golden is None:
-            result = golden.write(subject.spec, subject.task.name, examples, entries, report)
-            report.notes.append(f"Golden outputs: {result['detail']}.")
-        else:
-            result = golden.check(self._golden, entries)
+            self._unrecorded = entries
+            return
+        result = golden.check(self._golden, entries)
         report.checks.append(result)
         if subject.spec.golden_only:
             report.examples, report.summary = len(examples), result["detail"]
-            report.precision = self._golden.precision if self._golden else None
+            report.precision = self._golden.precision
             report.notes.append("No reference was loaded, and no probes were sent.")
         if result["status"] == "fail" and not report.diagnosis:
             reason = "If the change is meant, record it with --update-golden."

@@ -115,8 +115,7 @@ class ExportJob:
     def candidate(self) -> Iterator[Candidate]:
         """Holds the model's lock, so that others who want the same export wait and reuse it."""
         task, spec = self.task, self.spec
-        inputs = [port.name for port in getattr(task, "inputs", ()) if not port.filler]
-        facts = [task.identity, task.name, inputs, self.exporter.settings, self._libraries]
+        facts = [task.identity, task.name, self.exporter.settings, self._libraries]
         key = task.identity and fingerprint(facts)
         if not (key and self._same_export(key)):
             # Bad weights are refused here, while the repository is still untouched.

@@ -6,7 +6,7 @@ from tritonproof.benchmark.level import Measurement
 from tritonproof.benchmark.streaming import StreamingLoad
 from tritonproof.benchmark.sweep import Inspect, batch_sizes
 from tritonproof.benchmark.workload import Workload
-from tritonproof.reports.report import Report
+from tritonproof.reports.report import Report, check_result
 from tritonproof.runners.generation import Generator
 from tritonproof.serving.server import Server
 from tritonproof.tasks.generation.task import Generative, Prompted
@@ -58,6 +58,19 @@ class StreamingValidator(GenerationValidator):
             for payload, made in measurement.samples:
                 ask = Ask(payloads(self._workload, rows)[payload], self._greedy)
                 trial.seen += trial.rule("under-load", ask, made)
+        searched = trial.seen if self._greedy.num_beams > 1 else []
+        unsettled = sum(
+            not self._settle_beams(
+                trial.judge, each, self._oracle.generate(each.prompt, self._greedy)[0]
+            )
+            for each in searched
+        )
+        if unsettled:
+            detail = (
+                f"{unsettled} beam searches gave another text; `validate` can judge its quality"
+            )
+            report.checks.append(check_result("text", "inconclusive", detail))
+            report.notes.append(f"{detail}.")
         covered = sum(measurement.covered for _, measurement in taken)
         report.checks.append(
             trial.result("under-load", f"the distinct texts among {covered:,} responses")

@@ -104,6 +104,7 @@ def _run(subject: Subject, teacher: Teacher | None, start_server: OpenServer) ->
             validator.run(server)
         if teacher:
             teacher.judge(validator)
+    validator.record_golden()
     return validator
 
 

@@ -204,7 +204,7 @@ class TextGeneration(Generative):
     sample_name = "prompts"
     prompt_columns = ("prompt", "text", "input")
     target_columns = ("target", "completion")
-    columns: ClassVar[tuple[str, ...]] = (*prompt_columns, *target_columns, "id")
+    columns: tuple[str, ...] = (*prompt_columns, *target_columns, "id")
 
     def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
         # A chat model's own limit is thousands of tokens, which no check should wait for.

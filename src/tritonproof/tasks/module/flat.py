@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
-from inspect import signature
 from typing import Any
 
 import torch
@@ -26,11 +25,10 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 
 
 class Flat(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, by_position: bool) -> None:
         super().__init__()
         self.module = module
-        kinds = {parameter.kind.name for parameter in signature(module.forward).parameters.values()}
-        self.by_position = bool(kinds & {"VAR_POSITIONAL", "POSITIONAL_ONLY"})
+        self.by_position = by_position
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
         result = self.module(*inputs.values()) if self.by_position else self.module(**inputs)

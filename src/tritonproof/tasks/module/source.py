@@ -55,22 +55,23 @@ class ModuleSource:
             )
         return cls(module.eval(), inputs, str(spec.model))
 
-    def arrays(self, spec: Spec) -> Arrays:
+    def arrays(self, spec: Spec) -> tuple[Arrays, bool]:
+        """And whether they came with no names, and so are passed in order."""
         given = read_arrays(spec.example_inputs) if spec.example_inputs else self.example_inputs
         if given is None:
             raise InputError(
                 f"{self.label} needs example inputs. Give 'example_inputs', as an .npz file or as "
                 "tensors, or have the factory return (module, inputs)."
             )
-        return named_arrays(given, self.module)
+        if isinstance(given, Mapping) and list(given) == [f"arr_{n}" for n in range(len(given))]:
+            given = list(given.values())
+        return _named_arrays(given, self.module), not isinstance(given, Mapping)
 
 
-def named_arrays(given: Any, module: Any) -> Arrays:
+def _named_arrays(given: Any, module: Any) -> Arrays:
     """By the names of `forward`'s parameters, which inputs with no names take in order."""
     parameters = signature(module.forward).parameters.values()
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if isinstance(given, Mapping) and list(given) == [f"arr_{n}" for n in range(len(given))]:
-        given = list(given.values())
     if not isinstance(given, Mapping):
         values = list(given) if isinstance(given, tuple | list) else [given]
         names += [f"input_{number}" for number in range(len(names), len(values))]

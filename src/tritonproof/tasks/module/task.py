@@ -38,7 +38,7 @@ class ArrayRow:
 @dataclass(frozen=True)
 class Outputs:
     shapes: str
-    values: Array
+    values: list[Array]
 
     def __str__(self) -> str:
         return self.shapes
@@ -53,7 +53,8 @@ class ModuleTask(TensorTask):
     def __init__(self, checkpoint: ModuleSource, spec: Spec) -> None:
         self.checkpoint = checkpoint
         self._spec = spec
-        self._examples = checkpoint.arrays(spec)
+        self._examples, self._by_position = checkpoint.arrays(spec)
+        self.columns = tuple(map(plain_name, self._examples))
         if spec.task_options:
             raise spec.mistake("task_options", "a torch module has no options. Leave them out.")
         for name in spec.dynamic_axes.keys() - self._examples.keys():
@@ -68,10 +69,10 @@ class ModuleTask(TensorTask):
             )
 
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
-        return Flat(copy.deepcopy(self.checkpoint.module))
+        return Flat(copy.deepcopy(self.checkpoint.module), self._by_position)
 
     def skeleton(self) -> Any:
-        return Flat(self.checkpoint.module)
+        return Flat(self.checkpoint.module, self._by_position)
 
     def export_example(self) -> Arrays:
         # torch takes a size of 1 for a constant.
@@ -124,9 +125,8 @@ class ModuleTask(TensorTask):
             error = np.linalg.norm(one - other) / max(float(np.linalg.norm(one)), 1e-30)
             return float(np.nan_to_num(1 - error).clip(0))
 
-        return {
-            "closeness": [closeness(a.values, b.values) for a, b in zip(ours, theirs, strict=True)]
-        }
+        pairs = (zip(a.values, b.values, strict=False) for a, b in zip(ours, theirs, strict=True))
+        return {"closeness": [min(closeness(*pair) for pair in each) for each in pairs]}
 
     def _input(self, name: str, array: Array) -> Port:
         named = {axis: word for axis, word in self._spec.dynamic_axes.get(name, {}).items() if axis}
@@ -187,20 +187,20 @@ class ModuleTask(TensorTask):
         return probes.resized(self.inputs, self._examples, picks, sizes)
 
     def _row(self, record: Record, number: int) -> ArrayRow:
-        values = record.fields
         arrays = {}
         for index, port in enumerate(self.inputs):
-            value = values.get(plain_name(port.name), values.get(f"arr_{index}"))
+            value = record.value(plain_name(port.name), f"arr_{index}")
             try:
-                array = np.asarray(
-                    value if value is not None else "?", self._examples[port.name].dtype
-                )
+                exact = np.asarray("?" if value is None else value, np.float64)
+                array = exact.astype(self._examples[port.name].dtype)
+                if port.kind == "integer" and not np.array_equal(array, exact):
+                    raise ValueError
                 sizes = zip(port.axes[1:], array.shape, strict=True)
                 if any(isinstance(ours, int) and ours != theirs for ours, theirs in sizes):
                     raise ValueError
             except (ValueError, TypeError, OverflowError):
                 raise record.mistake(
-                    f"'{port.name}' must be numbers of the shape {list(port.axes[1:])}."
+                    f"'{port.name}' must be {port.kind}s of the shape {list(port.axes[1:])}."
                 ) from None
             arrays[port.name] = array
         return ArrayRow(record.identifier(number), arrays)
@@ -215,6 +215,7 @@ def _rows_of(arrays: Arrays) -> list[ArrayRow]:
 
 def _prediction(outputs: Arrays) -> Outputs:
     shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in outputs.items())
-    values = np.concatenate([np.ravel(array) for array in outputs.values()], dtype=np.float32)
     # A sample, so that memory does not grow with the data's tensors.
-    return Outputs(shapes, values[:: len(values) // 1024 + 1].copy())
+    return Outputs(
+        shapes, [np.ravel(a)[:: a.size // 512 + 1].astype(np.float32) for a in outputs.values()]
+    )

@@ -12,8 +12,9 @@ from tritonproof.tasks.generation.code import CodeGeneration, Problem
 from tritonproof.tasks.generation.task import Prompted
 from tritonproof.validation.diagnosis.diagnose import Diagnosis
 from tritonproof.validation.generation import samples
+from tritonproof.validation.generation.trial import Seen
 from tritonproof.validation.generation.validator import GenerationValidator
-from tritonproof.validation.quality import parity_check
+from tritonproof.validation.quality import Scores, parity_check
 from tritonproof.validation.reference import Reference
 from tritonproof.validation.subject import Subject
 
@@ -42,6 +43,9 @@ class CodeValidator(GenerationValidator):
     @property
     def _compared(self) -> Sequence[Prompted]:
         return super()._compared[:_GREEDY_PROBLEMS]
+
+    def _judge_quality(self, scores: Scores, seen: list[Seen]) -> None:
+        """pass@k does that, on all the problems."""
 
     def _compare(self, server: Server) -> None:
         super()._compare(server)

@@ -35,6 +35,8 @@ def diagnose(
 
     prompt = failure.prompt if isinstance(failure.prompt, str) else list(failure.prompt)
     found = Diagnosis("serving", "", _trigger(trial), (f"Prompt: {prompt!r:.160}",))
+    if failure.check == "sampling" and passes(trial.generator):
+        return replace(found, reason="Each sample is allowed; together they are not.", trigger=None)
     if local and not passes(local):
         return replace(
             found,

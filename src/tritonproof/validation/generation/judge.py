@@ -15,7 +15,6 @@ from tritonproof.validation.generation.oracle import DECODE, PREFILL, LogprobTol
 from tritonproof.validation.tolerances import Rounding
 
 PROMPT_IDS, TEXT = "prompt-ids", "text"
-_MAX_TIES = 4
 
 
 @dataclass(frozen=True)
@@ -55,24 +54,37 @@ class Judge:
         if not all(finding.passed for finding in findings):
             return findings
         if not served.tokens:
-            comparable = self.tight and not settings.temperature
-            return [*findings, *([self._by_text(ids, settings, served.text)] if comparable else [])]
+            return (
+                [*findings, *self._without_tokens(ids, settings, served)]
+                if self.tight
+                else findings
+            )
         tokens = self._with_end(ids, served.tokens, settings)
         problem = self._shape_problem(ids, tokens, settings, served)
         if problem or not self.tight:
             return [*findings, fault(TEXT, problem) if problem else Finding(TEXT)]
+        return [*findings, *self._numbers(ids, tokens, settings, served)]
+
+    def _without_tokens(
+        self, ids: list[int], settings: Settings, served: Generation
+    ) -> Iterator[Finding]:
+        if served.prompt_logprobs:
+            # Any token will do to have the prompt scored.
+            yield from self._numbers(ids, [0], replace(settings, forced_token_ids=(0,)), served)
+        if not settings.temperature:
+            yield self._by_text(ids, settings, served.text)
+
+    def _numbers(
+        self, ids: list[int], tokens: list[int], settings: Settings, served: Generation
+    ) -> list[Finding]:
         scores, rows = self._scores(ids, tokens, settings, served)
         measured = list(self._measure(ids, tokens, settings, served, scores, rows, None))
-        wrong = [finding for finding in measured if not finding.passed]
-        if (
-            wrong
-            and not self._has_failed
-            and all(self.tolerances.could_excuse(DECODE, f.error) for f in wrong)
-        ):
+        errors = [finding.error for finding in measured if not finding.passed]
+        if errors and not self._has_failed and self.tolerances.could_excuse(DECODE, max(errors)):
             rounding = self.tolerances.second_look(ids, tokens)
             measured = list(self._measure(ids, tokens, settings, served, scores, rows, rounding))
         self._has_failed |= not all(finding.passed for finding in measured)
-        return [*findings, *measured]
+        return measured
 
     def sequence_score(
         self, ids: Sequence[int], tokens: Sequence[int], settings: Settings
@@ -217,7 +229,7 @@ class Judge:
     def _by_text(self, ids: list[int], settings: Settings, text: str) -> Finding:
         """With no token ids, follow the reference, and take the other side of each near-tie."""
         oracle, taken, found = self.oracle, list[int](), Finding(TEXT)
-        for _ in range(_MAX_TIES):
+        while found.passed:
             left = replace(
                 settings,
                 max_new_tokens=settings.max_new_tokens - len(taken),
@@ -228,11 +240,15 @@ class Judge:
                 *taken,
                 *([] if over else oracle.generate((*ids, *taken), left)[0].tokens or []),
             ]
-            if oracle.text(ids, tokens, settings).rstrip("\ufffd") == text.rstrip("\ufffd"):
+            own = oracle.text(ids, tokens, settings)
+            if own[:1] == " " != oracle.task.text_of([], tokens)[:1] and text[:1] != " ":
+                # An engine that decodes the continuation alone loses this space.
+                text = f" {text}"
+            if own.rstrip("\ufffd") == text.rstrip("\ufffd"):
                 break
             found, taken = self._other_side(ids, tokens, len(taken), settings, text)
-            if not found.passed or oracle.task.facts.has_encoder:
-                break
+            if oracle.task.facts.has_encoder:
+                return replace(found, error=math.inf)
         return found
 
     def _other_side(

@@ -57,12 +57,11 @@ class Prober:
         crowd = [
             ask(4 + 3 * n, max_new_tokens=1 + n % self._plain.max_new_tokens) for n in range(8)
         ]
-        warm = {"temperature": 0.9, "top_k": 12, "top_p": 0.8, "prompt_logprobs": False}
         return [
             _in_turn(
                 "lengths",
                 f"prompts of 1 to {longest} tokens",
-                [ask(n, max_new_tokens=2) for n in lengths],
+                [ask(n, max_new_tokens=min(2, self._plain.max_new_tokens)) for n in lengths],
             ),
             _in_turn(
                 "padding",
@@ -80,13 +79,14 @@ class Prober:
                 f"up to {min(in_flight, 8)} distinct requests at once",
                 [crowd[n : n + in_flight] for n in range(0, 8, in_flight)] * (in_flight > 1),
             ),
-            _in_turn(
-                "sampling",
-                "seeded sampling stays inside top-k and top-p",
-                [ask(9, seed=n, **warm) for n in range(3)],
-            ),
             self._vocabulary(),
         ]
+
+    def sampling(self) -> list[Ask]:
+        """One prompt under four seeds, and then under the first again."""
+        warm = {"temperature": 0.9, "top_k": 12, "top_p": 0.8, "prompt_logprobs": False}
+        ask = self._ask(9, repetition_penalty=1.0, no_repeat_ngram_size=0, **warm)
+        return [replace(ask, settings=replace(ask.settings, seed=n)) for n in (0, 1, 2, 3, 0)]
 
     def prompt(self, length: int) -> Prompt:
         task, length = self._task, min(length, self._task.longest_prompt)
@@ -104,10 +104,12 @@ class Prober:
         return Ask((self.prompt(length),), self._plain.changed(changes))
 
     def _long_decode(self) -> Check:
-        count = min(_LONG_DECODE if self._ours else 96, self._task.facts.context - 16)
+        count = min(_LONG_DECODE if self._ours else 96, max(self._task.facts.context - 16, 1))
         forced = {"forced_token_ids": self.ids(count)} if self._ours else {"max_new_tokens": count}
         about = f"up to {count} cached steps, against one pass with no cache"
-        return _in_turn("long-decode", about, [self._ask(8, **forced)])
+        return _in_turn(
+            "long-decode", about, [self._ask(min(8, self._task.facts.context - count), **forced)]
+        )
 
     def _vocabulary(self) -> Check:
         task = self._task

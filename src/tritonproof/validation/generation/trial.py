@@ -11,7 +11,7 @@ from tritonproof.errors import QueueFull, RequestFailed, ServerError
 from tritonproof.reports.report import Json, check_result
 from tritonproof.reports.wording import counted
 from tritonproof.runners.generation import Generation, Generator, Prompt
-from tritonproof.validation.generation.judge import TEXT, Finding, Judge, fault
+from tritonproof.validation.generation.judge import PROMPT_IDS, TEXT, Finding, Judge, fault
 from tritonproof.validation.generation.oracle import DECODE, PREFILL
 from tritonproof.validation.generation.probes import Ask
 
@@ -25,6 +25,9 @@ class Seen:
     prompt: Prompt
     served: Generation | None
     findings: list[Finding]
+
+    def of(self, part: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.part == part]
 
     @property
     def worst(self) -> Finding:
@@ -82,22 +85,24 @@ class Trial:
 
     def result(self, check: str, about: str, part: str | None = None) -> Json:
         """Of a probe check; or of one part of what the data gave."""
-        findings = [
-            finding
-            for each in self.seen
-            if each.check == check
-            for finding in (
-                [f for f in each.findings if f.part == part][-1:]
-                if part
-                else [each.worst]
-                if each.findings
-                else []
+        seen = [each for each in self.seen if each.check == check]
+        if part:
+            findings = [max(own, key=lambda f: f.ratio) for each in seen if (own := each.of(part))]
+        else:
+            # A prompt of the right length says nothing of what the probe is about.
+            told = (
+                s for s in seen if not s.worst.passed or len(s.of(PROMPT_IDS)) < len(s.findings)
             )
-        ]
+            findings = [each.worst for each in told]
         name, failed = part or check, [finding for finding in findings if not finding.passed]
         if not findings:
             return check_result(
-                name, "skipped", about if part is None else "the engine does not return this"
+                name, "skipped", "the engine does not return this" if seen else about
+            )
+        if not self.judge.tight and part != PROMPT_IDS:
+            twinned = self.twin and check not in ("concurrency", "bad-request", "under-load")
+            about = (
+                "int8, held to its own files" if twinned else "int8, so only seen to be well formed"
             )
         counts = {"requests": len(findings), "failed": len(failed)}
         total = counted(len(findings), "prompt")

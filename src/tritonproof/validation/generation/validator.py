@@ -19,8 +19,8 @@ from tritonproof.serving.server import Server
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.generation.task import Generative, Prompted
 from tritonproof.validation import golden
-from tritonproof.validation.generation import diagnosis, figures
-from tritonproof.validation.generation.judge import PROMPT_IDS, TEXT, Finding, Judge, fault
+from tritonproof.validation.generation import behaviour, diagnosis, figures
+from tritonproof.validation.generation.judge import PROMPT_IDS, TEXT, Finding, Judge
 from tritonproof.validation.generation.oracle import DECODE, PREFILL, LogprobTolerances, Oracle
 from tritonproof.validation.generation.probes import Ask, Prober
 from tritonproof.validation.generation.trial import Seen, Trial, attempt
@@ -92,9 +92,11 @@ class GenerationValidator(Validator):
                     trial.send(check.name, asks)
                     advance(1)
                 report.checks.append(trial.result(check.name, check.about))
-        self._probe_stops(trial)
+        report.checks.append(behaviour.sampling(trial, prober))
+        report.checks.append(behaviour.stops(trial, self._compared[0].prompt, self._scored))
+        # Only on a server of our own, since it may be logged as an error.
         if server.managed:
-            self._probe_bad_request(trial, prober)
+            report.checks.append(behaviour.bad_request(trial, prober, self._scored))
         probes = len(trial.seen)
         self._run_data(trial)
         if not (report.quality and report.quality["status"] != "pass"):
@@ -143,43 +145,6 @@ class GenerationValidator(Validator):
             self._generator, Judge(oracle, tolerances, not lossy), self._local if same else None
         )
 
-    def _probe_stops(self, trial: Trial) -> None:
-        """With a stop string from the middle of the reference's own text, so that it is met."""
-        prompt, plain = (
-            self._compared[0].prompt,
-            replace(self._scored, num_beams=1, stop=(), min_new_tokens=0),
-        )
-        plain = replace(plain, max_new_tokens=min(16, plain.max_new_tokens))
-        text = self._oracle.generate(prompt, plain)[0].text.replace("\ufffd", "")
-        stop = (text[len(text) // 2 :][:3] or "\n",)
-        for changes in (
-            {"max_new_tokens": 1},
-            {"stream": True},
-            {"stop": stop, "stream": True},
-            {"stop": stop},
-        ):
-            trial.send("stops", [Ask((prompt,), plain.changed(changes))])
-        self.report.checks.append(
-            trial.result("stops", "the token limit, a stop string, and streaming")
-        )
-
-    def _probe_bad_request(self, trial: Trial, prober: Prober) -> None:
-        """Only on a server of our own, since it may be logged as an error."""
-        good = Ask(
-            (prober.prompt(6),),
-            replace(self._scored, num_beams=1, max_new_tokens=2, min_new_tokens=0),
-        )
-        bad = Ask(((0,) * (self._task.facts.context + 1),), good.settings)
-        judged = trial.send("bad-request", [good, bad, good])
-        del trial.seen[-3:]
-        refused = (
-            Finding(TEXT)
-            if judged[1].served is None
-            else fault(TEXT, "a prompt past the context was answered")
-        )
-        trial.seen += [judged[0], replace(judged[1], findings=[refused]), judged[2]]
-        self.report.checks.append(trial.result("bad-request", "an over-long prompt fails alone"))
-
     def _run_data(self, trial: Trial) -> None:
         examples, report = self._compared, self.report
         ours, seen, unsettled = [], [], 0
@@ -204,19 +169,18 @@ class GenerationValidator(Validator):
             )
         self._hold_to_threshold()
         if self._precision == "int8" or unsettled:
-            by_token = figures.token_agreement(
-                self._oracle, self._greedy, seen, self._subject.spec.margin
-            )
-            quality = (
-                scores.quality_check(self._subject.spec.margin)
-                if examples[0].labelled or not by_token
-                else by_token
-            )
-            self.add_quality(
-                quality,
-                "Its text has lost more quality than the margin allows.",
-                "export" if self._local else "unknown",
-            )
+            self._judge_quality(scores, seen)
+
+    def _judge_quality(self, scores: Scores, seen: list[Seen]) -> None:
+        margin = self._subject.spec.margin
+        labelled = any(example.labelled for example in scores.examples)
+        by_token = (
+            None if labelled else figures.token_agreement(self._oracle, self._greedy, seen, margin)
+        )
+        reason = "Its text has lost more quality than the margin allows."
+        self.add_quality(
+            by_token or scores.quality_check(margin), reason, "export" if self._local else "unknown"
+        )
 
     def _settle_beams(self, judge: Judge, seen: Seen, ours: Generation) -> bool:
         """False if only the quality of many such texts can tell whether this one is right."""
@@ -303,18 +267,23 @@ class GenerationValidator(Validator):
         if isinstance(outcome, RequestFailed):
             raise outcome
         [served], ids = outcome, self._task.encode(prompted.prompt)
-        steps = list(zip(served.tokens or (), served.logprobs or (), strict=False))
+        if self._generator.is_ours and not served.logprobs:
+            raise RequestFailed("the logprobs are missing")
+        tokens = served.tokens or []
+        steps = list(zip(tokens, served.logprobs or (), strict=False))
         tie = 2 * self.report.tolerances.get(DECODE, {}).get("allowed", 0)
         ties = [
-            self._task.text_of(ids, [*(token for token, _ in steps[:at]), other])
+            golden.Tie(step=at, token=other, text=self._task.text_of(ids, [*tokens[:at], other]))
             for at, (own, step) in enumerate(steps)
             for other, logprob in step.items()
             if other != own and abs(logprob - step[own]) <= tie and self._greedy.num_beams == 1
         ]
         # Not every engine scores the end token.
         values = [step[own] for own, step in steps if own not in self._task.facts.end_ids]
-        ties = [text for text in ties if not served.text.startswith(text)]
-        return golden.Entry.of(example, served, {DECODE: np.array(values)} if steps else {}, ties)
+        entry = golden.Entry.of(
+            example, served, {DECODE: np.array(values[: golden.MAX_VALUES])} if steps else {}
+        )
+        return entry.model_copy(update={"tokens": tokens, "near_ties": ties})
 
 
 def _prompted(examples: Sequence[Example]) -> list[Prompted]:
