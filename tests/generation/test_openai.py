@@ -179,7 +179,7 @@ def test_llama_cpp_passes_against_its_own_model_only(workshop):
             for seed in (0, 1)
         )
     print(own, other)
-    assert (own.verdict, other.verdict) == ("pass", "fail")
+    assert (own.verdict, other.verdict) == ("pass", "fail"), str(own)
     assert statuses(own) == ["pass", "skipped", "pass", "pass"]
 
 
@@ -195,5 +195,5 @@ def test_transformers_serve_passes_against_its_own_model_only(workshop):
             for seed in (0, 1)
         )
     print(own, other)
-    assert (own.verdict, other.verdict) == ("pass", "fail")
+    assert (own.verdict, other.verdict) == ("pass", "fail"), str(own)
     assert statuses(own)[1:] == ["skipped", "skipped", "pass"]

@@ -102,7 +102,7 @@ def byte_tokenizer(template):
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single=template, pair=f"{template} $B:1 </s>:1", special_tokens=[("<s>", 1), ("</s>", 2)]
     )
-    names = ["input_ids", "token_type_ids", "attention_mask"]
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * template.endswith("</s>")]
     return PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **specials)
 
 
@@ -122,6 +122,12 @@ def save(folder, kind, seed):
             max_length=20, min_length=6, num_beams=4, no_repeat_ngram_size=2, length_penalty=2.0
         )
         model.generation_config.update(forced_bos_token_id=1 if kind == "bart" else None)
+    if kind == "llama":
+        # llama.cpp refuses to answer with broken UTF-8, so this one keeps to ASCII.
+        tokenizer = byte_tokenizer("$A")
+        model.lm_head.weight.data[
+            [not tokenizer.decode([n]).isascii() for n in range(len(tokenizer))]
+        ] *= 0.01
     model.save_pretrained(folder)
     if "Image" not in ending:
         templates = {"gpt2": "$A", "llama": "<s> $A"}

@@ -140,6 +140,8 @@ class TorchRunner:
                 modes.enter_context(_without_hardware_tf32())
             elif self._precision == "fp32" and _OneDnnLinear.available():
                 modes.enter_context(_OneDnnLinear())
+            elif self._precision in ("fp16", "bf16"):
+                modes.enter_context(_SummedInFp32())
             if self._precision == "tf32":
                 modes.enter_context(_RoundedToTf32())
             if draw:
@@ -184,6 +186,22 @@ class _OneDnnLinear(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 values.contiguous(), weight, bias, "none", [], ""
             )
         return func(*args, **(kwargs or {}))
+
+
+class _SummedInFp32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Half products sum in fp32 and round once. Most CPUs do that far faster when told to."""
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        halves = [getattr(arg, "dtype", None) in (torch.float16, torch.bfloat16) for arg in args]
+        if (
+            func not in _PRODUCTS
+            or func is functional.scaled_dot_product_attention
+            or kwargs
+            or not halves[0]
+        ):
+            return func(*args, **(kwargs or {}))
+        widened = (arg.float() if half else arg for arg, half in zip(args, halves, strict=True))
+        return func(*widened).to(args[0].dtype)
 
 
 class _RoundedToTf32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

@@ -76,6 +76,8 @@ def _trigger(trial: Trial) -> str:
     failures = trial.failures
     parts = {finding.part for each in failures for finding in each.findings if not finding.passed}
     checks = {each.check for each in failures}
+    if all(each.served is None for each in failures):
+        return f"Requests fail for {len(failures)} of {len(trial.seen)} prompts."
     if PROMPT_IDS in parts:
         return "It starts in tokenising, before the model runs."
     if all(len(each.ask.prompts) > 1 or each.check == "concurrency" for each in failures):

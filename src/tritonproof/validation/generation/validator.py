@@ -229,7 +229,10 @@ class GenerationValidator(Validator):
         if skipped := [
             c["name"]
             for c in report.checks
-            if c["name"] in _PARTS and c["status"] == "skipped" and not self._generator.is_ours
+            if c["name"] in _PARTS
+            and c["status"] == "skipped"
+            and not self._generator.is_ours
+            and any(self.predictions)
         ]:
             report.notes.append(
                 f"Not checked, since the engine does not return them: {', '.join(skipped)}."
