@@ -3,11 +3,18 @@
 import json
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 
 import tritonproof
 from tests.support import surgery
+from tritonproof.runners.triton.model import TritonModel
+from tritonproof.serving.server import attach
+from tritonproof.spec import ServerSpec
+from tritonproof.spec.loading import load_spec
+from tritonproof.tasks import open_task
+from tritonproof.tasks.text_task import Text
 
 pytestmark = pytest.mark.big
 
@@ -77,6 +84,37 @@ def test_roberta_passes_on_squad_2(public_data):
     report = shown(tritonproof.check("deepset/roberta-base-squad2", data=data, limit=200))
     assert (report.verdict, report.examples) == ("pass", 200)
     assert report.metrics["served"]["exact_match"] > 70
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "dslim/bert-base-NER",
+        "microsoft/resnet-50",
+        "google/vit-base-patch16-224",
+        "distilbert/distilgpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "google-t5/t5-small",
+    ],
+)
+def test_model_passes_with_no_flag(model):
+    report = shown(tritonproof.check(model))
+    assert (report.verdict, round(min(report.agreement.values()))) == ("pass", 100)
+
+
+def test_served_embeddings_are_those_of_sentence_transformers(root):
+    library = pytest.importorskip("sentence_transformers")
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Tides", "Café 東京", "long " * 400]
+    task, result = open_task(load_spec(name, {})), tritonproof.export(name)
+    form = task.own_form()
+    inputs = form.collate(form.encode([Text("", text) for text in texts]))
+    with tritonproof.serve() as running, attach(running.grpc_address, ServerSpec()) as server:
+        served = TritonModel(server.client, result.name).run(inputs)["sentence_embedding"]
+    gap = np.abs(served - library.SentenceTransformer(name, device="cpu").encode(texts)).max()
+    print(gap)
+    assert gap < 1e-5
 
 
 def test_weights_past_2_gb_are_exported_and_served(tmp_path, root):
