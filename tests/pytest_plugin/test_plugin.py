@@ -149,6 +149,18 @@ def test_session_never_changes_what_the_repository_serves(with_qa, workshop, cli
     assert "now serves version 1" in cli("repo", "rollback", "qa").out
 
 
+@pytest.mark.big
+def test_layouts_share_a_golden_file_that_only_a_flag_updates(with_qa):
+    spec = with_qa.path / "qa.yaml"
+    spec.write_text(
+        json.dumps(json.loads(spec.read_text()) | {"golden": "g.json", "layouts": [1, 2]})
+    )
+    with_qa.makepyfile(RELEASE)
+    run(with_qa, "--triton-spec=qa.yaml", "--triton-model=qa").assert_outcomes(failed=1)
+    run(with_qa, "--triton-spec=qa.yaml", "--triton-update-golden").assert_outcomes(passed=2)
+    assert json.loads((with_qa.path / "g.json").read_text())["format_version"] == 1
+
+
 def test_marker_and_every_fixture(with_qa):
     with_qa.makepyfile(
         """

@@ -14,11 +14,14 @@ import tritonproof
 from tests.support import surgery
 from tritonproof import InputError
 from tritonproof.data.records import Record
+from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.images import made_up_picture
 from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.token_classification import entities_of
+from tritonproof.validation import data_pass
+from tritonproof.validation.comparison import Expectation
 
 big = pytest.mark.big
 
@@ -157,6 +160,17 @@ def test_numbers_that_are_names_are_never_taken_for_positions():
     assert stars.number(1, record, "label") == 0
     with pytest.raises(InputError, match="none of the model's"):
         stars.number(0, record, "label")
+
+
+def test_rows_of_a_long_text_are_joined_in_order_however_they_were_batched(workshop):
+    task = open_task(load_spec(workshop.tiny("tagger"), {}))
+    form, runner = task.own_form(), TorchRunner(task.load, ["logits"], "fp32", "cpu")
+    [(examples, batches)] = data_pass.chunks(form, task.sample_examples()[-2:])
+    outputs = [runner.run(batch.inputs) for batch in batches]
+    expected = [Expectation({}, form.significant(batch.inputs)) for batch in batches]
+    batched = list(data_pass._predict(form, examples, batches, expected, outputs))
+    assert batched == [data_pass.predict_alone(form, runner, each)[0] for each in examples]
+    assert max(end for *_, end in batched[-1].entities) > 550
 
 
 def test_entities_are_read_from_any_tagging_scheme():

@@ -78,6 +78,9 @@ class Catalogue:
     def _register(self, specs: Iterable[Spec]) -> list[str]:
         names = []
         for spec in (layout for each in specs for layout in each_layout(each)):
+            if not spec.golden:
+                # The flag is for the whole session, and not every model has such a file.
+                spec = spec.model_copy(update={"update_golden": False})
             name = derived_name(spec)
             if self._known.setdefault(name, spec).model_dump() != spec.model_dump():
                 raise InputError(f"Two different models are named '{name}'. Give each a 'name'.")

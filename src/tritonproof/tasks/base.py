@@ -46,6 +46,8 @@ class Row:
     arrays: Arrays
     # What the task needs to turn outputs back into a prediction.
     detail: Any = None
+    # Its place among its example's rows, which batching by length takes apart.
+    part: int = 0
 
 
 @dataclass(frozen=True)

@@ -59,9 +59,9 @@ class TokenForm:
 
     def encode(self, examples: Sequence[Any]) -> list[Row]:
         return [
-            Row(index, len(arrays[tokens.IDS]), arrays, detail)
+            Row(index, len(arrays[tokens.IDS]), arrays, detail, part)
             for index, example in enumerate(examples)
-            for arrays, detail in self.encode_one(example)
+            for part, (arrays, detail) in enumerate(self.encode_one(example))
         ]
 
     def collate(self, rows: Sequence[Row]) -> Arrays:

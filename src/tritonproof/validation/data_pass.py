@@ -134,13 +134,10 @@ def _predict(
     expected: list[Expectation],
     outputs: list[Arrays],
 ) -> Iterator[Prediction | None]:
-    rows: dict[int, list[Row]] = defaultdict(list)
-    parts: dict[int, list[Arrays]] = defaultdict(list)
+    found: dict[int, list[tuple[Row, Arrays]]] = defaultdict(list)
     for batch, wanted, arrays in zip(batches, expected, outputs, strict=True):
         for index, row in enumerate(batch.rows):
-            real = wanted.significant[index]
-            rows[row.example].append(row)
-            parts[row.example].append(row_outputs(arrays, index, real))
+            found[row.example].append((row, row_outputs(arrays, index, wanted.significant[index])))
     for number, example in enumerate(examples):
-        answered = all(parts[number])
-        yield form.predict(example, rows[number], parts[number]) if answered else None
+        rows, parts = zip(*sorted(found[number], key=lambda pair: pair[0].part), strict=True)
+        yield form.predict(example, rows, parts) if all(parts) else None

@@ -109,7 +109,7 @@ def _run(subject: Subject, teacher: Teacher | None, start_server: OpenServer) ->
 
 
 def _require_golden_settings(spec: Spec) -> None:
-    if (spec.golden_only or (spec.update_golden and not spec.origin.path)) and not spec.golden:
+    if (spec.golden_only or spec.update_golden) and not spec.golden:
         raise InputError("No golden file is named. Add --golden FILE.")
     if spec.golden_only and spec.update_golden:
         raise InputError(
