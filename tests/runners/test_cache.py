@@ -64,7 +64,7 @@ def test_reference_is_run_again_whenever_it_could_differ(
 
     run()
     calls, real = [], TorchRunner.run
-    monkeypatch.setattr(TorchRunner, "run", lambda *a: calls.append(a) or real(*a))
+    monkeypatch.setattr(TorchRunner, "run", lambda *a, **k: calls.append(a) or real(*a, **k))
     if change == "weights":
         shutil.copy(workshop.model(seed=1) / "model.safetensors", model)
     run(

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,9 @@ def alive(processes):
 def serving(root):
     publish(root)
     command = [sys.executable, "-m", "tritonproof", "serve"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as front:
+    # A test run in the background inherits an ignored SIGINT.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=listen) as front:
         try:
             *_, log = (front.stdout.readline() for _ in range(4))
             children = psutil.Process(front.pid).children(recursive=True)

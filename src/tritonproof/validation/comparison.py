@@ -13,7 +13,7 @@ from tritonproof.tensors import ALTERNATIVES_SUFFIX, Array, Arrays, alternatives
 # How much nearer another row must be before a lossy row counts as that row's answer.
 _NEARER = 0.8
 # In a shorter row, noise alone can bring another row's answer nearer.
-_TELLING_VALUES = 32
+_TELLING_VALUES = 16
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation])
     names = [name for name, array in served.items() if not is_text(array)]
     for row, real in enumerate(own.significant if names else ()):
         values = _row_values(served, names, real)[row]
-        if len(values) < _TELLING_VALUES:
+        if len(values) < _TELLING_VALUES * len(names):
             continue
         wide_enough = (o for o in everyone if o.significant[0].size >= real.size)
         tables = [_row_values(other.outputs, names, real) for other in (own, *wide_enough)]
