@@ -59,6 +59,7 @@ def test_fault_is_caught_and_explained(workshop, root, name):
     assert fault.sign in str(report)
 
 
+@pytest.mark.big
 def test_one_golden_file_holds_every_layout_and_no_other_weights(workshop, root, monkeypatch, cli):
     def validate(repository, *flags):
         return cli("validate", "m", "--repository", repository, "--golden", "g.json", *flags)

@@ -19,10 +19,16 @@ from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.model_repository.lock import locked
 
 
-@pytest.mark.parametrize("how", crashes.WAYS)
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    ("scenario", "how"),
+    [
+        *zip(SCENARIOS, ("kill", "error", "kill", "full", "kill"), strict=True),
+        ("next version", "full"),
+    ],
+)
 def test_break_at_any_step_leaves_the_last_good_version_servable(tmp_path, scenario, how):
-    # Every step is verified. One for each scenario, by seed, also gets a real Triton.
+    # Every step is verified. After a kill, one step, by seed, also gets a real Triton.
+    # benchmarks/crashes.py does it for every step and every way.
     chosen = random.Random(scenario).randint(5, 9) if how == "kill" else None
     for step in itertools.count(1):
         root = tmp_path / str(step) / "repository"
@@ -153,8 +159,9 @@ def test_waiter_names_the_holder_gives_up_in_time_and_outlives_a_dead_one(root, 
     assert publish(root) == 1
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(8, marks=pytest.mark.big)])
-def test_concurrent_exports_of_one_spec_export_once(root, workshop, processes):
+@pytest.mark.big
+def test_concurrent_exports_of_one_spec_export_once(root, workshop):
+    processes = 8
     command = [sys.executable, "-m", "tritonproof", "export", workshop.model(), "--name", "qa"]
     running = [
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(processes)

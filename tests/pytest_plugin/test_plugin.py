@@ -78,21 +78,24 @@ def assert_benchmarked_only(result, name):
     assert "nothing is compared with a reference" in result.stdout.str()
 
 
-def test_example_project_exports_once_and_shares_one_server(project):
+@pytest.mark.parametrize("every_mode", [False, pytest.param(True, marks=pytest.mark.big)])
+def test_example_project_exports_once_and_shares_one_server(project, every_mode):
     shutil.copytree(
         EXAMPLE, project.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model_repo*")
     )
     project.makeconftest(WITNESS)
     run(project, "-n", "2").assert_outcomes(passed=3)
     assert witnessed(project) == ["export", "server"]
-    run(project).assert_outcomes(passed=3)
-    for flags in ((), NO_PYTEST_BENCHMARK):
+    if every_mode:
+        run(project).assert_outcomes(passed=3)
+    for flags in (NO_PYTEST_BENCHMARK, *[()] * every_mode):
         result = run(project, "--benchmark-only", *flags)
         result.assert_outcomes(passed=3, skipped=1)
         assert_benchmarked_only(result, "tiny-bert")
-    assert witnessed(project) == ["export", *["server"] * 4]
+    assert witnessed(project) == ["export", *["server"] * (4 if every_mode else 2)]
 
 
+@pytest.mark.big
 def test_crashed_worker_leaves_the_server_to_the_rest_and_then_it_stops(with_qa):
     with_qa.makeconftest(WITNESS)
     with_qa.makepyfile(
@@ -138,6 +141,7 @@ def test_spec_alone_gives_one_item_for_each_check_on_an_existing_server(with_qa)
     result.stdout.fnmatch_lines(["triton::qa::padding PASSED*", "triton::qa::verdict PASSED*"])
 
 
+@pytest.mark.big
 def test_session_never_changes_what_the_repository_serves(with_qa, workshop, cli):
     spec = {"name": "qa", "model": str(workshop.model()), "triton_config": {"max_batch_size": 2}}
     with_qa.makefile(".yaml", qa=json.dumps(spec))

@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -7,8 +8,12 @@ import tempfile
 import pytest
 
 import tritonproof
+from tests.support.deployments import write_config
 from tests.support.docker_engine import running_engine
 from tests.support.stock import wait_until
+from tritonproof.serving import container
+from tritonproof.serving.launch import Launch, Ports
+from tritonproof.spec import ServerSpec
 
 IMAGE = "example/triton:1"
 
@@ -33,6 +38,24 @@ def test_container_is_pulled_confined_used_and_removed(engine, exported, cli):
     assert {binding["HostIp"] for [binding] in host["PortBindings"].values()} == {"127.0.0.1"}
     assert (host["ShmSize"], host["DeviceRequests"][0]["DeviceIDs"]) == (1 << 30, ["0", "1"])
     assert not engine.containers
+
+
+def test_container_for_ipus_gets_the_sdks_backend(engine, root, tmp_path, monkeypatch):
+    (tmp_path / "poplar-1/lib").mkdir(parents=True)
+    (tmp_path / "libtriton_poplar.so").touch()
+    monkeypatch.setenv("POPLAR_SDK_ENABLED", str(tmp_path / "poplar-1"))
+    monkeypatch.setenv("IPUOF_VIPU_API_HOST", "pod")
+    write_config(root / "m", {"backend": "poplar"})
+    launcher = container.launcher(ServerSpec(image=IMAGE))
+    settings = json.loads(launcher.command(Launch(root, Ports(1, 2), tmp_path, ())).words[-1])
+    assert [mount["Target"].rpartition("backends/")[2] for mount in settings["mounts"][1:]] == [
+        "poplar/libtriton_poplar.so",
+        "poplar/lib",
+    ]
+    assert (settings["environment"], launcher.has_http(root)) == (
+        {"IPUOF_VIPU_API_HOST": "pod"},
+        False,
+    )
 
 
 def test_refusal_in_a_container_comes_from_its_log(engine, exported):

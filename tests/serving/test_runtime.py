@@ -10,6 +10,7 @@ from tritonproof.serving import embedded, interpreter, runtime
 from tritonproof.serving.runtime import Runtime
 
 
+@pytest.mark.big
 def test_offline_runtime_takes_packages_and_is_refused_once_it_has_numpy_2(
     root, cli, tmp_path, monkeypatch
 ):

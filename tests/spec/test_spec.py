@@ -34,7 +34,7 @@ def write(text, name="spec.yaml"):
         ("model: !!python/object/apply:os.getcwd []", r"not valid YAML"),
         ("a: " + "[" * 5000, r"nests deeper than 32"),
         ("a: &a [*a]", r"nests deeper than 32"),
-        (b"model: caf\xe9", r"spec.yaml:1: byte 0xe9 is not valid UTF-8"),
+        ("model: модель".encode("cp1251"), r"spec.yaml:1: byte 0xec is not valid UTF-8"),
     ],
     ids=lambda value: str(value)[:24],
 )

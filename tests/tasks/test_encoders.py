@@ -55,8 +55,10 @@ def _tanh_gelu(graph):
         pytest.param(
             "reranker", "text-classification", "best_passage_agreement", _types_ignored, marks=big
         ),
-        ("tagger", "token-classification", "f1", _mask_ignored),
-        ("embedder", "feature-extraction", "neighbour_agreement", _mask_ignored),
+        pytest.param("tagger", "token-classification", "f1", _mask_ignored, marks=big),
+        pytest.param(
+            "embedder", "feature-extraction", "neighbour_agreement", _mask_ignored, marks=big
+        ),
         ("resnet", "image-classification", "top5_agreement", _channels_reversed),
         pytest.param("vit", "image-classification", "top1_agreement", _tanh_gelu, marks=big),
     ],

@@ -16,7 +16,7 @@ from tests.support.faults import FAULTS
 from tritonproof import InputError
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.serving.managed import ManagedServer
-from tritonproof.validation.diagnosis import modules
+from tritonproof.validation import artifact
 
 
 @pytest.fixture
@@ -83,6 +83,7 @@ def test_declared_precision_and_overrides_set_the_tolerance(workshop, root, vali
         validate(tolerances={"end_logit": 1})
 
 
+@pytest.mark.big
 def test_bf16_allows_its_own_rounding_and_not_another_model(workshop, root, validate):
     FAULTS["weights_rounded_to_bf16"].plant(workshop, root)
     assert validate(precision="bf16").verdict == "pass"
@@ -163,6 +164,7 @@ def test_int8_with_mixed_up_answers_fails_on_serving(workshop, root, validate):
     assert (statuses(report)["concurrency"], report.diagnosis["stage"]) == ("fail", "serving")
 
 
+@pytest.mark.big
 def test_int8_behind_a_script_is_held_to_its_file(workshop, root, validate):
     graph = workshop.graph(precision="int8")
     deploy.text_ensemble(root, graph)
@@ -200,7 +202,9 @@ def test_invariance_is_demanded_only_where_the_reference_has_it(workshop, root, 
 
 def test_reference_first_never_runs_it_beside_the_server(exported, validate, monkeypatch):
     events, run, load = [], TorchRunner.run, ManagedServer.load
-    monkeypatch.setattr(TorchRunner, "run", lambda *a: events.append("reference") or run(*a))
+    monkeypatch.setattr(
+        TorchRunner, "run", lambda *a, **k: events.append("reference") or run(*a, **k)
+    )
     monkeypatch.setattr(ManagedServer, "load", lambda *a: events.append("server") or load(*a))
     assert validate(reference_first=True, cache=False).verdict == "pass"
     assert (events[0], events[-1], events.count("server")) == ("reference", "server", 1)
@@ -218,7 +222,7 @@ def test_input_that_magnifies_rounding_is_measured_before_it_is_failed(workshop,
         workshop.graph(), "word_embeddings.weight", surgery.added(1789, 300)
     )
     deploy.onnx_model(root, graph)
-    report = validate(reference=reference, seed=1, limits={"max_length": 64})
+    report = validate(reference=reference, seed=0, limits={"max_length": 64})
     assert report.verdict == "pass", str(report)
     assert (
         max(t["largest_error"] / t["reference_rounding"] for t in report.tolerances.values()) > 16
@@ -236,13 +240,13 @@ def test_extra_outputs_that_hide_the_fault_give_way_to_coarser_ones(
     deploy.onnx_model(
         root, surgery.change_linear(workshop.graph(), "layer.2.output.dense", np.negative)
     )
-    real = modules.OnnxRunner
+    real = artifact.OnnxRunner
 
     def fusing(path, level, graph):
-        tapped = onnx.load_from_string(graph)
+        tapped = onnx.load_from_string(graph) if graph else onnx.load(path)
         if inner in [output.name for output in tapped.graph.output]:
             surgery.change_linear(tapped, "layer.2.output.dense", np.negative)
         return real(path, level, graph=tapped.SerializeToString())
 
-    monkeypatch.setattr(modules, "OnnxRunner", fusing)
+    monkeypatch.setattr(artifact, "OnnxRunner", fusing)
     assert validate().diagnosis["module"] == "bert.encoder.layer.2"

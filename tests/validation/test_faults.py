@@ -6,7 +6,7 @@ import tritonproof
 from tests.support.faults import FAULTS
 from tests.support.honest import HONEST
 
-# What the report must say, and a check that must fail, for the faults that run by default.
+# What the report must say, and a check that must fail.
 SIGNS = {
     "positions_frozen_at_256": ("lengths", "Only past 256 tokens. Batch size and padding make no"),
     "length_frozen_at_16": ("load", "declared dynamic, but frozen in the graph"),
@@ -34,12 +34,21 @@ SIGNS = {
     "old_version_still_pinned": ("data", "it is qa/2/model.onnx that matches"),
     "ir_version_too_new": ("load", "IR version: 99"),
 }
+# Among them, each check fails at least once.
+BY_DEFAULT = {
+    *("positions_frozen_at_256", "first_rows_mask_for_all", "attention_assumes_right_padding"),
+    *("mask_and_types_swapped", "ensemble_swaps_outputs", "one_weight_in_layer_3", "tanh_gelu"),
+    *("dropout_in_the_graph", "dropout_in_the_reference", "stale_rows_after_a_small_batch"),
+    *("cache_ignores_the_mask", "merged_answers_in_reverse", "batch_axis_counted_twice"),
+    *("output_left_out_of_the_config", "old_version_still_pinned"),
+    *("fp16", "int32_and_fixed_shapes", "text_ensemble"),
+}
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in SIGNS else pytest.param(name, marks=pytest.mark.big)
+        name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.big)
         for name, fault in FAULTS.items()
         if fault.stage
     ],
@@ -55,7 +64,10 @@ def test_fault_is_caught_explained_and_replayed(workshop, root, name):
         assert tritonproof.replay("tritonproof-reports/qa/case-1.npz").verdict == "fail"
 
 
-@pytest.mark.parametrize("name", HONEST)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.big) for name in HONEST],
+)
 def test_honest_variant_does_not_fail(workshop, root, name):
     options = {"reference": workshop.model()} | (HONEST[name](workshop, root) or {})
     report = tritonproof.validate("qa", **options)

@@ -28,6 +28,8 @@ _ADVICE = {
     r"shared memory|MemoryError|bad_alloc": "Give the server more memory, or a larger /dev/shm.",
     r"Stub process .* is not healthy": "The Python backend's process died while loading.",
 }
+# Triton 2.51 now and then never finishes unloading a decoupled model. It loads anew regardless.
+_UNLOAD_SECONDS = 10
 _NO_GPUS = "no GPUs are available"
 
 
@@ -66,7 +68,7 @@ class ModelLoader:
         if ensemble_steps(ModelFolder(self._repository, name).config()):
             request.parameters["unload_dependents"].bool_param = True
         self._call("RepositoryModelUnload", request)
-        deadline = time.monotonic() + self._spec.start_timeout
+        deadline = time.monotonic() + _UNLOAD_SECONDS
         while any(m.state == "UNLOADING" for m in self._index()) and time.monotonic() < deadline:
             time.sleep(0.05)
 
