@@ -57,7 +57,12 @@ def _log_axis(values: Sequence[float], base: int, start: int, end: int) -> _Axis
         return round(start + (end - start) * (math.log(value, base) - low) / (high - low), 1)
 
     powers = range(low, high + 1, (high - low) // 10 + 1)
-    return place, [(place(base**power), brief(base**power)) for power in powers]
+    return place, [(place(base**power), _tick(base**power)) for power in powers]
+
+
+def _tick(value: float) -> str:
+    """Short enough for the margin."""
+    return brief(value) if value < 1e5 else f"{value:.0e}".replace("e+0", "e").replace("e+", "e")
 
 
 def _linear_axis(values: Sequence[float], start: int, end: int) -> _Axis:
