@@ -123,6 +123,7 @@ def _find_stack(skeleton: Any, spec: Spec) -> str:
     depth = next((m.config for m in skeleton.modules() if hasattr(m, "config")), None)
     depth = getattr(depth, "num_hidden_layers", None)
     found = [name for name, module in lists.items() if len(module) == depth]
+    found = [name for name in found if isinstance(lists[name], torch.nn.ModuleList)]
     found = [name for name in found if not any(name.startswith(f"{other}.") for other in found)]
     if len(found) != 1:
         raise spec.mistake(

@@ -18,6 +18,9 @@ from tritonproof.validation.reference import Reference
 from tritonproof.validation.tolerances import DRAWS, RULES, Rounding
 
 PREFILL, DECODE = "prefill", "decode"
+# For an input that was measured itself. In a trained language model, some random prompts magnify
+# rounding hundreds of times.
+_CEILING = 0.03
 
 
 @dataclass(frozen=True)
@@ -111,15 +114,18 @@ class LogprobTolerances:
         self.rounding = self._including(prompt, tokens, draws=1)
 
     def allowed(self, part: str, rounding: Rounding | None = None) -> float:
+        rule = (
+            replace(self.rule, ceiling=max(self.rule.ceiling, _CEILING)) if rounding else self.rule
+        )
         rounding = rounding or self.rounding
-        return self._overrides.get(part, self.rule.allowed(rounding.error, rounding.scale))
+        return self._overrides.get(part, rule.allowed(rounding.error, rounding.scale))
 
     def could_excuse(self, part: str, error: float) -> bool:
         return error <= self.allowed(part, Rounding(np.inf, 2 * self.rounding.scale))
 
     def second_look(self, prompt: Sequence[int], tokens: Sequence[int]) -> Rounding:
         """Some inputs magnify rounding. Before one is failed, it is measured too."""
-        return self._including(prompt, tokens, DRAWS if len(prompt) < 600 else 1)
+        return self._including(prompt, tokens, DRAWS)
 
     def reason(self, part: str, allowed: float) -> str:
         if part in self._overrides:
