@@ -8,6 +8,8 @@ import pytest
 
 import tritonproof
 from tritonproof.sandbox.bubblewrap import PASSED, Sandbox
+from tritonproof.spec.loading import load_spec
+from tritonproof.tasks import open_task
 from tritonproof.tasks.generation.code import Problem, pass_at
 from tritonproof.tasks.sample_text import SAMPLES
 from tritonproof.validation.generation import samples
@@ -122,8 +124,13 @@ def test_interrupted_sampling_goes_on_where_it_stopped(tmp_path):
 
 
 @needs_bubblewrap
-def test_zero_against_zero_is_inconclusive(deploy):
+def test_zero_against_zero_is_inconclusive(workshop, deploy):
     deploy("gpt2")
+    # The export is for plain text, so its server knows nothing of the stop strings of code.
+    assert (
+        "\ndef"
+        in open_task(load_spec(workshop.tiny("gpt2"), {"task": "code-generation"})).stated["stop"]
+    )
     options = {"samples": 2, "max_new_tokens": 6, "long_prompt_tokens": 0, "probed_token_ids": 0}
     report = tritonproof.validate(
         "m", task="code-generation", task_options=options, run_code=True, limit=3, report_dir="out"

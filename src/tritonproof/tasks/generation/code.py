@@ -78,10 +78,12 @@ class CodeGeneration(TextGeneration):
     def _example(self, record: Record, number: int) -> Problem:
         return read_problem(record, number)
 
-    def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
-        usual = {"temperature": 0.2, "top_p": 0.95, "stop": _STOPS, "num_beams": 1}
-        return (
-            super()._own_settings(own)
-            | usual
-            | {"max_new_tokens": min(256, self.facts.context // 2)}
-        )
+    def _task_settings(self) -> dict[str, Any]:
+        limit = min(256, self.facts.context // 2)
+        return {
+            "temperature": 0.2,
+            "top_p": 0.95,
+            "stop": _STOPS,
+            "num_beams": 1,
+            "max_new_tokens": limit,
+        }

@@ -95,8 +95,10 @@ class Generative(PretrainedTask):
             raise InputError("The server tokenises with `tokenizers`. Use a fast tokenizer.")
         own = self._own_config()
         self.facts = self._facts(own)
-        # What the user set. Anything else a server must get right by itself.
-        self.stated = self.options.model_dump(include=set(vars(Settings())), exclude_none=True)
+        # What the task and the user set. Anything else a server must get right by itself.
+        self.stated = self._task_settings() | self.options.model_dump(
+            include=set(vars(Settings())), exclude_none=True
+        )
         try:
             self.settings = Settings().changed(self._own_settings(own) | self.stated)
         except BadRequest as error:
@@ -190,6 +192,9 @@ class Generative(PretrainedTask):
 
     def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
         return {key: own[key] for key in _FROM_THE_MODEL if key in own}
+
+    def _task_settings(self) -> dict[str, Any]:
+        return {}
 
     def _facts(self, own: dict[str, Any]) -> Facts:
         ends, size = own.get("eos_token_id", []), self.checkpoint.config.vocab_size
