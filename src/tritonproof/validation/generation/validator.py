@@ -79,7 +79,7 @@ class GenerationValidator(Validator):
         report.generation = shown | {
             k: v
             for k, v in vars(self._task.facts).items()
-            if v and k.startswith(("prefix", "forced"))
+            if v not in (None, "") and k.startswith(("prefix", "forced"))
         }
 
     def _compare(self, server: Server) -> None:
