@@ -12,8 +12,6 @@ BY_DEFAULT = (
     "gpt2",
     "bart",
     "position_ids_dropped",
-    "position_table_frozen",
-    "penalty_on_one_side",
     "cache_leaks_between_requests",
 )
 
@@ -96,6 +94,7 @@ def test_golden_text_may_take_the_other_side_of_a_near_tie_and_no_other_way():
     assert [golden.check(recorded, [each])["status"] for each in later] == ["pass", "fail", "fail"]
 
 
+@pytest.mark.big
 def test_failing_model_is_not_recorded(workshop, root):
     shutil.copytree(workshop.export_of("gpt2", seed=1), root)
     options = {"min_rouge_l": 0.9, "long_prompt_tokens": 0, "probed_token_ids": 0}
@@ -114,7 +113,8 @@ def test_failing_model_is_not_recorded(workshop, root):
     )
 
 
-@pytest.mark.parametrize("kind", cases(["gpt2", "t5"]))
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+@pytest.mark.big
 def test_bench_times_tokens_and_checks_them(workshop, deploy, kind):
     deploy(kind)
     load = {"clients": 2, "window": 0.05, "max_windows": 3}

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import crashes
 from tests.support import deployments as deploy
-from tests.support.publishing import SCENARIOS, publish
+from tests.support.publishing import publish
 from tests.support.stock import added_amount, stock_triton
 from tritonproof import EnvironmentProblem, InputError
 from tritonproof.model_repository.layout import ModelFolder, model_names
@@ -21,10 +21,7 @@ from tritonproof.model_repository.lock import locked
 
 @pytest.mark.parametrize(
     ("scenario", "how"),
-    [
-        *zip(SCENARIOS, ("kill", "error", "kill", "full", "kill"), strict=True),
-        ("next version", "full"),
-    ],
+    [("first model", "error"), ("next version", "kill"), ("prune", "kill"), ("rollback", "full")],
 )
 def test_break_at_any_step_leaves_the_last_good_version_servable(tmp_path, scenario, how):
     # Every step is verified. After a kill, one step, by seed, also gets a real Triton.

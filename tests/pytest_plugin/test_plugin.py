@@ -78,21 +78,20 @@ def assert_benchmarked_only(result, name):
     assert "nothing is compared with a reference" in result.stdout.str()
 
 
-@pytest.mark.parametrize("every_mode", [False, pytest.param(True, marks=pytest.mark.big)])
-def test_example_project_exports_once_and_shares_one_server(project, every_mode):
+@pytest.mark.big
+def test_example_project_exports_once_and_shares_one_server(project):
     shutil.copytree(
         EXAMPLE, project.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model_repo*")
     )
     project.makeconftest(WITNESS)
     run(project, "-n", "2").assert_outcomes(passed=3)
     assert witnessed(project) == ["export", "server"]
-    if every_mode:
-        run(project).assert_outcomes(passed=3)
-    for flags in (NO_PYTEST_BENCHMARK, *[()] * every_mode):
+    run(project).assert_outcomes(passed=3)
+    for flags in ((), NO_PYTEST_BENCHMARK):
         result = run(project, "--benchmark-only", *flags)
         result.assert_outcomes(passed=3, skipped=1)
         assert_benchmarked_only(result, "tiny-bert")
-    assert witnessed(project) == ["export", *["server"] * (4 if every_mode else 2)]
+    assert witnessed(project) == ["export", *["server"] * 4]
 
 
 @pytest.mark.big
@@ -134,6 +133,7 @@ def test_failure_shows_the_diagnosis_and_the_log_but_not_our_stack(project, work
     assert "src/tritonproof" not in result.stdout.str().partition("short test summary")[0]
 
 
+@pytest.mark.big
 def test_spec_alone_gives_one_item_for_each_check_on_an_existing_server(with_qa):
     with stock_triton(with_qa.path / "model_repository") as server:
         result = run(with_qa, "--triton-spec=qa.yaml", f"--triton-url={server.url}", "-v")

@@ -29,6 +29,7 @@ def config_only(workshop, tmp_path):
     return tmp_path / "bare"
 
 
+@pytest.mark.big
 def test_config_alone_passes_with_a_warning_and_no_token_types(config_only):
     report = tritonproof.check(config_only, data="generated", limit=5)
     assert (report.verdict, report.examples) == ("pass", 5)

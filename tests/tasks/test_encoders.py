@@ -59,7 +59,9 @@ def _tanh_gelu(graph):
         pytest.param(
             "embedder", "feature-extraction", "neighbour_agreement", _mask_ignored, marks=big
         ),
-        ("resnet", "image-classification", "top5_agreement", _channels_reversed),
+        pytest.param(
+            "resnet", "image-classification", "top5_agreement", _channels_reversed, marks=big
+        ),
         pytest.param("vit", "image-classification", "top1_agreement", _tanh_gelu, marks=big),
     ],
 )
@@ -78,6 +80,7 @@ def test_task_passes_its_export_and_catches_a_fault(workshop, deploy, kind, task
     assert report.checks[-1]["status"] == ("pass" if fault is _mask_ignored else "fail")
 
 
+@pytest.mark.big
 def test_onnx_file_from_elsewhere_is_published_only_against_its_own_reference(workshop, root, cli):
     files = workshop.export_of("sentiment") / "m/1"
     arguments = ("check", files / "model.onnx", "--name", "theirs")

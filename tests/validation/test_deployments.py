@@ -109,6 +109,7 @@ def answer(self, feed):
     ("longest_answer", "version_2", "verdict"),
     [(30, False, "pass"), (2, False, "fail"), (30, True, "fail")],
 )
+@pytest.mark.big
 def test_text_in_and_answer_out(workshop, root, validate, longest_answer, version_2, verdict):
     """The script never says "no answer", which only version 2 data calls for."""
     texts = entries(("question", "context"), "STRING", [1])
@@ -149,6 +150,7 @@ def test_int8_is_published_only_when_its_doubt_is_accepted(workshop, root, cli):
     assert json.loads(manifest.read_text())["verdict"] == "pass"
 
 
+@pytest.mark.big
 def test_int8_of_another_model_fails_on_quality(workshop, root, validate):
     deploy.onnx_model(root, workshop.graph(precision="int8"))
     report = validate(
@@ -176,6 +178,7 @@ def test_int8_behind_a_script_is_held_to_its_file(workshop, root, validate):
     assert statuses(validate(precision="int8"))["neighbours"] == "fail"
 
 
+@pytest.mark.big
 def test_int8_with_a_wrong_shape_fails(workshop, root, validate):
     text = "start_logits = Concat<axis = 1>(start, start)\nend_logits = Identity(end)"
     deploy.onnx_model(root, surgery.after(workshop.graph(precision="int8"), text))

@@ -40,7 +40,7 @@ BY_DEFAULT = {
     *("mask_and_types_swapped", "ensemble_swaps_outputs", "one_weight_in_layer_3", "tanh_gelu"),
     *("dropout_in_the_graph", "dropout_in_the_reference", "stale_rows_after_a_small_batch"),
     *("cache_ignores_the_mask", "merged_answers_in_reverse", "batch_axis_counted_twice"),
-    *("output_left_out_of_the_config", "old_version_still_pinned"),
+    "output_left_out_of_the_config",
     *("fp16", "int32_and_fixed_shapes", "text_ensemble"),
 }
 
