@@ -48,10 +48,10 @@ def score(
     options: Options,
 ) -> None:
     """Run saved completions against their problems' tests, and print pass@k."""
-    from tritonproof.api import load_settings
+    from tritonproof.spec.loading import load_spec
     from tritonproof.workflows import scoring
 
-    result = scoring.score(samples, load_settings(spec, options), workers)
+    result = scoring.score(samples, load_spec(spec, options), workers)
     if as_json:
         say_json(result)
         return

@@ -26,9 +26,9 @@ def _open_session(config: dict[str, Any], level: str) -> Any:
     options.inter_op_num_threads = int(settings.get("inter_op_thread_count", 0))
     options.enable_cpu_mem_arena = settings.get("enable_mem_arena", "1") != "0"
     options.enable_mem_pattern = settings.get("enable_mem_pattern", "1") != "0"
-    # A stage's idle threads would spin on the cores that the next stage needs.
+    # A stage's idle threads would spin on the cores that the other stages need.
     if re.search(r"\.v\d+\.stage\d+$", config["name"]):
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if settings.get("execution_mode") == "1":
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     file = path / "model.onnx" if path.is_dir() else path
