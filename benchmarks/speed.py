@@ -17,7 +17,7 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 import tritonproof
 from benchmarks.common import DISTILBERT, xquad
 from tritonproof.data.json_files import read_json
-from tritonproof.tasks.question_answering.examples import read_questions
+from tritonproof.tasks.text.question_answering.examples import read_questions
 from tritonproof.validation import exercise, reference, tensor_validator
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 import tritonproof
 from benchmarks.common import DISTILBERT, alternating, speed_ratio, xquad
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.serving.server import attach
 from tritonproof.spec import ServerSpec
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
+from tritonproof.triton.model import TritonModel
 from tritonproof.validation.data_pass import predict_alone
 
 LAYOUTS = {"whole": 1, "in-3-3": "3,3", "in-2-2-2": "2,2,2"}
@@ -28,14 +28,14 @@ def send(model, clients):
 def main():
     spec = load_spec(DISTILBERT, {"data": xquad(), "limit": 40})
     task = open_task(spec)
-    examples, form = load_examples(task, spec), task.own_form()
+    examples, codec = load_examples(task, spec), task.own_codec()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for name, stages in LAYOUTS.items():
             tritonproof.export(DISTILBERT, name=name, stages=stages)
         with tritonproof.serve() as running, attach(running.grpc_address, ServerSpec()) as server:
             models = {name: TritonModel(server.client, name) for name in LAYOUTS}
             answers = {
-                n: [predict_alone(form, m, e)[0] for e in examples] for n, m in models.items()
+                n: [predict_alone(codec, m, e)[0] for e in examples] for n, m in models.items()
             }
             print(
                 "the same answers:",

@@ -9,12 +9,12 @@ import pytest
 
 import tritonproof
 from tests.support import surgery
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.serving.server import attach
 from tritonproof.spec import ServerSpec
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task
-from tritonproof.tasks.text_task import Text
+from tritonproof.tasks.text.text_task import Text
+from tritonproof.triton.model import TritonModel
 
 pytestmark = pytest.mark.big
 
@@ -108,8 +108,8 @@ def test_served_embeddings_are_those_of_sentence_transformers(root):
     library = pytest.importorskip("sentence_transformers")
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Tides", "Café 東京", "long " * 400]
     task, result = open_task(load_spec(name, {})), tritonproof.export(name)
-    form = task.own_form()
-    inputs = form.collate(form.encode([Text("", text) for text in texts]))
+    codec = task.own_codec()
+    inputs = codec.collate(codec.encode([Text("", text) for text in texts]))
     with tritonproof.serve() as running, attach(running.grpc_address, ServerSpec()) as server:
         served = TritonModel(server.client, result.name).run(inputs)["sentence_embedding"]
     gap = np.abs(served - library.SentenceTransformer(name, device="cpu").encode(texts)).max()

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from tritonproof.errors import EnvironmentProblem, InputError, TritonproofError
     from tritonproof.reports.report import Report
     from tritonproof.spec import Spec
-    from tritonproof.tasks.text_task import TextTask
+    from tritonproof.tasks.text.text_task import TextTask
 
 __all__ = [
     "EnvironmentProblem",
@@ -31,7 +31,7 @@ _HOMES = {
     "TritonproofError": "errors",
     "Report": "reports.report",
     "Spec": "spec",
-    "TextTask": "tasks.text_task",
+    "TextTask": "tasks.text.text_task",
 }
 
 

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError
+from tritonproof.models.module_source import ModuleSource
 from tritonproof.reports.report import Report
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import derived_name, is_spec_file, load_spec
-from tritonproof.tasks.module.source import ModuleSource
-from tritonproof.workflows import hosting
-from tritonproof.workflows.exporting import Export, exported
+from tritonproof.workflows.export import Export, exported
 from tritonproof.workflows.reporting import reporting_errors
+from tritonproof.workflows.serve import RunningServer, host
 
 Source = str | os.PathLike[str] | Spec
 
@@ -37,9 +37,9 @@ def check(model: Any, **options: Any) -> Report:
     module = take_module(options)
     spec = _load_reporting(source, options)
     with reporting_errors(spec.name or str(spec.model), spec.report_dir):
-        from tritonproof.workflows import validating
+        from tritonproof.workflows.check import run_check
 
-        return validating.check(spec, given, module)
+        return run_check(spec, given, module)
 
 
 def validate(name: Source, *, spec: Source | None = None, **options: Any) -> Report:
@@ -47,32 +47,32 @@ def validate(name: Source, *, spec: Source | None = None, **options: Any) -> Rep
     module = take_module(options)
     name, settings = _named(name, spec, options)
     with reporting_errors(name, settings.report_dir):
-        from tritonproof.workflows import validating
+        from tritonproof.workflows.validate import run_validate
 
-        return validating.validate(name, settings, module)
+        return run_validate(name, settings, module)
 
 
 def bench(
     name: Source, *, spec: Source | None = None, benchmark_only: bool = False, **options: Any
 ) -> Report:
     """Measure a model under load. With `benchmark_only`, no reference is loaded or compared."""
-    from tritonproof.workflows import benching
+    from tritonproof.workflows.bench import run_bench
 
     module = take_module(options)
-    return benching.bench(*_named(name, spec, options), benchmark_only, module)
+    return run_bench(*_named(name, spec, options), benchmark_only, module)
 
 
 def replay(case: str | os.PathLike[str], *, spec: Source | None = None, **options: Any) -> Report:
     """Send the requests of a saved failing case again."""
-    from tritonproof.workflows import replaying
+    from tritonproof.workflows.replay import run_replay
 
-    return replaying.replay(Path(case), load_settings(spec, options))
+    return run_replay(Path(case), load_settings(spec, options))
 
 
 @contextmanager
-def serve(*names: str, spec: Source | None = None, **options: Any) -> Iterator[hosting.Server]:
+def serve(*names: str, spec: Source | None = None, **options: Any) -> Iterator[RunningServer]:
     """Run Triton on the repository, with the named models or all that load."""
-    with hosting.host(load_settings(spec, options), names, poll=False) as (server, _):
+    with host(load_settings(spec, options), names, poll=False) as (server, _):
         yield server
 
 

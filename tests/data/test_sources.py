@@ -9,7 +9,7 @@ from tritonproof import InputError
 from tritonproof.data import json_files
 from tritonproof.data.sources import read_records
 from tritonproof.spec import DataSpec
-from tritonproof.tasks.question_answering.examples import COLUMNS, Question, read_questions
+from tritonproof.tasks.text.question_answering.examples import COLUMNS, Question, read_questions
 
 ROWS = [
     {

@@ -11,7 +11,7 @@ from tritonproof import InputError
 from tritonproof.model_repository import staging
 from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.spec.loading import load_spec
-from tritonproof.workflows.planning import dry_run
+from tritonproof.workflows.dry_run import plan_export
 
 LAYOUT = "0,2,2"
 
@@ -87,7 +87,7 @@ def test_dry_run_finds_the_layers_and_accounts_for_every_weight(workshop, root, 
     model = workshop.model(architecture)
     plan = json.loads(cli("export", model, "--stages", "3", "--dry-run", "--json").out)
     assert [stage["layers"] for stage in plan["stages"]] == [1, 2, 1]
-    [whole] = dry_run(load_spec(model, {}))["stages"]
+    [whole] = plan_export(load_spec(model, {}))["stages"]
     assert sum(stage["bytes"] for stage in plan["stages"]) == whole["bytes"]
     assert whole["bytes"] == pytest.approx((model / "model.safetensors").stat().st_size, rel=0.03)
     assert not root.exists()

@@ -15,13 +15,13 @@ import tritonproof
 from tests.support.stock import wait_until
 from tritonproof.decoding.settings import Settings
 from tritonproof.runners.generation import LocalGenerator
-from tritonproof.runners.triton.endpoint import Endpoint
 from tritonproof.serving.launch import Ports
 from tritonproof.serving.openai import OpenAiServer
 from tritonproof.spec import ServerSpec
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task
-from tritonproof.workflows import validating
+from tritonproof.triton.endpoint import Endpoint
+from tritonproof.workflows.validate import run_validate
 
 QUICK = {"long_prompt_tokens": 0, "max_new_tokens": 8}
 
@@ -84,7 +84,7 @@ def test_what_an_engine_returns_is_checked_and_the_rest_is_skipped(workshop, eng
             "reference": workshop.tiny("gpt2", seed),
             "task_options": QUICK,
         }
-        return validating.validate(
+        return run_validate(
             "m", load_spec(None, options), server=contextmanager(lambda: (yield server))
         )
 

@@ -69,7 +69,7 @@ def test_one_golden_file_holds_every_layout_and_no_other_weights(workshop, root,
     staged, other = workshop.export_of("gpt2", stages=2), workshop.export_of("gpt2", seed=1)
     assert (staged / "m/1/decoder-2.onnx").exists()
 
-    monkeypatch.setattr("tritonproof.tasks.checkpoint.Checkpoint.load", None)
+    monkeypatch.setattr("tritonproof.models.checkpoint.Checkpoint.load", None)
     assert validate(staged, "--golden-only").code == 0
     result = validate(other, "--golden-only")
     assert (result.code, "--- golden" in result.out, "\n      + " in result.out) == (1, True, True)

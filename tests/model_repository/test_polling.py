@@ -9,9 +9,9 @@ from tests.support.stock import stock_triton, wait_until
 from tritonproof import TritonproofError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.upkeep import roll_back
-from tritonproof.runners.triton.client import Request
-from tritonproof.runners.triton.wire import pack, unpack
 from tritonproof.serving.managed import POLLING
+from tritonproof.triton.client import Request
+from tritonproof.triton.wire import pack, unpack
 
 
 @pytest.mark.parametrize("changes", [3, pytest.param(20, marks=pytest.mark.big)])

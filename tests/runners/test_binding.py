@@ -3,7 +3,7 @@ import pytest
 
 from tritonproof.errors import InputError, SignatureMismatch
 from tritonproof.runners.binding import Port, bind
-from tritonproof.tasks.tokens import TokenLayout
+from tritonproof.tasks.text.tokens import TokenLayout
 from tritonproof.tensors import Signature, TensorInfo
 
 INPUTS = TokenLayout(vocabulary=30_000, pad_id=0, type_count=0, max_length=512).ports

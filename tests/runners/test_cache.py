@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tritonproof.runners.cache import CachedRunner, OutputStore
+from tritonproof.references.cache import CachedRunner, OutputStore
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task

@@ -16,9 +16,9 @@ from tests.support.publishing import publish
 from tests.support.stock import added_amount, wait_until
 from tritonproof import Spec
 from tritonproof.errors import LoadRefused
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.serving.launch import Ports
 from tritonproof.serving.launchers import open_server
+from tritonproof.triton.model import TritonModel
 
 
 def alive(processes):

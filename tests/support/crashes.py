@@ -17,7 +17,7 @@ _PROCESSES.set_forkserver_preload(
         "__main__",
         "onnx",
         "tritonproof.model_repository.upkeep",
-        "tritonproof.tasks.question_answering.examples",
+        "tritonproof.tasks.text.question_answering.examples",
     ]
 )
 

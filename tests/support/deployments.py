@@ -7,7 +7,7 @@ import onnx
 
 from tests.support.models import vocabulary
 from tritonproof.model_repository import config as configs
-from tritonproof.runners.graph_contract import data_type
+from tritonproof.triton.graph_contract import data_type
 
 TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 LOGITS = ("start_logits", "end_logits")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.serving import embedded
 from tritonproof.serving.launch import Launch, Ports
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.serving.process import ServerProcess
 from tritonproof.spec import ServerSpec
+from tritonproof.triton.model import TritonModel
 
 
 def stock_triton(root, *flags):

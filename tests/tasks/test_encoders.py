@@ -17,9 +17,9 @@ from tritonproof.data.records import Record
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
-from tritonproof.tasks.images import made_up_picture
 from tritonproof.tasks.labels import Labels
-from tritonproof.tasks.token_classification import entities_of
+from tritonproof.tasks.text.token_classification import entities_of
+from tritonproof.tasks.vision.images import made_up_picture
 from tritonproof.validation import data_pass
 from tritonproof.validation.comparison import Expectation
 
@@ -169,12 +169,12 @@ def test_numbers_that_are_names_are_never_taken_for_positions():
 
 def test_rows_of_a_long_text_are_joined_in_order_however_they_were_batched(workshop):
     task = open_task(load_spec(workshop.tiny("tagger"), {}))
-    form, runner = task.own_form(), TorchRunner(task.load, ["logits"], "fp32", "cpu")
-    [(examples, batches)] = data_pass.chunks(form, task.sample_examples()[-2:])
+    codec, runner = task.own_codec(), TorchRunner(task.load, ["logits"], "fp32", "cpu")
+    [(examples, batches)] = data_pass.chunks(codec, task.sample_examples()[-2:])
     outputs = [runner.run(batch.inputs) for batch in batches]
-    expected = [Expectation({}, form.significant(batch.inputs)) for batch in batches]
-    batched = list(data_pass._predict(form, examples, batches, expected, outputs))
-    assert batched == [data_pass.predict_alone(form, runner, each)[0] for each in examples]
+    expected = [Expectation({}, codec.significant(batch.inputs)) for batch in batches]
+    batched = list(data_pass._predict(codec, examples, batches, expected, outputs))
+    assert batched == [data_pass.predict_alone(codec, runner, each)[0] for each in examples]
     assert max(end for *_, end in batched[-1].entities) > 550
 
 

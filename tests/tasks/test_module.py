@@ -6,9 +6,9 @@ import torch
 
 import tritonproof
 from tritonproof import InputError
+from tritonproof.models.module_source import ModuleSource
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
-from tritonproof.tasks.module.source import ModuleSource
 
 FACTORY = """
 import torch

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tests.support.models import vocabulary, word_tokenizer
 from tritonproof.data.json_files import read_json
-from tritonproof.tasks.question_answering.examples import read_questions, sample_questions
-from tritonproof.tasks.question_answering.scoring import score_answer
-from tritonproof.tasks.question_answering.spans import END, START, SpanPicker
-from tritonproof.tasks.question_answering.windows import Windower
+from tritonproof.tasks.text.question_answering.examples import read_questions, sample_questions
+from tritonproof.tasks.text.question_answering.scoring import score_answer
+from tritonproof.tasks.text.question_answering.spans import END, START, SpanPicker
+from tritonproof.tasks.text.question_answering.windows import WindowSplitter
 
 WORDS = list(vocabulary())[4:]
 
@@ -54,7 +54,9 @@ def test_scorer_gives_the_official_figures(public_data, data, predictions, offic
 @given(st.integers(1, 40), st.integers(1, 300), st.integers(16, 64), st.integers(0, 8))
 def test_windows_fit_overlap_and_cover_the_context(tokenizer, asked, words, length, stride):
     context = " ".join(WORDS[:words])
-    windows = Windower(tokenizer, length, stride, True).windows(" ".join(WORDS[:asked]), context)
+    windows = WindowSplitter(tokenizer, length, stride, True).windows(
+        " ".join(WORDS[:asked]), context
+    )
     shown = [[context[a:b] for a, b in window.offsets] for window in windows]
     assert shown[0] + [word for words in shown[1:] for word in words[stride:]] == WORDS[:words]
     for window, text in zip(windows, shown, strict=True):
@@ -79,7 +81,7 @@ def logits(window, **peaks):
 @pytest.fixture
 def two_windows(tokenizer):
     # [CLS] q [SEP] then w0..w7, and w6..w11.
-    return Windower(tokenizer, 12, 2, True).windows("q", " ".join(f"w{n}" for n in range(12)))
+    return WindowSplitter(tokenizer, 12, 2, True).windows("q", " ".join(f"w{n}" for n in range(12)))
 
 
 def test_best_span_is_in_order_in_the_context_and_across_windows(two_windows):
@@ -103,9 +105,9 @@ def test_no_answer_needs_every_window_to_beat_the_threshold(two_windows):
 
 def test_sample_has_long_unanswerable_and_non_ascii_cases(tokenizer):
     questions = sample_questions()
-    windower = Windower(tokenizer, 384, 128, True)
+    splitter = WindowSplitter(tokenizer, 384, 128, True)
     assert len(questions) == 12
-    assert any(len(windower.windows(q.question, q.context)) > 1 for q in questions)
+    assert any(len(splitter.windows(q.question, q.context)) > 1 for q in questions)
     assert any(q.answers == () for q in questions)
     assert any(not answer.isascii() for q in questions for answer in q.answers)
     assert all(answer in q.context for q in questions for answer in q.answers)

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.benchmark import fleet, server_times
+from tritonproof.benchmark import server_times, worker_pool
 from tritonproof.benchmark.http2 import framed
 from tritonproof.benchmark.transports import DirectGrpc, ThroughClient, Transport
 from tritonproof.benchmark.windows import STABLE_SPREAD, STABLE_WINDOWS, Windows
 from tritonproof.benchmark.worker import OPEN_LOOP_IN_FLIGHT, Job, Tick
 from tritonproof.errors import RequestFailed, ServerError
 from tritonproof.reports.report import Json
-from tritonproof.runners.triton.client import inference_error
-from tritonproof.runners.triton.grpc_client import decode_bytes, encode_request
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.spec import Spec
 from tritonproof.tensors import Arrays
+from tritonproof.triton.client import inference_error
+from tritonproof.triton.grpc_client import decode_bytes, encode_request
+from tritonproof.triton.model import TritonModel
 
 # A worker that is busy for this share of the time limits what it measures.
 CLIENT_BOUND = 0.7
@@ -109,7 +109,7 @@ class LoadGenerator:
         """None if the warm-up shows that more processes are needed."""
         settings, in_flight = self._spec.benchmark, level.clients or 1
         windows = Windows(settings.window, len(self._requests), in_flight)
-        with fleet.running(self._jobs(level, processes)) as workers:
+        with worker_pool.running(self._jobs(level, processes)) as workers:
             ticks = workers.ticks()
             warm_up = self._warm_up(ticks, in_flight, processes, totals)
             if can_grow and warm_up.busy > CLIENT_BOUND:

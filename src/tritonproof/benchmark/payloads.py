@@ -5,25 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from tritonproof.errors import InputError
-from tritonproof.tasks.base import Example, Form
+from tritonproof.tasks.base import Codec, Example
 from tritonproof.tensors import DYNAMIC, Arrays, Signature, numpy_type
 
 MAX_PAYLOADS = 32
 DEFAULT_LENGTH = 128
 
 
-def from_examples(form: Form, examples: Sequence[Example], rows: int, seed: int) -> list[Arrays]:
+def from_examples(codec: Codec, examples: Sequence[Example], rows: int, seed: int) -> list[Arrays]:
     """A seeded draw from the data, in no order of length, as traffic comes."""
     random = np.random.default_rng(seed)
-    encoded = form.encode(
+    encoded = codec.encode(
         [examples[i] for i in random.permutation(len(examples))[: MAX_PAYLOADS * rows]]
     )
     encoded = [encoded[index] for index in random.permutation(len(encoded))]
     count = min(MAX_PAYLOADS, max(len(encoded) // rows, 4))
-    if not form.can_pad:
-        return [form.collate([row] * rows) for row in encoded[:count]]
+    if not codec.can_pad:
+        return [codec.collate([row] * rows) for row in encoded[:count]]
     return [
-        form.collate([encoded[(number * rows + row) % len(encoded)] for row in range(rows)])
+        codec.collate([encoded[(number * rows + row) % len(encoded)] for row in range(rows)])
         for number in range(count)
     ]
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tritonproof.errors import RequestFailed
-from tritonproof.runners.triton.model import TritonModel
+from tritonproof.triton.model import TritonModel
 
 _PHASES = ("queue", "compute_input", "compute_infer", "compute_output")
 

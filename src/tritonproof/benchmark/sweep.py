@@ -10,9 +10,9 @@ from tritonproof.errors import InputError, QueueFull
 from tritonproof.progress import log
 from tritonproof.reports.report import Json, Report, check_result
 from tritonproof.reports.wording import counted
-from tritonproof.runners.triton.client import inference_error
 from tritonproof.spec.fields import BenchmarkSpec
 from tritonproof.tensors import Capacity
+from tritonproof.triton.client import inference_error
 
 DEFAULT_CLIENTS = (1, 4, 8)
 _SEARCH_STEPS = 5
@@ -21,7 +21,7 @@ _SEARCH_STEPS = 5
 Inspect = Callable[[int, Measurement], None]
 
 
-class Load(Protocol):
+class LoadSource(Protocol):
     def measure(self, level: Level) -> Measurement: ...
 
 
@@ -41,7 +41,7 @@ class Sweep:
     def __init__(
         self,
         settings: BenchmarkSpec,
-        generators: Mapping[int, Load],
+        generators: Mapping[int, LoadSource],
         baseline: gates.Baseline | None,
         inspect: Inspect | None = None,
     ) -> None:

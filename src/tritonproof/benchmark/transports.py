@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tritonproof.benchmark.http2 import Connection
 
 if TYPE_CHECKING:
-    from tritonproof.runners.triton.client import Request
-    from tritonproof.runners.triton.endpoint import Endpoint
+    from tritonproof.triton.client import Request
+    from tritonproof.triton.endpoint import Endpoint
 
 # A call's tag, and its response or the text of an error.
 Ended = tuple[Any, Any]
@@ -69,7 +69,7 @@ class ThroughClient:
     requests: "list[Request]"
 
     def open(self, connections: int, in_flight: int) -> None:
-        from tritonproof.runners.triton import connect
+        from tritonproof.triton import connect
 
         self._clients = [connect(self.endpoint, self.timeout) for _ in range(connections)]
         self._threads = ThreadPoolExecutor(in_flight)

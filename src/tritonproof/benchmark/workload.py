@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from tritonproof.benchmark import gates, payloads
 from tritonproof.benchmark.level import LoadGenerator
-from tritonproof.benchmark.sweep import Inspect, Load, Sweep, batch_sizes
+from tritonproof.benchmark.sweep import Inspect, LoadSource, Sweep, batch_sizes
 from tritonproof.reports.report import Report
 from tritonproof.runners.binding import UNSTATED_MAX_ROWS, bind
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import BenchmarkSpec
-from tritonproof.tasks.base import Example, Form, Task, TensorTask
+from tritonproof.tasks.base import Codec, Example, Task, TensorTask
 from tritonproof.tensors import Arrays, Capacity
+from tritonproof.triton.model import TritonModel
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Workload:
             length = spec.benchmark.length
             return {n: payloads.from_signature(signature, n, length, spec.seed) for n in sizes}
         binding = bind(*self.task.ports(signature, spec.name_map), signature, spec.name_map)
-        drawn = self.draw(self.task.form(binding))
+        drawn = self.draw(self.task.codec(binding))
         return {size: [binding.outgoing(inputs) for inputs in each] for size, each in drawn.items()}
 
-    def draw(self, form: Form) -> dict[int, list[Arrays]]:
+    def draw(self, codec: Codec) -> dict[int, list[Arrays]]:
         """By batch size, in the task's names."""
-        sizes = batch_sizes(self.spec.benchmark, form.capacity)
-        return {n: payloads.from_examples(form, self.examples, n, self.spec.seed) for n in sizes}
+        sizes = batch_sizes(self.spec.benchmark, codec.capacity)
+        return {n: payloads.from_examples(codec, self.examples, n, self.spec.seed) for n in sizes}
 
     def run(self, model: TritonModel, report: Report, inspect: Inspect | None = None) -> None:
         generators = {
@@ -51,7 +51,7 @@ class Workload:
     def sweep(
         self,
         settings: BenchmarkSpec,
-        loads: Mapping[int, Load],
+        loads: Mapping[int, LoadSource],
         report: Report,
         inspect: Inspect | None,
     ) -> None:

@@ -55,10 +55,10 @@ def export(
 
     if dry_run:
         from tritonproof.spec.loading import load_spec
-        from tritonproof.workflows import planning
+        from tritonproof.workflows.dry_run import describe, plan_export
 
-        plan = planning.dry_run(load_spec(model, options))
-        say_json(plan) if as_json else say(planning.describe(plan))
+        plan = plan_export(load_spec(model, options))
+        say_json(plan) if as_json else say(describe(plan))
         return
     result = api.export(model, **options)
     if as_json:
@@ -132,7 +132,7 @@ def serve(
 ) -> None:
     """Run Triton on the repository, on loopback, until Ctrl-C."""
     from tritonproof import api
-    from tritonproof.workflows.hosting import host
+    from tritonproof.workflows.serve import host
 
     with host(api.load_settings(spec, options), names or (), poll) as (server, managed):
         say(

@@ -24,7 +24,7 @@ def init(
 ) -> None:
     """Write a commented spec for a model, and its JSON Schema beside it."""
     from tritonproof.spec.loading import load_spec
-    from tritonproof.workflows.starting import write_spec
+    from tritonproof.workflows.init import write_spec
 
     say(f"Wrote {write_spec(load_spec(model, options), output)}")
 
@@ -49,9 +49,9 @@ def score(
 ) -> None:
     """Run saved completions against their problems' tests, and print pass@k."""
     from tritonproof.spec.loading import load_spec
-    from tritonproof.workflows import scoring
+    from tritonproof.workflows.score import run_score
 
-    result = scoring.score(samples, load_spec(spec, options), workers)
+    result = run_score(samples, load_spec(spec, options), workers)
     if as_json:
         say_json(result)
         return

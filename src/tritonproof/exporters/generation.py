@@ -13,9 +13,9 @@ from tritonproof.exporters.onnx_tracing import LIBRARIES, Tracer
 from tritonproof.exporters.pipeline import plan_for
 from tritonproof.files import fingerprint, sha256_of
 from tritonproof.model_repository import config as configs
-from tritonproof.runners.triton.generator import SIGNATURE
+from tritonproof.runners.triton_generator import SIGNATURE
 from tritonproof.spec import Spec
-from tritonproof.tasks.generation.task import Generative
+from tritonproof.tasks.generation.task import GenerationTask
 
 _SOURCES = sorted(Path(decoding.__file__).parent.glob("*.py"))
 _PACKAGES = ("numpy", "onnxruntime", "tokenizers")
@@ -25,7 +25,7 @@ _MODEL_FILE = "from decoding.backend import TritonPythonModel  # noqa: F401\n"
 class GenerationExporter:
     libraries: tuple[str, ...] = (*LIBRARIES, "tokenizers")
 
-    def __init__(self, spec: Spec, task: Generative) -> None:
+    def __init__(self, spec: Spec, task: GenerationTask) -> None:
         if task.facts.has_encoder and spec.pipeline.is_staged:
             raise spec.mistake(
                 "pipeline", "a model with an encoder is not cut. Leave out --stages."

@@ -10,12 +10,12 @@ from typing import Any
 import onnx_ir
 
 from tritonproof.errors import ExportFailed
-from tritonproof.exporters.pipeline import Plan
+from tritonproof.exporters.pipeline import StagePlan
 from tritonproof.model_repository.onnx_graph import SCOPES_KEY, module_scopes
 from tritonproof.tensors import AFTER, BEFORE
 
 
-def cut(model: Any, plan: Plan) -> Iterator[Any]:
+def cut(model: Any, plan: StagePlan) -> Iterator[Any]:
     graph = model.graph
     scopes = {node: module_scopes(node.metadata_props.get(SCOPES_KEY, "")) for node in graph}
     boundaries = [_boundary(scopes, str(plan.stack), end) for end in plan.ends[:-1]]

@@ -9,9 +9,9 @@ from tritonproof.exporters.onnx import BACKEND
 from tritonproof.files import sha256_of
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, read_facts, read_signature
-from tritonproof.runners.graph_contract import can_batch
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import TensorTask
+from tritonproof.triton.graph_contract import can_batch
 
 
 class OnnxFileExporter:

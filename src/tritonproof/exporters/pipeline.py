@@ -16,7 +16,7 @@ _BYTES = {"fp16": 2}
 
 
 @dataclass(frozen=True)
-class Plan:
+class StagePlan:
     spec: Spec
     # The path of the module that lists the layers. None for a model in one piece.
     stack: str | None = None
@@ -79,14 +79,14 @@ class Plan:
             }
 
 
-def plan_for(spec: Spec, task: Task, always: bool = False) -> Plan:
+def plan_for(spec: Spec, task: Task, always: bool = False) -> StagePlan:
     """Unless `always`, a model in one piece need have no layers that can be found."""
     pipeline, skeleton = spec.pipeline, task.skeleton()
-    plan = Plan(spec, weights=(sum(each.numel() for each in skeleton.parameters()),))
+    plan = StagePlan(spec, weights=(sum(each.numel() for each in skeleton.parameters()),))
     if pipeline.is_staged or always:
         stack = _find_stack(skeleton, spec)
         weights = _weights(skeleton, stack)
-        plan = Plan(spec, stack, _layers(spec, weights), weights)
+        plan = StagePlan(spec, stack, _layers(spec, weights), weights)
         _check_embedding(spec, skeleton)
     for key in ("devices", "memory_proportions"):
         if (given := len(getattr(pipeline, key))) not in (0, 1, plan.count):

@@ -8,11 +8,11 @@ from tritonproof.exporters import Serving
 from tritonproof.exporters.pipeline import plan_for
 from tritonproof.files import cache_folder, scratch_folder
 from tritonproof.model_repository import config as configs
+from tritonproof.models.checkpoint import usable_length
 from tritonproof.runners.binding import LENGTH, Port
 from tritonproof.runners.poplar.sdk import EXECUTABLE, JOB_FILE, find_python, running_worker
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import PretrainedTask, TensorTask
-from tritonproof.tasks.checkpoint import usable_length
 from tritonproof.tensors import Signature, TensorInfo
 
 REVISION = 1

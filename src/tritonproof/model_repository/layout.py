@@ -7,7 +7,7 @@ from pathlib import Path
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.manifest import Manifest, read_manifest
-from tritonproof.runners.triton.model import ensemble_steps
+from tritonproof.triton.model import ensemble_steps
 
 
 def model_names(root: Path) -> list[str]:

@@ -14,7 +14,7 @@ from tritonproof.model_repository.findings import Finding
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.lint_ensemble import wiring_conflicts
 from tritonproof.model_repository.releases import Release
-from tritonproof.runners.graph_contract import Conflict, conflicts
+from tritonproof.triton.graph_contract import Conflict, conflicts
 
 _PLACEHOLDER = re.compile(r"\$\{[^}\n]*\}|\{\{[^}\n]*\}\}|\$[A-Z][A-Z_]+\b")
 _COMMENT_OR_STRING = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|#.*""")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from tritonproof.errors import did_you_mean
 from tritonproof.model_repository.config import Config
 from tritonproof.model_repository.layout import ModelFolder, model_names
-from tritonproof.runners.graph_contract import Conflict
-from tritonproof.runners.triton.model import ensemble_steps, signature_of
 from tritonproof.tensors import DYNAMIC, TensorInfo
+from tritonproof.triton.graph_contract import Conflict
+from tritonproof.triton.model import ensemble_steps, signature_of
 
 
 def wiring_conflicts(config: Config, folder: ModelFolder) -> Iterator[Conflict]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from tritonproof.errors import LoadRefused, first_line
 from tritonproof.model_repository.config import Config
-from tritonproof.runners.graph_contract import GraphTensor, data_type
 from tritonproof.tensors import Signature, TensorInfo
+from tritonproof.triton.graph_contract import GraphTensor, data_type
 
 DEFAULT_FILE = "model.onnx"
 # On each node that torch exported: the modules that it ran inside, outermost first.

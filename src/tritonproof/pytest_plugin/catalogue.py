@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tritonproof.errors import InputError, did_you_mean
-from tritonproof.pytest_plugin.options import Settings
+from tritonproof.pytest_plugin.options import PluginSettings
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import anchored, derived_name, is_spec_file, load_spec, merged
@@ -14,7 +14,7 @@ from tritonproof.spec.suite import load_specs
 
 
 class Catalogue:
-    def __init__(self, settings: Settings, home: Path) -> None:
+    def __init__(self, settings: PluginSettings, home: Path) -> None:
         self._settings = settings
         self._home = home
         self._known: dict[str, Spec] = {}

@@ -51,7 +51,7 @@ def add_plain_flag(parser: pytest.Parser, arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Settings:
+class PluginSettings:
     specs: tuple[Path, ...]
     names: tuple[str, ...]
     tags: tuple[str, ...]
@@ -62,7 +62,7 @@ class Settings:
     benchmark_only: bool
 
     @classmethod
-    def of(cls, config: pytest.Config) -> "Settings":
+    def of(cls, config: pytest.Config) -> "PluginSettings":
         option, here = config.option, config.invocation_params.dir
         ini_folder = config.inipath.parent if config.inipath else config.rootpath
         repository = None

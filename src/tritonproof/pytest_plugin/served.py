@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 import pytest
 
-from tritonproof.pytest_plugin.deployment import Deployment
 from tritonproof.pytest_plugin.failures import plainly
+from tritonproof.pytest_plugin.session_repository import SessionRepository
 from tritonproof.reports.report import BENCHMARK_ONLY, Report
-from tritonproof.runners.triton.endpoint import Endpoint
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.spec import Spec
 from tritonproof.tasks import open_task
 from tritonproof.tensors import Arrays
+from tritonproof.triton.endpoint import Endpoint
+from tritonproof.triton.model import TritonModel
 from tritonproof.workflows import targets
 
 
 class ServedModel:
     """A model that is loaded on the session's server."""
 
-    def __init__(self, name: str, deployment: Deployment, benchmark_only: bool) -> None:
+    def __init__(self, name: str, deployment: SessionRepository, benchmark_only: bool) -> None:
         self.name = name
         self._deployment = deployment
         self._benchmark_only = benchmark_only
@@ -57,7 +57,7 @@ class ServedModel:
 class TritonServer:
     """The session's server."""
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: SessionRepository) -> None:
         with deployment.server() as server:
             self._server = server
         self.url = server.url
@@ -69,7 +69,7 @@ class TritonServer:
         )
 
 
-def open_client(deployment: Deployment) -> Any:
+def open_client(deployment: SessionRepository) -> Any:
     from tritonclient.grpc import InferenceServerClient, InferenceServerClientPlugin
 
     with deployment.server() as server:
@@ -96,7 +96,7 @@ def open_client(deployment: Deployment) -> Any:
     return client
 
 
-def load_reference(name: str, deployment: Deployment) -> Any:
+def load_reference(name: str, deployment: SessionRepository) -> Any:
     spec, _ = targets.resolve(name, deployment.spec(name))
     if spec.model is None:
         pytest.fail(f"'{name}' has no reference. Add 'reference:' to its spec.", pytrace=False)

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from tritonproof.pytest_plugin.options import Settings
+from tritonproof.pytest_plugin.options import PluginSettings
 
 if TYPE_CHECKING:
     from tritonproof.pytest_plugin.catalogue import Catalogue
-    from tritonproof.pytest_plugin.deployment import Deployment
     from tritonproof.pytest_plugin.served import ServedModel
+    from tritonproof.pytest_plugin.session_repository import SessionRepository
 
 FOLDER_KEY = "tritonproof_folder"
 
@@ -26,7 +26,7 @@ class State:
         self._config = config
         self._worker: dict[str, Any] = getattr(config, "workerinput", {})
         self._lease: int | None = None
-        self.settings = Settings.of(config)
+        self.settings = PluginSettings.of(config)
         # The models that the selected tests use.
         self.in_use: list[str] = []
 
@@ -43,11 +43,11 @@ class State:
         return Catalogue(self.settings, self._config.invocation_params.dir)
 
     @cached_property
-    def deployment(self) -> "Deployment":
-        from tritonproof.pytest_plugin.deployment import Deployment
+    def deployment(self) -> "SessionRepository":
+        from tritonproof.pytest_plugin.session_repository import SessionRepository
 
         self.hold_lease()
-        return Deployment(self.catalogue, self.settings, self.folder, alone=not self._worker)
+        return SessionRepository(self.catalogue, self.settings, self.folder, alone=not self._worker)
 
     def hold_lease(self) -> None:
         """Every worker takes it before any test runs, so the server lasts until the last ends."""

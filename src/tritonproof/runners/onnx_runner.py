@@ -6,8 +6,8 @@ from typing import Any
 import onnxruntime
 
 from tritonproof.errors import LoadRefused, RequestFailed, first_line
-from tritonproof.runners.graph_contract import optimisation_level, session_tensor
 from tritonproof.tensors import Arrays, Signature, TensorInfo
+from tritonproof.triton.graph_contract import optimisation_level, session_tensor
 
 
 class OnnxRunner:

@@ -12,8 +12,8 @@ from typing import Any
 from tritonproof.decoding.settings import Settings, cut_at_stop
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.runners.generation import Generation, Prompt, Steps
-from tritonproof.runners.http import Http, events
-from tritonproof.runners.triton.client import unreachable
+from tritonproof.triton.client import unreachable
+from tritonproof.triton.http import Http, events
 
 Json = dict[str, Any]
 

@@ -8,12 +8,12 @@ import numpy as np
 from tritonproof.errors import EnvironmentProblem, TritonproofError
 from tritonproof.files import scratch_folder
 from tritonproof.model_repository import config as configs
-from tritonproof.runners import graph_contract
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.serving.launch import Command, Launch, Launcher
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.serving.runtime import Runtime
 from tritonproof.spec import ServerSpec
+from tritonproof.triton import graph_contract
+from tritonproof.triton.model import TritonModel
 
 _BACKEND = Path(__file__).parent / "inside/onnxruntime_backend.py"
 

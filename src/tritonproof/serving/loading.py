@@ -13,12 +13,12 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused, ServerError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names
-from tritonproof.runners.triton.endpoint import Endpoint
-from tritonproof.runners.triton.grpc_client import open_channel
-from tritonproof.runners.triton.model import ensemble_steps
 from tritonproof.serving.launch import LOOPBACK
 from tritonproof.serving.process import ServerLog
 from tritonproof.spec import ServerSpec
+from tritonproof.triton.endpoint import Endpoint
+from tritonproof.triton.grpc_client import open_channel
+from tritonproof.triton.model import ensemble_steps
 
 _OTHER_SERVER = "Use a Triton that has it: --launcher docker, --triton-binary or --url."
 _ADVICE = {

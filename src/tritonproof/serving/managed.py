@@ -7,13 +7,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tritonproof.errors import EnvironmentProblem, InputError, RequestFailed, ServerError
-from tritonproof.runners.triton import connect
-from tritonproof.runners.triton.endpoint import Endpoint
 from tritonproof.serving.launch import LOOPBACK, Launch, Launcher, Ports
 from tritonproof.serving.loading import ModelLoader
 from tritonproof.serving.process import ServerLog, ServerProcess
 from tritonproof.serving.server import Server
 from tritonproof.spec import ServerSpec
+from tritonproof.triton import connect
+from tritonproof.triton.endpoint import Endpoint
 
 # Models are loaded by request, so a broken neighbour cannot stop the server.
 EXPLICIT = ("--model-control-mode=explicit",)

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from tritonproof.errors import InputError
 from tritonproof.runners.generation import Generator
-from tritonproof.runners.http import Http
 from tritonproof.runners.openai import OpenAiGenerator
-from tritonproof.runners.triton.client import Client
-from tritonproof.runners.triton.endpoint import parse_url
 from tritonproof.serving.server import Server
 from tritonproof.spec import ServerSpec
+from tritonproof.triton.client import Client
+from tritonproof.triton.endpoint import parse_url
+from tritonproof.triton.http import Http
 
 if TYPE_CHECKING:
-    from tritonproof.tasks.generation.task import Generative
+    from tritonproof.tasks.generation.task import GenerationTask
 
 
 class OpenAiServer(Server):
@@ -33,7 +33,7 @@ class OpenAiServer(Server):
         return self._http.endpoint.url
 
     def generator(
-        self, name: str, version: int | None, task: "Generative", tell_all: bool = False
+        self, name: str, version: int | None, task: "GenerationTask", tell_all: bool = False
     ) -> tuple[Generator, dict[str, Any], int | None]:
         generator = OpenAiGenerator(self._http, name, task.tokenizer, task.settings, task.stated)
         return generator, {"launcher": "remote", "url": self.url, "protocol": "openai"}, None

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from tritonproof.errors import RequestFailed
 from tritonproof.runners.generation import Generator
-from tritonproof.runners.triton import connect
-from tritonproof.runners.triton.client import Client, unreachable
-from tritonproof.runners.triton.endpoint import parse_url
-from tritonproof.runners.triton.generator import TritonGenerator
-from tritonproof.runners.triton.model import TritonModel
+from tritonproof.runners.triton_generator import TritonGenerator
 from tritonproof.spec import ServerSpec
+from tritonproof.triton import connect
+from tritonproof.triton.client import Client, unreachable
+from tritonproof.triton.endpoint import parse_url
+from tritonproof.triton.model import TritonModel
 
 if TYPE_CHECKING:
-    from tritonproof.tasks.generation.task import Generative
+    from tritonproof.tasks.generation.task import GenerationTask
 
 _BACKEND_OF_PLATFORM = {"onnxruntime_onnx": "onnxruntime"}
 
@@ -46,7 +46,7 @@ class Server:
         return ""
 
     def generator(
-        self, name: str, version: int | None, task: "Generative", tell_all: bool = False
+        self, name: str, version: int | None, task: "GenerationTask", tell_all: bool = False
     ) -> tuple[Generator, dict[str, Any], int | None]:
         """With what a report says of the server, and the version that answers."""
         model = TritonModel(self.client, name, version)

@@ -145,7 +145,7 @@ class Spec(Section):
 
     reference: Text | None = None
     device: Device = "cpu"
-    reference_runtime: Literal["torch", "poptorch"] = "torch"
+    reference_runtime: Text = "torch"
     reference_first: bool = False
     cache: bool = True
     data: DataSpec = DataSpec()

@@ -8,22 +8,22 @@ import numpy as np
 
 from tritonproof.data.sources import read_records
 from tritonproof.errors import EnvironmentProblem, did_you_mean, first_line
+from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.models.module_source import ModuleSource
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import factory_parts
 from tritonproof.tasks.base import Example, Task
-from tritonproof.tasks.checkpoint import Checkpoint
-from tritonproof.tasks.module.source import ModuleSource
 
 # The first that suits a model is its task.
 TASKS = {
-    "question-answering": "question_answering.task:QuestionAnswering",
-    "text-classification": "text_classification:TextClassification",
-    "token-classification": "token_classification:TokenClassification",
-    "image-classification": "image_classification:ImageClassification",
+    "question-answering": "text.question_answering.task:QuestionAnswering",
+    "text-classification": "text.text_classification:TextClassification",
+    "token-classification": "text.token_classification:TokenClassification",
+    "image-classification": "vision.image_classification:ImageClassification",
     "summarization": "generation.summarization:Summarization",
     "text-generation": "generation.task:TextGeneration",
     "code-generation": "generation.code:CodeGeneration",
-    "feature-extraction": "feature_extraction:FeatureExtraction",
+    "feature-extraction": "text.feature_extraction:FeatureExtraction",
     "module": "module.task:ModuleTask",
 }
 ENTRY_POINT_GROUP = "tritonproof.tasks"

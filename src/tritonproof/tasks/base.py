@@ -10,11 +10,11 @@ import numpy as np
 
 from tritonproof.data.records import Record
 from tritonproof.files import fingerprint
+from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners import Runner
 from tritonproof.runners.binding import Binding, Port, bind, signature_for
 from tritonproof.spec import Spec
 from tritonproof.spec.section import AnySection, parse_section
-from tritonproof.tasks.checkpoint import Checkpoint
 from tritonproof.tensors import Array, Arrays, Capacity, Signature
 
 Random = np.random.Generator
@@ -38,7 +38,7 @@ class Example(Protocol):
 
 
 @dataclass(frozen=True)
-class Row:
+class EncodedRow:
     """One row of a batch. A long example makes several."""
 
     example: int
@@ -57,7 +57,7 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Traits:
+class BatchTraits:
     """What a batch is like, for finding what triggers a failure."""
 
     rows: int
@@ -75,7 +75,7 @@ class InputSpace(Protocol):
     def batch(self, rows: int, length: int) -> Arrays:
         """Distinct rows, as near to `length` as the deployment allows."""
 
-    def crowd(self, rows: int, length: int) -> Arrays:
+    def varied_batch(self, rows: int, length: int) -> Arrays:
         """Like `batch`, with rows that differ in every input, for requests that may be merged."""
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:
@@ -88,7 +88,7 @@ class InputSpace(Protocol):
     def max_length(self) -> int: ...
 
 
-class Form(Protocol):
+class Codec(Protocol):
     """How one deployment is spoken to: with token ids, say, or with raw text."""
 
     capacity: Capacity
@@ -97,23 +97,23 @@ class Form(Protocol):
     # Whether the server chooses the padding, so that its outputs may be longer than ours.
     server_pads: bool
 
-    def encode(self, examples: Sequence[Any]) -> list[Row]: ...
+    def encode(self, examples: Sequence[Any]) -> list[EncodedRow]: ...
 
-    def collate(self, rows: Sequence[Row]) -> Arrays: ...
+    def collate(self, rows: Sequence[EncodedRow]) -> Arrays: ...
 
     def significant(self, inputs: Arrays) -> Array:
         """True for each [row, position] of the outputs that is not padding; or for each [row]."""
 
     def predict(
-        self, example: Any, rows: Sequence[Row], outputs: Sequence[Arrays]
+        self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
     ) -> Prediction: ...
 
     def adapt(self, runner: Runner) -> Runner:
-        """Make a runner of the task's own tensors speak this form."""
+        """Make a runner of the task's own tensors speak this codec."""
 
     def space(self, random: Random) -> InputSpace: ...
 
-    def traits(self, inputs: Arrays) -> Traits: ...
+    def traits(self, inputs: Arrays) -> BatchTraits: ...
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
         """Shorter rows that still fail."""
@@ -204,7 +204,7 @@ class TensorTask(Task):
     def export_example(self) -> Arrays: ...
 
     @abstractmethod
-    def form(self, binding: Binding) -> Form: ...
+    def codec(self, binding: Binding) -> Codec: ...
 
     def ports(
         self, offered: Signature, name_map: Mapping[str, str]
@@ -212,9 +212,9 @@ class TensorTask(Task):
         """The inputs and outputs through which to speak to this deployment."""
         return self.inputs, self.outputs
 
-    def own_form(self) -> Form:
+    def own_codec(self) -> Codec:
         """For running the torch model with no deployment."""
-        return self.form(
+        return self.codec(
             bind(self.inputs, self.outputs, signature_for(self.inputs, self.outputs), {})
         )
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tritonproof.validation.subject import Subject
+    from tritonproof.validation.target import ValidationTarget
     from tritonproof.validation.validator import Validator
 
 # By the kind of task.
@@ -15,6 +15,6 @@ VALIDATORS = {
 }
 
 
-def validator_for(subject: "Subject") -> type["Validator"]:
+def validator_for(subject: "ValidationTarget") -> type["Validator"]:
     module, _, name = VALIDATORS[subject.task.kind].partition(":")
     return getattr(import_module(f"{__name__}.{module}"), name)

@@ -11,8 +11,8 @@ from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, graph_file, uses_onnx
 from tritonproof.runners.binding import BoundRunner, bind
 from tritonproof.runners.onnx_runner import OnnxChain, OnnxRunner
-from tritonproof.runners.triton.model import ensemble_steps
 from tritonproof.tasks.base import TensorTask
+from tritonproof.triton.model import ensemble_steps
 
 NO_OPTIMISATION = 2
 

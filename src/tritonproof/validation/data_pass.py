@@ -8,7 +8,7 @@ from tritonproof import progress
 from tritonproof.reports.report import Json
 from tritonproof.reports.wording import counted
 from tritonproof.runners import Runner
-from tritonproof.tasks.base import Example, Form, Prediction, Row
+from tritonproof.tasks.base import Codec, EncodedRow, Example, Prediction
 from tritonproof.tensors import Array, Arrays, is_text
 from tritonproof.validation.comparison import Expectation
 from tritonproof.validation.trial import Tally, Trial
@@ -22,7 +22,7 @@ _ROUND_REQUESTS = 4
 
 @dataclass(frozen=True)
 class Batch:
-    rows: list[Row]
+    rows: list[EncodedRow]
     inputs: Arrays
 
 
@@ -34,12 +34,12 @@ class Predictions:
 
 
 def chunks(
-    form: Form, examples: Sequence[Example]
+    codec: Codec, examples: Sequence[Example]
 ) -> Iterator[tuple[Sequence[Example], list[Batch]]]:
     for start in range(0, len(examples), CHUNK_EXAMPLES):
         chunk = examples[start : start + CHUNK_EXAMPLES]
-        groups = _by_length(form.encode(chunk), form)
-        yield chunk, [Batch(rows, form.collate(rows)) for rows in groups]
+        groups = _by_length(codec.encode(chunk), codec)
+        yield chunk, [Batch(rows, codec.collate(rows)) for rows in groups]
 
 
 def run_data(
@@ -49,7 +49,7 @@ def run_data(
     # Where merging may change the numbers, each request goes alone, so that it is judged tightly.
     together = min(_ROUND_REQUESTS, in_flight) if judge.tight_merged else 1
     with progress.counting("Comparing", len(examples), "examples") as advance:
-        for chunk, batches in chunks(judge.form, examples):
+        for chunk, batches in chunks(judge.codec, examples):
             halves = _Halves(len(chunk), 2 * len(batches))
             expected = []
             for batch in batches:
@@ -68,8 +68,8 @@ def run_data(
                 for batch, wanted in zip(batches, expected, strict=True)
             ]
             in_order = [served[index] for index in range(len(batches))]
-            predictions.reference.extend(_predict(judge.form, chunk, batches, expected, own))
-            predictions.served.extend(_predict(judge.form, chunk, batches, expected, in_order))
+            predictions.reference.extend(_predict(judge.codec, chunk, batches, expected, own))
+            predictions.served.extend(_predict(judge.codec, chunk, batches, expected, in_order))
     ways = "sync and async" if tally.requests > 1 else "sync"
     about = f"{counted(len(examples), 'example')}, sent {ways}"
     return tally.result("data", about), predictions
@@ -80,17 +80,19 @@ def row_outputs(outputs: Arrays, row: int, real: Array) -> Arrays:
     return {n: a[row, real] if real.ndim and not is_text(a) else a[row] for n, a in outputs.items()}
 
 
-def predict_alone(form: Form, runner: Runner, example: Example) -> tuple[Prediction, list[Arrays]]:
+def predict_alone(
+    codec: Codec, runner: Runner, example: Example
+) -> tuple[Prediction, list[Arrays]]:
     """One row a request, so that nothing depends on the other examples."""
-    rows, outputs = form.encode([example]), []
+    rows, outputs = codec.encode([example]), []
     for row in rows:
-        inputs = form.collate([row])
-        real = form.significant(inputs)[0]
+        inputs = codec.collate([row])
+        real = codec.significant(inputs)[0]
         arrays = runner.run(inputs)
-        if form.server_pads:
+        if codec.server_pads:
             arrays = {n: a.ravel() if is_text(a) else a[:, : real.size] for n, a in arrays.items()}
         outputs.append(row_outputs(arrays, 0, real))
-    return form.predict(example, rows, outputs), outputs
+    return codec.predict(example, rows, outputs), outputs
 
 
 class _Halves:
@@ -103,12 +105,12 @@ class _Halves:
         return next(self._marks)
 
 
-def _by_length(rows: list[Row], form: Form) -> Iterator[list[Row]]:
-    capacity = form.capacity
-    batch: list[Row] = []
+def _by_length(rows: list[EncodedRow], codec: Codec) -> Iterator[list[EncodedRow]]:
+    capacity = codec.capacity
+    batch: list[EncodedRow] = []
     for row in sorted(rows, key=lambda row: row.size):
         too_big = (len(batch) + 1) * row.size > _BATCH_TOKENS and not capacity.fixed_rows
-        unequal = bool(batch) and not form.can_pad and _shapes(row) != _shapes(batch[0])
+        unequal = bool(batch) and not codec.can_pad and _shapes(row) != _shapes(batch[0])
         if batch and (too_big or unequal or len(batch) == capacity.max_rows):
             yield batch
             batch = []
@@ -116,7 +118,7 @@ def _by_length(rows: list[Row], form: Form) -> Iterator[list[Row]]:
     yield batch
 
 
-def _shapes(row: Row) -> list[tuple[int, ...]]:
+def _shapes(row: EncodedRow) -> list[tuple[int, ...]]:
     return [array.shape for array in row.arrays.values()]
 
 
@@ -128,16 +130,16 @@ def _rounds(count: int, together: int) -> Iterator[tuple[Sequence[int], bool]]:
 
 
 def _predict(
-    form: Form,
+    codec: Codec,
     examples: Sequence[Example],
     batches: list[Batch],
     expected: list[Expectation],
     outputs: list[Arrays],
 ) -> Iterator[Prediction | None]:
-    found: dict[int, list[tuple[Row, Arrays]]] = defaultdict(list)
+    found: dict[int, list[tuple[EncodedRow, Arrays]]] = defaultdict(list)
     for batch, wanted, arrays in zip(batches, expected, outputs, strict=True):
         for index, row in enumerate(batch.rows):
             found[row.example].append((row, row_outputs(arrays, index, wanted.significant[index])))
     for number, example in enumerate(examples):
         rows, parts = zip(*sorted(found[number], key=lambda pair: pair[0].part), strict=True)
-        yield form.predict(example, rows, parts) if all(parts) else None
+        yield codec.predict(example, rows, parts) if all(parts) else None

@@ -5,8 +5,8 @@ from functools import partial
 
 from tritonproof.errors import QueueFull, RequestFailed, ServerError
 from tritonproof.runners.binding import Binding
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.tensors import Arrays
+from tritonproof.triton.model import TritonModel
 
 Outcome = Arrays | RequestFailed
 

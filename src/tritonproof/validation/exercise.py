@@ -8,14 +8,16 @@ from tritonproof.validation.data_pass import run_data
 from tritonproof.validation.probing import run_probes
 from tritonproof.validation.quality import Scores
 from tritonproof.validation.setup import Setup
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.trial import Trial
 
 # Sends requests through the trial, and adds its checks and a summary to the report.
-Exercise = Callable[[Subject, Setup, Trial, Report], Scores | None]
+Exercise = Callable[[ValidationTarget, Setup, Trial, Report], Scores | None]
 
 
-def probes_and_data(subject: Subject, setup: Setup, trial: Trial, report: Report) -> Scores:
+def probes_and_data(
+    subject: ValidationTarget, setup: Setup, trial: Trial, report: Report
+) -> Scores:
     examples = subject.examples
     report.checks += run_probes(setup.plan.checks, trial, report.notes)
     probes = trial.total.requests

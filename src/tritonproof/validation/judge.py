@@ -8,7 +8,7 @@ import numpy as np
 from tritonproof.errors import RequestFailed
 from tritonproof.runners import Runner
 from tritonproof.runners.binding import Port
-from tritonproof.tasks.base import Form
+from tritonproof.tasks.base import Codec
 from tritonproof.tensors import Array, Arrays, is_text, take_rows
 from tritonproof.validation.comparison import Comparison, Expectation, compare, stray_row
 from tritonproof.validation.exchange import Outcome, attempt
@@ -76,7 +76,7 @@ def _blank(port: Port, significant: Array, outputs: Arrays) -> Array:
 
 @dataclass
 class Judge:
-    form: Form
+    codec: Codec
     # The reference; or, for a lossy artifact, that artifact.
     oracle: Runner
     tolerances: Tolerances
@@ -90,13 +90,13 @@ class Judge:
         outcome = attempt(lambda: self.oracle.run(inputs))
         if isinstance(outcome, RequestFailed):
             raise OracleFailed(str(outcome))
-        significant = self.form.significant(inputs)
+        significant = self.codec.significant(inputs)
         # An oracle may be the model under test, so its outputs are held to the right form too.
         blank = {port.name: _blank(port, significant, outcome) for port in self.outputs}
-        form = compare(Expectation(blank, significant, self.form.server_pads), outcome, False)
-        if form.problem and not (form.served and _only_under_padding(form.served, significant)):
-            raise OracleFailed(form.problem)
-        return Expectation(outcome | form.served, significant, self.form.server_pads)
+        codec = compare(Expectation(blank, significant, self.codec.server_pads), outcome, False)
+        if codec.problem and not (codec.served and _only_under_padding(codec.served, significant)):
+            raise OracleFailed(codec.problem)
+        return Expectation(outcome | codec.served, significant, self.codec.server_pads)
 
     def rule(
         self,

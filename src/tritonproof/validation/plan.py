@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Form, InputSpace, Probe, Random
+from tritonproof.tasks.base import Codec, InputSpace, Probe, Random
 from tritonproof.tensors import Arrays, Capacity, row_count, take_rows
 
 _SHORT = 8
@@ -50,15 +50,15 @@ class Plan:
     alone: Arrays
 
 
-def make_plan(form: Form, seed: int, load: Load) -> Plan:
+def make_plan(codec: Codec, seed: int, load: Load) -> Plan:
     random = np.random.default_rng(seed)
-    space, capacity = form.space(random), form.capacity
+    space, capacity = codec.space(random), codec.capacity
     shapes = space.shape_probes()
-    together = space.crowd(4, _MEDIUM)
+    together = space.varied_batch(4, _MEDIUM)
     neighbours = _neighbours(together, capacity)
     checks = [
         *(_in_turn(name, _span(probes), probes) for name, probes in shapes.items()),
-        _batch_sizes(space, form, load),
+        _batch_sizes(space, codec, load),
         _in_turn("neighbours", "the same rows together, alone and reordered", neighbours),
         _in_turn("repeats", "two requests as A A B B A A", _repeats(space)),
         _in_turn("batch-order", "large, small, large; long, short, long", _swings(space, capacity)),
@@ -83,9 +83,9 @@ def _span(probes: Sequence[Probe]) -> str:
     return f'from "{probes[0].label}" to "{probes[-1].label}"'
 
 
-def _batch_sizes(space: InputSpace, form: Form, load: Load) -> ProbeCheck:
-    largest = form.capacity.max_rows
-    width = form.capacity.fixed_length or form.traits(space.batch(1, _SHORT)).length
+def _batch_sizes(space: InputSpace, codec: Codec, load: Load) -> ProbeCheck:
+    largest = codec.capacity.max_rows
+    width = codec.capacity.fixed_length or codec.traits(space.batch(1, _SHORT)).length
     sizes = list(range(1, largest + 1))
     if sum(sizes) * width > FULL_LOAD.tokens:
         edges = (
@@ -94,7 +94,7 @@ def _batch_sizes(space: InputSpace, form: Form, load: Load) -> ProbeCheck:
         sizes = sorted({size for size in (1, *edges, largest - 1, largest) if 0 < size <= largest})
     if load.tokens < FULL_LOAD.tokens:
         sizes = [size for size in sizes if size <= max(load.tokens // width, 2)]
-    if form.capacity.fixed_rows:
+    if codec.capacity.fixed_rows:
         sizes = [largest]
     probes = [Probe(f"{size} rows", space.batch(size, _SHORT)) for size in sizes]
     rows = min(largest, max(load.tokens // space.max_length, 2))
@@ -116,7 +116,7 @@ def _neighbours(together: Arrays, capacity: Capacity) -> list[Probe]:
 
 
 def _repeats(space: InputSpace) -> list[Probe]:
-    a, b = (Probe(f"request {name}", space.crowd(2, _MEDIUM)) for name in "AB")
+    a, b = (Probe(f"request {name}", space.varied_batch(2, _MEDIUM)) for name in "AB")
     return [a, a, b, b, a, a]
 
 
@@ -132,8 +132,12 @@ def _concurrency(space: InputSpace, capacity: Capacity, load: Load, random: Rand
     # Unequal row counts show a wrong split. Half the limit leaves room to merge.
     sizes = [min(size, max(capacity.max_rows // 2, 1)) for size in (1, 2, 1, 3)]
     count = max(load.in_flight - 1, 12)
-    alike = [Probe("one of many alike", space.crowd(sizes[n % 4], _MEDIUM)) for n in range(count)]
-    mixed = [Probe("mixed lengths", space.crowd(1, _MEDIUM + 8 * (n % 3))) for n in range(12)]
+    alike = [
+        Probe("one of many alike", space.varied_batch(sizes[n % 4], _MEDIUM)) for n in range(count)
+    ]
+    mixed = [
+        Probe("mixed lengths", space.varied_batch(1, _MEDIUM + 8 * (n % 3))) for n in range(12)
+    ]
     # A slow request goes first, so that the rest queue behind it and can be merged.
     slow = Probe("a slow request", space.batch(1, 128))
     rounds = []

@@ -9,7 +9,7 @@ from tritonproof.reports.report import Json, Report, check_result
 from tritonproof.reports.wording import counted, metric_label
 from tritonproof.tasks.base import Example, Prediction, Task
 from tritonproof.validation.statistics import CONFIDENCE, PairedScores
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 
 _MAX_DIFFERENCES = 100
 
@@ -22,7 +22,7 @@ class Scores:
     # None where the server gave nothing usable.
     served: Sequence[Prediction | None]
     # Set where `reference` comes from a teacher, which is scored on its own reading of the data.
-    teacher: Subject | None = None
+    teacher: ValidationTarget | None = None
 
     def add_to(self, report: Report) -> None:
         report.examples = len(self.examples)

@@ -12,8 +12,8 @@ from typing import Any, cast
 
 from tritonproof.errors import InputError
 from tritonproof.files import cache_folder, fingerprint, scratch_folder
+from tritonproof.references.cache import DEFAULT_MAX_BYTES, CachedRunner, OutputStore
 from tritonproof.runners import Runner
-from tritonproof.runners.cache import DEFAULT_MAX_BYTES, CachedRunner, OutputStore
 from tritonproof.runners.poplar.runner import PoptorchRunner
 from tritonproof.runners.poplar.sdk import JOB_FILE, find_python
 from tritonproof.runners.torch_runner import TorchRunner, require_device

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, first_line
-from tritonproof.runners.triton.model import TritonModel
 from tritonproof.tensors import Array, Arrays, alternatives_of
+from tritonproof.triton.model import TritonModel
 from tritonproof.validation.comparison import Expectation
 from tritonproof.validation.diagnosis.shrinking import CONCURRENT_TRIES
 from tritonproof.validation.exchange import exchange

@@ -38,7 +38,7 @@ class Setup:
         for inputs in probes if self.precision != "int8" else ():
             self.judge.expect(inputs)
         with progress.counting("Running the reference", len(examples), "examples") as advance:
-            for chunk, batches in chunks(self.judge.form, examples):
+            for chunk, batches in chunks(self.judge.codec, examples):
                 for batch in batches:
                     self.judge.expect(batch.inputs)
                 advance(len(chunk))
@@ -54,18 +54,18 @@ def set_up(
     """Raises SignatureMismatch, or OracleFailed if the reference cannot be trusted."""
     inputs, outputs = task.ports(signature, spec.name_map)
     binding = bind(inputs, outputs, signature, spec.name_map)
-    form, precision = task.form(binding), spec.precision or binding.precision
+    codec, precision = task.codec(binding), spec.precision or binding.precision
     load = load_for(spec)
-    plan = make_plan(form, spec.seed, load)
+    plan = make_plan(codec, spec.seed, load)
 
     progress.log.info("Measuring the reference's own rounding")
-    tolerances = Tolerances(reference, form, precision, _overrides(spec, binding))
-    judge = Judge(form, form.adapt(reference.at()), tolerances, outputs)
+    tolerances = Tolerances(reference, codec, precision, _overrides(spec, binding))
+    judge = Judge(codec, codec.adapt(reference.at()), tolerances, outputs)
     together = judge.expect(plan.together)
-    _, batches = next(chunks(form, examples[:_CALIBRATION_EXAMPLES]))
+    _, batches = next(chunks(codec, examples[:_CALIBRATION_EXAMPLES]))
     try:
         tolerances.calibrate([*plan.calibration, batches[0].inputs])
-        again = form.adapt(reference.uncached()).run(plan.together)
+        again = codec.adapt(reference.uncached()).run(plan.together)
     except RequestFailed as error:
         raise OracleFailed(str(error)) from error
     reference.release(keep="fp32")
@@ -77,11 +77,11 @@ def set_up(
         raise OracleFailed(f"it changes from run to run: {repeat.describe(steady)}")
     first = Expectation(take_rows(together.outputs, [0]), together.significant[:1], True)
     alone = judge.expect(plan.alone)
-    if not form.server_pads:
+    if not codec.server_pads:
         judge.tight_merged = compare(first, take_rows(alone.outputs, [0])).ratio(steady) <= 1
     detail = "it gave the same outputs twice"
     if judge.tight_merged:
-        judge.oracle = form.adapt(InSlices(reference.at()))
+        judge.oracle = codec.adapt(InSlices(reference.at()))
     else:
         detail += "; its rows depend on their batch, so merged rows need only be nearest their own"
     return Setup(

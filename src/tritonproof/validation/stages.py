@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tritonproof.reports.report import Json, check_result
-from tritonproof.runners.triton.model import TritonModel, ensemble_steps
 from tritonproof.tensors import AFTER, BEFORE, Arrays, numpy_type
+from tritonproof.triton.model import TritonModel, ensemble_steps
 from tritonproof.validation.comparison import Expectation, compare
 from tritonproof.validation.exchange import attempt
 from tritonproof.validation.judge import Judge, Ruling, compared

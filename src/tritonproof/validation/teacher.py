@@ -12,7 +12,7 @@ from tritonproof.tasks.base import Example, Task
 from tritonproof.validation import validator_for
 from tritonproof.validation.quality import Scores
 from tritonproof.validation.reference import open_reference
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.validator import Validator
 
 _TIMED_EXAMPLES = 8
@@ -20,11 +20,11 @@ _TIMED_EXAMPLES = 8
 
 @dataclass(frozen=True)
 class Teacher:
-    student: Subject
-    own: Subject
+    student: ValidationTarget
+    own: ValidationTarget
 
     @classmethod
-    def of(cls, student: Subject) -> "Teacher | None":
+    def of(cls, student: ValidationTarget) -> "Teacher | None":
         spec = student.spec
         if spec.teacher is None or spec.golden_only:
             return None

@@ -13,11 +13,11 @@ from tritonproof.errors import InputError, LoadRefused, RequestFailed, Signature
 from tritonproof.model_repository import config as configs
 from tritonproof.reports.report import Json
 from tritonproof.runners.binding import Binding, BoundRunner, bind
-from tritonproof.runners.triton.model import TritonModel, signature_of
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.serving.server import Server
-from tritonproof.tasks.base import Example, Form, Prediction, TensorTask
+from tritonproof.tasks.base import Codec, Example, Prediction, TensorTask
 from tritonproof.tensors import Arrays, Signature, is_text
+from tritonproof.triton.model import TritonModel, signature_of
 from tritonproof.validation import golden, stages
 from tritonproof.validation.artifact import Artifact, find_artifact
 from tritonproof.validation.data_pass import predict_alone
@@ -29,7 +29,7 @@ from tritonproof.validation.judge import Judge, OracleFailed
 from tritonproof.validation.reference import Reference
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.setup import Setup, set_up
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.trial import Trial
 from tritonproof.validation.validator import Validator
 
@@ -38,7 +38,7 @@ _MAX_OBSERVATIONS = 1500
 
 class TensorValidator(Validator):
     def __init__(
-        self, subject: Subject, reference: Reference, exercise: Exercise = probes_and_data
+        self, subject: ValidationTarget, reference: Reference, exercise: Exercise = probes_and_data
     ) -> None:
         super().__init__(subject, reference)
         assert isinstance(subject.task, TensorTask)
@@ -56,8 +56,8 @@ class TensorValidator(Validator):
         self._reference.release()
 
     def predict_in_process(self, examples: Sequence[Example]) -> list[Prediction]:
-        form, runner = self._task.own_form(), self._reference.uncached()
-        return [predict_alone(form, runner, example)[0] for example in examples]
+        codec, runner = self._task.own_codec(), self._reference.uncached()
+        return [predict_alone(codec, runner, example)[0] for example in examples]
 
     def _config_ahead(self, start_server: OpenServer) -> configs.Config:
         """From the repository if it is complete there. Otherwise only the server can tell."""
@@ -117,7 +117,7 @@ class TensorValidator(Validator):
     def _lossy_judge(self, setup: Setup, server: Server, served: ServedModel) -> Judge:
         """int8 is far from the reference by design, so serving is proved against the file."""
         if self._artifact:
-            self._expecting, oracle = "export", setup.judge.form.adapt(self._artifact[1])
+            self._expecting, oracle = "export", setup.judge.codec.adapt(self._artifact[1])
             # One flipped rounding grows through the layers, so only the same runtime on the
             # same batch repeats itself.
             same = bool(self._whole) and server.onnxruntime == library_version("onnxruntime")
@@ -189,14 +189,14 @@ class TensorValidator(Validator):
         ) or super()._explain_signature(error)
 
     @cached_property
-    def _spoken(self) -> tuple[Form, Binding]:
+    def _spoken(self) -> tuple[Codec, Binding]:
         signature, name_map = self._model.signature, self._subject.spec.name_map
         binding = bind(*self._task.ports(signature, name_map), signature, name_map)
-        return self._task.form(binding), binding
+        return self._task.codec(binding), binding
 
     def _golden_entry(self, example: Example) -> golden.Entry:
-        form, binding = self._spoken
-        prediction, rows = predict_alone(form, ServedModel(self._model, binding), example)
+        codec, binding = self._spoken
+        prediction, rows = predict_alone(codec, ServedModel(self._model, binding), example)
         numeric = (name for name, array in rows[0].items() if not is_text(array))
         values = {name: np.concatenate([np.ravel(row[name]) for row in rows]) for name in numeric}
         return golden.Entry.of(example, prediction, values)

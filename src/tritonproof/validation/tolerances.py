@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tritonproof.reports.wording import brief
-from tritonproof.tasks.base import Form
+from tritonproof.tasks.base import Codec
 from tritonproof.tensors import Arrays, is_text
 from tritonproof.validation.comparison import Expectation, compare
 from tritonproof.validation.reference import Reference
@@ -59,12 +59,12 @@ class Rounding:
 
 class Tolerances:
     def __init__(
-        self, reference: Reference, form: Form, precision: str, overrides: Mapping[str, float]
+        self, reference: Reference, codec: Codec, precision: str, overrides: Mapping[str, float]
     ) -> None:
         self.rule = RULES[precision]
-        self._rough = [form.adapt(reference.at(self.rule.rough, draw)) for draw in range(DRAWS)]
-        self._fine = form.adapt(reference.at(self.rule.fine))
-        self._form = form
+        self._rough = [codec.adapt(reference.at(self.rule.rough, draw)) for draw in range(DRAWS)]
+        self._fine = codec.adapt(reference.at(self.rule.fine))
+        self._codec = codec
         self._overrides = overrides
         self._measured: dict[str, Rounding] = {}
 
@@ -104,7 +104,7 @@ class Tolerances:
 
     def _including(self, inputs: Arrays, draws: int) -> dict[str, Rounding]:
         fine = {name: a for name, a in self._fine.run(inputs).items() if not is_text(a)}
-        significant = self._form.significant(inputs)
+        significant = self._codec.significant(inputs)
         expected = Expectation(fine, significant)
         errors = [compare(expected, rough.run(inputs)).errors for rough in self._rough[:draws]]
         measured = dict(self._measured)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tritonproof.reports.report import Json, check_result
 from tritonproof.reports.wording import counted
-from tritonproof.tasks.base import Traits
+from tritonproof.tasks.base import BatchTraits
 from tritonproof.tensors import Arrays
 from tritonproof.validation.comparison import Expectation, share
 from tritonproof.validation.exchange import ServedModel
@@ -24,7 +24,7 @@ Round = Sequence[Arrays]
 @dataclass(frozen=True, slots=True)
 class Observation:
     check: str
-    traits: Traits
+    traits: BatchTraits
     ratio: float
     concurrent: bool = False
 
@@ -112,7 +112,7 @@ class Trial:
         self, check: str, tally: Tally, requests: Round, rulings: list[Ruling]
     ) -> list[Ruling]:
         for index, ruling in enumerate(rulings):
-            traits, concurrent = self.judge.form.traits(requests[index]), len(requests) > 1
+            traits, concurrent = self.judge.codec.traits(requests[index]), len(requests) > 1
             self.observations.append(Observation(check, traits, ruling.ratio, concurrent))
             tally.add(ruling)
             self.total.add(ruling)

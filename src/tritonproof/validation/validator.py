@@ -16,13 +16,13 @@ from tritonproof.validation.diagnosis.diagnose import Diagnosis
 from tritonproof.validation.judge import OracleFailed
 from tritonproof.validation.reference import Reference
 from tritonproof.validation.saved_case import SavedCase
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 
 
 class Validator(ABC):
     """For one run. Afterwards, `case` holds the failing case if there is one."""
 
-    def __init__(self, subject: Subject, reference: Reference) -> None:
+    def __init__(self, subject: ValidationTarget, reference: Reference) -> None:
         self._subject = subject
         self._reference = reference
         self._expecting = "reference"
@@ -45,7 +45,7 @@ class Validator(ABC):
         self.files: dict[str, str] = {}
 
     @classmethod
-    def preflight(cls, subject: Subject) -> None:
+    def preflight(cls, subject: ValidationTarget) -> None:
         """Refuses what should not cost an export or a server."""
         spec = subject.spec
         if spec.golden and not spec.update_golden:

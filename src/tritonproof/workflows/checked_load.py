@@ -11,7 +11,7 @@ from tritonproof.tasks.base import Task, TensorTask
 from tritonproof.validation.probing import run_probes
 from tritonproof.validation.reference import Reference, open_reference
 from tritonproof.validation.setup import Setup
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.tensor_validator import TensorValidator
 from tritonproof.validation.trial import Tally, Trial
 from tritonproof.validation.validator import Validator
@@ -34,7 +34,7 @@ def measure_and_check(
     )
     validator: Validator
     with open_reference(task, spec) as reference, start_server() as server:
-        subject = Subject(name, spec, task, workload.examples, folder)
+        subject = ValidationTarget(name, spec, task, workload.examples, folder)
         if isinstance(task, TensorTask):
             validator = TensorValidator(
                 subject, reference, partial(_under_load, workload, reference)
@@ -46,10 +46,15 @@ def measure_and_check(
 
 
 def _under_load(
-    workload: Workload, reference: Reference, _: Subject, setup: Setup, trial: Trial, report: Report
+    workload: Workload,
+    reference: Reference,
+    _: ValidationTarget,
+    setup: Setup,
+    trial: Trial,
+    report: Report,
 ) -> None:
     judge, at_rest, loaded = trial.judge, Tally(), Tally()
-    drawn = workload.draw(judge.form)
+    drawn = workload.draw(judge.codec)
     expected = {size: [judge.expect(inputs) for inputs in each] for size, each in drawn.items()}
     for size, each in drawn.items():
         for inputs, wanted in zip(each, expected[size], strict=True):

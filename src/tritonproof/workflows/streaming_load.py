@@ -9,19 +9,19 @@ from tritonproof.benchmark.workload import Workload
 from tritonproof.reports.report import Report, check_result
 from tritonproof.runners.generation import Generator
 from tritonproof.serving.server import Server
-from tritonproof.tasks.generation.task import Generative, Prompted
+from tritonproof.tasks.generation.task import GenerationTask, PromptExample
 from tritonproof.tensors import Capacity
 from tritonproof.validation.generation.probes import Ask
 from tritonproof.validation.generation.validator import GenerationValidator
 from tritonproof.validation.reference import Reference
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 
 _PAYLOADS = 4
 _MAX_ROWS = 64
 
 
 def payloads(workload: Workload, rows: int) -> list[tuple[str, ...]]:
-    prompts = [each.prompt for each in workload.examples if isinstance(each, Prompted)]
+    prompts = [each.prompt for each in workload.examples if isinstance(each, PromptExample)]
     return [
         tuple(prompts[(n * rows + row) % len(prompts)] for row in range(rows))
         for n in range(_PAYLOADS)
@@ -32,7 +32,7 @@ def measure(
     workload: Workload, generator: Generator, report: Report, inspect: Inspect | None = None
 ) -> None:
     spec, task = workload.spec, workload.task
-    assert isinstance(task, Generative)
+    assert isinstance(task, GenerationTask)
     settings = spec.benchmark
     if "request_types" not in settings.model_fields_set:
         # Every request is a stream of its own, so the two types are the same thing here.
@@ -46,7 +46,7 @@ def measure(
 
 
 class StreamingValidator(GenerationValidator):
-    def __init__(self, subject: Subject, reference: Reference, workload: Workload) -> None:
+    def __init__(self, subject: ValidationTarget, reference: Reference, workload: Workload) -> None:
         super().__init__(subject, reference)
         self._workload = workload
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tritonproof.files import scratch_folder
-from tritonproof.runners.poplar.sdk import EXECUTABLE, JOB_FILE, Worker, running_worker
+from tritonproof.runners.poplar.sdk import EXECUTABLE, JOB_FILE, WorkerProcess, running_worker
 from tritonproof.tensors import Arrays, Capacity, row_count
 
 
@@ -21,7 +21,7 @@ class PoptorchRunner:
         self._save_weights = save_weights
         self._job = json.loads((version / JOB_FILE).read_bytes())
         self._resources = ExitStack()
-        self._worker: Worker | None = None
+        self._worker: WorkerProcess | None = None
 
     def run(self, inputs: Arrays) -> Arrays:
         worker, rows = self._worker or self._start(), row_count(inputs)
@@ -37,7 +37,7 @@ class PoptorchRunner:
         self._resources.close()
         self._worker = None
 
-    def _start(self) -> Worker:
+    def _start(self) -> WorkerProcess:
         self._folder = self._resources.enter_context(scratch_folder())
         # On attaching, poptorch uploads the host model's weights, and not those in the file.
         self._save_weights(self._folder)

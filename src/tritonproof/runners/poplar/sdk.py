@@ -24,7 +24,7 @@ _ADVICE = (
 )
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self, process: "subprocess.Popen[str]", log: IO[bytes]) -> None:
         self._process = process
         self._log = log
@@ -48,7 +48,7 @@ class Worker:
 
 
 @contextmanager
-def running_worker(python: str) -> Iterator[Worker]:
+def running_worker(python: str) -> Iterator[WorkerProcess]:
     # The IPU Model is a simulator, which cannot save an executable.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("POPTORCH_IPU_MODEL")}
     with tempfile.TemporaryFile() as log:
@@ -64,7 +64,7 @@ def running_worker(python: str) -> Iterator[Worker]:
         except OSError as error:
             raise EnvironmentProblem(f"Cannot run {python}: {error.strerror}.") from error
         try:
-            yield Worker(process, log)
+            yield WorkerProcess(process, log)
         finally:
             process.kill()
             process.communicate()

@@ -8,17 +8,17 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from tritonproof.data.records import Record
+from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec.section import CommaList
 from tritonproof.tasks.base import Random
-from tritonproof.tasks.checkpoint import Checkpoint
-from tritonproof.tasks.generation.task import Options, Prompted, TextGeneration
+from tritonproof.tasks.generation.task import GenerationOptions, PromptExample, TextGeneration
 
 COLUMNS = ("task_id", "prompt", "test", "entry_point")
 # Anything at the start of a line ends the function's body.
 _STOPS = ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
 
 
-class CodeOptions(Options):
+class CodeOptions(GenerationOptions):
     samples: PositiveInt = 20
     k: Annotated[tuple[PositiveInt, ...], CommaList] = (1, 10, 100)
     timeout: PositiveFloat = 3.0
@@ -26,7 +26,7 @@ class CodeOptions(Options):
 
 
 @dataclass(frozen=True, slots=True)
-class Problem(Prompted):
+class Problem(PromptExample):
     test: str = ""
     entry_point: str = ""
 
@@ -67,12 +67,12 @@ class CodeGeneration(TextGeneration):
     def suits(cls, checkpoint: Checkpoint) -> bool:
         return False
 
-    def read_examples(self, records: Iterable[Record]) -> Sequence[Prompted]:
+    def read_examples(self, records: Iterable[Record]) -> Sequence[PromptExample]:
         rows = list(records)
         unique_problems(rows)
         return super().read_examples(rows)
 
-    def generated_examples(self, count: int, random: Random) -> Sequence[Prompted]:
+    def generated_examples(self, count: int, random: Random) -> Sequence[PromptExample]:
         raise self._spec.mistake("data", "problems cannot be made up. Give a file, or no --data.")
 
     def _example(self, record: Record, number: int) -> Problem:

@@ -4,18 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from tritonproof.decoding.settings import Facts
-from tritonproof.tasks.checkpoint import Checkpoint
-from tritonproof.tasks.generation.task import Generative, Options
+from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.tasks.generation.task import GenerationOptions, GenerationTask
 
 _USUAL_NEW_TOKENS = 128
 
 
-class SummaryOptions(Options):
+class SummaryOptions(GenerationOptions):
     prefix: str | None = None
     probed_token_ids: int = 1024
 
 
-class Summarization(Generative):
+class Summarization(GenerationTask):
     name = "summarization"
     auto_class = "AutoModelForSeq2SeqLM"
     architecture_suffixes = ("ForConditionalGeneration", "WithLMHeadModel")

@@ -12,14 +12,14 @@ from tritonproof.data.records import Record
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint
+from tritonproof.models.checkpoint import Checkpoint, usable_length
 from tritonproof.runners.generation import Generation, Prompt
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.base import PretrainedTask, Random
-from tritonproof.tasks.checkpoint import Checkpoint, usable_length
 from tritonproof.tasks.generation.rouge import likeness, rouge
-from tritonproof.tasks.plain_tokenizer import tokenizer_of
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
+from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
 
 _FROM_THE_MODEL = (
     "repetition_penalty",
@@ -40,7 +40,7 @@ _NOT_HONOURED = (
 )
 
 
-class Options(Section):
+class GenerationOptions(Section):
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
     temperature: float | None = None
@@ -61,7 +61,7 @@ class Options(Section):
 
 
 @dataclass(frozen=True, slots=True)
-class Prompted:
+class PromptExample:
     id: str
     prompt: str
     target: str | None = None
@@ -79,10 +79,10 @@ class Prompted:
         return self.prompt[:300]
 
 
-class Generative(PretrainedTask):
+class GenerationTask(PretrainedTask):
     kind = "generation"
     quality_metric = "rougeL"
-    options_class: ClassVar[type[Options]] = Options
+    options_class: ClassVar[type[GenerationOptions]] = GenerationOptions
     sample_name: ClassVar[str]
     prompt_columns: ClassVar[tuple[str, ...]]
     target_columns: ClassVar[tuple[str, ...]]
@@ -139,7 +139,7 @@ class Generative(PretrainedTask):
         room = self.facts.max_input or self.facts.context - self.settings.max_new_tokens
         return min(room, self._spec.limits.max_length or room)
 
-    def read_examples(self, records: Iterable[Record]) -> Sequence[Prompted]:
+    def read_examples(self, records: Iterable[Record]) -> Sequence[PromptExample]:
         examples = []
         for number, record in enumerate(records, 1):
             example = self._example(record, number)
@@ -152,19 +152,22 @@ class Generative(PretrainedTask):
             examples.append(example)
         return examples
 
-    def sample_examples(self) -> Sequence[Prompted]:
+    def sample_examples(self) -> Sequence[PromptExample]:
         records = enumerate(read_json(SAMPLES / f"{self.sample_name}.jsonl"), 1)
         return self._fitting(self._example(record, number) for number, record in records)
 
-    def generated_examples(self, count: int, random: Random) -> Sequence[Prompted]:
+    def generated_examples(self, count: int, random: Random) -> Sequence[PromptExample]:
         texts = enumerate(random_texts(count, random, 64), 1)
-        return self._fitting(Prompted(f"generated-{number}", text) for number, text in texts)
+        return self._fitting(PromptExample(f"generated-{number}", text) for number, text in texts)
 
-    def score(self, example: Prompted, prediction: Generation) -> dict[str, float]:
+    def score(self, example: PromptExample, prediction: Generation) -> dict[str, float]:
         return rouge(example.target or "", prediction.text)
 
     def agreement(
-        self, examples: Sequence[Prompted], ours: Sequence[Generation], theirs: Sequence[Generation]
+        self,
+        examples: Sequence[PromptExample],
+        ours: Sequence[Generation],
+        theirs: Sequence[Generation],
     ) -> dict[str, list[float]]:
         pairs = [(a.text, b.text) for a, b in zip(ours, theirs, strict=True)]
         return {
@@ -172,11 +175,11 @@ class Generative(PretrainedTask):
             "exact_match": [float(a == b) for a, b in pairs],
         }
 
-    def _example(self, record: Record, number: int) -> Prompted:
+    def _example(self, record: Record, number: int) -> PromptExample:
         target = record.text(*self.target_columns) if record.find(*self.target_columns) else None
-        return Prompted(record.identifier(number), record.text(*self.prompt_columns), target)
+        return PromptExample(record.identifier(number), record.text(*self.prompt_columns), target)
 
-    def _fitting(self, examples: Iterable[Prompted]) -> list[Prompted]:
+    def _fitting(self, examples: Iterable[PromptExample]) -> list[PromptExample]:
         return [each for each in examples if len(self.encode(each.prompt)) <= self.longest_prompt]
 
     def _own_config(self) -> dict[str, Any]:
@@ -202,7 +205,7 @@ class Generative(PretrainedTask):
         return Facts(size, usable_length(self.skeleton()), ends)
 
 
-class TextGeneration(Generative):
+class TextGeneration(GenerationTask):
     name = "text-generation"
     auto_class = "AutoModelForCausalLM"
     architecture_suffixes = ("ForCausalLM", "LMHeadModel")

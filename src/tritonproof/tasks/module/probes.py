@@ -57,7 +57,7 @@ class ModuleSpace:
         }
         return self._drawn(rows, nearest)
 
-    def crowd(self, rows: int, length: int) -> Arrays:
+    def varied_batch(self, rows: int, length: int) -> Arrays:
         return self.batch(rows, length)
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:

@@ -9,14 +9,14 @@ import numpy as np
 
 from tritonproof.data.records import Record, plain_name
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
+from tritonproof.models.flat_module import Flat
+from tritonproof.models.module_source import ModuleSource
 from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Spec
-from tritonproof.tasks.array_form import ArrayForm
-from tritonproof.tasks.base import Form, Random, TensorTask
+from tritonproof.tasks.array_codec import ArrayCodec
+from tritonproof.tasks.base import Codec, Random, TensorTask
 from tritonproof.tasks.module import probes
-from tritonproof.tasks.module.flat import Flat
-from tritonproof.tasks.module.source import ModuleSource
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Capacity, row_count
 
 
@@ -91,7 +91,7 @@ class ModuleTask(TensorTask):
         space = probes.ModuleSpace(self.inputs, self._examples, accepted, Capacity(count), random)
         return _rows_of(space.batch(count, 1))
 
-    def form(self, binding: Binding) -> Form:
+    def codec(self, binding: Binding) -> Codec:
         capacity = binding.capacity.within(self._spec.limits.max_batch_size)
         served = {name: info.shape for name, info in binding.inputs.items()}
         fixed = {
@@ -105,7 +105,7 @@ class ModuleTask(TensorTask):
             for axis, size in probes.axis_sizes(self.inputs, self._examples).items()
         }
         self._runner.release()
-        return ArrayForm(
+        return ArrayCodec(
             capacity,
             lambda row: row.arrays,
             _prediction,

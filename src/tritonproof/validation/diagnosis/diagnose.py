@@ -10,9 +10,9 @@ from tritonproof.reports.report import Json
 from tritonproof.reports.wording import counted
 from tritonproof.runners import Runner
 from tritonproof.runners.binding import BoundRunner
-from tritonproof.runners.triton.model import ensemble_steps
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tensors import Arrays
+from tritonproof.triton.model import ensemble_steps
 from tritonproof.validation.artifact import NO_OPTIMISATION, Artifact
 from tritonproof.validation.comparison import compare
 from tritonproof.validation.diagnosis import modules, shrinking
@@ -159,7 +159,7 @@ class Investigation:
             for each in self.trial.observations
             if not each.concurrent or self.failure.concurrent
         ]
-        culprit = judge.form.culprit(shrunk.inputs)
+        culprit = judge.codec.culprit(shrunk.inputs)
         return describe_trigger([*seen, *shrunk.observations], culprit), shrunk.inputs
 
     def _varies(self, subject: Runner) -> bool:
@@ -174,7 +174,7 @@ class Investigation:
     def _with_hints(self, diagnosis: Diagnosis) -> Diagnosis:
         judge, served = self.trial.judge, self.trial.served
         hints, stage = list(diagnosis.hints), diagnosis.stage
-        if swap := find_swap(self.failure, judge, judge.form.adapt(self.reference.uncached())):
+        if swap := find_swap(self.failure, judge, judge.codec.adapt(self.reference.uncached())):
             side, *names = swap
             hints.append(f"The {side} {' and '.join(names)} are swapped.")
             mapped = set(names) & {*self.name_map, *self.name_map.values()}
@@ -195,7 +195,7 @@ class Investigation:
         return False
 
     def _adapted(self, runner: Runner) -> Runner:
-        return self.trial.judge.form.adapt(runner)
+        return self.trial.judge.codec.adapt(runner)
 
     def _measure(self, subject: Runner) -> Ruling:
         return self.trial.judge.measure(subject, self.failure.inputs, self.failure.ruling.allowed)

@@ -22,22 +22,22 @@ class Shrunk:
 
 
 def shrink_input(failure: Failure, subject: Runner, judge: Judge) -> Shrunk:
-    form, observations = judge.form, []
+    codec, observations = judge.codec, []
     # Stay clear of the tolerance, so that the saved case fails on another day too.
     clear = max(1, min(2, failure.ruling.ratio / 2))
 
     def fails(inputs: Arrays) -> bool:
         ratio = judge.measure(subject, inputs, failure.ruling.allowed).ratio
-        observations.append(Observation("shrinking", form.traits(inputs), ratio))
+        observations.append(Observation("shrinking", codec.traits(inputs), ratio))
         return ratio > clear
 
     def rows(start: int, stop: int) -> Arrays:
-        return form.capacity.fill(take_rows(failure.inputs, list(range(start, stop))))
+        return codec.capacity.fill(take_rows(failure.inputs, list(range(start, stop))))
 
     count = row_count(failure.inputs)
     stop = bisect_left(range(count), True, lo=1, key=lambda end: fails(rows(0, end)))
     kept = bisect_left(range(stop), True, lo=1, key=lambda size: fails(rows(stop - size, stop)))
-    return Shrunk(form.shrink(rows(stop - kept, stop), fails), observations)
+    return Shrunk(codec.shrink(rows(stop - kept, stop), fails), observations)
 
 
 def needed_history(

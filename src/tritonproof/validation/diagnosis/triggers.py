@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from tritonproof.tasks.base import Traits
+from tritonproof.tasks.base import BatchTraits
 from tritonproof.validation.trial import Observation
 
 # Of the requests that meet a condition, this share must fail. Small errors can slip under.
@@ -17,7 +17,7 @@ _SUBJECTS = ("length", "batch size", "padding")
 class _Condition:
     text: str
     subjects: tuple[str, ...]
-    holds: Callable[[Traits], bool]
+    holds: Callable[[BatchTraits], bool]
 
 
 def describe_trigger(observations: Sequence[Observation], culprit: str | None) -> str:
@@ -44,7 +44,7 @@ def describe_trigger(observations: Sequence[Observation], culprit: str | None) -
     return f"On {share:.0%} of the inputs, with no pattern in length, batch size or padding."
 
 
-def _conditions(failing: Sequence[Traits]) -> Iterator[_Condition]:
+def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:
     shortest, longest = min(t.length for t in failing), max(t.length for t in failing)
     fewest, most = min(t.rows for t in failing), max(t.rows for t in failing)
     kinds = frozenset(

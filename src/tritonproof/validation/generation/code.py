@@ -9,14 +9,14 @@ from tritonproof.files import fingerprint
 from tritonproof.reports import folder as report_folder
 from tritonproof.serving.server import Server
 from tritonproof.tasks.generation.code import CodeGeneration, Problem
-from tritonproof.tasks.generation.task import Prompted
+from tritonproof.tasks.generation.task import PromptExample
 from tritonproof.validation.diagnosis.diagnose import Diagnosis
 from tritonproof.validation.generation import samples
 from tritonproof.validation.generation.trial import Seen
 from tritonproof.validation.generation.validator import GenerationValidator
 from tritonproof.validation.quality import Scores, parity_check
 from tritonproof.validation.reference import Reference
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 
 MARGIN = 0.9
 _GREEDY_PROBLEMS = 4
@@ -26,7 +26,7 @@ class CodeValidator(GenerationValidator):
     _task: CodeGeneration
 
     @classmethod
-    def preflight(cls, subject: Subject) -> None:
+    def preflight(cls, subject: ValidationTarget) -> None:
         super().preflight(subject)
         assert isinstance(subject.task, CodeGeneration)
         if subject.spec.teacher:
@@ -36,12 +36,12 @@ class CodeValidator(GenerationValidator):
         if not subject.spec.golden_only:
             samples.open_sandbox(subject.spec, subject.task.options)
 
-    def __init__(self, subject: Subject, reference: Reference) -> None:
+    def __init__(self, subject: ValidationTarget, reference: Reference) -> None:
         super().__init__(subject, reference)
         self._problems = {each.id: each for each in subject.examples if isinstance(each, Problem)}
 
     @property
-    def _compared(self) -> Sequence[Prompted]:
+    def _compared(self) -> Sequence[PromptExample]:
         return super()._compared[:_GREEDY_PROBLEMS]
 
     def _judge_quality(self, scores: Scores, seen: list[Seen]) -> None:

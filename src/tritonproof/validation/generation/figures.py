@@ -9,7 +9,7 @@ from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
 from tritonproof.reports.report import Json, Report
 from tritonproof.runners.generation import Generation, Generator
-from tritonproof.tasks.generation.task import Prompted
+from tritonproof.tasks.generation.task import PromptExample
 from tritonproof.validation.generation.oracle import Oracle
 from tritonproof.validation.generation.trial import Seen
 from tritonproof.validation.quality import parity_check
@@ -19,7 +19,7 @@ def add(
     report: Report,
     oracle: Oracle,
     generator: Generator,
-    examples: Sequence[Prompted],
+    examples: Sequence[PromptExample],
     ours: Sequence[Generation],
     theirs: Sequence[Generation | None],
 ) -> dict[str, str]:
@@ -44,7 +44,7 @@ def add(
 
 
 def _losses(
-    oracle: Oracle, generator: Generator, examples: Sequence[Prompted]
+    oracle: Oracle, generator: Generator, examples: Sequence[PromptExample]
 ) -> dict[str, list[float]]:
     """The negative logprob of each token of the targets."""
     task, losses = oracle.task, dict[str, list[float]](reference=[], served=[])

@@ -11,7 +11,7 @@ from tritonproof.errors import did_you_mean
 from tritonproof.runners import torch_generator
 from tritonproof.runners.generation import Generation, Prompt
 from tritonproof.spec import Spec
-from tritonproof.tasks.generation.task import Generative
+from tritonproof.tasks.generation.task import GenerationTask
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.judge import OracleFailed
 from tritonproof.validation.reference import Reference
@@ -25,7 +25,7 @@ _CEILING = 0.03
 
 @dataclass(frozen=True)
 class Oracle:
-    task: Generative
+    task: GenerationTask
     reference: Reference
     cached: bool = True
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tritonproof.decoding.settings import Settings
 from tritonproof.runners.generation import Prompt
-from tritonproof.tasks.generation.task import Generative
+from tritonproof.tasks.generation.task import GenerationTask
 from tritonproof.tasks.sample_text import random_text
 
 _LENGTHS = (1, 2, 7, 8, 9, 33, 129, 257)
@@ -31,7 +31,7 @@ class Check:
 
 
 class Prober:
-    def __init__(self, task: Generative, seed: int, ours: bool) -> None:
+    def __init__(self, task: GenerationTask, seed: int, ours: bool) -> None:
         """Another engine gets text, since not all take token ids, and no forced tokens."""
         self._task = task
         self._ours = ours
@@ -54,7 +54,7 @@ class Prober:
         unequal = tuple(self.prompt(length) for length in (17, 1, 60, 5, 33, 18))
         first = self.prompt(12)
         alike = [Ask((p,), self._plain) for p in (first, first[:-2] + self.prompt(12)[-2:])]  # type: ignore[operator]
-        crowd = [
+        varied_batch = [
             ask(4 + 3 * n, max_new_tokens=1 + n % self._plain.max_new_tokens) for n in range(8)
         ]
         return [
@@ -77,7 +77,7 @@ class Prober:
             Check(
                 "concurrency",
                 f"up to {min(in_flight, 8)} distinct requests at once",
-                [crowd[n : n + in_flight] for n in range(0, 8, in_flight)] * (in_flight > 1),
+                [varied_batch[n : n + in_flight] for n in range(0, 8, in_flight)] * (in_flight > 1),
             ),
             self._vocabulary(),
         ]

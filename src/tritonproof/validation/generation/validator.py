@@ -17,7 +17,7 @@ from tritonproof.runners.generation import Generation, Generator, LocalGenerator
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.serving.server import Server
 from tritonproof.tasks.base import Example
-from tritonproof.tasks.generation.task import Generative, Prompted
+from tritonproof.tasks.generation.task import GenerationTask, PromptExample
 from tritonproof.validation import golden
 from tritonproof.validation.generation import behaviour, diagnosis, figures
 from tritonproof.validation.generation.judge import PROMPT_IDS, TEXT, Finding, Judge
@@ -28,7 +28,7 @@ from tritonproof.validation.judge import OracleFailed
 from tritonproof.validation.plan import load_for
 from tritonproof.validation.quality import Scores
 from tritonproof.validation.reference import Reference
-from tritonproof.validation.subject import Subject
+from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.validator import Validator
 
 _PARTS = {
@@ -40,9 +40,9 @@ _PARTS = {
 
 
 class GenerationValidator(Validator):
-    def __init__(self, subject: Subject, reference: Reference) -> None:
+    def __init__(self, subject: ValidationTarget, reference: Reference) -> None:
         super().__init__(subject, reference)
-        assert isinstance(subject.task, Generative)
+        assert isinstance(subject.task, GenerationTask)
         self._task = subject.task
         self._oracle = Oracle(self._task, reference)
         self._precision: str = subject.spec.precision or "fp32"
@@ -62,7 +62,7 @@ class GenerationValidator(Validator):
         return [oracle.generate(each.prompt, self._greedy)[0] for each in _prompted(examples)]
 
     @property
-    def _compared(self) -> Sequence[Prompted]:
+    def _compared(self) -> Sequence[PromptExample]:
         return _prompted(self._subject.examples)
 
     def _load(self, server: Server) -> None:
@@ -289,5 +289,5 @@ class GenerationValidator(Validator):
         return entry.model_copy(update={"tokens": tokens, "near_ties": ties})
 
 
-def _prompted(examples: Sequence[Example]) -> list[Prompted]:
-    return [each for each in examples if isinstance(each, Prompted)]
+def _prompted(examples: Sequence[Example]) -> list[PromptExample]:
+    return [each for each in examples if isinstance(each, PromptExample)]

@@ -1,0 +1,1 @@
+"""Find and load checkpoints, plain torch modules, and their pooling steps."""

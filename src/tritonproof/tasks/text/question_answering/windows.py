@@ -1,0 +1,81 @@
+"""Cut a question and its context into overlapping windows of tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tritonproof.errors import InputError
+from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
+from tritonproof.tensors import Array, Arrays
+
+USUAL_LENGTH = 384
+USUAL_STRIDE = 128
+
+
+@dataclass(frozen=True)
+class ContextWindow:
+    arrays: Arrays
+    context: str
+    # The position of the first context token, and the characters of each one from there on.
+    first: int
+    offsets: Array
+    # The position whose logits stand for "no answer".
+    null: int
+
+    @property
+    def size(self) -> int:
+        return len(self.arrays[IDS])
+
+
+class WindowSplitter:
+    def __init__(self, tokenizer: Any, length: int, stride: int | None, typed: bool) -> None:
+        """`stride` is the number of tokens that neighbouring windows share."""
+        if not tokenizer.is_fast:
+            raise InputError("Answers need character offsets. Use a fast tokenizer.")
+        self._tokenizer = tokenizer
+        self._typed = typed
+        self.length = length
+        self.stride = min(USUAL_STRIDE, length // 3) if stride is None else stride
+        self._room = length - tokenizer.num_special_tokens_to_add(pair=True)
+        # The question leaves room for at least a quarter of the rest to be new in each window.
+        self._max_question = (self._room - self.stride) * 3 // 4
+        if self._max_question < 1:
+            raise InputError(
+                f"Windows of {length} tokens with a stride of {self.stride} leave no room for "
+                "text. Raise 'task_options.max_length' or lower 'task_options.stride'."
+            )
+
+    def windows(self, question: str, context: str, slack: int = 0) -> list[ContextWindow]:
+        """`slack` tokens of each window stay unused, once there is more than one."""
+        encoding = self._tokenizer(
+            question,
+            context,
+            return_offsets_mapping=True,
+            return_token_type_ids=True,
+            verbose=False,
+        )
+        part = np.array([-1 if index is None else index for index in encoding.sequence_ids()])
+        columns = {IDS: np.array(encoding[IDS], np.int64), MASK: np.ones(len(part), np.int64)}
+        if self._typed:
+            columns[TYPES] = np.array(encoding[TYPES], np.int64)
+        offsets = np.array(encoding["offset_mapping"], np.int64)
+        asked, passage = np.flatnonzero(part == 0), np.flatnonzero(part == 1)
+        if len(part) > self.length:
+            asked = asked[: self._max_question]
+        frame = np.union1d(np.flatnonzero(part < 0), asked)
+
+        span = self._room - len(asked)
+        if len(passage) > span:
+            span = max(span - slack, self.stride + 1)
+        windows = []
+        for start in range(0, max(len(passage) - self.stride, 1), max(span - self.stride, 1)):
+            shown = passage[start : start + span]
+            positions = np.union1d(frame, shown)
+            arrays = {name: column[positions] for name, column in columns.items()}
+            first = int(np.searchsorted(positions, shown[0])) if len(shown) else 0
+            null = int(np.argmax(arrays[IDS] == self._tokenizer.cls_token_id))
+            windows.append(ContextWindow(arrays, context, first, offsets[shown], null))
+            if start + span >= len(passage):
+                break
+        return windows

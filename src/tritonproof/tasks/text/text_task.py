@@ -1,0 +1,138 @@
+"""The base of tasks that encode a text, or a pair of texts, into one row."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import PositiveInt
+
+from tritonproof.data.json_files import read_json
+from tritonproof.data.records import Record
+from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
+from tritonproof.spec import Spec
+from tritonproof.spec.section import Section
+from tritonproof.tasks.base import Codec, EncodedRow, Prediction, Random
+from tritonproof.tasks.sample_text import SAMPLES, random_texts
+from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
+from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
+from tritonproof.tensors import Arrays
+
+_FIRST = ("text", "sentence", "sentence1", "premise", "query", "question", "question1", "text1")
+_SECOND = ("text_pair", "sentence2", "hypothesis", "passage", "document", "question2", "text2")
+LABEL = ("label", "labels", "class", "target")
+
+
+class TextOptions(Section):
+    max_length: PositiveInt | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    id: str
+    # Or the words of one, for a task that labels words.
+    text: str | tuple[str, ...]
+    pair: str | None = None
+    label: Any = None
+
+    @property
+    def labelled(self) -> bool:
+        return self.label is not None
+
+    @property
+    def cluster(self) -> str:
+        return self.text if isinstance(self.text, str) else " ".join(self.text)
+
+    @property
+    def summary(self) -> str:
+        return " ‖ ".join(part[:200] for part in (self.cluster, self.pair) if part)
+
+
+class TextTask(TokenTask):
+    """Subclass this to add a task; docs/tasks.md has a whole one and lists what is public."""
+
+    # Outputs of the model by name, with the axes that follow the batch.
+    output_axes: ClassVar[Mapping[str, tuple[str | int, ...]]] = {"logits": ("labels",)}
+    quality_metric = "accuracy"
+    columns: tuple[str, ...] = (*_FIRST, *_SECOND, *LABEL, "id")
+
+    def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
+        super().__init__(checkpoint, spec)
+        self._max_length = self._options(TextOptions).max_length
+        self._require_room(self._max_length)
+        self.outputs = tuple(
+            Port(name, "float", axes=(BATCH, *axes)) for name, axes in self.output_axes.items()
+        )
+
+    def predict(self, outputs: Arrays) -> Prediction:
+        """From one example's outputs, with no batch axis and no padding."""
+        return np.argmax(next(iter(outputs.values())), axis=-1).tolist()
+
+    def measure(self, label: Any, prediction: Prediction) -> dict[str, float]:
+        """Metrics from 0 to 1. `label` is as the data has it."""
+        return {"accuracy": float(str(label) == str(prediction))}
+
+    def score(self, example: Text, prediction: Prediction) -> dict[str, float]:
+        return self.measure(example.label, prediction)
+
+    def read_examples(self, records: Iterable[Record]) -> Sequence[Text]:
+        return [self._example(record, number) for number, record in enumerate(records, 1)]
+
+    def sample_examples(self) -> Sequence[Text]:
+        return self._sample("sentences", labelled=False)
+
+    def generated_examples(self, count: int, random: Random) -> Sequence[Text]:
+        texts = random_texts(count, random)
+        return [Text(f"generated-{number}", text) for number, text in enumerate(texts, 1)]
+
+    def codec(self, binding: Binding) -> Codec:
+        layout = self._layout.within(self._spec.limits, binding.capacity)
+        length = min(self._max_length or layout.max_length, layout.max_length)
+
+        def encode(example: Text) -> list[tuple[Arrays, object]]:
+            return [self._row(encoding) for encoding in self._tokenised(example, length)]
+
+        return TokenCodec(layout, encode, self._predict_rows, LENGTH in self.outputs[0].axes)
+
+    def _example(self, record: Record, number: int) -> Text:
+        # Beside a question, these name the second of a pair.
+        asked = record.fields.keys() & {"question", "query"} and record.fields.keys() & {
+            "text",
+            "sentence",
+        }
+        first, second = (
+            (("question", "query"), ("text", "sentence"))
+            if asked and not record.find(*_SECOND)
+            else (_FIRST, _SECOND)
+        )
+        pair = record.text(*second) if record.find(*second) else None
+        return Text(record.identifier(number), record.text(*first), pair, self._label(record))
+
+    def _label(self, record: Record) -> Any:
+        return record.value(*LABEL)
+
+    def _sample(self, name: str, labelled: bool) -> Sequence[Text]:
+        records = read_json(SAMPLES / f"{name}.jsonl")
+        return self.read_examples(
+            record
+            if labelled
+            else Record({k: v for k, v in record.fields.items() if k not in LABEL}, record.where)
+            for record in records
+        )
+
+    def _tokenised(self, example: Text, length: int) -> list[Any]:
+        options = {"truncation": True, "max_length": length, "return_token_type_ids": True}
+        return [self._tokenizer(example.text, example.pair, **options)]
+
+    def _row(self, encoding: Any) -> tuple[Arrays, object]:
+        arrays = {IDS: np.array(encoding[IDS], np.int64)}
+        arrays[MASK] = np.ones_like(arrays[IDS])
+        if self._layout.type_count:
+            arrays[TYPES] = np.array(encoding[TYPES], np.int64)
+        return arrays, encoding
+
+    def _predict_rows(
+        self, example: Text, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
+    ) -> Prediction:
+        return self.predict(outputs[0])

@@ -1,0 +1,135 @@
+"""Batches of token ids: their inputs, their padding, and how to shrink one."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tritonproof.errors import InputError, SignatureMismatch
+from tritonproof.models.checkpoint import takes_input, usable_length
+from tritonproof.runners.binding import Port
+from tritonproof.spec import Limits
+from tritonproof.tasks.base import BatchTraits
+from tritonproof.tensors import Array, Arrays, Capacity
+
+IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    vocabulary: int
+    pad_id: int
+    # 0 for a model that takes no token types.
+    type_count: int
+    max_length: int
+    min_length: int = 1
+    padding: tuple[str, ...] = ("right", "left", "holes")
+    capacity: Capacity = Capacity(max_rows=8)  # noqa: RUF009 (frozen)
+
+    @classmethod
+    def of(cls, skeleton: Any, tokenizer: Any) -> "TokenLayout":
+        config = skeleton.config
+        if len(tokenizer) > config.vocab_size:
+            raise InputError(
+                f"The tokenizer has {len(tokenizer)} tokens and the model only "
+                f"{config.vocab_size}. Use the tokenizer that the model was trained with."
+            )
+        types = getattr(config, "type_vocab_size", 0)
+        typed = types > 1 and takes_input(skeleton, TYPES) and TYPES in tokenizer.model_input_names
+        pad_id = tokenizer.pad_token_id or 0
+        return cls(config.vocab_size, pad_id, types if typed else 0, usable_length(skeleton))
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        types = Port(TYPES, "integer", self.type_count - 1, dispensable=True)
+        unused_types = Port(TYPES, "integer", filler=lambda arrays: np.zeros_like(arrays[IDS]))
+        return (
+            Port(IDS, "integer", self.vocabulary - 1),
+            Port(MASK, "integer", 1, dispensable=True),
+            types if self.type_count else unused_types,
+        )
+
+    def within(self, limits: Limits, capacity: Capacity) -> "TokenLayout":
+        fixed = capacity.fixed_length
+        if fixed and fixed > self.max_length:
+            raise SignatureMismatch(
+                f"the deployment takes exactly {fixed} tokens, "
+                f"and the reference at most {self.max_length}",
+                "config",
+            )
+        longest = min(size for size in (self.max_length, limits.max_length, fixed) if size)
+        if limits.min_length > longest:
+            raise InputError(f"'limits.min_length' is past the longest input, {longest}. Lower it.")
+        if (fixed or limits.min_length > 1) and not {"left", "right"} & set(limits.padding):
+            raise InputError("Short inputs must be padded. Add right or left to 'limits.padding'.")
+        return replace(
+            self,
+            max_length=longest,
+            min_length=limits.min_length,
+            padding=limits.padding,
+            capacity=capacity.within(limits.max_batch_size),
+        )
+
+    def export_example(self) -> Arrays:
+        # Axes of distinct sizes and some padding, so that the tracer assumes nothing of either.
+        ids = np.random.default_rng(0).integers(self.vocabulary, size=(3, 7))
+        example = {IDS: ids, MASK: np.ones_like(ids)}
+        example[MASK][0, -2:] = 0
+        return example | ({TYPES: ids % self.type_count} if self.type_count else {})
+
+    @property
+    def can_pad(self) -> bool:
+        return "right" in self.padding or "left" in self.padding
+
+    def collate(self, rows: Sequence[Arrays]) -> Arrays:
+        longest = max(len(row[IDS]) for row in rows)
+        width = self.capacity.fixed_length or max(longest, self.min_length)
+        batch = {
+            name: np.full((len(rows), width), self.pad_id if name == IDS else 0, np.int64)
+            for name in rows[0]
+        }
+        for index, row in enumerate(rows):
+            size = len(row[IDS])
+            place = slice(size) if "right" in self.padding else slice(width - size, width)
+            for name, values in row.items():
+                batch[name][index, place] = values
+        return self.capacity.fill(batch)
+
+    def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
+        real = significant(inputs)
+        if self.can_pad or len(real) == 1:
+            rows = [{n: a[i, real[i]] for n, a in inputs.items()} for i in range(len(real))]
+            unpadded = self.collate(rows)
+            inputs = unpadded if not real.all() and fails(unpadded) else inputs
+
+        def cut(start: int, stop: int) -> Arrays:
+            columns = {name: array[:, start:stop] for name, array in inputs.items()}
+            return self.collate([{n: a[i] for n, a in columns.items()} for i in range(len(real))])
+
+        def cut_fails(start: int, stop: int) -> bool:
+            smaller = cut(start, stop)
+            return bool(significant(smaller).any(axis=1).all()) and fails(smaller)
+
+        width = inputs[IDS].shape[1]
+        stop = bisect_left(range(width), True, lo=1, key=lambda end: cut_fails(0, end))
+        kept = bisect_left(range(stop), True, lo=1, key=lambda size: cut_fails(stop - size, stop))
+        return cut(stop - kept, stop)
+
+
+def significant(inputs: Arrays) -> Array:
+    return inputs[MASK].astype(bool)
+
+
+def traits(inputs: Arrays) -> BatchTraits:
+    real = significant(inputs)
+    runs = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(axis=1)
+    kinds = {"left": not real[:, 0].all(), "right": not real[:, -1].all(), "holes": runs.max() > 1}
+    length = int(np.flatnonzero(real.any(axis=0))[-1]) + 1
+    return BatchTraits(len(real), length, frozenset(kind for kind, found in kinds.items() if found))
+
+
+def lone_token(inputs: Arrays) -> str | None:
+    ids = inputs[IDS][significant(inputs)]
+    return f"token id {ids[0]}" if len(set(ids.tolist())) == 1 else None

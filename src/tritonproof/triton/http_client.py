@@ -1,0 +1,113 @@
+"""Triton over HTTP, with binary tensors.
+
+tritonclient's HTTP client runs on gevent and is tied to one thread, so this uses urllib3.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
+
+import numpy as np
+
+from tritonproof.errors import RequestFailed, TritonproofError
+from tritonproof.triton import client
+from tritonproof.triton.client import Json, Request, Response
+from tritonproof.triton.endpoint import Endpoint
+from tritonproof.triton.http import MAX_CONNECTIONS, Http, events
+from tritonproof.triton.wire import WireTensor, pack, unpack
+
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+
+
+class HttpClient:
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        self.endpoint = endpoint
+        self._http = Http(endpoint, timeout)
+        self._threads = ThreadPoolExecutor(MAX_CONNECTIONS)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._http.close()
+
+    def server_metadata(self) -> Json:
+        return self._exchange("", RequestFailed)[0]
+
+    def model_metadata(self, model: str, version: str) -> Json:
+        return self._exchange(_model_path(model, version), RequestFailed)[0]
+
+    def model_config(self, model: str, version: str) -> Json:
+        return self._exchange(_model_path(model, version) + "/config", RequestFailed)[0]
+
+    def model_statistics(self, model: str) -> list[Json]:
+        return self._exchange(_model_path(model, "") + "/stats", RequestFailed)[0]["model_stats"]
+
+    def submit(self, request: Request) -> Callable[[], Response]:
+        return self._threads.submit(self.infer, request).result
+
+    def infer(self, request: Request) -> Response:
+        inputs = [
+            {
+                "name": tensor.name,
+                "datatype": tensor.datatype,
+                "shape": tensor.shape,
+                "parameters": {"binary_data_size": len(tensor.content)},
+            }
+            for tensor in request.inputs
+        ]
+        header = {"id": request.id, "inputs": inputs, "parameters": {"binary_data_output": True}}
+        parts = [json.dumps(header).encode(), *(tensor.content for tensor in request.inputs)]
+        path = _model_path(request.model, request.version) + "/infer"
+        reply, data = self._exchange(path, client.inference_error, parts)
+        outputs, start = [], 0
+        for output in reply.get("outputs", []):
+            end = start + output.get("parameters", {}).get("binary_data_size", 0)
+            shape = tuple(output["shape"])
+            outputs.append(WireTensor(output["name"], output["datatype"], shape, data[start:end]))
+            start = end
+        return Response(reply.get("id", ""), reply.get("model_version", ""), tuple(outputs))
+
+    def stream(self, request: Request) -> Iterator[Response]:
+        body = {tensor.name: unpack(tensor).ravel().tolist() for tensor in request.inputs}
+        path = (
+            f"{self.endpoint.path}/v2{_model_path(request.model, request.version)}/generate_stream"
+        )
+        with self._http.open(path, json.dumps(body).encode(), {}) as reply:
+            for event in (
+                events(reply)
+                if reply.status == 200
+                else [{"error": reply.read().decode(errors="replace")}]
+            ):
+                if "error" in event:
+                    raise client.inference_error(self.endpoint.redact(str(event["error"])))
+                texts = {
+                    name: text for name, text in event.items() if not name.startswith("model_")
+                }
+                outputs = tuple(pack(name, np.array([[text]])) for name, text in texts.items())
+                # This endpoint has no request ids, but each request has a connection to itself.
+                yield Response(request.id, event.get("model_version", ""), outputs)
+
+    def _exchange(
+        self,
+        path: str,
+        answered: Callable[[str], TritonproofError],
+        parts: list[bytes] | None = None,
+    ) -> tuple[Json, bytes]:
+        """The JSON part of the reply, and the bytes after it."""
+        headers = {_HEADER_LENGTH: str(len(parts[0]))} if parts else {}
+        sent = b"".join(parts) if parts else None
+        with self._http.open(f"{self.endpoint.path}/v2{path}", sent, headers) as reply:
+            data = reply.read()
+        try:
+            length = int(reply.headers.get(_HEADER_LENGTH, len(data)))
+            body = dict(json.loads(data[:length]))
+            if reply.status != 200:
+                raise answered(self.endpoint.redact(str(body["error"]).strip()))
+        except (ValueError, TypeError, KeyError):
+            reason = f"HTTP {reply.status} with a body that is not Triton's"
+            raise client.unreachable(self.endpoint, reason) from None
+        return body, data[length:]
+
+
+def _model_path(model: str, version: str) -> str:
+    return f"/models/{quote(model, safe='')}" + (f"/versions/{version}" if version else "")

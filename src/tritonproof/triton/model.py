@@ -1,0 +1,111 @@
+"""One model on a server, as a runner."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from tritonproof.errors import InputError, RequestFailed
+from tritonproof.tensors import DYNAMIC, Arrays, Capacity, Signature, TensorInfo, row_count
+from tritonproof.triton.client import Client, Json, Request, Response
+from tritonproof.triton.wire import pack, unpack
+
+
+def signature_of(config: Mapping[str, Any]) -> Signature:
+    max_batch_size = int(config.get("max_batch_size", 0))
+
+    def tensors(side: str) -> tuple[TensorInfo, ...]:
+        return tuple(
+            TensorInfo(
+                entry.get("name", ""),
+                entry.get("data_type", "").removeprefix("TYPE_").replace("STRING", "BYTES"),
+                (DYNAMIC,) * (max_batch_size > 0) + tuple(map(int, entry.get("dims", []))),
+                bool(entry.get("optional")),
+            )
+            for entry in config.get(side, [])
+        )
+
+    return Signature(tensors("input"), tensors("output"), max_batch_size)
+
+
+def ensemble_steps(config: Mapping[str, Any]) -> list[Json]:
+    return list(config.get("ensemble_scheduling", {}).get("step", []))
+
+
+class TritonModel:
+    def __init__(self, client: Client, name: str, version: int | None = None) -> None:
+        """With no `version`, requests leave the choice to the server, as most callers' do."""
+        self.client = client
+        self.name = name
+        self._asked = str(version or "")
+        try:
+            self.config = client.model_config(name, self._asked)
+            versions = client.model_metadata(name, self._asked).get("versions", [])
+        except RequestFailed as error:
+            raise InputError(
+                f"{client.endpoint.url} does not serve '{name}': {error}. "
+                "Check the name and --model-version."
+            ) from error
+        self.version = version or max(map(int, versions), default=1)
+        self.signature = signature_of(self.config)
+        self._ids = itertools.count(1)
+
+    def request(self, inputs: Arrays) -> Request:
+        rows, full = None, self.signature.max_batch_size
+        # An IPU executable takes whole micro-batches, and the config does not give their size.
+        if self.config.get("backend") == "poplar" and row_count(inputs) < full:
+            rows, inputs = row_count(inputs), Capacity(full, fixed_rows=True).fill(inputs)
+        tensors = tuple(pack(name, array) for name, array in inputs.items())
+        return Request(self.name, self._asked, f"tritonproof-{next(self._ids)}", tensors, rows)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        request = self.request(inputs)
+        return self.outputs(request, self.client.infer(request))
+
+    def submit(self, inputs: Arrays) -> Callable[[], Arrays]:
+        request = self.request(inputs)
+        result = self.client.submit(request)
+        return lambda: self.outputs(request, result())
+
+    def outputs(self, request: Request, response: Response) -> Arrays:
+        if response.id != request.id:
+            raise RequestFailed(f"request '{request.id}' got the response to '{response.id}'")
+        if response.version != str(self.version):
+            raise RequestFailed(f"version {response.version} answered, not {self.version}")
+        declared = {info.name: info.datatype for info in self.signature.outputs}
+        for tensor in response.outputs:
+            if tensor.datatype != declared.get(tensor.name, tensor.datatype):
+                raise RequestFailed(
+                    f"output '{tensor.name}' came as {tensor.datatype}, "
+                    f"but the config declares {declared[tensor.name]}"
+                )
+        outputs = {tensor.name: unpack(tensor) for tensor in response.outputs}
+        return {name: a[: request.rows] for name, a in outputs.items()} if request.rows else outputs
+
+    def member_configs(self) -> list[Json]:
+        """The configs of the models that do the work: this one, or an ensemble's steps."""
+        members, pending = [], [self.config]
+        while pending:
+            config = pending.pop()
+            steps = ensemble_steps(config)
+            members += [] if steps else [config]
+            for step in steps:
+                version = int(step.get("model_version", -1))
+                asked = str(version) if version > 0 else ""
+                # A gateway may show the ensemble and hide its steps.
+                with suppress(RequestFailed):
+                    pending.append(self.client.model_config(step["model_name"], asked))
+        return members
+
+    def merged_requests(self) -> int | None:
+        """How many executions the batcher has saved so far, or None if the server won't say."""
+        try:
+            return sum(
+                int(entry.get("inference_stats", {}).get("success", {}).get("count", 0))
+                - int(entry.get("inference_stats", {}).get("cache_hit", {}).get("count", 0))
+                - int(entry.get("execution_count", 0))
+                for config in self.member_configs()
+                for entry in self.client.model_statistics(config["name"])
+            )
+        except RequestFailed:
+            return None

@@ -1,0 +1,5 @@
+"""`check`."""
+
+from tritonproof.workflows.validate import run_check
+
+__all__ = ["run_check"]

@@ -1,0 +1,42 @@
+"""`export --dry-run`: the stages, their weights, and the rows for each call."""
+
+from typing import Any
+
+from tritonproof.exporters.pipeline import plan_for
+from tritonproof.model_repository.config import DEFAULT_MAX_BATCH_SIZE
+from tritonproof.spec import Spec
+from tritonproof.spec.loading import derived_name
+from tritonproof.tasks import open_task
+
+
+def plan_export(spec: Spec) -> dict[str, Any]:
+    """Reads no weights, needs no SDK and writes nothing."""
+    name, pipeline = derived_name(spec), spec.pipeline
+    plan = plan_for(spec, open_task(spec), always=spec.format == "popef")
+    return {
+        "schema_version": 1,
+        "name": name,
+        "format": spec.format,
+        "precision": spec.precision or "fp32",
+        "stages": list(plan.stages()),
+        "micro_batch": pipeline.micro_batch,
+        "device_iterations": plan.device_iterations,
+        "replication": pipeline.replication,
+        "rows_per_call": plan.rows_per_call,
+        "max_batch_size": plan.rows_per_call
+        if spec.format == "popef"
+        else spec.triton_config.get("max_batch_size", DEFAULT_MAX_BATCH_SIZE),
+    }
+
+
+def describe(plan: dict[str, Any]) -> str:
+    lines = [f"PLAN  {plan['name']} · {plan['format']}, {plan['precision']} · nothing was written"]
+    lines += [
+        f"Stage {s['stage']:<2} {s['bytes']:>15,} bytes  {s['holds']}" for s in plan["stages"]
+    ]
+    lines.append(
+        f"On IPUs a call takes micro-batch {plan['micro_batch']} × {plan['device_iterations']} "
+        f"device iterations × {plan['replication']} replicas = {plan['rows_per_call']} rows"
+    )
+    lines.append(f"A request holds up to {plan['max_batch_size']} rows")
+    return "\n      ".join(lines)

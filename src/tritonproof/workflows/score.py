@@ -1,0 +1,29 @@
+"""`score`: pass@k of a file of samples, with no model and no server."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tritonproof.data.sources import read_records
+from tritonproof.errors import InputError
+from tritonproof.spec import Spec
+from tritonproof.spec.section import parse_section
+from tritonproof.tasks.generation.code import COLUMNS, CodeOptions, unique_problems
+from tritonproof.validation.generation import samples
+
+
+def run_score(path: Path, spec: Spec, workers: int | None) -> dict[str, Any]:
+    if spec.data.source is None:
+        raise InputError("Name the problems with --data, such as --data HumanEval.jsonl.gz.")
+    options = parse_section(CodeOptions, spec.task_options, spec.origin, ("task_options",))
+    problems = unique_problems(read_records(spec.data.source, spec.data, COLUMNS))
+    given = samples.read_samples(path, problems)
+    results = samples.run_samples(given, problems, samples.open_sandbox(spec, options), workers)
+    return {
+        "schema_version": 1,
+        "problems": len(results),
+        "problems_without_samples": len(problems) - len(results),
+        "metrics": samples.pass_rates(results, options.k),
+        "outcomes": dict(Counter(result for each in results.values() for result in each)),
+        "results": results,
+    }
