@@ -1,0 +1,1 @@
+"""The parts of the mutation benchmark, which `benchmarks.mutants` runs."""
