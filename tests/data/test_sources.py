@@ -66,7 +66,7 @@ def test_every_form_gives_the_same_questions(form):
         ('{"data": [{"paragraphs": [{"qas": [{}]}]}]}', r"data\[0\] paragraphs\[0\]: the field"),
         ("[1]", r"item 1: expected an object"),
         ("[" * 100_000, r"nested too deeply"),
-        ('{"question": "Привет"}'.encode("cp1251"), r"data.jsonl:1: byte 0xcf .* as UTF-8"),
+        (b'{"question": "a\x81b"}', r"data.jsonl:1: byte 0x81 .* as UTF-8"),
         (gzip.compress(LINES.encode())[:-9], r"Cannot read"),
     ],
     ids=lambda value: str(value)[-20:],

@@ -70,10 +70,11 @@ def test_plain_text_is_an_example_a_line():
     assert read("d.txt", "\ufefftext \r\n\r\n[a], b\r\n") == [("text", None), ("[a], b", None)]
 
 
-def test_other_encoding_can_be_named():
+def test_other_encoding_can_be_named(caplog):
     content = "text\nПривет\n".encode("cp1251")
-    with pytest.raises(InputError, match="--data-encoding"):
-        read("d.csv", content)
+    read("d.csv", content)
+    assert "Windows-1252" in caplog.text
+    assert "--data-encoding" in caplog.text
     assert read("d.csv", content, encoding="cp1251") == [("Привет", None)]
 
 
@@ -86,7 +87,7 @@ def test_other_encoding_can_be_named():
         ("d.csv", CSV + ",1\n", {}, "d.csv:5: the field 'text' is missing"),
         ("d.csv", "text,Text\na,b\n", {}, "two columns are named 'text'"),
         ("d.csv", "label,text,,\n1,a, b,\n", {}, "d.csv:2: this row has 4 cells"),
-        ("d.txt", "Привет, мир\n".encode("utf-16-le"), {}, "full of zero bytes"),
+        ("d.txt", "Hello\n".encode("utf-16-le"), {"encoding": "utf-8"}, "full of zero bytes"),
         ("d.csv", "Good,1\n", {}, "no header names a column"),
         ("d.csv", CSV, {"columns": {"label": "lable"}}, "no column 'lable'. Did you mean 'label'"),
         ("d.csv", CSV, {"columns": {"txt": "a"}}, "Did you mean 'text'"),

@@ -34,7 +34,7 @@ def write(text, name="spec.yaml"):
         ("model: !!python/object/apply:os.getcwd []", r"not valid YAML"),
         ("a: " + "[" * 5000, r"nests deeper than 32"),
         ("a: &a [*a]", r"nests deeper than 32"),
-        ("model: модель".encode("cp1251"), r"spec.yaml:1: byte 0xec is not valid UTF-8"),
+        (b"name: a\nmodel: b\x81c", r"spec.yaml:2: byte 0x81 is not valid"),
     ],
     ids=lambda value: str(value)[:24],
 )
