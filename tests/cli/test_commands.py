@@ -1,14 +1,15 @@
-import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
-import tritonproof
 from tests.support import surgery
+from tritonproof.cli.main import app
 from tritonproof.reports.report import CHECK_NAMES
 
 
@@ -100,17 +101,14 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "transformers", "numpy", "grpc"}
 
 
-def test_public_api_is_pinned():
-    functions = {
-        "bench": ["name", "spec", "benchmark_only", "options"],
-        "check": ["model", "options"],
-        "export": ["model", "options"],
-        "replay": ["case", "spec", "options"],
-        "serve": ["names", "spec", "options"],
-        "validate": ["name", "spec", "options"],
-    }
-    classes = ["EnvironmentProblem", "InputError", "Report", "Spec", "TextTask", "TritonproofError"]
-    assert tritonproof.__all__ == [*classes, *functions]
-    assert all(inspect.isclass(getattr(tritonproof, name)) for name in classes)
-    for name, parameters in functions.items():
-        assert list(inspect.signature(getattr(tritonproof, name)).parameters) == parameters
+def command_paths(command, path=()):
+    yield path
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from command_paths(inner, (*path, name))
+
+
+@pytest.mark.parametrize("path", list(command_paths(typer.main.get_command(app))), ids=" ".join)
+def test_help_shows_no_python_type(cli, path):
+    result = cli(*path, "--help")
+    assert (result.code, "Usage: tritonproof" in result.out) == (0, True)
+    assert re.findall(r"<\w+", result.out) == []

@@ -41,7 +41,12 @@ def _switch(name: str, key: str, help: str, value: bool = True) -> Flag:
 
 
 REPOSITORY = Flag("repository", "repository", "The model repository (./model_repository).", "DIR")
-PRECISION = Flag("precision", "precision", "fp32, fp16 or int8; to validate, also tf32 or bf16.")
+PRECISION = Flag(
+    "precision",
+    "precision",
+    "fp32, fp16 or int8. check and validate also take tf32; only validate takes bf16.",
+    "NAME",
+)
 RELEASE = Flag("triton-release", "triton_release", "The oldest container to suit.", "YY.MM")
 LOCK_TIMEOUT = Flag("lock-timeout", "lock_timeout", "How long to wait for a writer.", "SECONDS")
 OVERWRITE = _switch(
@@ -52,9 +57,9 @@ PACKAGES = Flag(
 )
 REFERENCE = Flag("reference", "reference", "What it must equal; default: its source.", "MODEL")
 SOURCE = Flag("data", "data.source", "A file, folder, `datasets` id or `generated`.", "SOURCE")
-NAME = Flag("name", "name", "The name in the repository; derived from the model.")
+NAME = Flag("name", "name", "The name in the repository; derived from the model.", "NAME")
 RUN_CODE = _switch("run-code", "run_code", "Run generated code, in a sandbox.")
-DEVICE = Flag("device", "device", "Where the reference runs: cpu or cuda.")
+DEVICE = Flag("device", "device", "Where the reference runs: cpu or cuda.", "DEVICE")
 
 Group = tuple[str, Sequence[Flag]]
 
@@ -62,7 +67,7 @@ MODEL: Group = (
     "Model",
     (
         REPOSITORY,
-        Flag("task", "task", "A Hugging Face task name; inferred where the model tells."),
+        Flag("task", "task", "A Hugging Face task name; inferred where the model tells.", "NAME"),
         Flag(
             "option",
             "task_options",
@@ -71,7 +76,7 @@ MODEL: Group = (
             list[str],
             _pairs("=", "--option num_beams=4", commas=False),
         ),
-        Flag("revision", "revision", "A branch, tag or commit on the hub."),
+        Flag("revision", "revision", "A branch, tag or commit on the hub.", "REVISION"),
         Flag("tokenizer", "tokenizer", "A tokenizer other than the model's own.", "MODEL"),
         PRECISION,
         Flag("example-inputs", "example_inputs", "For a torch module: an .npz file.", "FILE"),
@@ -83,7 +88,7 @@ ARTIFACT: Group = (
     "Export",
     (
         NAME,
-        Flag("format", "format", "The artifact's format: onnx or popef."),
+        Flag("format", "format", "The artifact's format: onnx or popef.", "NAME"),
         Flag("stages", "stages", "Layers for each stage, or a count of stages.", "N,N"),
         RELEASE,
         OVERWRITE,
@@ -127,7 +132,12 @@ VALIDATION: Group = (
         _switch("golden-only", "golden_only", "Load no reference: check the golden file alone."),
         _switch("update-golden", "update_golden", "Record the golden file, if the model passes."),
         RUN_CODE,
-        Flag("reference-runtime", "reference_runtime", "torch, or poptorch for PopEF."),
+        Flag(
+            "reference-runtime",
+            "reference_runtime",
+            "torch, poptorch for PopEF, or the name of an installed plugin.",
+            "NAME",
+        ),
         Flag("concurrency", "concurrency", "Probes in flight (32; 4 on --url).", "N"),
         DEVICE,
         _switch("reference-first", "reference_first", "Finish the reference before Triton starts."),
@@ -161,7 +171,7 @@ BENCHMARK: Group = (
 LAUNCH: Group = (
     "Managed server",
     (
-        Flag("launcher", "server.launcher", "embedded, binary or docker."),
+        Flag("launcher", "server.launcher", "embedded, binary or docker.", "NAME"),
         PACKAGES,
         Flag("triton-binary", "server.binary", "Your own tritonserver.", "FILE"),
         Flag("backend-directory", "server.backend_directory", "That binary's backends.", "DIR"),
@@ -171,18 +181,20 @@ LAUNCH: Group = (
             "For the Poplar backend; default: the enabled one.",
             "DIR",
         ),
-        Flag("image", "server.image", "A Triton image to run in Docker."),
-        Flag("gpus", "server.gpus", "For the container: all, or ids such as 0,1."),
+        Flag("image", "server.image", "A Triton image to run in Docker.", "IMAGE"),
+        Flag("gpus", "server.gpus", "For the container: all, or ids such as 0,1.", "IDS"),
         Flag("grpc-port", "server.grpc_port", "Default: a free one.", "PORT"),
         Flag("http-port", "server.http_port", "Default: a free one.", "PORT"),
-        Flag("protocol", "server.protocol", "grpc or http, unless the URL says; or openai."),
+        Flag(
+            "protocol", "server.protocol", "grpc or http, unless the URL says; or openai.", "NAME"
+        ),
         Flag("request-timeout", "server.request_timeout", "For one request (120).", "SECONDS"),
     ),
 )
 REMOTE: Group = (
     "Existing server",
     (
-        Flag("url", "url", "grpc://, grpcs://, http:// or https://."),
+        Flag("url", "url", "grpc://, grpcs://, http:// or https://.", "URL"),
         Flag("model-version", "model_version", "A version other than the current one.", "N"),
         Flag(
             "header",

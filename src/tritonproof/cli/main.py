@@ -10,11 +10,12 @@ from typing import Annotated
 import typer
 
 from tritonproof.cli import machine, models, repo, tools
+from tritonproof.cli.help import PlainHelpGroup
 from tritonproof.cli.output import show_progress
 from tritonproof.errors import EnvironmentProblem, TritonproofError
 from tritonproof.reports.wording import printable
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(cls=PlainHelpGroup, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(models.app)
 app.add_typer(tools.app)
 app.add_typer(machine.app)
