@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tritonproof.data.records import Reading, Record
+from tritonproof.data.records import ReadOptions, Record
 from tritonproof.errors import InputError, first_line
 from tritonproof.tensors import Arrays
 
@@ -26,7 +26,7 @@ def read_arrays(path: Path, advice: str = "Save it with numpy.savez().") -> Arra
         raise InputError(f"Cannot read {path}: {reason}. {advice}") from error
 
 
-def read_array_rows(path: Path, _reading: Reading) -> Iterator[Record]:
+def read_array_rows(path: Path, _options: ReadOptions) -> Iterator[Record]:
     arrays = read_arrays(path)
     counts = {np.shape(array)[:1] for array in arrays.values()}
     if len(counts) != 1 or () in counts:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tritonproof.data.json_files import read_data_text
-from tritonproof.data.records import Reading, Record
+from tritonproof.data.records import ReadOptions, Record
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.progress import log
 
@@ -33,7 +33,7 @@ def read_images(folder: Path) -> list[Record]:
     ]
 
 
-def read_line_pairs(folder: Path, split: str | None, reading: Reading) -> Iterator[Record]:
+def read_line_pairs(folder: Path, split: str | None, options: ReadOptions) -> Iterator[Record]:
     splits = [path.stem for path in sorted(folder.glob("*.source"))]
     split = split or next((name for name in _SPLIT_ORDER if name in splits), splits[0])
     split = "val" if split == "validation" and split not in splits else split
@@ -41,7 +41,7 @@ def read_line_pairs(folder: Path, split: str | None, reading: Reading) -> Iterat
         raise InputError(f"{folder} has no {split}.source. {did_you_mean(split, splits)}")
     paths = {side: folder / f"{split}.{side}" for side in ("source", "target")}
     sides = {
-        side: read_data_text(path, reading).rstrip("\n").split("\n")
+        side: read_data_text(path, options).rstrip("\n").split("\n")
         for side, path in paths.items()
         if path.exists()
     }

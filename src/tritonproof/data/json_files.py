@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tritonproof.data.records import Reading, Record
+from tritonproof.data.records import ReadOptions, Record
 from tritonproof.errors import InputError
 from tritonproof.spec.text import read_text
 
@@ -16,12 +16,12 @@ MAX_BYTES = 512 << 20
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
-def read_data_text(path: Path, reading: Reading) -> str:
-    return read_text(path, MAX_BYTES, reading.encoding)
+def read_data_text(path: Path, options: ReadOptions) -> str:
+    return read_text(path, MAX_BYTES, options.encoding)
 
 
-def read_json(path: Path, reading: Reading | None = None) -> Iterator[Record]:
-    return json_records(path, read_data_text(path, reading or Reading()))
+def read_json(path: Path, options: ReadOptions | None = None) -> Iterator[Record]:
+    return json_records(path, read_data_text(path, options or ReadOptions()))
 
 
 def json_records(path: Path, text: str) -> Iterator[Record]:

@@ -20,7 +20,7 @@ def plain_name(name: object) -> str:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What a reader needs to know besides the path."""
 
     # Plain column names. They tell a table's header from a title above it.

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from tritonproof.data.json_files import json_records, read_data_text
-from tritonproof.data.records import Reading, Record, plain_name
+from tritonproof.data.records import ReadOptions, Record, plain_name
 from tritonproof.errors import InputError
 
 MAX_TITLE_LINES = 20
@@ -27,27 +27,27 @@ class _Header:
     names: list[str]
 
 
-def read_table(path: Path, reading: Reading) -> Iterator[Record]:
-    lines = _lines(read_data_text(path, reading))
+def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
+    lines = _lines(read_data_text(path, options))
     usual = "\t" if ".tsv" in path.name.lower() else ","
-    header = _find_header(lines, reading, usual + _DELIMITERS)
+    header = _find_header(lines, options, usual + _DELIMITERS)
     if header is None and any(map(str.strip, lines)):
         first = next(line for line in lines if line.strip())
         raise InputError(
             f"{path}: no header names a column that the task reads "
-            f"({', '.join(sorted(reading.columns))}). The file starts with {first!r:.80}. "
+            f"({', '.join(sorted(options.columns))}). The file starts with {first!r:.80}. "
             "Add a header, or name your columns with --column OURS=YOURS."
         )
     return _table_records(path, lines, header) if header else iter(())
 
 
-def read_plain(path: Path, reading: Reading) -> Iterator[Record]:
+def read_plain(path: Path, options: ReadOptions) -> Iterator[Record]:
     """One example a line, unless the content is JSON or Excel's tab-separated text."""
-    text = read_data_text(path, reading)
+    text = read_data_text(path, options)
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_records(path, text)
     lines = _lines(text)
-    header = _find_header(lines, reading, "\t")
+    header = _find_header(lines, options, "\t")
     if header and len(header.names) > 1:
         return _table_records(path, lines, header)
     numbered = enumerate(lines, 1)
@@ -59,7 +59,7 @@ def _lines(text: str) -> list[str]:
     return [line.lstrip("\ufeff") for line in text.split("\n")]
 
 
-def _find_header(lines: list[str], reading: Reading, delimiters: str) -> _Header | None:
+def _find_header(lines: list[str], options: ReadOptions, delimiters: str) -> _Header | None:
     best, best_rank = None, (0, 0)
     filled = list(
         islice((pair for pair in enumerate(lines) if pair[1].strip()), MAX_TITLE_LINES + 1)
@@ -69,7 +69,7 @@ def _find_header(lines: list[str], reading: Reading, delimiters: str) -> _Header
         for number, line in filled:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
             names = [plain_name(cell) for cell in cells]
-            rank = known, width = len(reading.columns & set(names)), sum(map(bool, names))
+            rank = known, width = len(options.columns & set(names)), sum(map(bool, names))
             # Under two lines of its own width, it is a row of data that holds a column's name.
             if known and (width < 2 or widths.count(width) < 2):
                 is_later = best is not None and best_rank[1] > 1 and number > best.line

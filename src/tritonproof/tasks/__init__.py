@@ -71,7 +71,7 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
         random = np.random.default_rng(spec.seed)
         examples = task.generated_examples(spec.limit or GENERATED_EXAMPLES, random)
     else:
-        examples = task.read_examples(read_records(source, spec.data, task.columns))
+        examples = task.read_examples(read_records(source, spec.data, task.columns, spec.limit))
     if not examples:
         raise spec.mistake("data", f"{source} holds no examples. Give data with at least one.")
     return examples[: spec.limit]
