@@ -11,7 +11,8 @@ Arrays = dict[str, Array]
 
 DYNAMIC = -1
 # A tensor between two stages is named for the torch module that it leaves, or enters.
-AFTER, BEFORE = "after.", "before."
+AFTER = "after."
+BEFORE = "before."
 ALTERNATIVES_SUFFIX = " (near ties)"
 
 _NUMPY_TYPES: dict[str, Any] = {
@@ -30,6 +31,7 @@ _NUMPY_TYPES: dict[str, Any] = {
     "BYTES": np.str_,
 }
 FLOAT_TYPES = ("FP16", "BF16", "FP32", "FP64")
+NUMBER_TYPES = frozenset({*_NUMPY_TYPES, *FLOAT_TYPES} - {"BYTES"})
 
 
 def numpy_type(datatype: str) -> Any:

@@ -37,10 +37,10 @@ class TritonModel:
         """With no `version`, requests leave the choice to the server, as most callers' do."""
         self.client = client
         self.name = name
-        self._asked = str(version or "")
+        self._requested_version = str(version or "")
         try:
-            self.config = client.model_config(name, self._asked)
-            versions = client.model_metadata(name, self._asked).get("versions", [])
+            self.config = client.model_config(name, self._requested_version)
+            versions = client.model_metadata(name, self._requested_version).get("versions", [])
         except RequestFailed as error:
             raise InputError(
                 f"{client.endpoint.url} does not serve '{name}': {error}. "
@@ -51,12 +51,17 @@ class TritonModel:
         self._ids = itertools.count(1)
 
     def request(self, inputs: Arrays) -> Request:
-        rows, full = None, self.signature.max_batch_size
+        rows = None
+        full = self.signature.max_batch_size
         # An IPU executable takes whole micro-batches, and the config does not give their size.
         if self.config.get("backend") == "poplar" and row_count(inputs) < full:
-            rows, inputs = row_count(inputs), Capacity(full, fixed_rows=True).fill(inputs)
-        tensors = tuple(pack(name, array) for name, array in inputs.items())
-        return Request(self.name, self._asked, f"tritonproof-{next(self._ids)}", tensors, rows)
+            rows = row_count(inputs)
+            inputs = Capacity(full, fixed_rows=True).fill(inputs)
+        declared = {info.name: info.datatype for info in self.signature.inputs}
+        tensors = tuple(pack(name, array, declared.get(name)) for name, array in inputs.items())
+        return Request(
+            self.name, self._requested_version, f"tritonproof-{next(self._ids)}", tensors, rows
+        )
 
     def run(self, inputs: Arrays) -> Arrays:
         request = self.request(inputs)
@@ -84,7 +89,8 @@ class TritonModel:
 
     def member_configs(self) -> list[Json]:
         """The configs of the models that do the work: this one, or an ensemble's steps."""
-        members, pending = [], [self.config]
+        members = []
+        pending = [self.config]
         while pending:
             config = pending.pop()
             steps = ensemble_steps(config)

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from tritonclient import utils
 
 from tritonproof.errors import RequestFailed, ServerError
-from tritonproof.tensors import Array, is_text, numpy_type
+from tritonproof.tensors import FLOAT_TYPES, NUMBER_TYPES, Array, numpy_type
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,26 @@ class WireTensor:
     content: bytes
 
 
-def pack(name: str, array: Array) -> WireTensor:
-    if is_text(array):
-        encoded = np.array([text.encode() for text in array.ravel().tolist()], dtype=object)
-        return WireTensor(name, "BYTES", array.shape, utils.serialize_byte_tensor(encoded).item())
+def pack(name: str, array: Array, datatype: str | None = None) -> WireTensor:
+    """Encode an array as `datatype`, which is the type that the model declares for the input.
+
+    Floats are rounded to the nearest value of a narrower float type. Where `datatype` is None or
+    cannot hold the values, the array keeps its own type, and the server says what is wrong.
+    """
+    if array.dtype.kind in "USO":
+        items = [i.encode() if isinstance(i, str) else i for i in array.ravel().tolist()]
+        content = utils.serialize_byte_tensor(np.array(items, dtype=object)).item()
+        return WireTensor(name, "BYTES", array.shape, content)
+    if datatype in NUMBER_TYPES:
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = array.astype(_stored_type(datatype), copy=False)
+        if cast is array or datatype in FLOAT_TYPES or np.array_equal(cast, array):
+            return WireTensor(name, datatype, array.shape, cast.tobytes())
     return WireTensor(name, utils.np_to_triton_dtype(array.dtype), array.shape, array.tobytes())
+
+
+def _stored_type(datatype: str) -> np.dtype[Any]:
+    return np.dtype(bfloat16 if datatype == "BF16" else numpy_type(datatype))
 
 
 def unpack(tensor: WireTensor) -> Array:
@@ -36,10 +53,9 @@ def unpack(tensor: WireTensor) -> Array:
         items = utils.deserialize_bytes_tensor(tensor.content)
         values = np.array([item.decode(errors="replace") for item in items], dtype=np.str_)
     else:
-        stored = np.dtype(np.uint16 if tensor.datatype == "BF16" else numpy_type(tensor.datatype))
+        stored = _stored_type(tensor.datatype)
         values = np.frombuffer(tensor.content, stored, len(tensor.content) // stored.itemsize)
-        if tensor.datatype == "BF16":
-            values = (values.astype(np.uint32) << 16).view(np.float32)
+        values = values.astype(numpy_type(tensor.datatype), copy=False)
     if values.size != math.prod(tensor.shape):
         raise RequestFailed(
             f"output '{tensor.name}' claims the shape {list(tensor.shape)} "
