@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MAX_JOINED_LENGTH = 400
+
 
 class TritonproofError(Exception):
     """Base of every error that tritonproof raises on purpose."""
@@ -63,6 +65,20 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The headline of a library's error, without its pages of advice."""
-    lines = str(error).strip().splitlines()
-    return lines[0].strip().rstrip(".") if lines else type(error).__name__
+    """Return the opening statement of a library's error on one line, with no final full stop.
+
+    Libraries wrap a sentence over several lines, or end a line with a colon and give the cause or
+    the fix on the next. So lines are joined until a sentence or a paragraph ends, and the pages of
+    advice after that are left out.
+    """
+    text = ""
+    for line in str(error).strip().splitlines():
+        introduces_more = text.endswith((":", ","))
+        if not introduces_more and (not line.strip() or text.endswith((".", "!", "?"))):
+            break
+        if not introduces_more and text and len(text) + len(line) > _MAX_JOINED_LENGTH:
+            return f"{text} [...]"
+        text = " ".join([*text.split(), *line.split()])
+        if len(text) > 2 * _MAX_JOINED_LENGTH and not text.endswith(":"):
+            break
+    return text.rstrip(".:, ") or type(error).__name__
