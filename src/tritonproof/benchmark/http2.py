@@ -7,13 +7,22 @@ This sends bytes that were made once, and parses no header unless a call fails.
 import socket
 import struct
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-_DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GOAWAY, _WINDOW = 0, 1, 3, 4, 6, 7, 8
+# The types of frame, and then their flags.
+_DATA = 0
+_HEADERS = 1
+_RESET = 3
+_SETTINGS = 4
+_PING = 6
+_GOAWAY = 7
+_WINDOW = 8
 _END_STREAM = _ACK = 1
 _END_HEADERS = 4
 _INITIAL_WINDOW_SETTING = 4
+_NO_ERROR = 0
 _DEFAULT_WINDOW = 65_535
 _MAX_WINDOW = 2**31 - 1
 _MAX_FRAME = 16_384
@@ -38,6 +47,7 @@ def framed(message: bytes) -> bytes:
 @dataclass(slots=True)
 class _Call:
     tag: object
+    message: bytes
     unsent: bytes | memoryview
     window: int
     received: list[bytes] = field(default_factory=list)
@@ -53,6 +63,10 @@ class Connection:
         literal = (b"\x40" + _hpack_text(k) + _hpack_text(v) for k, v in fields.items())
         self._first_headers = b"".join(literal)
         self._later_headers = bytes(0x80 | 61 + n for n in range(len(fields), 0, -1))
+        # Set once the server has asked that no more calls be started here.
+        self.draining = False
+        # The message and tag of each call that the server then said it will never process.
+        self.unprocessed: list[tuple[bytes, object]] = []
         self._calls: dict[int, _Call] = {}
         self._blocked: deque[int] = deque()
         self._next_stream = 1
@@ -65,12 +79,17 @@ class Connection:
             _frame(_WINDOW, 0, 0, struct.pack(">I", _MAX_WINDOW - _DEFAULT_WINDOW)),
         ]
 
+    @property
+    def is_drained(self) -> bool:
+        """Say whether the server has retired this connection, and no call is left on it."""
+        return self.draining and not self._calls
+
     def start(self, message: bytes, tag: object) -> None:
         stream = self._next_stream
         self._next_stream += 2
         block = self._first_headers if stream == 1 else self._later_headers
         self._outgoing.append(_frame(_HEADERS, _END_HEADERS, stream, block))
-        self._calls[stream] = _Call(tag, memoryview(message), self._stream_window)
+        self._calls[stream] = _Call(tag, message, memoryview(message), self._stream_window)
         self._blocked.append(stream)
 
     def flush(self) -> None:
@@ -81,7 +100,8 @@ class Connection:
             while (
                 call and (size := min(len(call.unsent), call.window, self._window, _MAX_FRAME)) > 0
             ):
-                part, call.unsent = call.unsent[:size], call.unsent[size:]
+                part = call.unsent[:size]
+                call.unsent = call.unsent[size:]
                 call.window -= size
                 self._window -= size
                 flags = 0 if call.unsent else _END_STREAM
@@ -89,7 +109,9 @@ class Connection:
             if call and call.unsent:
                 self._blocked.append(stream)
         if self._outgoing:
-            self.socket.sendall(b"".join(self._outgoing))
+            # If the server has closed its end, `receive` learns whether it did so gracefully.
+            with suppress(BrokenPipeError, ConnectionResetError):
+                self.socket.sendall(b"".join(self._outgoing))
             self._outgoing.clear()
 
     def receive(self) -> list[tuple[object, bytes | str]]:
@@ -97,13 +119,17 @@ class Connection:
         chunk = self.socket.recv(1 << 18)
         if not chunk:
             raise ConnectionError("the server closed the connection")
-        data, at, ended = self._incoming + chunk, 0, []
+        data = self._incoming + chunk
+        at = 0
+        ended = []
         while len(data) - at >= _HEADER.size:
             word, flags, stream = _HEADER.unpack_from(data, at)
-            kind, end = word & 0xFF, at + _HEADER.size + (word >> 8)
+            kind = word & 0xFF
+            end = at + _HEADER.size + (word >> 8)
             if end > len(data):
                 break
-            body, at = data[at + _HEADER.size : end], end
+            body = data[at + _HEADER.size : end]
+            at = end
             if kind == _DATA:
                 self._on_data(stream, body)
             elif kind not in (_HEADERS, _RESET):
@@ -137,7 +163,15 @@ class Connection:
             self._stream_window = window
             self._outgoing.append(_frame(_SETTINGS, _ACK, 0))
         elif kind == _GOAWAY:
-            raise ConnectionError("the server ended the connection")
+            self._on_goaway(*struct.unpack_from(">II", body))
+
+    def _on_goaway(self, last_stream: int, error_code: int) -> None:
+        if error_code != _NO_ERROR:
+            raise ConnectionError(f"the server ended the connection with HTTP/2 error {error_code}")
+        self.draining = True
+        for stream in [stream for stream in self._calls if stream > last_stream]:
+            call = self._calls.pop(stream)
+            self.unprocessed.append((call.message, call.tag))
 
 
 def _error_in(trailers: bytes) -> str:

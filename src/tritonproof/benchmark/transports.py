@@ -35,29 +35,43 @@ class DirectGrpc:
     messages: list[bytes]
 
     def open(self, connections: int, in_flight: int) -> None:
-        self._connections = [
-            Connection(self.host, self.port, self.timeout) for _ in range(connections)
-        ]
         # epoll rounds a wait up to a whole millisecond, which would delay an open loop's requests.
         self._selector = (
             selectors.SelectSelector() if connections < 64 else selectors.DefaultSelector()
         )
-        for connection in self._connections:
-            self._selector.register(connection.socket, selectors.EVENT_READ, connection)
         self._unflushed: set[Connection] = set()
+        self._connections = [self._connect(number) for number in range(connections)]
 
     def start(self, connection: int, payload: int, tag: object) -> None:
-        self._connections[connection].start(self.messages[payload], tag)
-        self._unflushed.add(self._connections[connection])
+        self._start(connection, self.messages[payload], tag)
 
     def wait(self, seconds: float) -> list[Ended]:
         while self._unflushed:
             self._unflushed.pop().flush()
         ended = []
         for key, _ in self._selector.select(seconds):
-            ended += key.data.receive()
-            self._unflushed.add(key.data)
+            number, connection = key.data
+            ended += connection.receive()
+            while connection.unprocessed:
+                self._start(number, *connection.unprocessed.pop(0))
+            if connection.is_drained:
+                self._selector.unregister(connection.socket)
+                connection.socket.close()
+            else:
+                self._unflushed.add(connection)
         return ended
+
+    def _connect(self, number: int) -> Connection:
+        connection = Connection(self.host, self.port, self.timeout)
+        self._selector.register(connection.socket, selectors.EVENT_READ, (number, connection))
+        return connection
+
+    def _start(self, number: int, message: bytes, tag: object) -> None:
+        # A server retires a connection that is too old or has carried too many calls.
+        if self._connections[number].draining:
+            self._connections[number] = self._connect(number)
+        self._connections[number].start(message, tag)
+        self._unflushed.add(self._connections[number])
 
 
 @dataclass
