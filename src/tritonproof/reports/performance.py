@@ -75,10 +75,18 @@ def table(results: Results) -> list[str]:
 
 
 def render_csv(results: Results) -> str:
-    """Times are in microseconds. The client's own share is not split out, so those stay empty."""
+    """Return the results in perf_analyzer's CSV format, with a few more columns at the end.
+
+    Times are in microseconds. The client's own share is not measured, so its columns stay empty.
+    """
     records = [_record(result) for result in results]
+    columns = list(records[0])
+    if all(result["rate"] for result in results):
+        # perf_analyzer starts the rows of an open loop with their rate.
+        rate = columns.index("Request Rate")
+        columns[0], columns[rate] = columns[rate], columns[0]
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows(records)
     return text.getvalue()
@@ -88,7 +96,8 @@ def _record(result: Mapping[str, Any]) -> dict[str, Any]:
     def microseconds(milliseconds: float | None) -> int | None:
         return None if milliseconds is None else round(1000 * milliseconds)
 
-    latency, outside = result["latency_ms"], None
+    latency = result["latency_ms"]
+    outside = None
     if latency["mean"] is not None and result["compute_ms"] is not None:
         outside = max(latency["mean"] - result["queue_ms"] - result["compute_ms"], 0)
     return {
