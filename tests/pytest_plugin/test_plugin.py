@@ -78,7 +78,7 @@ def assert_benchmarked_only(result, name):
     assert "nothing is compared with a reference" in result.stdout.str()
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_example_project_exports_once_and_shares_one_server(project):
     shutil.copytree(
         EXAMPLE, project.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model_repo*")
@@ -94,7 +94,7 @@ def test_example_project_exports_once_and_shares_one_server(project):
     assert witnessed(project) == ["export", *["server"] * 4]
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_crashed_worker_leaves_the_server_to_the_rest_and_then_it_stops(with_qa):
     with_qa.makeconftest(WITNESS)
     with_qa.makepyfile(
@@ -133,7 +133,7 @@ def test_failure_shows_the_diagnosis_and_the_log_but_not_our_stack(project, work
     assert "src/tritonproof" not in result.stdout.str().partition("short test summary")[0]
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_spec_alone_gives_one_item_for_each_check_on_an_existing_server(with_qa):
     with stock_triton(with_qa.path / "model_repository") as server:
         result = run(with_qa, "--triton-spec=qa.yaml", f"--triton-url={server.url}", "-v")
@@ -141,7 +141,7 @@ def test_spec_alone_gives_one_item_for_each_check_on_an_existing_server(with_qa)
     result.stdout.fnmatch_lines(["triton::qa::padding PASSED*", "triton::qa::verdict PASSED*"])
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_session_never_changes_what_the_repository_serves(with_qa, workshop, cli):
     spec = {"name": "qa", "model": str(workshop.model()), "triton_config": {"max_batch_size": 2}}
     with_qa.makefile(".yaml", qa=json.dumps(spec))
@@ -154,7 +154,7 @@ def test_session_never_changes_what_the_repository_serves(with_qa, workshop, cli
     assert "now serves version 1" in cli("repo", "rollback", "qa").out
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_layouts_share_a_golden_file_that_only_a_flag_updates(with_qa):
     spec = with_qa.path / "qa.yaml"
     spec.write_text(
