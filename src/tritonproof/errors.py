@@ -1,4 +1,7 @@
-"""One family of errors. Each message says what failed and what to do about it."""
+"""The errors that tritonproof raises on purpose, and helpers for wording them.
+
+Each message says what failed and what to do about it. Each class has the command's exit code.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,7 +10,7 @@ _MAX_JOINED_LENGTH = 400
 
 
 class TritonproofError(Exception):
-    """Base of every error that tritonproof raises on purpose."""
+    """This is the base of every error that tritonproof raises on purpose."""
 
     exit_code = 3
 
@@ -49,7 +52,10 @@ class QueueFull(RequestFailed):
 
 
 class SignatureMismatch(ModelError):
-    """The served inputs or outputs cannot carry what the task needs."""
+    """The served inputs or outputs cannot carry what the task needs.
+
+    `stage` says where the mismatch came in, such as "export" or "config".
+    """
 
     def __init__(self, message: str, stage: str) -> None:
         super().__init__(message)
@@ -57,7 +63,7 @@ class SignatureMismatch(ModelError):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that points from a misspelt word to the nearest choice, or lists the choices."""
+    """Return a sentence that suggests the choice nearest to `word`, or lists the choices."""
     known = sorted(choices)
     if close := get_close_matches(word.lower().replace("-", "_"), known, n=1, cutoff=0.65):
         return f"Did you mean '{close[0]}'?"

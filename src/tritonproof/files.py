@@ -1,4 +1,4 @@
-"""Files that must survive a crash, and the cache folder."""
+"""Helpers for the cache folder, for hashes, and for writes that must survive a crash."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ CACHE_VARIABLE = "TRITONPROOF_CACHE"
 
 
 def cache_folder(part: str) -> Path:
+    """Return the named subfolder of the user's cache, creating it if needed."""
     from platformdirs import user_cache_path
 
     root = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("tritonproof"))
@@ -31,7 +32,10 @@ def cache_folder(part: str) -> Path:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A private folder for large files. One that a killed run left is cleared by the next."""
+    """Yield a private folder for large files, and delete it afterwards.
+
+    Each folder is locked while it is in use, so this also clears those that killed runs left.
+    """
     from filelock import FileLock, Timeout
 
     parent = cache_folder("scratch")
@@ -54,12 +58,13 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def sha256_of(path: Path) -> str:
+    """Return the SHA-256 hash of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def fingerprint(value: object) -> str:
-    """A stable hash of anything that JSON can hold."""
+    """Return a hash of a value's JSON, which does not depend on the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -81,6 +86,7 @@ def replace_text(path: Path, text: str, temporary: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
+    """Make `target` a hard link to `source`, or a copy where a link is not possible."""
     try:
         os.link(source, target)
     except OSError:

@@ -1,4 +1,7 @@
-"""Progress: bars on a terminal, plain lines in a log, and silence unless logging asks for INFO."""
+"""Report progress, as a bar on a terminal and as plain lines in a log.
+
+Nothing is shown unless the `tritonproof` logger is set to INFO.
+"""
 
 import logging
 import sys
@@ -13,7 +16,7 @@ SECONDS_BETWEEN_LINES = 15
 
 @contextmanager
 def counting(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """Yield a function to call with each amount of finished work."""
+    """Show progress towards `total`, and yield a function to call with each amount finished."""
     if log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
         from tqdm import tqdm
 
@@ -21,7 +24,8 @@ def counting(label: str, total: int, unit: str) -> Iterator[Callable[[int], obje
             yield bar.update
         return
 
-    done, last_line = 0, time.monotonic()
+    done = 0
+    last_line = time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal done, last_line

@@ -1,4 +1,4 @@
-"""Named arrays, and the descriptions of them that every layer shares."""
+"""Named arrays, and the descriptions of a model's tensors that every layer shares."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,30 +35,33 @@ NUMBER_TYPES = frozenset({*_NUMPY_TYPES, *FLOAT_TYPES} - {"BYTES"})
 
 
 def numpy_type(datatype: str) -> Any:
-    """The array type for one of Triton's wire types. BF16 is widened, since NumPy has none."""
+    """Return the NumPy type for one of Triton's types. BF16 gives float32, as NumPy lacks it."""
     return np.float32 if datatype == "BF16" else _NUMPY_TYPES[datatype]
 
 
 def is_text(array: Array) -> bool:
+    """Say whether an array holds Unicode strings."""
     return array.dtype.kind == "U"
 
 
 def alternatives_of(output: str) -> str:
-    """The name under which a reference lists, as JSON, other right values of a text output."""
+    """Return the name under which a reference lists other right values of a text output."""
     return f"{output}{ALTERNATIVES_SUFFIX}"
 
 
 def row_count(arrays: Arrays) -> int:
+    """Return the size of the batch axis, which all the arrays share."""
     return len(next(iter(arrays.values())))
 
 
 def take_rows(arrays: Arrays, rows: list[int]) -> Arrays:
+    """Return the given rows of every array, in the given order."""
     return {name: array[rows] for name, array in arrays.items()}
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """One input or output. `shape` includes the batch axis."""
+    """The name, Triton type and shape of one input or output. `shape` includes the batch axis."""
 
     name: str
     datatype: str
@@ -68,6 +71,8 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Signature:
+    """The inputs and outputs of a model. `max_batch_size` is 0 if Triton does not batch it."""
+
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     max_batch_size: int = 0
@@ -75,7 +80,10 @@ class Signature:
 
 @dataclass(frozen=True)
 class Capacity:
-    """The shapes that a deployment accepts. A fixed axis has exactly its largest size."""
+    """The batch sizes and lengths that a deployment accepts.
+
+    With `fixed_rows`, every request must have exactly `max_rows` rows.
+    """
 
     max_rows: int
     fixed_rows: bool = False
@@ -84,10 +92,12 @@ class Capacity:
     absent: frozenset[str] = frozenset()
 
     def within(self, max_rows: int | None) -> "Capacity":
+        """Return this capacity with at most `max_rows` rows, unless its batch size is fixed."""
         limited = max_rows and not self.fixed_rows
         return replace(self, max_rows=min(self.max_rows, max_rows or 0)) if limited else self
 
     def rows_for(self, wanted: int) -> int:
+        """Return the batch size nearest to `wanted` that the deployment accepts."""
         return self.max_rows if self.fixed_rows else min(wanted, self.max_rows)
 
     def fill(self, arrays: Arrays) -> Arrays:

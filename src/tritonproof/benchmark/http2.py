@@ -1,4 +1,4 @@
-"""Just enough HTTP/2 to send prepared unary gRPC calls to a Triton on this machine.
+"""A minimal HTTP/2 client, which sends prepared unary gRPC calls to a Triton on this machine.
 
 grpcio spends longer on a call than Triton does on a small model, so it would be what is measured.
 This sends bytes that were made once, and parses no header unless a call fails.
@@ -35,12 +35,12 @@ def _frame(kind: int, flags: int, stream: int, body: bytes = b"") -> bytes:
 
 
 def _hpack_text(text: str) -> bytes:
-    """A length, which is under 127 for all that is sent here, and then the plain bytes."""
+    """Encode a header's name or value, which must be shorter than 127 bytes."""
     return bytes([len(text)]) + text.encode()
 
 
 def framed(message: bytes) -> bytes:
-    """A serialised request, as gRPC delimits it."""
+    """Return a serialised request with the prefix that gRPC puts before each message."""
     return struct.pack(">BI", 0, len(message)) + message
 
 
@@ -54,6 +54,8 @@ class _Call:
 
 
 class Connection:
+    """One HTTP/2 connection, which carries any number of ModelInfer calls at once."""
+
     def __init__(self, host: str, port: int, timeout: float) -> None:
         self.socket = socket.create_connection((host, port), timeout)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -85,6 +87,7 @@ class Connection:
         return self.draining and not self._calls
 
     def start(self, message: bytes, tag: object) -> None:
+        """Queue a call for `flush` to send. `receive` later returns its outcome with `tag`."""
         stream = self._next_stream
         self._next_stream += 2
         block = self._first_headers if stream == 1 else self._later_headers
@@ -115,7 +118,10 @@ class Connection:
             self._outgoing.clear()
 
     def receive(self) -> list[tuple[object, bytes | str]]:
-        """For each call that ended, its tag, and the response or the text of an error."""
+        """Read from the socket, and return a pair for each call that has ended.
+
+        A pair holds the call's tag, and either its response or the text of its error.
+        """
         chunk = self.socket.recv(1 << 18)
         if not chunk:
             raise ConnectionError("the server closed the connection")

@@ -1,4 +1,4 @@
-"""Queue time, compute time and batch size, from Triton's own counters."""
+"""Work out queue time, compute time and batch size from Triton's own counters."""
 
 from collections import Counter
 
@@ -9,7 +9,7 @@ _PHASES = ("queue", "compute_input", "compute_infer", "compute_output")
 
 
 def read_counters(model: TritonModel) -> Counter[str]:
-    """Summed over an ensemble's steps. Empty if the server gives no statistics."""
+    """Return a model's counters, summed over an ensemble's steps, or none if it gives none."""
     totals: Counter[str] = Counter()
     try:
         for name in {config["name"] for config in model.member_configs()}:
@@ -30,6 +30,10 @@ def read_counters(model: TritonModel) -> Counter[str]:
 
 
 def averages(before: Counter[str], after: Counter[str]) -> dict[str, float | None]:
+    """Return the mean times of a request, and the mean batch size, between two readings.
+
+    Every figure is None if the server counted no request in between.
+    """
     change = after - before
     known = change["requests"] and change["executions"]
     times = {phase: change[phase] / 1e6 / max(change["requests"], 1) for phase in _PHASES}

@@ -1,4 +1,4 @@
-"""How a load worker reaches the server. Both ways start calls, and later say which have ended."""
+"""The two ways in which a load worker sends requests to the server."""
 
 import queue
 import selectors
@@ -17,17 +17,21 @@ Ended = tuple[Any, Any]
 
 
 class Transport(Protocol):
-    def open(self, connections: int, in_flight: int) -> None: ...
+    """Starts prepared requests without waiting, and later says which of them have ended."""
 
-    def start(self, connection: int, payload: int, tag: object) -> None: ...
+    def open(self, connections: int, in_flight: int) -> None:
+        """Connect to the server. This is called in the worker's own process."""
+
+    def start(self, connection: int, payload: int, tag: object) -> None:
+        """Send the payload of that number on the connection of that number."""
 
     def wait(self, seconds: float) -> list[Ended]:
-        """Raises OSError once the server is lost."""
+        """Wait up to `seconds` for calls to end. Raise OSError once the server is lost."""
 
 
 @dataclass
 class DirectGrpc:
-    """For plain gRPC on loopback. Responses are serialised messages."""
+    """Sends prepared bytes over plain gRPC on loopback, and returns serialised responses."""
 
     host: str
     port: int
@@ -76,7 +80,10 @@ class DirectGrpc:
 
 @dataclass
 class ThroughClient:
-    """For HTTP, TLS and other hosts, where a proxy may be in the way. Responses are decoded."""
+    """Sends requests through the ordinary clients, in threads, and returns decoded responses.
+
+    This serves HTTP, TLS and other hosts, where a proxy may be in the way.
+    """
 
     endpoint: "Endpoint"
     timeout: float

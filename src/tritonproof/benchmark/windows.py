@@ -13,6 +13,8 @@ _MAX_STRETCH = 10
 
 @dataclass(frozen=True)
 class Window:
+    """The responses of one stretch of time. Latencies are in seconds."""
+
     requests: int
     seconds: float
     median_latency: float
@@ -24,10 +26,13 @@ class Window:
 
 
 def spread(values: Sequence[float]) -> float:
+    """Return by what share the greatest value exceeds the least."""
     return max(values) / min(values) - 1
 
 
 class Windows:
+    """Groups responses into windows of at least `seconds`, and keeps those in `closed`."""
+
     def __init__(self, seconds: float, payloads: int, in_flight: int, least: int = 0) -> None:
         self.closed: list[Window] = []
         self._seconds = seconds
@@ -38,28 +43,39 @@ class Windows:
         self._latencies: list[float] = []
 
     def begin(self, time: float) -> None:
+        """Start the first window at `time`."""
         self._start = self._last = time
 
     def add(self, time: float, latency: float) -> None:
-        """A window ends after whole cycles of the payloads, so that all hold like work."""
+        """Record a response, and close the window if it is full.
+
+        A window ends after whole cycles of the payloads, so that all windows hold the same work.
+        """
         self._latencies.append(latency)
         self._last = max(self._last, time)
-        count, elapsed = len(self._latencies), self._last - self._start
+        count = len(self._latencies)
+        elapsed = self._last - self._start
         full = count >= self._least and count % self._payloads == 0
         overdue = elapsed >= _MAX_STRETCH * self._seconds and count >= self._in_flight
         if (full and elapsed >= self._seconds) or overdue:
-            median, mean = statistics.median(self._latencies), statistics.fmean(self._latencies)
+            median = statistics.median(self._latencies)
+            mean = statistics.fmean(self._latencies)
             self.closed.append(Window(count, elapsed, median, mean))
-            self._start, self._latencies = self._last, []
+            self._start = self._last
+            self._latencies = []
 
     def are_enough(self, open_loop: bool, most: int) -> bool:
+        """Say whether the last three windows agree, or `most` windows have closed."""
         disagreement = self.disagreement(open_loop)
         return (disagreement is not None and disagreement <= STABLE_SPREAD) or len(
             self.closed
         ) >= most
 
     def disagreement(self, open_loop: bool) -> float | None:
-        """Among the last three. An open loop's rate is given, so only its latency can settle."""
+        """Return the spread among the last three windows, or None if there are fewer.
+
+        An open loop's rate is given, so only its latency is compared.
+        """
         last = self.closed[-STABLE_WINDOWS:]
         if len(last) < STABLE_WINDOWS:
             return None

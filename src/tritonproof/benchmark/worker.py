@@ -1,4 +1,4 @@
-"""One process of load. Reads a Job, and writes Ticks until its standard input closes."""
+"""The process that generates load. It reads a Job, and writes Ticks until its input closes."""
 
 import os
 import pickle
@@ -22,6 +22,8 @@ _MAX_SAMPLES = 1000
 
 @dataclass(frozen=True)
 class Job:
+    """The load that one worker generates. `payloads` is how many requests its transport holds."""
+
     transport: Transport
     payloads: int
     connections: int
@@ -35,6 +37,8 @@ class Job:
 
 @dataclass
 class Tick:
+    """What a worker has seen since its last report, which it sends about 20 times a second."""
+
     # When each good response came, and its latency in seconds.
     answered: list[tuple[float, float]] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
@@ -65,7 +69,9 @@ class _Loop:
         self._cpu = time.process_time()
 
     def run(self) -> None:
-        job, stopped = self._job, False
+        """Send requests until told to stop, and then wait for those in flight."""
+        job = self._job
+        stopped = False
         try:
             job.transport.open(job.connections, job.in_flight)
             self._due = time.monotonic()
@@ -84,8 +90,9 @@ class _Loop:
         self._report()
 
     def _send_due(self) -> float:
-        """Returns how long nothing more will be due."""
-        job, now = self._job, time.monotonic()
+        """Send every request that is due, and return the seconds until the next one is."""
+        job = self._job
+        now = time.monotonic()
         while self._free and (job.rate is None or self._due <= now):
             slot = self._free.pop()
             self._sent[slot] = now
@@ -99,7 +106,8 @@ class _Loop:
 
     def _record(self, ended: Ended) -> None:
         (slot, payload, since), response = ended
-        now, tick = time.monotonic(), self._tick
+        now = time.monotonic()
+        tick = self._tick
         del self._sent[slot]
         self._free.append(slot)
         if isinstance(response, str):
@@ -121,18 +129,24 @@ class _Loop:
             self._due += self._random.expovariate(self._job.rate)
 
     def _report(self) -> None:
-        now, cpu, tick = time.monotonic(), time.process_time(), self._tick
+        now = time.monotonic()
+        cpu = time.process_time()
+        tick = self._tick
         waiting = now - min(self._sent.values(), default=now)
         if waiting > self._job.timeout:
             raise TimeoutError(f"no answer within {self._job.timeout:g} s")
         tick.backlog = waiting + (max(now - self._due, 0) if self._job.rate else 0)
-        tick.seconds, tick.cpu_seconds = now - self._tick_started, cpu - self._cpu
+        tick.seconds = now - self._tick_started
+        tick.cpu_seconds = cpu - self._cpu
         pickle.dump(tick, self._out)
         self._out.flush()
-        self._tick, self._tick_started, self._cpu = Tick(), now, cpu
+        self._tick = Tick()
+        self._tick_started = now
+        self._cpu = cpu
 
 
 def main() -> None:
+    """Run the pickled Job on standard input, and write pickled Ticks to standard output."""
     with suppress(BrokenPipeError):
         _Loop(pickle.load(sys.stdin.buffer), sys.stdout.buffer).run()
     # Threads that wait on a lost server must not keep the process alive.

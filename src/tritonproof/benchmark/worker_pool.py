@@ -1,4 +1,4 @@
-"""Load workers as processes, and their ticks as one stream."""
+"""Run load workers as processes, and merge their reports into one stream."""
 
 import pickle
 import queue
@@ -17,6 +17,8 @@ _COMMAND = [sys.executable, "-P", "-c", "from tritonproof.benchmark.worker impor
 
 
 class WorkerPool:
+    """The running workers of one level of load."""
+
     def __init__(self, workers: "Sequence[subprocess.Popen[bytes]]") -> None:
         self._workers = workers
         self._ticks: queue.SimpleQueue[Tick | None] = queue.SimpleQueue()
@@ -25,7 +27,7 @@ class WorkerPool:
             threading.Thread(target=self._read, args=[worker.stdout], daemon=True).start()
 
     def ticks(self) -> Iterator[Tick]:
-        """After `stop`, this ends when the last request is answered."""
+        """Yield every worker's reports. After `stop`, this ends once the last one has finished."""
         running = len(self._workers)
         while running:
             tick = self._ticks.get()
@@ -39,6 +41,7 @@ class WorkerPool:
                 yield tick
 
     def stop(self) -> None:
+        """Tell the workers to start no more requests."""
         self._stopping = True
         for worker in self._workers:
             if worker.stdin:
@@ -53,6 +56,7 @@ class WorkerPool:
 
 @contextmanager
 def running(jobs: Sequence[Job]) -> Iterator[WorkerPool]:
+    """Start a worker for each job and yield their pool, killing any that are left at the end."""
     with ExitStack() as stack:
         workers = []
         for job in jobs:

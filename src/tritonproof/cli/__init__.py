@@ -1,1 +1,1 @@
-"""The command line: flags in, a few lines and an exit code out."""
+"""The command line turns flags into calls of the API, and results into text and an exit code."""

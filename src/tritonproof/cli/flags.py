@@ -1,4 +1,4 @@
-"""Flags that set a key of the spec. Each is defined once, and commands take them in groups."""
+"""The flags that set a key of the spec. Each is defined once, and commands take them in groups."""
 
 import functools
 import inspect
@@ -13,6 +13,8 @@ from tritonproof.errors import InputError
 
 @dataclass(frozen=True)
 class Flag:
+    """A command-line option, and the key of the spec that it sets."""
+
     name: str
     # Dotted, as in the spec.
     key: str
@@ -214,7 +216,7 @@ Command = Callable[..., None]
 
 
 def with_flags(*groups: Group) -> Callable[[Command], Command]:
-    """Add flags to a command, which receives those that were given as `options`."""
+    """Add groups of flags to a command, which receives those that were given as `options`."""
     flags = {f.name.replace("-", "_"): (panel, f) for panel, members in groups for f in members}
 
     def decorate(command: Command) -> Command:

@@ -1,4 +1,4 @@
-"""The commands about this machine."""
+"""The `doctor` and `provision` commands, which examine and prepare this machine."""
 
 from dataclasses import asdict
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The `tritonproof` command, and what becomes of errors and signals."""
+"""The entry point of the `tritonproof` command."""
 
 import io
 import os
@@ -43,6 +43,7 @@ def _root(
 
 
 def main() -> None:
+    """Run the command line, and turn errors and signals into a message and an exit code."""
     # Unwinding stops the server and clears scratch files, which the default action would not.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) is not signal.SIG_IGN:

@@ -1,4 +1,4 @@
-"""Results go to standard output, and progress to standard error."""
+"""Print results to standard output, and progress to standard error."""
 
 import json
 import logging
@@ -25,20 +25,24 @@ class _Lines(logging.Handler):
 
 
 def show_progress() -> None:
+    """Send the package's progress messages and warnings to standard error."""
     log.handlers[:] = [_Lines()]
     log.setLevel(logging.INFO)
     log.propagate = False
 
 
 def say(text: str) -> None:
+    """Print text to standard output, made safe for a terminal."""
     print(printable(text), flush=True)
 
 
 def say_json(value: object) -> None:
+    """Print a value to standard output as JSON."""
     print(json.dumps(value, indent=2, default=str), flush=True)
 
 
 def finish(report: "Report", as_json: bool) -> NoReturn:
+    """Print a report, and end the command with the report's exit code."""
     if as_json:
         say_json(report.to_dict())
     else:

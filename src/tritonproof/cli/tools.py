@@ -1,4 +1,4 @@
-"""The commands that need no server: starting a spec, and scoring samples."""
+"""The `init`, `schema` and `score` commands, which need no server."""
 
 from pathlib import Path
 from typing import Annotated

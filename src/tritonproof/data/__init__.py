@@ -1,1 +1,1 @@
-"""Examples come in one way: any source becomes records that know where they came from."""
+"""Read examples from files, folders and data sets, as records that know where they came from."""

@@ -1,4 +1,4 @@
-"""NumPy's .npz files."""
+"""Read NumPy's .npz files."""
 
 import zipfile
 import zlib
@@ -15,6 +15,7 @@ MAX_BYTES = 1 << 30
 
 
 def read_arrays(path: Path, advice: str = "Save it with numpy.savez().") -> Arrays:
+    """Return the arrays in an .npz file, by name. `advice` ends the message of an error."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
@@ -27,6 +28,7 @@ def read_arrays(path: Path, advice: str = "Save it with numpy.savez().") -> Arra
 
 
 def read_array_rows(path: Path, _options: ReadOptions) -> Iterator[Record]:
+    """Yield a record for each row of the arrays in an .npz file."""
     arrays = read_arrays(path)
     counts = {np.shape(array)[:1] for array in arrays.values()}
     if len(counts) != 1 or () in counts:

@@ -1,4 +1,4 @@
-"""Folders of images, and folders of parallel `.source` and `.target` line files."""
+"""Read folders of images, and folders of parallel `.source` and `.target` line files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,10 @@ _SPLIT_ORDER = ("val", "test", "train")
 
 
 def read_images(folder: Path) -> list[Record]:
-    """An image in a subfolder has that folder's name as its `folder` field."""
+    """Return a record for each image under a folder, in order of path.
+
+    An image in a subfolder has that subfolder's name as its `folder` field.
+    """
     files = [
         path
         for path in sorted(folder.rglob("*"))
@@ -34,6 +37,7 @@ def read_images(folder: Path) -> list[Record]:
 
 
 def read_line_pairs(folder: Path, split: str | None, options: ReadOptions) -> Iterator[Record]:
+    """Yield a record for each line of SPLIT.source, with the same line of SPLIT.target if any."""
     splits = [path.stem for path in sorted(folder.glob("*.source"))]
     split = split or next((name for name in _SPLIT_ORDER if name in splits), splits[0])
     split = "val" if split == "validation" and split not in splits else split

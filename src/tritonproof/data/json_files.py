@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. The content decides which it is, since people mix up the suffixes."""
+"""Read JSON and JSON Lines. The content decides which it is, since people mix up the suffixes."""
 
 import json
 import re
@@ -17,16 +17,20 @@ _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
 def read_data_text(path: Path, options: ReadOptions) -> str:
+    """Return the text of a data file, within the size limit for data."""
     return read_text(path, MAX_BYTES, options.encoding)
 
 
 def read_json(path: Path, options: ReadOptions | None = None) -> Iterator[Record]:
+    """Yield a record for each object in a JSON or JSON Lines file."""
     return json_records(path, read_data_text(path, options or ReadOptions()))
 
 
 def json_records(path: Path, text: str) -> Iterator[Record]:
+    """Yield a record for each object in `text`, and for each item of a top-level list."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
-    position, line = 0, 1
+    position = 0
+    line = 1
     while (start := _next_value(text, position)) < len(text):
         line += text.count("\n", position, start)
         try:

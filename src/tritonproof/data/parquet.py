@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Read Parquet files."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +13,7 @@ from tritonproof.progress import log
 
 
 def read_parquet(path: Path, _options: ReadOptions) -> Iterator[Record]:
+    """Yield a record for each row, with the class names that the file gives its labels."""
     import pyarrow
     import pyarrow.parquet
 

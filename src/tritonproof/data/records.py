@@ -1,4 +1,4 @@
-"""A row of a user's data, with its place for error messages."""
+"""The record that every reader yields for a row of a user's data."""
 
 import ast
 import json
@@ -16,6 +16,7 @@ _NUMPY_LIST = re.compile(rf"\[\s*{_ITEM}(?:\s+{_ITEM})+\s*\]")
 
 
 def plain_name(name: object) -> str:
+    """Return a name in lower case, with `_` for each run of spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
@@ -30,16 +31,18 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Record:
+    """One row of data. `where` is its place in the source, for error messages."""
+
     fields: Mapping[str, Any]
     where: str
-    # From a table, where every value is text, and an empty cell is no field.
+    # True for a table's row, where every value is text and an empty cell is no field.
     untyped: bool = False
     # A data set's own names for the numbers in a column.
     class_names: Mapping[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, value: object, where: str) -> "Record":
-        """Field names are read without regard to case or spacing."""
+        """Make a record of a mapping, whose keys are read without regard to case or spacing."""
         if not isinstance(value, Mapping):
             raise InputError(
                 f"{where}: expected an object with named fields, got {value!r:.40}. "
@@ -51,10 +54,11 @@ class Record:
         return cls(fields, where)
 
     def mistake(self, message: str) -> InputError:
+        """Return an error whose message starts with this record's place."""
         return InputError(f"{self.where}: {message}")
 
     def find(self, name: str, *aliases: str) -> str | None:
-        """The field that stands for `name`. Two aliases at once are not guessed between."""
+        """Return the key that stands for `name`, or None. Two aliases at once are an error."""
         present = [name] if name in self.fields else [a for a in aliases if a in self.fields]
         if len(present) > 1:
             raise self.mistake(
@@ -64,7 +68,10 @@ class Record:
         return next(iter(present), None)
 
     def value(self, name: str, *aliases: str) -> Any:
-        """None if absent. A cell that spells a list or an object, as pandas writes it, is one."""
+        """Return a field's value, or None if it is absent.
+
+        A table's cell that spells a list or an object, as JSON or pandas writes it, is parsed.
+        """
         value = self.fields.get(self.find(name, *aliases) or name)
         if self.untyped and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
             if _NUMPY_LIST.fullmatch(value.strip()):
@@ -79,6 +86,7 @@ class Record:
         return value
 
     def text(self, name: str, *aliases: str) -> str:
+        """Return a field that must be present, and must hold text that is not empty."""
         key = self.find(name, *aliases)
         if key is None:
             found = ", ".join(self.fields) or "none"
@@ -94,10 +102,12 @@ class Record:
         return value
 
     def identifier(self, position: int) -> str:
+        """Return the record's `id` or `task_id`, or else its position, as text."""
         given = self.fields.get("id", self.fields.get("task_id"))
         return str(position if given is None else given).strip()
 
     def children(self, name: str) -> list["Record"]:
+        """Return the objects in a list field as records of their own."""
         items = self.fields.get(name)
         if not isinstance(items, list):
             raise self.mistake(f"'{name}' must be a list, got {items!r:.40}.")

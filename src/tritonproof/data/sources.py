@@ -1,4 +1,4 @@
-"""From `--data` to records: a file, a folder or a `datasets` id."""
+"""Choose the reader for the source that `--data` names: a file, a folder or a `datasets` id."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
@@ -31,7 +31,11 @@ READERS: dict[str, Callable[[Path, ReadOptions], Iterator[Record]]] = {
 def read_records(
     source: str, data: DataSpec, columns: Collection[str], limit: int | None = None
 ) -> Iterator[Record]:
-    """`columns` are the fields that the task reads, aliases included."""
+    """Yield the records of a source, with the user's columns renamed to the task's.
+
+    `columns` are the fields that the task reads, aliases included. `limit` is how many examples the
+    caller will keep. It only spares downloads, so more records may come.
+    """
     renamed = {plain_name(ours): plain_name(theirs) for ours, theirs in data.columns.items()}
     if unknown := sorted(set(renamed) - set(columns)):
         hint = did_you_mean(unknown[0], columns)

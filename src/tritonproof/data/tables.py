@@ -1,4 +1,4 @@
-"""CSV, TSV and plain text, as editors and spreadsheets save them."""
+"""Read CSV, TSV and plain text, as editors and spreadsheets save them."""
 
 import csv
 import io
@@ -21,13 +21,14 @@ Rows = Iterator[tuple[int, list[str]]]
 
 @dataclass(frozen=True)
 class _Header:
-    # From 0.
+    # Counted from 0.
     line: int
     delimiter: str
     names: list[str]
 
 
 def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
+    """Yield a record for each row of a CSV or TSV file, finding its header and delimiter."""
     lines = _lines(read_data_text(path, options))
     usual = "\t" if ".tsv" in path.name.lower() else ","
     header = _find_header(lines, options, usual + _DELIMITERS)
@@ -42,7 +43,7 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 
 def read_plain(path: Path, options: ReadOptions) -> Iterator[Record]:
-    """One example a line, unless the content is JSON or Excel's tab-separated text."""
+    """Yield a record for each line, unless the content is JSON or a tab-separated table."""
     text = read_data_text(path, options)
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_records(path, text)
@@ -60,7 +61,8 @@ def _lines(text: str) -> list[str]:
 
 
 def _find_header(lines: list[str], options: ReadOptions, delimiters: str) -> _Header | None:
-    best, best_rank = None, (0, 0)
+    best = None
+    best_rank = (0, 0)
     filled = list(
         islice((pair for pair in enumerate(lines) if pair[1].strip()), MAX_TITLE_LINES + 1)
     )
@@ -69,12 +71,15 @@ def _find_header(lines: list[str], options: ReadOptions, delimiters: str) -> _He
         for number, line in filled:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
             names = [plain_name(cell) for cell in cells]
-            rank = known, width = len(options.columns & set(names)), sum(map(bool, names))
+            known = len(options.columns & set(names))
+            width = sum(map(bool, names))
+            rank = (known, width)
             # Under two lines of its own width, it is a row of data that holds a column's name.
             if known and (width < 2 or widths.count(width) < 2):
                 is_later = best is not None and best_rank[1] > 1 and number > best.line
                 if rank > best_rank and not is_later:
-                    best, best_rank = _Header(number, delimiter, names), rank
+                    best = _Header(number, delimiter, names)
+                    best_rank = rank
                 if width > 1:
                     break
             widths.append(width)
@@ -100,7 +105,8 @@ def _table_records(path: Path, lines: list[str], header: _Header) -> Iterator[Re
 
 
 def _rows(path: Path, lines: list[str], header: _Header) -> Rows:
-    body, start = lines[header.line + 1 :], header.line + 2
+    body = lines[header.line + 1 :]
+    start = header.line + 2
     tabs = len(header.names) - 1
     if (
         header.delimiter == "\t"
@@ -114,7 +120,8 @@ def _rows(path: Path, lines: list[str], header: _Header) -> Rows:
     reader = csv.reader(
         io.StringIO("\n".join(body)), delimiter=header.delimiter, skipinitialspace=True, strict=True
     )
-    number, limit = start, csv.field_size_limit(2**31 - 1)
+    number = start
+    limit = csv.field_size_limit(2**31 - 1)
     try:
         for cells in reader:
             yield number, cells

@@ -1,4 +1,4 @@
-"""The models of a session: from flags, the ini file and markers."""
+"""Collect the models of a pytest session from flags, the ini file and markers."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +14,8 @@ from tritonproof.spec.suite import load_specs
 
 
 class Catalogue:
+    """The spec of each model in a session, by the model's name."""
+
     def __init__(self, settings: PluginSettings, home: Path) -> None:
         self._settings = settings
         self._home = home
@@ -26,12 +28,18 @@ class Catalogue:
 
     @property
     def selected(self) -> list[str]:
+        """Return the names of the models that --triton-model and --triton-tag leave in."""
         return [name for name, spec in self._known.items() if self._wanted(name, spec)]
 
     def from_marker(self, marker: pytest.Mark, folder: Path) -> list[str]:
-        """Specs or models, relative to the test's file; keywords are keys of a spec."""
+        """Register the models that a `triton` marker names, and return the selected names.
+
+        The marker's arguments are spec files or models, relative to the test's `folder`. Its
+        keywords are keys of a spec.
+        """
         given = {key: value for key, value in self._settings.overrides.items() if value is not None}
-        options, specs = merged(anchored(marker.kwargs, folder), anchored(given, folder)), []
+        options = merged(anchored(marker.kwargs, folder), anchored(given, folder))
+        specs = []
         for source in marker.args or [None]:
             if is_spec_file(source):
                 specs += load_specs(folder / str(source), options)
@@ -42,7 +50,10 @@ class Catalogue:
         return self._register(specs)
 
     def require_selection(self, required: bool) -> None:
-        """A misspelt name must not leave a green run that tested nothing."""
+        """Raise InputError for an unknown name or tag, or a selection that holds no model.
+
+        Otherwise a misspelt name would leave a green run that tested nothing.
+        """
         tags = {tag for spec in self._known.values() for tag in spec.tags}
         for kind, asked, known in (
             ("model", self._settings.names, self._known),
@@ -57,7 +68,7 @@ class Catalogue:
             raise InputError("No model has both that name and that tag. Leave one of them out.")
 
     def shared_settings(self) -> Spec:
-        """The session has one repository and one server, so the models must agree on them."""
+        """Return the session's repository, URL and server, on which all its models must agree."""
         values: dict[str, object] = {}
         for key in ("repository", "url", "server"):
             specs = (self._known[name] for name in self.selected)
@@ -88,5 +99,6 @@ class Catalogue:
         return list(dict.fromkeys(names))
 
     def _wanted(self, name: str, spec: Spec) -> bool:
-        names, tags = self._settings.names, self._settings.tags
+        names = self._settings.names
+        tags = self._settings.tags
         return (not names or name in names) and (not tags or bool(set(tags) & set(spec.tags)))

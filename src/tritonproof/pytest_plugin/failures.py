@@ -1,4 +1,4 @@
-"""Our errors already say what to do, so a test shows them without our stack."""
+"""Show tritonproof's errors in pytest without a traceback, since they already say what to do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from tritonproof.errors import TritonproofError
 
 @contextmanager
 def plainly() -> Iterator[None]:
+    """Turn a TritonproofError into a test failure that shows only its message."""
     try:
         yield
     except TritonproofError as error:
@@ -18,6 +19,7 @@ def plainly() -> Iterator[None]:
 
 @contextmanager
 def as_usage_error() -> Iterator[None]:
+    """Turn a TritonproofError into a usage error, which stops the whole session."""
     try:
         yield
     except TritonproofError as error:

@@ -1,4 +1,4 @@
-"""The session fixtures."""
+"""The plugin's fixtures, which all have session scope."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from tritonproof.pytest_plugin.served import ServedModel, TritonServer
 
 # Private names, so that a project's own fixture called `served_model` never involves us.
-MODEL, SESSION = "_triton_model", "_triton_session"
+MODEL = "_triton_model"
+SESSION = "_triton_session"
 
 
 @pytest.fixture(scope="session")
@@ -35,14 +36,14 @@ def _triton_model(request: pytest.FixtureRequest, _triton_session: State) -> str
 
 @pytest.fixture(scope="session")
 def model_repository(_triton_session: State) -> Path:
-    """The path of the session's model repository."""
+    """Give the path of the session's model repository."""
     with plainly():
         return _triton_session.deployment.shared.repository.absolute()
 
 
 @pytest.fixture(scope="session")
 def triton_server(_triton_session: State) -> "TritonServer":
-    """The session's Triton, with the session's models loaded."""
+    """Give the session's Triton, with the session's models loaded."""
     from tritonproof.pytest_plugin.served import TritonServer
 
     state = _triton_session
@@ -55,7 +56,7 @@ def triton_server(_triton_session: State) -> "TritonServer":
 
 @pytest.fixture(scope="session")
 def triton_client(_triton_session: State, request: pytest.FixtureRequest) -> Iterator[Any]:
-    """A tritonclient.grpc.InferenceServerClient for that server."""
+    """Give a tritonclient.grpc.InferenceServerClient for the session's Triton."""
     from tritonproof.pytest_plugin.served import open_client
 
     request.getfixturevalue("triton_server")
@@ -65,7 +66,7 @@ def triton_client(_triton_session: State, request: pytest.FixtureRequest) -> Ite
 
 @pytest.fixture(scope="session")
 def served_model(_triton_session: State, _triton_model: str) -> "Iterator[ServedModel]":
-    """Each model in turn, exported and loaded: validate(), benchmark() and infer()."""
+    """Give each model in turn, exported and loaded, with validate(), benchmark() and infer()."""
     with plainly():
         yield _triton_session.serve(_triton_model)
         _triton_session.deployment.release(_triton_model)
@@ -73,7 +74,7 @@ def served_model(_triton_session: State, _triton_model: str) -> "Iterator[Served
 
 @pytest.fixture(scope="session")
 def reference_model(_triton_session: State, _triton_model: str) -> Any:
-    """Each model's torch reference, in fp32 and eval mode."""
+    """Give each model's torch reference, in fp32 and eval mode."""
     from tritonproof.reports.report import BENCHMARK_ONLY
 
     if _triton_session.settings.benchmark_only:

@@ -1,4 +1,4 @@
-"""Graphcore's spellings of the options. Opt in with `-p tritonproof.pytest_plugin.graphcore`."""
+"""Add Graphcore's spellings of the options, for `-p tritonproof.pytest_plugin.graphcore`."""
 
 import argparse
 
@@ -14,6 +14,7 @@ def _truth(text: str) -> bool:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add each of Graphcore's options as another name for one of ours."""
     group = parser.getgroup("tritonproof")
     group.addoption("--model-repository", dest="triton_repository", help="--triton-repository")
     group.addoption("--grpc-port", dest="triton_grpc_port", help="--triton-grpc-port")

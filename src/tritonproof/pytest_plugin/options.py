@@ -1,4 +1,4 @@
-"""Flags and ini keys, resolved into one frozen object."""
+"""Declare the plugin's flags and ini keys, and resolve them into one frozen object."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ PLAIN_FLAG = "--benchmark-only"
 
 
 def add_options(parser: pytest.Parser) -> None:
+    """Add the plugin's flags and ini keys to pytest."""
     group = parser.getgroup("tritonproof", "models served on Triton")
     lists = {
         "spec": ("FILE", "A spec, or a suite of them."),
@@ -43,7 +44,7 @@ def add_options(parser: pytest.Parser) -> None:
 
 
 def add_plain_flag(parser: pytest.Parser, arguments: list[str]) -> None:
-    """Only when it was typed and nobody else owns it, so that it can never clash."""
+    """Add `--benchmark-only`, but only if it was typed and no other plugin owns it."""
     if PLAIN_FLAG in arguments and parser.parse_known_and_unknown_args([PLAIN_FLAG])[1]:
         parser.getgroup("tritonproof").addoption(
             PLAIN_FLAG, action="store_true", dest="triton_benchmark_only", help="Measure only."
@@ -52,6 +53,8 @@ def add_plain_flag(parser: pytest.Parser, arguments: list[str]) -> None:
 
 @dataclass(frozen=True)
 class PluginSettings:
+    """The plugin's settings for one session."""
+
     specs: tuple[Path, ...]
     names: tuple[str, ...]
     tags: tuple[str, ...]
@@ -63,7 +66,9 @@ class PluginSettings:
 
     @classmethod
     def of(cls, config: pytest.Config) -> "PluginSettings":
-        option, here = config.option, config.invocation_params.dir
+        """Read the settings from pytest's config. A flag overrides the ini file."""
+        option = config.option
+        here = config.invocation_params.dir
         ini_folder = config.inipath.parent if config.inipath else config.rootpath
         repository = None
         if option.triton_repository:

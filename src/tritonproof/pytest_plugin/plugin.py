@@ -1,4 +1,4 @@
-"""The hooks. They do nothing unless a model is configured or a test asks for our fixtures."""
+"""The plugin's hooks. They do nothing unless a model is configured or a test uses our fixtures."""
 
 from collections.abc import Generator
 from typing import Any
@@ -14,6 +14,7 @@ pytest_plugins = ["tritonproof.pytest_plugin.fixtures"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the plugin's flags and ini keys."""
     options.add_options(parser)
 
 
@@ -21,12 +22,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     parser: pytest.Parser, args: list[str]
 ) -> Generator[None, None, None]:
+    """Add `--benchmark-only` once the project's own conftest files have had their turn."""
     yield
     options.add_plain_flag(parser, args)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the marker, and read the configured specs so that a broken one stops the run."""
     config.addinivalue_line("markers", "triton(*specs, **options): the models for this test")
     state = config.stash[STATE] = State(config)
     if state.settings.specs:
@@ -35,16 +38,19 @@ def pytest_configure(config: pytest.Config) -> None:
         # pytest-benchmark refuses its flag under xdist, where ours works.
         spread = getattr(config.option, "dist", "no") != "no" or hasattr(config, "workerinput")
         if state.settings.benchmark_only and spread:
-            config.option.benchmark_only, config.option.triton_benchmark_only = False, True
+            config.option.benchmark_only = False
+            config.option.triton_benchmark_only = True
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
+    """Tell an xdist worker which folder the session's processes share."""
     node.workerinput[FOLDER_KEY] = str(node.config.stash[STATE].folder)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: Any) -> None:
+    """Have the xdist controller keep the shared server alive until the session ends."""
     # A worker that replaces a crashed one may start after all the others have ended.
     state = node.config.stash[STATE]
     if state.folder.exists():
@@ -52,9 +58,11 @@ def pytest_xdist_node_collection_finished(node: Any) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Run each test that needs a model once for every model of its marker, or of the session."""
     if MODEL not in metafunc.fixturenames:
         return
-    state, marker = metafunc.config.stash[STATE], metafunc.definition.get_closest_marker("triton")
+    state = metafunc.config.stash[STATE]
+    marker = metafunc.definition.get_closest_marker("triton")
     with plainly():
         if marker and (marker.args or marker.kwargs):
             names = state.catalogue.from_marker(marker, metafunc.definition.path.parent)
@@ -69,6 +77,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_collection_modifyitems(
     session: pytest.Session, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
+    """Add the ready-made checks and benchmarks, and note which models the tests use."""
     state = session.config.stash[STATE]
     ours = [item for item in items if SESSION in getattr(item, "fixturenames", ())]
     settings = state.settings
@@ -115,6 +124,7 @@ def _is_benchmark_skip(marker: pytest.Mark) -> bool:
 
 @pytest.hookimpl(trylast=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Give up this process's hold on the server."""
     session.config.stash[STATE].release()
 
 
@@ -122,6 +132,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 def pytest_terminal_summary(
     terminalreporter: Any, config: pytest.Config
 ) -> Generator[None, None, None]:
+    """Print the performance table of each benchmark that the session ran."""
     yield
     state = config.stash[STATE]
     if reports := state.benchmarks():
@@ -134,6 +145,7 @@ def pytest_terminal_summary(
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:
+    """Wait for the server to stop, and delete the session's folder."""
     if state := config.stash.get(STATE, None):
         state.release()
         state.clean_up()

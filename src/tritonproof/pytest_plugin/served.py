@@ -1,4 +1,4 @@
-"""What the fixtures hand to a test."""
+"""The objects that the fixtures hand to a test."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,10 +31,14 @@ class ServedModel:
 
     @property
     def spec(self) -> Spec:
+        """Return the model's spec, with the session's repository and server filled in."""
         return self._deployment.spec(self.name)
 
     def validate(self, **options: Any) -> Report:
-        """Options are keys of a spec. In benchmark-only mode, this skips the test."""
+        """Compare the model with its reference, and return the report.
+
+        Options are keys of a spec. In benchmark-only mode, this skips the test.
+        """
         __tracebackhide__ = True
         if self._benchmark_only:
             pytest.skip(BENCHMARK_ONLY)
@@ -42,12 +46,12 @@ class ServedModel:
             return self._deployment.validate(self.name, options)
 
     def benchmark(self, **options: Any) -> Report:
-        """Options are keys of a spec's `benchmark` section."""
+        """Measure the model under load. Options are keys of a spec's `benchmark` section."""
         with plainly():
             return self._deployment.benchmark(self.name, options)
 
     def infer(self, inputs: Mapping[str, Any]) -> Arrays:
-        """One request, in the server's own names."""
+        """Send one request and return its outputs, both under the server's own tensor names."""
         with plainly(), self._deployment.server() as server:
             server.load(self.name, self.spec.model_version)
             model = TritonModel(server.client, self.name, self.spec.model_version)
@@ -55,7 +59,7 @@ class ServedModel:
 
 
 class TritonServer:
-    """The session's server."""
+    """The session's Triton server. Its address is `url`."""
 
     def __init__(self, deployment: SessionRepository) -> None:
         with deployment.server() as server:
@@ -63,13 +67,14 @@ class TritonServer:
         self.url = server.url
 
     def log(self) -> str:
-        """The end of its log. Empty for a server that the session did not start."""
+        """Return the end of the server's log, or '' if the session did not start it."""
         return (
             "\n".join(self._server.log.lines()) if isinstance(self._server, ManagedServer) else ""
         )
 
 
 def open_client(deployment: SessionRepository) -> Any:
+    """Return a tritonclient gRPC client for the session's server, with its TLS and headers."""
     from tritonclient.grpc import InferenceServerClient, InferenceServerClientPlugin
 
     with deployment.server() as server:
@@ -97,6 +102,7 @@ def open_client(deployment: SessionRepository) -> Any:
 
 
 def load_reference(name: str, deployment: SessionRepository) -> Any:
+    """Load the torch reference of the named model, on the device that its spec gives."""
     spec, _ = targets.resolve(name, deployment.spec(name))
     if spec.model is None:
         pytest.fail(f"'{name}' has no reference. Add 'reference:' to its spec.", pytrace=False)

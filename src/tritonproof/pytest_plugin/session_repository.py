@@ -1,6 +1,6 @@
-"""One process's view of a test session's repository and server.
+"""Share one repository and one server among the processes of a pytest session.
 
-Processes meet in a folder: its locks order their work, and its files carry their results.
+The processes share a folder: its locks order their work, and its files carry their results.
 """
 
 import fcntl
@@ -26,6 +26,8 @@ from tritonproof.workflows.export import exported
 
 
 class SessionRepository:
+    """Exports, loads, validates and benchmarks the session's models, each only once."""
+
     def __init__(
         self, catalogue: Catalogue, settings: PluginSettings, folder: Path, alone: bool
     ) -> None:
@@ -39,6 +41,7 @@ class SessionRepository:
         self.keep_loaded = False
 
     def close(self) -> None:
+        """Close this process's connection to the server."""
         self._resources.close()
 
     @cached_property
@@ -53,11 +56,13 @@ class SessionRepository:
 
     @contextmanager
     def server(self) -> Iterator[Server]:
+        """Yield the session's server, starting or joining it on first use."""
         server = self._server
         with server.explained() if isinstance(server, SharedServer) else nullcontext():
             yield server
 
     def spec(self, name: str, options: dict[str, Any] | None = None) -> Spec:
+        """Return a model's spec, with the session's settings and then `options` laid over it."""
         shared = {key: getattr(self.shared, key) for key in self.shared.model_fields_set}
         spec = self._catalogue[name].model_copy(update=shared | {"name": name})
         with suppress(FileNotFoundError, ValueError):
@@ -68,8 +73,10 @@ class SessionRepository:
         return load_spec(spec, options) if options else spec
 
     def serve(self, name: str) -> None:
+        """Export the model if its spec names a source, and load it on the server."""
         with self._locked("quiet", fcntl.LOCK_SH), self._remembering_errors(f"serve-{name}"):
-            spec, staged = self.spec(name), self._folder / f"version-{name}"
+            spec = self.spec(name)
+            staged = self._folder / f"version-{name}"
             if spec.model and not (spec.url or spec.model_version):
                 with exported(spec) as candidate:
                     staged.write_text(str(candidate.stage()))
@@ -78,11 +85,13 @@ class SessionRepository:
                 server.load(name, self.spec(name).model_version)
 
     def release(self, name: str) -> None:
+        """Unload a model that this process has finished with, unless tests may still need it."""
         server = vars(self).get("_server")
         if isinstance(server, SharedServer) and not self.keep_loaded:
             server.unload(name)
 
     def validate(self, name: str, options: dict[str, Any]) -> Report:
+        """Validate a model, or return the report of an earlier run with the same options."""
         from tritonproof.workflows.reporting import reporting_errors
         from tritonproof.workflows.validate import run_validate
 
@@ -95,6 +104,7 @@ class SessionRepository:
         return self._once("validation", name, options, run)
 
     def benchmark(self, name: str, options: dict[str, Any]) -> Report:
+        """Benchmark a model, or return the report of an earlier run with the same options."""
         from tritonproof.workflows.bench import run_bench
 
         def run() -> Report:
@@ -110,7 +120,7 @@ class SessionRepository:
     def _once(
         self, kind: str, name: str, options: dict[str, Any], run: Callable[[], Report]
     ) -> Report:
-        """The same question gets the same report, whichever test or worker asks."""
+        """Call `run` and store its report, unless any test or worker has already done so."""
         path = self._folder / f"{kind}-{fingerprint([name, options])[:16]}.json"
         reusable = not hasattr(options.get("reference"), "forward")
         with self._locked(f"work-{name}"), self._remembering_errors(path.stem):
@@ -123,7 +133,7 @@ class SessionRepository:
 
     @contextmanager
     def _remembering_errors(self, step: str) -> Iterator[None]:
-        """Many tests need one step. If it times out, only the first should wait for that."""
+        """Store a step's error and raise it again later, so that only one test waits for it."""
         path = self._folder / f"{step}.error"
         with self._locked(step):
             if path.exists():

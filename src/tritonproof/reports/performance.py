@@ -1,4 +1,4 @@
-"""Benchmark results as rows of text, and as perf_analyzer's CSV."""
+"""Format benchmark results as rows of text, and as perf_analyzer's CSV."""
 
 import csv
 import io
@@ -18,12 +18,14 @@ _SERVER_COLUMNS = {
 
 
 def load_label(result: Mapping[str, Any]) -> str:
+    """Return a short name for a level of load, such as "4 sync" or "10/s poisson"."""
     if result["rate"]:
         return f"{result['rate']:g}/s poisson"
     return f"{result['clients']} {result['request_type']}"
 
 
 def headings(results: Results) -> list[str]:
+    """Return the headings of the performance table's columns."""
     streaming = _streaming(results[0])
     return [
         "load",
@@ -49,6 +51,7 @@ def _streaming(result: Mapping[str, Any]) -> dict[str, float | None]:
 
 
 def rows(results: Results) -> list[list[str]]:
+    """Return the cells of the performance table, with one row for each level of load."""
     return [
         [
             load_label(result),
@@ -65,6 +68,7 @@ def rows(results: Results) -> list[list[str]]:
 
 
 def table(results: Results) -> list[str]:
+    """Return the performance table as aligned lines of text, followed by its legend."""
     cells = [headings(results), *rows(results)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (

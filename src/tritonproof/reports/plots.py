@@ -1,4 +1,4 @@
-"""The geometry of the HTML report's plots. The template draws them as inline SVG."""
+"""Work out the geometry of the HTML report's plots, which the template draws as inline SVG."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,11 +6,16 @@ from dataclasses import dataclass
 
 from tritonproof.reports.wording import brief
 
-LEFT, RIGHT, TOP, BOTTOM = 56, 448, 12, 216
+LEFT = 56
+RIGHT = 448
+TOP = 12
+BOTTOM = 216
 
 
 @dataclass(frozen=True)
 class Point:
+    """A mark on a plot, with its tooltip and the name of its style."""
+
     x: float
     y: float
     label: str
@@ -19,6 +24,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Plot:
+    """A plot that is ready to draw. Its points and ticks are in the SVG's coordinates."""
+
     title: str
     x_label: str
     y_label: str
@@ -36,8 +43,9 @@ def scatter(
     x_base: int | None,
     limit: float | None = None,
 ) -> Plot:
-    """y is logarithmic. So is x, unless `x_base` is None."""
-    xs, ys = [point.x for point in points], [point.y for point in points]
+    """Lay out a scatter plot. Its y axis is logarithmic, and so is x unless `x_base` is None."""
+    xs = [point.x for point in points]
+    ys = [point.y for point in points]
     across, x_ticks = (
         _log_axis(xs, x_base, LEFT, RIGHT) if x_base else _linear_axis(xs, LEFT, RIGHT)
     )

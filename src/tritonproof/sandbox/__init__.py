@@ -1,1 +1,1 @@
-"""Run generated code where it can harm nothing."""
+"""Run generated code in a sandbox, away from the user's files and the network."""

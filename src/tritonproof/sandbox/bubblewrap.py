@@ -1,4 +1,4 @@
-"""A bubblewrap sandbox: no network, none of the user's files or environment, and hard limits."""
+"""Run Python programs under bubblewrap, with no network, no files of the user's and hard limits."""
 
 import errno
 import math
@@ -34,8 +34,10 @@ _FORBIDDEN_CALLS = {
 
 
 class Sandbox:
+    """Runs Python programs, each in a new sandbox with limits on its time and memory."""
+
     def __init__(self, timeout: float, memory_mb: int) -> None:
-        """Proves that it works, so that a broken sandbox cannot be read as wrong code."""
+        """Run a trial program first, so that a broken sandbox is not taken for wrong code."""
         program = shutil.which("bwrap")
         if program is None or platform.machine() not in _FORBIDDEN_CALLS:
             raise EnvironmentProblem(
@@ -51,8 +53,9 @@ class Sandbox:
             )
 
     def run(self, program: str) -> str:
-        """PASSED, or why not."""
-        token, rules = secrets.token_hex(16), os.memfd_create("seccomp")
+        """Run a program. Return PASSED if it reached its end, or else why it did not."""
+        token = secrets.token_hex(16)
+        rules = os.memfd_create("seccomp")
         source = os.memfd_create("program")
         try:
             os.pwrite(rules, _seccomp_filter(), 0)
@@ -78,8 +81,12 @@ class Sandbox:
         return PASSED if output == token else f"failed: {output or 'it exited early':.60}"
 
     def _read(self, pipe: int) -> str | None:
-        """The clock starts when the program does, so a busy machine's slow start fails nothing."""
-        data, deadline = b"", time.monotonic() + _START_SECONDS
+        """Return the sandbox's output, or None if the program ran out of time.
+
+        The clock starts when the program does, so a busy machine's slow start fails nothing.
+        """
+        data = b""
+        deadline = time.monotonic() + _START_SECONDS
         waiting = select.poll()
         waiting.register(pipe, select.POLLIN)
         while (ready := waiting.poll(max(deadline - time.monotonic(), 0) * 1000)) and len(
@@ -97,7 +104,7 @@ class Sandbox:
 
 
 def _arguments() -> list[str]:
-    """Only the system's libraries, and this Python with its standard library, are there to read."""
+    """Return bubblewrap's arguments, which expose only system libraries and this Python."""
     python = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
     standard = Path(sysconfig.get_path("stdlib")).resolve()
     libraries = Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib").resolve()
@@ -128,9 +135,16 @@ def _arguments() -> list[str]:
 
 
 def _seccomp_filter() -> bytes:
-    """Classic BPF. A limit on processes would not bind root, so making one is refused outright."""
-    load, if_equal, if_at_least, finish = 0x20, 0x15, 0x35, 0x06
-    allow, refuse = 0x7FFF0000, 0x00050000 | errno.EPERM
+    """Return a classic BPF program that refuses the forbidden system calls.
+
+    A limit on processes would not bind root, so making one is refused outright.
+    """
+    load = 0x20
+    if_equal = 0x15
+    if_at_least = 0x35
+    finish = 0x06
+    allow = 0x7FFF0000
+    refuse = 0x00050000 | errno.EPERM
     machine, calls = _FORBIDDEN_CALLS[platform.machine()]
     # Jumps count the instructions to skip. Numbers from 2**30 are x86's second table of calls.
     steps = [(load, 0, 0, 4), (if_equal, 0, len(calls) + 3, machine), (load, 0, 0, 0)]

@@ -1,6 +1,7 @@
-"""Runs one program in the sandbox. Standard input holds a token, a line of limits, and the program.
+"""This script runs inside the sandbox, and executes one program.
 
-The token is written back only if the program ran to its end, so an early exit is no pass.
+Standard input holds a token, a line of limits, and the program. The token is written back only if
+the program ran to its end, so an early exit is no pass.
 """
 
 import os
@@ -9,6 +10,7 @@ import sys
 
 
 def main() -> None:
+    """Apply the limits, run the program, and write the token or the name of its exception."""
     token, limits, program = sys.stdin.buffer.read().split(b"\n", 2)
     seconds, memory = map(int, limits.split())
     for limit, value in (
@@ -19,7 +21,9 @@ def main() -> None:
         (resource.RLIMIT_CORE, 0),
     ):
         resource.setrlimit(limit, (value, value))
-    report, write, leave = os.dup(1), os.write, os._exit
+    report = os.dup(1)
+    write = os.write
+    leave = os._exit
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(1, 2)
     write(report, b"started\n")

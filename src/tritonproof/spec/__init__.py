@@ -1,4 +1,4 @@
-"""What to export and how to judge it: validated once, then frozen."""
+"""A spec holds the settings of a run. It is validated once, and then frozen."""
 
 from tritonproof.spec.fields import DataSpec, Limits, Precision, ServerSpec, Spec
 

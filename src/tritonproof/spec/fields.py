@@ -1,4 +1,4 @@
-"""Every setting, with its default. docs/spec.md describes them."""
+"""The keys of a spec, with their types and defaults. docs/spec.md describes them."""
 
 import re
 from pathlib import Path
@@ -30,6 +30,7 @@ NAME_RULE = "should be up to 128 letters, digits and . _ + @ -, and start with a
 
 
 def is_model_name(name: str) -> bool:
+    """Say whether a name is safe to use as a model's folder in a repository."""
     return bool(_MODEL_NAME.fullmatch(name))
 
 
@@ -43,6 +44,8 @@ ModelName = Annotated[Text, AfterValidator(_model_name)]
 
 
 class DataSpec(Section):
+    """Where the examples come from, and how to read them. Plain text stands for `source`."""
+
     source: Text | None = None
     config: Text | None = None
     split: Text | None = None
@@ -56,7 +59,7 @@ class DataSpec(Section):
 
 
 class Limits(Section):
-    """What the model declares that it does not support. Probes stay inside these."""
+    """The inputs that a model is declared to support. Probes stay inside these limits."""
 
     padding: Annotated[tuple[Padding, ...], CommaList] = ("right", "left", "holes")
     min_length: PositiveInt = 1
@@ -65,12 +68,16 @@ class Limits(Section):
 
 
 class TlsSpec(Section):
+    """The certificate files for a server that uses TLS."""
+
     ca: Path | None = None
     certificate: Path | None = None
     key: Path | None = None
 
 
 class ServerSpec(Section):
+    """How to start a managed Triton, or how to speak to a server that is already running."""
+
     launcher: Literal["embedded", "binary", "docker"] | None = None
     packages: tuple[str, ...] = ()
     binary: Path | None = None
@@ -91,12 +98,15 @@ class ServerSpec(Section):
 
     @property
     def chosen_launcher(self) -> str:
+        """Return the launcher that was named, or the one that `binary` or `image` implies."""
         return self.launcher or (
             "binary" if self.binary else "docker" if self.image else "embedded"
         )
 
 
 class BenchmarkSpec(Section):
+    """The loads that a benchmark measures, and the gates that it must meet."""
+
     clients: Annotated[tuple[Annotated[int, Field(ge=1, le=512)], ...], CommaList] = ()
     request_types: Annotated[
         tuple[Literal["sync", "async"], ...], Field(min_length=1), CommaList
@@ -113,7 +123,7 @@ class BenchmarkSpec(Section):
 
 
 class Spec(Section):
-    """What to export and how to judge it."""
+    """The settings of a run: which model to export, where to serve it, and how to validate it."""
 
     spec_version: Literal[1] = 1
     name: ModelName | None = None
@@ -180,20 +190,24 @@ class Spec(Section):
 
     @property
     def runs_reference_first(self) -> bool:
-        """poptorch and the server cannot hold the same IPUs at once."""
+        """Say whether the reference must finish before the server starts.
+
+        That is always so for poptorch, which cannot hold the same IPUs as the server.
+        """
         wanted = self.reference_first or self.reference_runtime == "poptorch"
         return wanted and not self.golden_only
 
     @property
     def origin(self) -> Origin:
+        """Return the file and lines that these settings came from."""
         return self._origin
 
     def mistake(self, key: str, message: str) -> InputError:
-        """An error about a dotted key, with its file and line if it came from a file."""
+        """Return an error about a dotted key, with its file and line if it came from a file."""
         return InputError(self._origin.prefix(tuple(key.split("."))) + message)
 
 
-# Which torch model is meant. Naming another reference replaces all of these.
+# These keys say which torch model is meant. Naming another reference replaces them all.
 SOURCE_KEYS = (
     "model",
     "revision",
@@ -205,9 +219,9 @@ SOURCE_KEYS = (
     "example_inputs",
     "dynamic_axes",
 )
-# What a verdict was reached under.
+# These keys set the standard that a verdict was reached under.
 STANDARD_KEYS = ("task_options", "limits", "tolerances", "margin")
-# What a manifest stores: facts about the model, and nothing about one run or one server.
+# A manifest stores these: facts about the model, and nothing about one run or one server.
 STORED_KEYS = (
     "spec_version",
     *SOURCE_KEYS,

@@ -1,11 +1,14 @@
-"""One spec that lists several layouts, as a spec for each."""
+"""Expand a spec that lists several pipeline layouts into one spec for each layout."""
 
 from tritonproof.spec.fields import Spec
 from tritonproof.spec.loading import derived_name
 
 
 def each_layout(spec: Spec) -> list[Spec]:
-    """The first keeps the model's name, and is the one that may record the golden file."""
+    """Return a spec for each layout, or the spec itself if it lists none.
+
+    The first keeps the model's name, and is the only one that may record the golden file.
+    """
     if not spec.layouts:
         return [spec]
     if spec.pipeline.stages:

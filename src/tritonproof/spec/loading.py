@@ -45,17 +45,18 @@ _FACTORY = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")
 
 
 def is_spec_file(source: object) -> bool:
+    """Say whether `source` is a path with the suffix of a YAML file."""
     return isinstance(source, str | os.PathLike) and str(source).lower().endswith(SPEC_SUFFIXES)
 
 
 def factory_parts(model: str | None) -> tuple[str, str] | None:
-    """The module or file, and the function, of `package.module:factory`."""
+    """Split `package.module:factory` into its module and function. Other text gives None."""
     match = _FACTORY.fullmatch(model or "")
     return (match[1], match[2]) if match else None
 
 
 def looks_like_path(source: str) -> bool:
-    """Whether this cannot be meant as a hub id."""
+    """Say whether `source` can only be a path, and not an id on the hub."""
     return (
         source.startswith((".", "/", "~"))
         or source.count("/") > 1
@@ -64,9 +65,13 @@ def looks_like_path(source: str) -> bool:
 
 
 def load_spec(source: str | os.PathLike[str] | Spec | None, options: Mapping[str, Any]) -> Spec:
-    """`source` is a spec, a spec file, a model or nothing. Options that are not None win."""
+    """Build a spec from `source`, which is a spec, a spec file, a model's name or None.
+
+    Each option that is not None overrides the same key of the source.
+    """
     if isinstance(source, Spec):
-        values, origin = anchored(source.model_dump(exclude_unset=True), Path()), source.origin
+        values = anchored(source.model_dump(exclude_unset=True), Path())
+        origin = source.origin
     elif source is not None and is_spec_file(source):
         path = Path(source).expanduser()
         values, origin = read_yaml(path)
@@ -74,11 +79,13 @@ def load_spec(source: str | os.PathLike[str] | Spec | None, options: Mapping[str
             raise InputError(f"{path} is a suite. Run it with `pytest --triton-spec {path}`.")
         values = anchored(values, path.parent)
     else:
-        values, origin = anchored({"model": source}, Path()), Origin()
+        values = anchored({"model": source}, Path())
+        origin = Origin()
     return spec_from(values, origin, options)
 
 
 def spec_from(values: Mapping[str, Any], origin: Origin, options: Mapping[str, Any]) -> Spec:
+    """Validate `values`, whose paths are already absolute, with `options` laid over them."""
     given = anchored(options, Path())
     lines = {key: line for key, line in origin.lines.items() if not _overridden(key, given)}
     spec = _build(merged(values, given), Origin(origin.path, lines))
@@ -93,7 +100,7 @@ def spec_from(values: Mapping[str, Any], origin: Origin, options: Mapping[str, A
 
 
 def inherit(spec: Spec, stored: Mapping[str, Any]) -> Spec:
-    """Fill what the user left unsaid from the spec in a manifest."""
+    """Fill in the keys that the user left unset from the spec that a manifest stored."""
     # A spec that names its model is whole: a limit that it has dropped must stay dropped.
     dropped: tuple[str, ...] = (
         SOURCE_KEYS + STANDARD_KEYS if spec.model else SOURCE_KEYS if spec.reference else ()
@@ -106,7 +113,7 @@ def inherit(spec: Spec, stored: Mapping[str, Any]) -> Spec:
 
 
 def reference_of(spec: Spec) -> Spec:
-    """The spec whose `model` is what the served model must equal."""
+    """Return a copy of the spec in which `model` names the reference."""
     if spec.reference is None:
         return spec
     if is_spec_file(spec.reference):
@@ -121,6 +128,7 @@ def reference_of(spec: Spec) -> Spec:
 
 
 def derived_name(spec: Spec) -> str:
+    """Return the model's name in the repository: the spec's own, or one made from `model`."""
     if spec.name:
         return spec.name
     if not spec.model:
@@ -133,6 +141,7 @@ def derived_name(spec: Spec) -> str:
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of `base` with those of `top` laid over them, section by section."""
     result = dict(base)
     for key, value in top.items():
         both_nested = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
@@ -176,7 +185,7 @@ def anchored(values: Mapping[str, Any], folder: Path, under: KeyPath = ()) -> di
 
 
 def _anchored_module(name: str, folder: Path) -> str:
-    """A lone file beside the spec gets its path. A package's modules keep their dotted name."""
+    """Return the path of a module that is one file beside the spec, or else its dotted name."""
     file = folder / (name if name.endswith(".py") else f"{name}.py")
     return str(file.absolute()) if name.endswith(".py") or file.is_file() else name
 

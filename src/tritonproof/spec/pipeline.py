@@ -1,4 +1,4 @@
-"""How a model is cut into stages: one plan, for ONNX ensembles and for IPUs."""
+"""The keys that say how a model is cut into stages, for ONNX ensembles and for IPUs alike."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -32,6 +32,8 @@ Layout = Annotated[
 
 
 class PipelineSpec(Section):
+    """How a model is cut into stages, and how those stages are compiled for IPUs."""
+
     stages: Layout | None = None
     stage_count: PositiveInt | None = None
     # The path of the module that lists the layers, where it cannot be found.
@@ -50,6 +52,7 @@ class PipelineSpec(Section):
 
     @property
     def is_staged(self) -> bool:
+        """Say whether the model is cut into more than one stage."""
         return (self.stages or (self.stage_count or 1,)) != (1,)
 
 
@@ -57,12 +60,15 @@ TOP_LEVEL_KEYS = {*GRAPHCORE_NAMES, *PipelineSpec.model_fields} - {"layers", "de
 
 
 def gather_pipeline(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The plan's keys may stand at the top too, and under Graphcore's names."""
+    """Move every pipeline key into the `pipeline` section, under our name for it.
+
+    Users may write those keys at the top of a spec, and under Graphcore's names.
+    """
     nested = values.get("pipeline") or {}
     if not isinstance(nested, Mapping):
         return dict(values)
     plan: dict[str, Any] = {}
-    spelt: dict[str, str] = {}
+    written_as: dict[str, str] = {}
     for name, value in [
         *nested.items(),
         *(item for item in values.items() if item[0] in TOP_LEVEL_KEYS),
@@ -70,14 +76,15 @@ def gather_pipeline(values: Mapping[str, Any]) -> dict[str, Any]:
         key = GRAPHCORE_NAMES.get(name, name)
         if value is None:
             continue
-        if key in spelt:
-            raise InputError(f"'{spelt[key]}' and '{name}' set the same thing. Keep one.")
+        if key in written_as:
+            raise InputError(f"'{written_as[key]}' and '{name}' set the same thing. Keep one.")
         if name == "enable_half_partials" and isinstance(value, bool):
             value = "fp16" if value else "fp32"
         if name == "layers_per_ipu" and "," not in str(value):
             # For Graphcore that is a number of layers, and here it would be a count of stages.
             raise InputError("Give 'layers_per_ipu' one entry for each IPU, or use 'stages: 1'.")
-        plan[key], spelt[key] = value, name
+        plan[key] = value
+        written_as[key] = name
     rest = {
         name: value for name, value in values.items() if name not in {*TOP_LEVEL_KEYS, "pipeline"}
     }

@@ -1,4 +1,4 @@
-"""The spec's JSON Schema, which also allows the short forms that the loader takes."""
+"""Build the JSON Schema that editors use to check a spec."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ Json = dict[str, Any]
 
 
 def json_schema() -> Json:
-    schema = _loosened(Spec.model_json_schema())
+    """Return the spec's JSON Schema, including the short forms that the loader takes."""
+    schema = _with_short_lists(Spec.model_json_schema())
     plan = schema["$defs"]["PipelineSpec"]["properties"]
     plan |= {alias: plan[key] for alias, key in GRAPHCORE_NAMES.items()}
     plan["enable_half_partials"] = {"type": "boolean"}
@@ -20,13 +21,13 @@ def json_schema() -> Json:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
-def _loosened(value: Any) -> Any:
-    """A list may be written as one value, or as text with commas."""
+def _with_short_lists(value: Any) -> Any:
+    """Let each list in a schema also be written as one value, or as text with commas."""
     if isinstance(value, list):
-        return [_loosened(item) for item in value]
+        return [_with_short_lists(item) for item in value]
     if not isinstance(value, dict):
         return value
-    result = {key: _loosened(item) for key, item in value.items()}
+    result = {key: _with_short_lists(item) for key, item in value.items()}
     return result | (
         {"type": ["array", "string", "number"]} if value.get("type") == "array" else {}
     )

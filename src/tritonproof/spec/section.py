@@ -1,4 +1,4 @@
-"""The base of every part of a spec, and how its mistakes are worded."""
+"""The base class of a spec's sections, and the wording of errors in them."""
 
 import re
 from collections.abc import Mapping
@@ -36,6 +36,8 @@ CommaList = BeforeValidator(_as_list)
 
 
 class Section(BaseModel):
+    """A frozen group of settings, which refuses unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -45,6 +47,10 @@ AnySection = TypeVar("AnySection", bound=Section)
 def parse_section(
     section: type[AnySection], values: Mapping[str, Any], origin: Origin, under: KeyPath = ()
 ) -> AnySection:
+    """Validate `values` as a section, or raise an InputError that names the key and its line.
+
+    `under` is the path of keys at which the section stands in the spec.
+    """
     try:
         return section.model_validate(values)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""A suite: many models in one file, with settings that they share."""
+"""Read a suite, which is one file that lists many models and the settings that they share."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +21,10 @@ class _Suite(Section):
 
 
 def load_specs(path: Path, options: Mapping[str, Any]) -> list[Spec]:
-    """From a suite or a single spec. An entry wins over the defaults, and options over both."""
+    """Return the specs in a suite, or the one spec in any other spec file.
+
+    A model's entry overrides the suite's defaults, and `options` override both.
+    """
     values, origin = read_yaml(path)
     if "models" not in values:
         return [load_spec(path, options)]

@@ -19,27 +19,29 @@ KeyPath = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class Origin:
-    """Where settings came from, for error messages."""
+    """The file that settings came from, and the line of each key, for error messages."""
 
     path: Path | None = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
     def prefix(self, key: KeyPath) -> str:
-        """'file:line: ' for the nearest enclosing key that the file has, or nothing."""
+        """Return 'file:line: ' for the nearest enclosing key that the file has, or else ''."""
         while key and key not in self.lines:
             key = key[:-1]
         return f"{self.path}:{self.lines[key]}: " if key else ""
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's numbers, where 1e-3 is one, and no dates."""
+    """A safe loader that reads numbers as YAML 1.2 does, such as 1e-3, and dates as text."""
 
     def construct_number(self, node: yaml.ScalarNode) -> float:
+        """Read a float, and keep its spelling."""
         number = WrittenFloat(self.construct_yaml_float(node))
         number.text = node.value
         return number
 
     def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        """Read an integer, in base ten even if it has a leading zero."""
         # YAML 1.1 reads 010 as eight.
         return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
@@ -61,6 +63,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], Origin]:
+    """Return the mapping in a YAML file, and the line of each of its keys."""
     origin = Origin(path)
     try:
         loader = _Loader(read_text(path, MAX_BYTES))

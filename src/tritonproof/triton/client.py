@@ -1,4 +1,4 @@
-"""What both protocols offer, and what their errors mean."""
+"""The interface that the gRPC and HTTP clients share, and the errors that they raise."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ _SERVER_TROUBLE = (
 
 @dataclass(frozen=True)
 class Request:
+    """An inference request, with its inputs already encoded."""
+
     model: str
     # Empty for the version that the server chooses.
     version: str
@@ -37,37 +39,49 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
+    """An inference response, with the id of its request and the version that answered."""
+
     id: str
     version: str
     outputs: tuple[WireTensor, ...]
 
 
 class Client(Protocol):
-    """Reads and infers. Nothing here can change a server. Lookups raise RequestFailed."""
+    """A connection that reads from a Triton and sends it inference, but never changes it.
+
+    A lookup that the server refuses raises RequestFailed. An empty `version` leaves the choice to
+    the server.
+    """
 
     endpoint: Endpoint
 
-    def server_metadata(self) -> Json: ...
+    def server_metadata(self) -> Json:
+        """Return the server's name, version and extensions."""
 
-    def model_metadata(self, model: str, version: str) -> Json: ...
+    def model_metadata(self, model: str, version: str) -> Json:
+        """Return a model's versions, inputs and outputs."""
 
-    def model_config(self, model: str, version: str) -> Json: ...
+    def model_config(self, model: str, version: str) -> Json:
+        """Return a model's config, as the server completed it."""
 
-    def model_statistics(self, model: str) -> list[Json]: ...
+    def model_statistics(self, model: str) -> list[Json]:
+        """Return the server's counters for each version of a model."""
 
-    def infer(self, request: Request) -> Response: ...
+    def infer(self, request: Request) -> Response:
+        """Send a request, and wait for its response."""
 
     def submit(self, request: Request) -> Callable[[], Response]:
-        """Send without waiting. The result waits for the response to this very request."""
+        """Send a request without waiting, and return a function that waits for its response."""
 
     def stream(self, request: Request) -> Iterator[Response]:
-        """Every response of a decoupled model that takes and gives text."""
+        """Yield every response of a decoupled model that takes and gives text."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the connection."""
 
 
 def inference_error(message: str) -> TritonproofError:
-    """Tell a model that cannot answer from a server that is in trouble."""
+    """Return the error for Triton's message, which blames the model, the queue or the server."""
     if any(sign in message for sign in _SHED):
         return QueueFull(message)
     if any(sign in message for sign in _SERVER_TROUBLE):
@@ -76,6 +90,7 @@ def inference_error(message: str) -> TritonproofError:
 
 
 def unreachable(endpoint: Endpoint, reason: str) -> ServerError:
+    """Return the error for a server that cannot be reached."""
     return ServerError(
         f"No answer from the server at {endpoint.url}: {endpoint.redact(reason)}. "
         "Check that it is running, and the address, protocol and TLS settings."
@@ -83,12 +98,14 @@ def unreachable(endpoint: Endpoint, reason: str) -> ServerError:
 
 
 def refused(endpoint: Endpoint, reason: str) -> ServerError:
+    """Return the error for a server that rejected the credentials."""
     return ServerError(
         f"{endpoint.url} refused access: {endpoint.redact(reason)}. Check the --header values."
     )
 
 
 def timed_out(endpoint: Endpoint, seconds: float) -> ServerError:
+    """Return the error for a server that gave no answer in time."""
     return ServerError(
         f"The server at {endpoint.url} gave no answer within {seconds:g} s. "
         "If the model is only slow, raise --request-timeout."

@@ -1,4 +1,4 @@
-"""Where a server is, and the credentials for it."""
+"""Turn a URL and a spec's server settings into an address with credentials."""
 
 import base64
 import os
@@ -20,6 +20,8 @@ _SCHEMES = {
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The protocol and address of a server, with the TLS files and headers that it needs."""
+
     protocol: str
     host: str
     port: int
@@ -40,11 +42,11 @@ class Endpoint:
 
     @property
     def url(self) -> str:
-        """Safe to print: credentials are never part of it."""
+        """Return the URL without credentials, so that it is safe to print."""
         return f"{self.protocol}{'s' * self.secure}://{self.address}{self.path}"
 
     def redact(self, text: str) -> str:
-        """A proxy may echo a credential in its error."""
+        """Hide the values of the headers in `text`, since a proxy may echo them in an error."""
         for value in self.headers.values():
             for secret in (value, value.rpartition(" ")[2]):
                 if len(secret) >= 6:
@@ -53,6 +55,7 @@ class Endpoint:
 
 
 def parse_url(url: str, server: ServerSpec) -> Endpoint:
+    """Return the endpoint for a URL, or raise InputError if it or its settings cannot be used."""
     malformed = InputError(
         "Cannot read the URL. Write it as grpc://host:8001, grpcs://, http:// or https://, "
         "with no query."

@@ -1,4 +1,4 @@
-"""Triton over gRPC, through tritonclient's stubs."""
+"""Speak to Triton over gRPC, through tritonclient's stubs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ _LOOKUP_SECONDS = 20
 
 
 def open_channel(endpoint: Endpoint) -> Any:
+    """Open a gRPC channel to the endpoint, with TLS if it asks for that."""
     options = [
         ("grpc.max_send_message_length", MAX_GRPC_MESSAGE_SIZE),
         ("grpc.max_receive_message_length", MAX_GRPC_MESSAGE_SIZE),
@@ -33,6 +34,7 @@ def open_channel(endpoint: Endpoint) -> Any:
 
 
 def encode_request(request: Request) -> Any:
+    """Return the ModelInferRequest message for a request."""
     message = service_pb2.ModelInferRequest(
         model_name=request.model, model_version=request.version, id=request.id
     )
@@ -43,6 +45,7 @@ def encode_request(request: Request) -> Any:
 
 
 def decode_response(message: Any) -> Response:
+    """Return the response that a ModelInferResponse message holds."""
     if len(message.outputs) != len(message.raw_output_contents):
         raise RequestFailed("the response names outputs that it holds no data for")
     outputs = tuple(
@@ -53,10 +56,13 @@ def decode_response(message: Any) -> Response:
 
 
 def decode_bytes(data: bytes) -> Response:
+    """Return the response that a serialised ModelInferResponse message holds."""
     return decode_response(service_pb2.ModelInferResponse.FromString(data))
 
 
 class GrpcClient:
+    """Implements `Client` over one gRPC channel."""
+
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint = endpoint
         self._timeout = timeout
@@ -83,7 +89,7 @@ class GrpcClient:
         return self._look_up(self._stub.ModelStatistics, request).get("model_stats", [])
 
     def infer(self, request: Request) -> Response:
-        with self._explained(self._timeout, client.inference_error):
+        with self._translating_errors(self._timeout, client.inference_error):
             message = encode_request(request)
             return decode_response(self._stub.ModelInfer(message, self._timeout, self._headers))
 
@@ -91,7 +97,7 @@ class GrpcClient:
         future = self._stub.ModelInfer.future(encode_request(request), self._timeout, self._headers)
 
         def result() -> Response:
-            with self._explained(self._timeout, client.inference_error):
+            with self._translating_errors(self._timeout, client.inference_error):
                 return decode_response(future.result())
 
         return result
@@ -101,7 +107,7 @@ class GrpcClient:
             iter([encode_request(request)]), self._timeout, self._headers
         )
         try:
-            with self._explained(self._timeout, client.inference_error):
+            with self._translating_errors(self._timeout, client.inference_error):
                 for message in call:
                     if message.error_message:
                         raise client.inference_error(self.endpoint.redact(message.error_message))
@@ -111,19 +117,20 @@ class GrpcClient:
 
     def _look_up(self, method: Any, request: Any) -> Json:
         seconds = min(self._timeout, _LOOKUP_SECONDS)
-        with self._explained(seconds, RequestFailed):
+        with self._translating_errors(seconds, RequestFailed):
             reply = method(request, seconds, self._headers)
         return MessageToDict(reply, preserving_proto_field_name=True)
 
     @contextmanager
-    def _explained(
-        self, seconds: float, answered: Callable[[str], TritonproofError]
+    def _translating_errors(
+        self, seconds: float, make_error: Callable[[str], TritonproofError]
     ) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
-            code, reason = error.code().name, self.endpoint.redact(error.details() or "")
-            problem = answered(reason.strip())
+            code = error.code().name
+            reason = self.endpoint.redact(error.details() or "")
+            problem = make_error(reason.strip())
             from_triton = type(client.inference_error(reason)) is not RequestFailed
             if code == "DEADLINE_EXCEEDED":
                 problem = client.timed_out(self.endpoint, seconds)

@@ -1,4 +1,4 @@
-"""Triton over HTTP, with binary tensors.
+"""Speak to Triton over HTTP, with binary tensors.
 
 tritonclient's HTTP client runs on gevent and is tied to one thread, so this uses urllib3.
 """
@@ -21,6 +21,8 @@ _HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
 class HttpClient:
+    """Implements `Client` over a pool of HTTP connections."""
+
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint = endpoint
         self._http = Http(endpoint, timeout)
@@ -59,7 +61,8 @@ class HttpClient:
         parts = [json.dumps(header).encode(), *(tensor.content for tensor in request.inputs)]
         path = _model_path(request.model, request.version) + "/infer"
         reply, data = self._exchange(path, client.inference_error, parts)
-        outputs, start = [], 0
+        outputs = []
+        start = 0
         for output in reply.get("outputs", []):
             end = start + output.get("parameters", {}).get("binary_data_size", 0)
             shape = tuple(output["shape"])
@@ -90,10 +93,10 @@ class HttpClient:
     def _exchange(
         self,
         path: str,
-        answered: Callable[[str], TritonproofError],
+        make_error: Callable[[str], TritonproofError],
         parts: list[bytes] | None = None,
     ) -> tuple[Json, bytes]:
-        """The JSON part of the reply, and the bytes after it."""
+        """Make one request, and return the JSON part of the reply and the bytes after it."""
         headers = {_HEADER_LENGTH: str(len(parts[0]))} if parts else {}
         sent = b"".join(parts) if parts else None
         with self._http.open(f"{self.endpoint.path}/v2{path}", sent, headers) as reply:
@@ -102,7 +105,7 @@ class HttpClient:
             length = int(reply.headers.get(_HEADER_LENGTH, len(data)))
             body = dict(json.loads(data[:length]))
             if reply.status != 200:
-                raise answered(self.endpoint.redact(str(body["error"]).strip()))
+                raise make_error(self.endpoint.redact(str(body["error"]).strip()))
         except (ValueError, TypeError, KeyError):
             reason = f"HTTP {reply.status} with a body that is not Triton's"
             raise client.unreachable(self.endpoint, reason) from None

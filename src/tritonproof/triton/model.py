@@ -1,4 +1,4 @@
-"""One model on a server, as a runner."""
+"""Run one model on a Triton server, from named arrays to named arrays."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -12,6 +12,7 @@ from tritonproof.triton.wire import pack, unpack
 
 
 def signature_of(config: Mapping[str, Any]) -> Signature:
+    """Return the signature that a model's config declares, with the batch axis added."""
     max_batch_size = int(config.get("max_batch_size", 0))
 
     def tensors(side: str) -> tuple[TensorInfo, ...]:
@@ -29,10 +30,13 @@ def signature_of(config: Mapping[str, Any]) -> Signature:
 
 
 def ensemble_steps(config: Mapping[str, Any]) -> list[Json]:
+    """Return the steps in an ensemble's config. Any other model has none."""
     return list(config.get("ensemble_scheduling", {}).get("step", []))
 
 
 class TritonModel:
+    """One version of a model on a server, with its config and signature."""
+
     def __init__(self, client: Client, name: str, version: int | None = None) -> None:
         """With no `version`, requests leave the choice to the server, as most callers' do."""
         self.client = client
@@ -51,6 +55,7 @@ class TritonModel:
         self._ids = itertools.count(1)
 
     def request(self, inputs: Arrays) -> Request:
+        """Encode the inputs as a request, each in the type that the model declares for it."""
         rows = None
         full = self.signature.max_batch_size
         # An IPU executable takes whole micro-batches, and the config does not give their size.
@@ -64,15 +69,18 @@ class TritonModel:
         )
 
     def run(self, inputs: Arrays) -> Arrays:
+        """Send the inputs, and return the outputs."""
         request = self.request(inputs)
         return self.outputs(request, self.client.infer(request))
 
     def submit(self, inputs: Arrays) -> Callable[[], Arrays]:
+        """Send the inputs without waiting, and return a function that waits for the outputs."""
         request = self.request(inputs)
         result = self.client.submit(request)
         return lambda: self.outputs(request, result())
 
     def outputs(self, request: Request, response: Response) -> Arrays:
+        """Decode a response, after checking its id, its version and the types of its outputs."""
         if response.id != request.id:
             raise RequestFailed(f"request '{request.id}' got the response to '{response.id}'")
         if response.version != str(self.version):
@@ -88,7 +96,7 @@ class TritonModel:
         return {name: a[: request.rows] for name, a in outputs.items()} if request.rows else outputs
 
     def member_configs(self) -> list[Json]:
-        """The configs of the models that do the work: this one, or an ensemble's steps."""
+        """Return the configs of the models that do the work: this one, or an ensemble's steps."""
         members = []
         pending = [self.config]
         while pending:
@@ -104,7 +112,7 @@ class TritonModel:
         return members
 
     def merged_requests(self) -> int | None:
-        """How many executions the batcher has saved so far, or None if the server won't say."""
+        """Return how many executions batching has saved so far, or None if that is unknown."""
         try:
             return sum(
                 int(entry.get("inference_stats", {}).get("success", {}).get("count", 0))

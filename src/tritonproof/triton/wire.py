@@ -1,4 +1,4 @@
-"""Arrays to bytes and back, as both protocols carry them."""
+"""Convert arrays to and from the bytes that gRPC and HTTP both carry."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from tritonproof.tensors import FLOAT_TYPES, NUMBER_TYPES, Array, numpy_type
 
 @dataclass(frozen=True)
 class WireTensor:
+    """A tensor as it is sent: its name, Triton type, shape and raw bytes."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -43,6 +45,7 @@ def _stored_type(datatype: str) -> np.dtype[Any]:
 
 
 def unpack(tensor: WireTensor) -> Array:
+    """Decode an output. BF16 is widened to float32, and BYTES are read as UTF-8 text."""
     if not tensor.content and 0 not in tensor.shape:
         raise ServerError(
             f"Triton sent no data for output '{tensor.name}'. Its Python backend does that when "
