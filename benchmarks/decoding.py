@@ -38,7 +38,7 @@ def measure(name, repository):
         tritonproof.serve(exported, repository=repository) as running,
         attach(running.grpc_address, ServerSpec()) as server,
     ):
-        generator = server.generator(exported, None, task)[0]
+        generator = server.generator(exported, None, task.defaults)[0]
 
         def served():
             return generator.generate([PROMPT], Settings(**lengths))[0]

@@ -13,7 +13,7 @@ from tests.support.generation_faults import GENERATION_FAULTS, HONEST_GENERATION
 from tests.support.honest import HONEST
 from tests.support.models import Workshop
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.validation.artifact import candidates
+from tritonproof.validation.tensors.artifact import candidates
 
 PEERS = ("optimum", "polygraphy")
 HIDDEN_SIZE = 64

@@ -16,9 +16,10 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import tritonproof
 from benchmarks.common import DISTILBERT, xquad
+from tritonproof import references
 from tritonproof.data.json_files import read_json
 from tritonproof.tasks.text.question_answering.examples import read_questions
-from tritonproof.validation import exercise, reference, tensor_validator
+from tritonproof.validation.tensors import validator
 
 
 def infer(client, arrays):
@@ -70,12 +71,12 @@ def timing(owner, name, seconds):
 
 def our_way(repository, count):
     seconds = {}
-    with (
-        timing(tensor_validator, "set_up", seconds),
-        timing(exercise, "run_probes", seconds),
-        timing(exercise, "run_data", seconds),
-    ):
-        tritonproof.validate("qa", repository=repository, data=xquad(), limit=count).assert_passed()
+    with timing(validator, "set_up", seconds):
+        report = tritonproof.validate("qa", repository=repository, data=xquad(), limit=count)
+    report.assert_passed()
+    by_check = {check["name"]: check.get("seconds", 0) for check in report.checks}
+    seconds["data"] = by_check.pop("data")
+    seconds["probes"] = sum(by_check.values()) - by_check["integrity"]
     return seconds
 
 
@@ -105,7 +106,7 @@ def main():
     count = parser.parse_args().questions
     with tempfile.TemporaryDirectory() as folder:
         # An empty cache of reference outputs, with the runtime left where it is.
-        reference.cache_folder = lambda _: Path(folder)
+        references.cache_folder = lambda _: Path(folder)
         ours, usual = Path(folder, "ours"), Path(folder, "usual")
         version = tritonproof.export(DISTILBERT, name="qa", repository=ours).path
         shutil.copytree(ours, usual)
@@ -123,13 +124,9 @@ def main():
         cold, cached = our_way(ours, count), our_way(ours, count)
     print(f"{count} questions, the usual way: {baseline:.1f} s")
     for label, seconds in (("data pass", cold), ("with the reference cached", cached)):
-        print(
-            f"{label}: {seconds['run_data']:.1f} s, {baseline / seconds['run_data']:.1f}x as fast"
-        )
-    probes = cold["set_up"] + cold["run_probes"]
-    print(
-        f"calibration and probes: {probes:.1f} s, {probes / cold['run_data']:.2f} of the data pass"
-    )
+        print(f"{label}: {seconds['data']:.1f} s, {baseline / seconds['data']:.1f}x as fast")
+    probes = cold["set_up"] + cold["probes"]
+    print(f"calibration and probes: {probes:.1f} s, {probes / cold['data']:.2f} of the data pass")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tritonproof.spec import ServerSpec
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.triton.model import TritonModel
-from tritonproof.validation.data_pass import predict_alone
+from tritonproof.validation.tensors.data import predict_alone
 
 LAYOUTS = {"whole": 1, "in-3-3": "3,3", "in-2-2-2": "2,2,2"}
 ROW = {"input_ids": np.arange(1000, 1128)[None], "attention_mask": np.ones((1, 128), np.int64)}
@@ -28,7 +28,7 @@ def send(model, clients):
 def main():
     spec = load_spec(DISTILBERT, {"data": xquad(), "limit": 40})
     task = open_task(spec)
-    examples, codec = load_examples(task, spec), task.own_codec()
+    examples, codec = load_examples(task, spec), task.own_codec(())
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for name, stages in LAYOUTS.items():
             tritonproof.export(DISTILBERT, name=name, stages=stages)

@@ -108,7 +108,7 @@ def test_served_embeddings_are_those_of_sentence_transformers(root):
     library = pytest.importorskip("sentence_transformers")
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Tides", "Café 東京", "long " * 400]
     task, result = open_task(load_spec(name, {})), tritonproof.export(name)
-    codec = task.own_codec()
+    codec = task.own_codec(())
     inputs = codec.collate(codec.encode([Text("", text) for text in texts]))
     with tritonproof.serve() as running, attach(running.grpc_address, ServerSpec()) as server:
         served = TritonModel(server.client, result.name).run(inputs)["sentence_embedding"]

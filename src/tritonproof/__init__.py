@@ -6,13 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tritonproof.api import bench, check, export, replay, serve, validate
     from tritonproof.errors import EnvironmentProblem, InputError, TritonproofError
+    from tritonproof.references.base import Reference
     from tritonproof.reports.report import Report
+    from tritonproof.reports.results import CheckResult
     from tritonproof.spec import Spec
     from tritonproof.tasks.text.text_task import TextTask
+    from tritonproof.validation.checks import Check
 
 __all__ = [
+    "Check",
+    "CheckResult",
     "EnvironmentProblem",
     "InputError",
+    "Reference",
     "Report",
     "Spec",
     "TextTask",
@@ -26,6 +32,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Check": "validation.checks",
+    "CheckResult": "reports.results",
+    "Reference": "references.base",
     "EnvironmentProblem": "errors",
     "InputError": "errors",
     "TritonproofError": "errors",

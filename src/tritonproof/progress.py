@@ -15,7 +15,9 @@ SECONDS_BETWEEN_LINES = 15
 
 
 @contextmanager
-def counting(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+def counting(
+    label: str, total: int, unit: str, announce: bool = True
+) -> Iterator[Callable[[int], object]]:
     """Show progress towards `total`, and yield a function to call with each amount finished."""
     if log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
         from tqdm import tqdm
@@ -34,5 +36,6 @@ def counting(label: str, total: int, unit: str) -> Iterator[Callable[[int], obje
             last_line = time.monotonic()
             log.info("%s: %d of %d %s", label, done, total, unit)
 
-    log.info("%s: %d %s", label, total, unit)
+    if announce:
+        log.info("%s: %d %s", label, total, unit)
     yield advance

@@ -161,8 +161,8 @@ def test_regression_must_be_beyond_the_noise(throughput, spread, status):
     result = {"batch_size": 1, "request_type": "sync", "clients": 1, "rate": None, "spread": spread}
     result |= {"errors": 0, "requests": 100, "saturated": False, "latency_ms": {"p99": 1}}
     baseline = {gates.level_of(result): (1 / 100, 0.02)}
-    [check] = gates.judge([result | {"throughput": throughput}], BenchmarkSpec(), baseline)
-    assert check["status"] == status
+    [check] = gates.check_gates([result | {"throughput": throughput}], BenchmarkSpec(), baseline)
+    assert check.status == status
 
 
 @pytest.mark.parametrize(("slowing", "agrees"), [(1.0, True), (1.002, False)])

@@ -91,7 +91,7 @@ def test_scoring_needs_the_opt_in_and_a_sandbox(cli, monkeypatch):
     assert (result.code, "apt install bubblewrap" in result.err) == (3, True)
 
 
-@pytest.mark.big
+@pytest.mark.slow
 @needs_bubblewrap
 def test_canonical_solutions_pass_and_empty_bodies_fail(cli, public_data):
     from tritonproof.data.json_files import read_json
@@ -139,3 +139,36 @@ def test_zero_against_zero_is_inconclusive(workshop, deploy):
     for side in ("reference", "served"):
         lines = Path(f"out/{side}-samples.jsonl").read_text().splitlines()
         assert [list(json.loads(line)) for line in lines] == [["task_id", "completion"]] * 6
+
+
+SILENT_SAMPLES = """
+_text_of = Facts.text_of
+_accept = Engine.accept
+
+def accept(self, prompt, settings, *more):
+    Facts.text_of = (lambda *_: "") if settings.temperature == 0.2 else _text_of
+    return _accept(self, prompt, settings, *more)
+
+Engine.accept = accept
+"""
+
+
+@needs_bubblewrap
+@pytest.mark.slow
+def test_server_whose_samples_solve_fewer_problems_fails(workshop, deploy):
+    """Each problem is solved by any text at all, and the server gives none when it samples code."""
+    folder = deploy("gpt2")
+    (folder / "1/manifest.json").unlink()
+    engine = folder / "1/decoding/engine.py"
+    engine.write_text(engine.read_text() + SILENT_SAMPLES)
+    test = '"""\ndef check(_): assert TEXT.strip()'
+    problems = (
+        {"task_id": n, "prompt": f'# {n}\nTEXT = r"""', "test": test, "entry_point": "print"}
+        for n in range(12)
+    )
+    Path("p.jsonl").write_text("".join(json.dumps(each) + "\n" for each in problems))
+    options = {"samples": 2, "max_new_tokens": 4, "long_prompt_tokens": 0, "probed_token_ids": 0}
+    source = {"reference": workshop.tiny("gpt2"), "task": "code-generation", "data": "p.jsonl"}
+    report = tritonproof.validate("m", task_options=options, run_code=True, **source)
+    assert [check["name"] for check in report.checks if check["status"] == "fail"] == ["pass@k"]
+    assert (report.exit_code, report.metrics["served"]) == (1, {"pass@1": 0})

@@ -90,7 +90,7 @@ def test_streams_seeds_and_bad_requests_over_both_protocols(workshop):
     with tritonproof.serve(repository=workshop.export_of("gpt2")) as running:
         for url in (f"grpc://{running.grpc_address}", f"http://{running.http_address}"):
             with attach(url, ServerSpec()) as server:
-                generator = server.generator("m", None, task)[0]
+                generator = server.generator("m", None, task.defaults)[0]
                 with pytest.raises(RequestFailed, match="do not fit in 400"):
                     generator.generate(["word " * 500], sampled)
                 first, second = generator.generate(['東京 "x"'] * 2, replace(sampled, stream=True))

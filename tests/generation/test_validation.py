@@ -1,10 +1,12 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import tritonproof
+from tests.support import surgery
 from tests.support.generation_faults import GENERATION_FAULTS, HONEST_GENERATION, unsealed
 from tritonproof.validation import golden
 
@@ -14,11 +16,17 @@ BY_DEFAULT = (
     "position_ids_dropped",
     "cache_leaks_between_requests",
 )
+# More checks that each fault must fail, so that every one of them is seen to fail.
+ALSO_FAILING = {
+    "position_table_frozen": ["lengths"],
+    "one_changed_weight": ["vocabulary", "concurrency"],
+}
+QUICK = {"long_prompt_tokens": 0, "probed_token_ids": 0}
 
 
 def cases(names):
     return [
-        name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.big) for name in names
+        name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.slow) for name in names
     ]
 
 
@@ -55,9 +63,49 @@ def test_fault_is_caught_and_explained(workshop, root, name):
     assert (report.exit_code, report.diagnosis["stage"]) == (1, fault.stage), str(report)
     assert statuses(report)[fault.check] == "fail"
     assert fault.sign in str(report)
+    assert {statuses(report)[check] for check in ALSO_FAILING.get(name, [fault.check])} == {"fail"}
+    assert replays(workshop, fault.kind) == ["fail", "pass"]
 
 
-@pytest.mark.big
+def replays(workshop, kind, **options):
+    """The verdicts of the saved case on the broken model, and on a mended one."""
+    case = "tritonproof-reports/m/case-1.npz"
+    mended = workshop.export_of(kind, **options)
+    return [tritonproof.replay(case).verdict, tritonproof.replay(case, repository=mended).verdict]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 2])
+def test_changed_weight_is_reported_as_its_stage(workshop, root, stage):
+    folder, options = unsealed(workshop, root, stages=2)
+    weight = f"h.{stage - 1}.mlp.c_proj.weight"
+    change = partial(surgery.change_tensor, name=weight, change=surgery.added((3, 5), 0.05))
+    surgery.edit_file(folder / f"1/decoder-{stage}.onnx", change)
+    report = tritonproof.validate("m", task_options=QUICK, **options)
+    assert f"First wrong stage: {stage} (decoder-{stage}.onnx)" in str(report)
+
+
+@pytest.mark.slow
+def test_engine_that_cuts_an_over_long_prompt_fails_only_that_check(workshop, root):
+    folder, options = unsealed(workshop, root)
+    engine = folder / "1/decoding/engine.py"
+    cutting = "_accept = Engine.accept\nEngine.accept = lambda s, p, *a: _accept(s, p[:300], *a)\n"
+    engine.write_text(engine.read_text() + cutting)
+    report = tritonproof.validate("m", task_options=QUICK, **options)
+    assert [name for name, status in statuses(report).items() if status == "fail"] == [
+        "bad-request"
+    ]
+    assert replays(workshop, "gpt2") == ["fail", "pass"]
+
+
+@pytest.mark.slow
+def test_case_of_a_wrong_beam_search_replays(workshop, root):
+    _, options = unsealed(workshop, root, "bart", seed=1)
+    assert tritonproof.validate("m", task_options=QUICK, **options).verdict == "fail"
+    assert replays(workshop, "bart") == ["fail", "pass"]
+
+
+@pytest.mark.slow
 def test_one_golden_file_holds_every_layout_and_no_other_weights(workshop, root, monkeypatch, cli):
     def validate(repository, *flags):
         return cli("validate", "m", "--repository", repository, "--golden", "g.json", *flags)
@@ -91,10 +139,10 @@ def test_golden_text_may_take_the_other_side_of_a_near_tie_and_no_other_way():
         entry("to a b", [1, 3, 4], [-5, -2, -7]),
         entry("to b", [1, 4], [-1, -2]),
     ]
-    assert [golden.check(recorded, [each])["status"] for each in later] == ["pass", "fail", "fail"]
+    assert [golden.compare(recorded, [each]).status for each in later] == ["pass", "fail", "fail"]
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_failing_model_is_not_recorded(workshop, root):
     shutil.copytree(workshop.export_of("gpt2", seed=1), root)
     options = {"min_rouge_l": 0.9, "long_prompt_tokens": 0, "probed_token_ids": 0}
@@ -114,7 +162,7 @@ def test_failing_model_is_not_recorded(workshop, root):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
-@pytest.mark.big
+@pytest.mark.slow
 def test_bench_times_tokens_and_checks_them(workshop, deploy, kind):
     deploy(kind)
     load = {"clients": 2, "window": 0.05, "max_windows": 3}

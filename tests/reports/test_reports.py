@@ -5,16 +5,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tritonproof import Report
+from tritonproof import CheckResult, Report
 from tritonproof.reports import folder
-from tritonproof.reports.report import check_result
 from tritonproof.reports.wording import brief
 
 NASTY = '<script>alert("x")</script> & \x1b[31m\x00 {{ 7 * 7 }}'
 
 
 def test_users_text_stays_text_and_json_stays_json():
-    report = Report(NASTY, "fail", NASTY, examples=1, checks=[check_result("data", "fail", NASTY)])
+    report = Report(
+        NASTY, "fail", NASTY, examples=1, checks=[CheckResult("data", "fail", NASTY).to_dict()]
+    )
     report.differences = [{"id": NASTY, "input": NASTY, "reference": NASTY, "served": None}]
     report.observations = [
         {"check": "data", "rows": 1, "length": 3, "ratio": float("inf"), "passed": False}
@@ -36,7 +37,7 @@ def test_users_text_stays_text_and_json_stays_json():
     ("verdict", "tag"), [("inconclusive", "failure"), ("error", "error"), ("fail", "failure")]
 )
 def test_only_a_pass_is_green_in_junit(verdict, tag):
-    checks = [check_result("quality", verdict, "why")] * (verdict == "inconclusive")
+    checks = [{"name": "quality", "status": verdict, "detail": "why"}] * (verdict == "inconclusive")
     folder.write(Report("qa", verdict, "why", checks=checks), Path("out").absolute())
     assert ElementTree.parse("out/junit.xml").find(f".//{tag}") is not None
     with pytest.raises(AssertionError, match="why"):

@@ -105,9 +105,7 @@ GENERATION_FAULTS = {
         "text",
         "the choice of tokens is not",
     ),
-    "cache_leaks_between_requests": Fault(
-        _leaking_cache, "serving", "repeats", "Only when other requests came before"
-    ),
+    "cache_leaks_between_requests": Fault(_leaking_cache, "serving", "repeats", "earlier request"),
     "stop_strings_ignored": Fault(
         rewrite("1/decoding/engine.py", "cut_at_stop(row.text, row.settings.stop)", "None"),
         "serving",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tritonproof.validation.statistics import PairedScores
+from tritonproof.validation.quality.statistics import PairedScores
 
 
 def _independent(random, clusters, ratio):

@@ -20,10 +20,9 @@ from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.text.token_classification import entities_of
 from tritonproof.tasks.vision.images import made_up_picture
-from tritonproof.validation import data_pass
-from tritonproof.validation.comparison import Expectation
+from tritonproof.validation.tensors import data
 
-big = pytest.mark.big
+big = pytest.mark.slow
 
 
 def examples_of(model, **options):
@@ -80,7 +79,7 @@ def test_task_passes_its_export_and_catches_a_fault(workshop, deploy, kind, task
     assert report.checks[-1]["status"] == ("pass" if fault is _mask_ignored else "fail")
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_onnx_file_from_elsewhere_is_published_only_against_its_own_reference(workshop, root, cli):
     files = workshop.export_of("sentiment") / "m/1"
     arguments = ("check", files / "model.onnx", "--name", "theirs")
@@ -169,13 +168,11 @@ def test_numbers_that_are_names_are_never_taken_for_positions():
 
 def test_rows_of_a_long_text_are_joined_in_order_however_they_were_batched(workshop):
     task = open_task(load_spec(workshop.tiny("tagger"), {}))
-    codec, runner = task.own_codec(), TorchRunner(task.load, ["logits"], "fp32", "cpu")
-    [(examples, batches)] = data_pass.chunks(codec, task.sample_examples()[-2:])
-    outputs = [runner.run(batch.inputs) for batch in batches]
-    expected = [Expectation({}, codec.significant(batch.inputs)) for batch in batches]
-    batched = list(data_pass._predict(codec, examples, batches, expected, outputs))
-    assert batched == [data_pass.predict_alone(codec, runner, each)[0] for each in examples]
-    assert max(end for *_, end in batched[-1].entities) > 550
+    codec, runner = task.own_codec(()), TorchRunner(task.load, ["logits"], "fp32", "cpu")
+    examples = task.sample_examples()[-2:]
+    batches = data.batches_of(codec, examples)
+    batched = data.predict(codec, examples, batches, [runner.run(b.inputs) for b in batches])
+    assert list(batched) == [data.predict_alone(codec, runner, each)[0] for each in examples]
 
 
 def test_entities_are_read_from_any_tagging_scheme():

@@ -3,9 +3,11 @@ import math
 import numpy as np
 import pytest
 
-from tritonproof.validation.comparison import Expectation, compare, stray_row
-from tritonproof.validation.tolerances import RULES
+from tritonproof.precisions import PRECISIONS
+from tritonproof.validation.tensors.outputs import Expectation, compare_outputs, stray_row
+from tritonproof.validation.tolerances import Rounding, Tolerances
 
+FP32 = PRECISIONS["fp32"]
 WANT = np.array([[1.0, 2.0, 3.0]], np.float32)
 EXPECTED = Expectation({"y": WANT}, np.array([[True, True, False]]))
 
@@ -23,20 +25,27 @@ EXPECTED = Expectation({"y": WANT}, np.array([[True, True, False]]))
     ],
 )
 def test_no_tolerance_excuses_these(served, problem):
-    comparison = compare(EXPECTED, served)
+    comparison = compare_outputs(EXPECTED, served)
     assert problem in comparison.problem
-    assert comparison.ratio({"y": 1e30}) == math.inf
+    assert comparison.ratio(Tolerances(FP32, {"y": 1e30})) == math.inf
 
 
 def test_only_real_tokens_count():
-    assert compare(EXPECTED, {"y": np.array([[1, 2.5, -np.inf]])}).ratio({"y": 0.25}) == 2
+    assert (
+        compare_outputs(EXPECTED, {"y": np.array([[1, 2.5, -np.inf]])}).ratio(
+            Tolerances(FP32, {"y": 0.25})
+        )
+        == 2
+    )
 
 
 def test_text_may_be_any_near_tie_and_nothing_else():
     outputs = {"answer": np.array(["a"]), "answer (near ties)": np.array(['["a", "b"]'])}
     expected = Expectation(outputs, np.ones((1, 1), bool))
-    assert compare(expected, {"answer": np.array([[" b"]])}).problem is None
-    assert compare(expected, {"answer": np.array(["c"])}).problem == "answer is 'c', not 'a'"
+    assert compare_outputs(expected, {"answer": np.array([[" b"]])}).problem is None
+    assert (
+        compare_outputs(expected, {"answer": np.array(["c"])}).problem == "answer is 'c', not 'a'"
+    )
 
 
 def test_lossy_row_must_be_nearest_to_its_own():
@@ -47,7 +56,10 @@ def test_lossy_row_must_be_nearest_to_its_own():
 
 
 def test_tolerance_has_a_floor_and_a_ceiling():
-    rule = RULES["fp32"]
-    assert rule.allowed(1e-5, scale=10) == pytest.approx(rule.multiple * 1e-5)
-    assert (rule.allowed(0, 10), rule.reason(0, 10)) == (10 * rule.floor, "the fp32 floor")
-    assert (rule.allowed(1, 10), rule.reason(1, 10)) == (10 * rule.ceiling, "the fp32 ceiling")
+    def judged(error):
+        tolerances = Tolerances(FP32, {}, {"y": Rounding(error, scale=10)})
+        return tolerances.allowed("y"), tolerances.reason("y", tolerances.allowed("y"))
+
+    assert judged(1e-5)[0] == pytest.approx(FP32.multiple * 1e-5)
+    assert judged(0) == (10 * FP32.floor, "the fp32 floor")
+    assert judged(1) == (10 * FP32.ceiling, "the fp32 ceiling")

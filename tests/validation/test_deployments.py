@@ -16,7 +16,7 @@ from tests.support.faults import FAULTS
 from tritonproof import InputError
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.serving.managed import ManagedServer
-from tritonproof.validation import artifact
+from tritonproof.validation.tensors import artifact
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_declared_precision_and_overrides_set_the_tolerance(workshop, root, vali
         validate(tolerances={"end_logit": 1})
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_bf16_allows_its_own_rounding_and_not_another_model(workshop, root, validate):
     FAULTS["weights_rounded_to_bf16"].plant(workshop, root)
     assert validate(precision="bf16").verdict == "pass"
@@ -109,7 +109,7 @@ def answer(self, feed):
     ("longest_answer", "version_2", "verdict"),
     [(30, False, "pass"), (2, False, "fail"), (30, True, "fail")],
 )
-@pytest.mark.big
+@pytest.mark.slow
 def test_text_in_and_answer_out(workshop, root, validate, longest_answer, version_2, verdict):
     """The script never says "no answer", which only version 2 data calls for."""
     texts = entries(("question", "context"), "STRING", [1])
@@ -150,7 +150,7 @@ def test_int8_is_published_only_when_its_doubt_is_accepted(workshop, root, cli):
     assert json.loads(manifest.read_text())["verdict"] == "pass"
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_int8_of_another_model_fails_on_quality(workshop, root, validate):
     deploy.onnx_model(root, workshop.graph(precision="int8"))
     report = validate(
@@ -166,7 +166,7 @@ def test_int8_with_mixed_up_answers_fails_on_serving(workshop, root, validate):
     assert (statuses(report)["concurrency"], report.diagnosis["stage"]) == ("fail", "serving")
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_int8_behind_a_script_is_held_to_its_file(workshop, root, validate):
     graph = workshop.graph(precision="int8")
     deploy.text_ensemble(root, graph)
@@ -178,7 +178,7 @@ def test_int8_behind_a_script_is_held_to_its_file(workshop, root, validate):
     assert statuses(validate(precision="int8"))["neighbours"] == "fail"
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_int8_with_a_wrong_shape_fails(workshop, root, validate):
     text = "start_logits = Concat<axis = 1>(start, start)\nend_logits = Identity(end)"
     deploy.onnx_model(root, surgery.after(workshop.graph(precision="int8"), text))

@@ -48,7 +48,7 @@ BY_DEFAULT = {
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.big)
+        name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.slow)
         for name, fault in FAULTS.items()
         if fault.stage
     ],
@@ -66,7 +66,7 @@ def test_fault_is_caught_explained_and_replayed(workshop, root, name):
 
 @pytest.mark.parametrize(
     "name",
-    [name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.big) for name in HONEST],
+    [name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.slow) for name in HONEST],
 )
 def test_honest_variant_does_not_fail(workshop, root, name):
     options = {"reference": workshop.model()} | (HONEST[name](workshop, root) or {})

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.simulation import WORLDS, verdict_share
-from tritonproof.validation.statistics import PairedScores
+from tritonproof.validation.quality.statistics import PairedScores
 
 
 def perfect(count, per_cluster=1):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tritonproof.benchmark.level import Level
 from tritonproof.errors import InputError, first_line
-from tritonproof.reports.report import Json, check_result
+from tritonproof.reports.results import CheckResult, Diagnosis, Json, pass_if
 from tritonproof.spec.fields import BenchmarkSpec
 from tritonproof.spec.text import read_text
 
@@ -20,11 +20,12 @@ Baseline = dict[Level, tuple[float, float]]
 
 
 def level_of(result: Json) -> Level:
+    """Return the level that a row of the report was measured at."""
     return Level(result["batch_size"], result["request_type"], result["clients"], result["rate"])
 
 
 def read_baseline(path: Path) -> Baseline:
-    """For each level, its cost (higher is worse) and its noise."""
+    """Read a saved report, and return each level's cost (higher is worse) and its noise."""
     path = path / "report.json" if path.is_dir() else path
     try:
         results = json.loads(read_text(path, _MAX_REPORT_BYTES))["benchmark"]
@@ -43,31 +44,33 @@ def read_baseline(path: Path) -> Baseline:
 
 
 def require_shared_level(baseline: Baseline, levels: Sequence[Level]) -> None:
+    """Refuse a baseline that has none of the levels which are about to be measured."""
     if not set(baseline) & set(levels):
         saved = "; ".join(map(str, baseline))
         raise InputError(f"The baseline measured other loads ({saved}). Ask for one of those.")
 
 
-def judge(
+def check_gates(
     results: Sequence[Json], settings: BenchmarkSpec, baseline: Baseline | None
-) -> Iterator[Json]:
+) -> Iterator[CheckResult]:
+    """Yield a result for each gate that the settings or the baseline set."""
     if settings.min_throughput is not None:
         best = max(result["throughput"] for result in results)
         detail = f"the best throughput is {best:,.1f}/s (least allowed {settings.min_throughput:g})"
-        yield _gate("min-throughput", best >= settings.min_throughput, detail)
+        yield gate("min-throughput", best >= settings.min_throughput, detail)
     if settings.max_p99 is not None:
         worst = max(results, key=p99_of)
         detail = f"p99 is {p99_of(worst):,.1f} ms at {level_of(worst)}"
         detail += f" (most allowed {settings.max_p99:g})"
-        yield _gate("max-p99", p99_of(worst) <= settings.max_p99, detail)
+        yield gate("max-p99", p99_of(worst) <= settings.max_p99, detail)
     if baseline:
         changes = [_change(result, baseline) for result in results if level_of(result) in baseline]
         excess, detail = max(changes)
-        yield _gate("regression", excess <= 0, detail)
+        yield gate("regression", excess <= 0, detail)
 
 
 def p99_of(result: Json) -> float:
-    """A request that was refused never got its answer, so it counts as endlessly late."""
+    """Return a level's p99. A refused request never got its answer, so it is endlessly late."""
     lost = result["errors"] > 0.01 * (result["requests"] + result["errors"]) or result["saturated"]
     return (
         float("inf") if lost or result["latency_ms"]["p99"] is None else result["latency_ms"]["p99"]
@@ -95,5 +98,8 @@ def _change(result: Json, baseline: Baseline) -> tuple[float, str]:
     )
 
 
-def _gate(name: str, met: bool, detail: str) -> Json:
-    return check_result(name, "pass" if met else "fail", detail, gate=True)
+def gate(name: str, met: bool, detail: str, **figures: object) -> CheckResult:
+    """Return the result of one gate."""
+    diagnosis = Diagnosis("serving", "A gate was missed.")
+    figures |= {"gate": True}
+    return CheckResult(name, pass_if(met), detail, 1, figures=figures, diagnosis=diagnosis)

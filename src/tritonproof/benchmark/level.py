@@ -15,12 +15,12 @@ from tritonproof.benchmark.transports import DirectGrpc, ThroughClient, Transpor
 from tritonproof.benchmark.windows import STABLE_SPREAD, STABLE_WINDOWS, Windows
 from tritonproof.benchmark.worker import OPEN_LOOP_IN_FLIGHT, Job, Tick
 from tritonproof.errors import RequestFailed, ServerError
-from tritonproof.reports.report import Json
+from tritonproof.reports.results import Json
 from tritonproof.spec import Spec
 from tritonproof.tensors import Arrays
 from tritonproof.triton.client import inference_error
 from tritonproof.triton.grpc_client import decode_bytes, encode_request
-from tritonproof.triton.model import TritonModel
+from tritonproof.validation.tensors.deployment import TritonDeployment
 
 # A worker that is busy for this share of the time limits what it measures.
 CLIENT_BOUND = 0.7
@@ -31,6 +31,8 @@ _PERCENTILES = (50, 90, 95, 99)
 
 @dataclass(frozen=True)
 class Level:
+    """One load to measure: a batch size, and either a number of clients or a rate."""
+
     batch_size: int
     # "sync": a connection for each client. "async": all in flight on one. "poisson": an open loop.
     request_type: str
@@ -45,6 +47,8 @@ class Level:
 
 @dataclass
 class Measurement:
+    """What was seen at one level: its row of the report, its errors, and some responses."""
+
     result: Json
     errors: Counter[str]
     # Distinct responses, with the payload that each answers, and how many they stand for.
@@ -77,27 +81,32 @@ class _Totals:
 
 
 class LoadGenerator:
-    """For one list of payloads, which are in the server's own names and types."""
+    """Sends one list of payloads over and over, from worker processes."""
 
     def __init__(
-        self, model: TritonModel, payloads: Sequence[Arrays], spec: Spec, keep_responses: bool
+        self,
+        deployment: TritonDeployment,
+        payloads: Sequence[Arrays],
+        spec: Spec,
+        keep_responses: bool,
     ) -> None:
-        self._model = model
+        self._deployment = deployment
+        self._model = model = deployment.model
         self._spec = spec
         self._keep_responses = keep_responses
-        self._requests = [model.request(payload) for payload in payloads]
-        endpoint, timeout = model.client.endpoint, spec.server.request_timeout
+        self._requests = [model.request(deployment.outgoing(payload)) for payload in payloads]
+        endpoint = model.client.endpoint
+        timeout = spec.server.request_timeout
         self._transport: Transport = ThroughClient(endpoint, timeout, self._requests)
-        if (
-            endpoint.protocol == "grpc"
-            and endpoint.is_local
-            and not (endpoint.secure or endpoint.headers)
-        ):
+        # Our own small HTTP/2 client is made for Triton itself, and anything may answer on a URL.
+        if endpoint.protocol == "grpc" and deployment.managed:
             messages = [framed(encode_request(r).SerializeToString()) for r in self._requests]
             self._transport = DirectGrpc(endpoint.host, endpoint.port, timeout, messages)
 
     def measure(self, level: Level) -> Measurement:
-        most, processes = min(level.clients or OPEN_LOOP_IN_FLIGHT, os.cpu_count() or 1), 1
+        """Measure one level, with more worker processes while they are the bottleneck."""
+        most = min(level.clients or OPEN_LOOP_IN_FLIGHT, os.cpu_count() or 1)
+        processes = 1
         totals = _Totals()
         while (result := self._run(level, processes, processes < most, totals)) is None:
             processes = min(2 * processes, most)
@@ -202,12 +211,14 @@ class LoadGenerator:
     def _outputs(self, payload: int, raw: Any) -> Arrays | RequestFailed:
         try:
             response = decode_bytes(raw) if isinstance(raw, bytes) else raw
-            return self._model.outputs(self._requests[payload], response)
+            outputs = self._model.outputs(self._requests[payload], response)
+            return self._deployment.incoming(outputs)
         except RequestFailed as error:
             return error
 
 
 def latency_figures(latencies: list[float]) -> dict[str, float | None]:
+    """Return the percentiles and the mean in milliseconds, of latencies in seconds."""
     milliseconds = np.array(latencies) * 1000
     figures = {
         f"p{p}": float(np.percentile(milliseconds, p)) if latencies else None for p in _PERCENTILES

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from tritonproof.benchmark import gates
 from tritonproof.benchmark.level import Level, Measurement
 from tritonproof.errors import InputError, QueueFull
 from tritonproof.progress import log
-from tritonproof.reports.report import Json, Report, check_result
+from tritonproof.reports.results import CheckResult, Diagnosis, Json
 from tritonproof.reports.wording import counted
 from tritonproof.spec.fields import BenchmarkSpec
 from tritonproof.tensors import Capacity
@@ -22,10 +23,14 @@ Inspect = Callable[[int, Measurement], None]
 
 
 class LoadSource(Protocol):
-    def measure(self, level: Level) -> Measurement: ...
+    """Anything that can put a model under load."""
+
+    def measure(self, level: Level) -> Measurement:
+        """Hold the model at one level of load until its figures are steady."""
 
 
 def batch_sizes(settings: BenchmarkSpec, capacity: Capacity) -> tuple[int, ...]:
+    """Return the batch sizes to measure, and refuse any that the model does not take."""
     sizes = settings.batch_sizes or (capacity.max_rows if capacity.fixed_rows else 1,)
     for size in sizes:
         if size > capacity.max_rows or (capacity.fixed_rows and size != capacity.max_rows):
@@ -38,6 +43,8 @@ def batch_sizes(settings: BenchmarkSpec, capacity: Capacity) -> tuple[int, ...]:
 
 
 class Sweep:
+    """Measures the levels one after another."""
+
     def __init__(
         self,
         settings: BenchmarkSpec,
@@ -51,21 +58,28 @@ class Sweep:
         self._baseline = baseline
         self._inspect = inspect
         self._errors: Counter[str] = Counter()
+        self._measured: list[Json] = []
 
-    def run(self, report: Report) -> None:
+    def run(self) -> list[CheckResult]:
+        """Return the results of the error check and the gates. The first holds the figures."""
         levels = self._levels()
         if self._baseline:
             gates.require_shared_level(self._baseline, levels)
         asked = [self._measure(level) for level in levels]
-        report.benchmark = list(asked)
-        checks = list(gates.judge(asked, self._settings, self._baseline))
+        checks = list(gates.check_gates(asked, self._settings, self._baseline))
         if self._settings.latency_bound:
-            checks.append(self._search(asked, report))
-        report.checks += [self._error_check(asked), *checks]
-        if any(result["client_bound"] for result in report.benchmark):
-            report.notes.append(
-                "Where a row says so, the client is the bottleneck, and the server can do more."
-            )
+            checks.append(self._search(asked))
+        notes: tuple[str, ...] = ()
+        if any(result["client_bound"] for result in self._measured):
+            notes = ("Where a row says so, the client is the bottleneck: the server can do more.",)
+        errors = replace(
+            self._error_check(asked),
+            sections={"benchmark": self._measured},
+            notes=notes,
+            diagnosis=Diagnosis("serving", "It shows under load."),
+        )
+        # The last failure is the headline, and errors explain a missed gate.
+        return [*checks, errors] if errors.status == "fail" else [errors, *checks]
 
     def _levels(self) -> list[Level]:
         settings = self._settings
@@ -84,35 +98,35 @@ class Sweep:
         self._errors += measurement.errors
         if self._inspect:
             self._inspect(level.batch_size, measurement)
+        self._measured.append(measurement.result)
         return measurement.result
 
-    def _search(self, asked: Sequence[Json], report: Report) -> Json:
+    def _search(self, asked: Sequence[Json]) -> CheckResult:
         bound = self._settings.latency_bound or 0
         best = max(asked, key=lambda result: result["throughput"])
         low, high = 0.0, 1.1 * best["throughput"]
         for _ in range(_SEARCH_STEPS if high else 0):
             rate = float(f"{(low + high) / 2:.3g}")
             result = self._measure(Level(best["batch_size"], "poisson", rate=rate))
-            report.benchmark.append(result)
             low, high = (rate, high) if gates.p99_of(result) <= bound else (low, rate)
         detail = f"{low:g} samples a second is the highest rate found with p99 under {bound:g} ms"
         if not low:
             detail = f"no rate down to {high:g} a second keeps p99 under {bound:g} ms"
-        return check_result(
-            "highest-rate", "pass" if low else "fail", detail, gate=True, rate=low or None
-        )
+        return gates.gate("highest-rate", bool(low), detail, rate=low or None)
 
-    def _error_check(self, asked: Sequence[Json]) -> Json:
+    def _error_check(self, asked: Sequence[Json]) -> CheckResult:
+        sent = sum(result["requests"] + result["errors"] for result in self._measured)
         faults = Counter(
             {m: n for m, n in self._errors.items() if not isinstance(inference_error(m), QueueFull)}
         )
         if not faults and not all(result["throughput"] for result in asked):
-            return check_result("errors", "fail", "at some load, the scheduler shed every request")
+            return CheckResult(
+                "errors", "fail", "at some load, the scheduler shed every request", sent
+            )
         if not faults:
             shed = self._errors.total()
             detail = f"none, but the scheduler shed {shed:,}" if shed else "no request failed"
-            return check_result("errors", "pass", detail)
+            return CheckResult("errors", "pass", detail, sent)
         message = " ".join(faults.most_common(1)[0][0].split())
-        return check_result(
-            "errors", "fail", f"{counted(faults.total(), 'request')} failed under load: {message}"
-        )
+        detail = f"{counted(faults.total(), 'request')} failed under load: {message}"
+        return CheckResult("errors", "fail", detail, sent)

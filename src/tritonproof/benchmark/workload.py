@@ -1,69 +1,64 @@
-"""What a benchmark sends, and the run of all its levels."""
+"""What a benchmark sends to one kind of model. A new kind is one module and one line here."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
 
-from tritonproof.benchmark import gates, payloads
-from tritonproof.benchmark.level import LoadGenerator
-from tritonproof.benchmark.sweep import Inspect, LoadSource, Sweep, batch_sizes
-from tritonproof.reports.report import Report
-from tritonproof.runners.binding import UNSTATED_MAX_ROWS, bind
+from tritonproof.benchmark import gates
+from tritonproof.benchmark.sweep import Inspect
+from tritonproof.reports.results import CheckResult
+from tritonproof.serving.server import Server
 from tritonproof.spec import Spec
-from tritonproof.spec.fields import BenchmarkSpec
-from tritonproof.tasks.base import Codec, Example, Task, TensorTask
-from tritonproof.tensors import Arrays, Capacity
-from tritonproof.triton.model import TritonModel
+from tritonproof.tasks.base import Example
+from tritonproof.validation.checks import Check
+from tritonproof.validation.deployment import Deployment
+
+_GENERATING = "tritonproof.benchmark.generation:GenerationWorkload"
+# By the task's `kind`. With no task, requests are made up from the signature.
+WORKLOADS = {
+    None: "tritonproof.benchmark.tensors:SignatureWorkload",
+    "tensors": "tritonproof.benchmark.tensors:TensorWorkload",
+    "generation": _GENERATING,
+    "code": _GENERATING,
+}
+
+# By batch size, the requests that the benchmark cycles through.
+Requests = dict[int, list[Any]]
 
 
 @dataclass(frozen=True)
-class Workload:
-    """Without a task, requests are made up from the signature."""
+class Workload(ABC):
+    """The requests for one model, and the load that they are sent under."""
 
+    name: str
     spec: Spec
-    task: Task | None
-    examples: Sequence[Example]
+    task: Any
+    examples: Sequence[Any]
     baseline: gates.Baseline | None
 
-    def requests(self, model: TritonModel) -> dict[int, list[Arrays]]:
-        """By batch size, in the server's names."""
-        spec, signature = self.spec, model.signature
-        if not isinstance(self.task, TensorTask):
-            free = UNSTATED_MAX_ROWS if payloads.has_batch_axis(signature) else 1
-            sizes = batch_sizes(spec.benchmark, Capacity(signature.max_batch_size or free))
-            length = spec.benchmark.length
-            return {n: payloads.from_signature(signature, n, length, spec.seed) for n in sizes}
-        binding = bind(*self.task.ports(signature, spec.name_map), signature, spec.name_map)
-        drawn = self.draw(self.task.codec(binding))
-        return {size: [binding.outgoing(inputs) for inputs in each] for size, each in drawn.items()}
+    @abstractmethod
+    def connect(self, server: Server) -> Deployment:
+        """Return the model on a server that has loaded it."""
 
-    def draw(self, codec: Codec) -> dict[int, list[Arrays]]:
-        """By batch size, in the task's names."""
-        sizes = batch_sizes(self.spec.benchmark, codec.capacity)
-        return {n: payloads.from_examples(codec, self.examples, n, self.spec.seed) for n in sizes}
+    @abstractmethod
+    def requests(self, deployment: Any) -> Requests:
+        """Draw the requests that suit this deployment."""
 
-    def run(self, model: TritonModel, report: Report, inspect: Inspect | None = None) -> None:
-        generators = {
-            size: LoadGenerator(model, requests, self.spec, keep_responses=inspect is not None)
-            for size, requests in self.requests(model).items()
-        }
-        self.sweep(self.spec.benchmark, generators, report, inspect)
+    @abstractmethod
+    def measure(
+        self, deployment: Any, requests: Requests, inspect: Inspect | None = None
+    ) -> list[CheckResult]:
+        """Run every level of load. `inspect` is shown the distinct answers of each."""
 
-    def sweep(
-        self,
-        settings: BenchmarkSpec,
-        loads: Mapping[int, LoadSource],
-        report: Report,
-        inspect: Inspect | None,
-    ) -> None:
-        Sweep(settings, loads, self.baseline, inspect).run(report)
-        missed = [check for check in report.checks if check["status"] == "fail"]
-        for check in missed:
-            if not report.diagnosis and (check.get("gate") or check["name"] == "errors"):
-                reason = (
-                    "It shows under load." if check["name"] == "errors" else "A gate was missed."
-                )
-                report.diagnosis = {
-                    "stage": "serving",
-                    "reason": reason,
-                    "problem": check["detail"],
-                }
+    def checks_at_rest(self, session: Any, requests: Requests) -> Iterable[Check]:
+        """Return the checks that run before the load, when answers are to be compared."""
+        return ()
+
+
+def workload_for(
+    name: str, spec: Spec, task: Any, examples: Sequence[Example], baseline: gates.Baseline | None
+) -> Workload:
+    """Return the workload for the task's kind, or for a model whose task is unknown."""
+    return resolve_name(WORKLOADS[task and task.kind])(name, spec, task, examples, baseline)

@@ -5,15 +5,24 @@ from typing import Any
 
 import pytest
 
+from tritonproof import registry
 from tritonproof.pytest_plugin.failures import plainly
 from tritonproof.pytest_plugin.state import STATE
-from tritonproof.reports.report import BENCHMARK_ONLY, CHECK_NAMES, Report, failure_text
+from tritonproof.reports.report import (
+    BENCHMARK_ONLY,
+    CHECK_NAMES,
+    CHECKS_GROUP,
+    Report,
+    failure_text,
+)
 
 BENCHMARK, VERDICT = "benchmark", "verdict"
-ALL_CHECKS = (*CHECK_NAMES, VERDICT)
+ALL_CHECKS = (*CHECK_NAMES, *registry.registered(CHECKS_GROUP, {}), VERDICT)
 
 
 class ModelItems(pytest.Collector):
+    """Collects the ready-made items of one model, and unloads it after the last."""
+
     def __init__(self, *, checks: tuple[str, ...], **arguments: Any) -> None:
         super().__init__(**arguments)
         self._checks = checks
@@ -29,6 +38,8 @@ class ModelItems(pytest.Collector):
 
 
 class CheckItem(pytest.Item):
+    """Shows one check of the model's shared report as a test."""
+
     def __init__(self, *, model: str, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.model = model

@@ -5,19 +5,27 @@ import io
 import sqlite3
 import time
 import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from tritonproof.errors import RequestFailed, TritonproofError, first_line
+from tritonproof.files import fingerprint
 from tritonproof.progress import log
-from tritonproof.runners import Runner
+from tritonproof.references.base import Reference
+from tritonproof.runners import FunctionRunner, Runner
 from tritonproof.tensors import Arrays
 
 DEFAULT_MAX_BYTES = 2 << 30
 
 
 class OutputStore:
-    """Arrays by key. Past `max_bytes`, the least recently used go. Safe across processes."""
+    """Keeps arrays by key, and drops the least recently used past `max_bytes`.
+
+    Several processes may share one store.
+    """
 
     def __init__(self, path: Path, max_bytes: int | None) -> None:
         self._path = path
@@ -26,11 +34,13 @@ class OutputStore:
         self._broken = False
 
     def close(self) -> None:
+        """Close the database, which a later call would open again."""
         if self._database:
             self._database.close()
             self._database = None
 
     def get(self, key: str) -> Arrays | None:
+        """Return what is stored under the key, or None if it is missing or damaged."""
         rows = self._execute("UPDATE entry SET used=? WHERE key=? RETURNING data", time.time(), key)
         if not rows:
             return None
@@ -41,6 +51,7 @@ class OutputStore:
             return None
 
     def put(self, key: str, arrays: Arrays) -> None:
+        """Store the arrays, and drop old entries until the store fits its limit."""
         data = io.BytesIO()
         np.savez(data, allow_pickle=False, **arrays)
         self._execute("REPLACE INTO entry VALUES (?, ?, ?)", key, time.time(), data.getvalue())
@@ -76,7 +87,7 @@ class OutputStore:
 
 
 class CachedRunner:
-    """`identity` must cover everything but the inputs that the outputs depend on."""
+    """Runs each input once. `identity` must cover all else that the outputs depend on."""
 
     def __init__(self, inner: Runner, store: OutputStore, identity: str) -> None:
         self._inner = inner
@@ -93,3 +104,37 @@ class CachedRunner:
             outputs = self._inner.run(inputs)
             self._store.put(key, outputs)
         return outputs
+
+
+@dataclass(frozen=True)
+class CachedReference:
+    """A reference, and the stores that keep its outputs."""
+
+    source: Reference
+    stores: Sequence[OutputStore]
+
+    def runner(self, outputs: Sequence[str], precision: str = "fp32", draw: int = 0) -> Runner:
+        """Return a runner that gives those outputs of the reference at that precision."""
+
+        def run(inputs: Arrays) -> Arrays:
+            try:
+                given = self.source.run_at(inputs, precision, draw)
+            except TritonproofError:
+                raise
+            except Exception as error:  # The reference may be anyone's code.
+                raise RequestFailed(first_line(error)) from error
+            return {name: np.asarray(given[name]) for name in outputs if name in given}
+
+        return self.remembering(run, [precision, list(outputs), draw])
+
+    def remembering(self, run: Callable[[Arrays], Arrays], settings: object) -> Runner:
+        """Cache any computation on the reference. `settings` must tell it from all others."""
+        runner: Runner = FunctionRunner(run)
+        for store in self.stores:
+            runner = CachedRunner(runner, store, fingerprint([self.source.cache_key, settings]))
+        return runner
+
+    @property
+    def uncached(self) -> "CachedReference":
+        """The same reference, computed anew for every input."""
+        return CachedReference(self.source, ())

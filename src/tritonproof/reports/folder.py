@@ -1,6 +1,7 @@
 """Write every form of a report into one folder."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from tritonproof.errors import InputError
@@ -13,16 +14,18 @@ _FILES = ("report.json", "report.html", "junit.xml", "benchmark.csv")
 
 
 def shown(path: Path) -> str:
+    """Return the path as a user would type it from the current folder."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def for_run(named: Path | None, model: str) -> Path:
+    """Return the folder that the user named, or else the default one for this model."""
     return named or (DEFAULT_ROOT / model.replace("/", "_")).absolute()
 
 
 def prepare(folder: Path) -> None:
-    """Before any work, so that an earlier pass cannot be taken for this run's result."""
+    """Make the folder and clear it, so that an earlier pass cannot be taken for this run's."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
@@ -35,9 +38,9 @@ def prepare(folder: Path) -> None:
 
 
 def write(report: Report, folder: Path) -> None:
+    """Write the JSON, HTML and JUnit reports, and the CSV of a benchmark."""
     prepare(folder)
-    report.report_dir = shown(folder)
-    data = report.to_dict()
+    data = replace(report, report_dir=shown(folder)).to_dict()
     texts = (json.dumps(data, indent=2) + "\n", html.render(data), junit.render(data))
     table = performance.render_csv(data["benchmark"]) if data["benchmark"] else None
     for name, text in zip(_FILES, (*texts, table), strict=True):

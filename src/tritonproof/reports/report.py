@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 from unittest import SkipTest
 
-Json = dict[str, Any]
-Verdict = Literal["pass", "fail", "inconclusive", "error", "unchecked"]
+from tritonproof.reports.results import Json, Verdict
 
 SCHEMA_VERSION = 1
 BENCHMARK_ONLY = "benchmark-only mode: nothing is compared with a reference"
-# Every check that a validation can report, in running order.
+# Every check of our own that a validation can report, in running order.
 CHECK_NAMES = (
     *("integrity", "load", "signature", "reference", "lengths", "padding", "look-alikes"),
     *("batch-sizes", "neighbours", "repeats", "batch-order", "concurrency", "vocabulary"),
@@ -18,17 +17,17 @@ CHECK_NAMES = (
     *("long-decode", "sampling", "stops", "bad-request", "rouge", "pass@k"),
     *("data", "quality", "teacher", "golden"),
 )
+# The entry point group under which other packages register checks.
+CHECKS_GROUP = "tritonproof.checks"
 _EXIT_CODES = {"pass": 0, "unchecked": 0, "fail": 1, "error": 3, "inconclusive": 4}
-
-
-def check_result(name: str, status: str, detail: str, **more: Any) -> Json:
-    """`status` is pass, fail, inconclusive or skipped. `detail` says what was seen, or why not."""
-    return {"name": name, "status": status, "detail": detail, **more}
 
 
 @dataclass
 class Report:
-    """What a run found. Its attributes are the keys of report.json."""
+    """What a run found. Its attributes are the keys of report.json.
+
+    `reports.building` makes it, and nothing in this package changes one afterwards.
+    """
 
     name: str
     verdict: Verdict
@@ -59,10 +58,12 @@ class Report:
 
     @property
     def exit_code(self) -> int:
+        """The code with which the command line would end after this run."""
         # An inconclusive version is only ever published because the user accepted that.
         return 0 if self.published else _EXIT_CODES[self.verdict]
 
     def to_dict(self) -> Json:
+        """Return the contents of report.json."""
         return {"schema_version": SCHEMA_VERSION, **_finite(asdict(self))}
 
     def assert_passed(self) -> None:
@@ -86,11 +87,13 @@ class Report:
 
 
 def failure_text(report: Report) -> str:
+    """Return the terminal's text for a failure, followed by the end of the server's log."""
     log = report.server.get("log")
     return f"{report}\nEnd of Triton's log:\n{log}" if log else str(report)
 
 
 def from_dict(data: Json) -> Report:
+    """Rebuild a report from what `Report.to_dict` gave."""
     return Report(**{key: value for key, value in data.items() if key != "schema_version"})
 
 

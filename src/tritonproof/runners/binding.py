@@ -49,6 +49,8 @@ class Binding:
     fillers: Mapping[str, Callable[[Arrays], Array]]
     capacity: Capacity
     notes: tuple[str, ...]
+    # What the task expects of each output.
+    output_ports: tuple[Port, ...]
 
     @property
     def precision(self) -> str:
@@ -108,7 +110,7 @@ def bind(
     notes += [f"The deployment has no input for {name}." for name in sorted(absent)]
     fillers = {port.name: port.filler for port in inputs if port.filler}
     capacity = _capacity(inputs, bound_inputs, offered.max_batch_size, absent)
-    return Binding(bound_inputs, bound_outputs, fillers, capacity, tuple(notes))
+    return Binding(bound_inputs, bound_outputs, fillers, capacity, tuple(notes), tuple(outputs))
 
 
 def _oriented(name_map: Mapping[str, str], ports: list[Port], offered: Signature) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The second kind of runner: from prompts to generations."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ Steps = list[dict[int, float]]
 
 @dataclass(frozen=True)
 class Generation:
-    """What an engine does not return is None."""
+    """The answer to one prompt. What an engine does not return is None."""
 
     text: str
     tokens: list[int] | None = None
@@ -38,7 +38,7 @@ class Generation:
     def of(
         cls, text: str, details: Mapping[str, Any], arrivals: Sequence[float] = ()
     ) -> "Generation":
-        """From what our own decode loop reports."""
+        """Build one from the details that our own decode loop reports."""
         steps = (
             details[key] and list(map(dict, details[key]))
             for key in ("logprobs", "prompt_logprobs")
@@ -49,18 +49,55 @@ class Generation:
         )
 
 
+@dataclass(frozen=True)
+class EngineFeatures:
+    """What an engine can be asked for, beyond continuing a text."""
+
+    # It takes a prompt as token ids.
+    token_prompts: bool = False
+    # It decodes exactly the `forced_token_ids`, so that they can be scored.
+    forced_tokens: bool = False
+    # It always gives the logprobs that were asked for, so that missing ones are a fault.
+    promises_logprobs: bool = False
+    # Each row of a request has its own stream of randomness, which a seed repeats exactly.
+    exact_seeds: bool = False
+
+
+DECODE_LOOP_FEATURES = EngineFeatures(True, True, True, True)
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """What a client must know of a model to ask an engine for text."""
+
+    # The model's own generation config.
+    settings: Settings
+    # The settings that every request states. A request leaves out any other that is as in
+    # `settings`, so that the server's own defaults are tested.
+    stated: frozenset[str]
+    # A `tokenizers.Tokenizer`, for engines that name tokens by their text.
+    tokenizer: Any
+
+    @property
+    def stating_all(self) -> "GenerationDefaults":
+        """The same, with no setting left to the server."""
+        return replace(self, stated=frozenset(vars(self.settings)))
+
+
 class Generator(Protocol):
-    # Whether it takes every setting, and batches a request's prompts together.
-    is_ours: bool
+    """Anything that can continue prompts: an engine behind a server, or graphs in process."""
+
+    @property
+    def features(self) -> EngineFeatures: ...
 
     def generate(self, prompts: Sequence[Prompt], settings: Settings) -> list[Generation]:
-        """Safe to call from several threads. Raises RequestFailed."""
+        """Return a generation for each prompt, or raise RequestFailed. Threads may share it."""
 
 
 class LocalGenerator:
-    """A version's graphs in this process, under this release's own decode loop."""
+    """Runs a version's graphs in this process, under this release's own decode loop."""
 
-    is_ours = True
+    features = DECODE_LOOP_FEATURES
 
     def __init__(self, version: Path) -> None:
         from tritonproof.decoding.engine import Engine

@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +11,13 @@ from typing import Any
 
 from tritonproof.decoding.settings import Settings, cut_at_stop
 from tritonproof.errors import InputError, RequestFailed
-from tritonproof.runners.generation import Generation, Prompt, Steps
+from tritonproof.runners.generation import (
+    EngineFeatures,
+    Generation,
+    GenerationDefaults,
+    Prompt,
+    Steps,
+)
 from tritonproof.triton.client import unreachable
 from tritonproof.triton.http import Http, events
 
@@ -36,16 +42,18 @@ _OPTIONAL: Json = {
 
 
 class OpenAiGenerator:
-    is_ours = False
+    """Asks an engine for completions, with those optional fields that it turns out to take."""
 
-    def __init__(
-        self, http: Http, model: str, tokenizer: Any, settings: Settings, always: Collection[str]
-    ) -> None:
-        """A neutral penalty is left to the engine unless in `always`, so a wrong default shows."""
+    features = EngineFeatures()
+
+    def __init__(self, http: Http, model: str, defaults: GenerationDefaults) -> None:
+        settings = defaults.settings
         self._http = http
         self._model = model
-        self._tokenizer = tokenizer
-        self._states_penalty = "repetition_penalty" in always or settings.repetition_penalty != 1
+        self._tokenizer = defaults.tokenizer
+        self._states_penalty = (
+            "repetition_penalty" in defaults.stated or settings.repetition_penalty != 1
+        )
         self._path = (
             f"{http.endpoint.path.removesuffix('/completions').removesuffix('/v1')}/v1/completions"
         )
@@ -198,8 +206,8 @@ class OpenAiGenerator:
     def _spellings(self) -> dict[str, list[int]]:
         """SGLang names a token only by its text, which several tokens may share."""
         spellings = defaultdict(list)
-        for number in range(len(self._tokenizer)):
-            spellings[self._tokenizer.backend_tokenizer.decode([number], False)].append(number)
+        for number in range(self._tokenizer.get_vocab_size()):
+            spellings[self._tokenizer.decode([number], False)].append(number)
         return spellings
 
 

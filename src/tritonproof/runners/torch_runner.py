@@ -88,7 +88,8 @@ class TorchRunner:
                     "or lower 'limits.max_batch_size'."
                 ) from error
             raise RequestFailed(first_line(error)) from error
-        return {name: _to_array(result[name]) for name in self._outputs or result}
+        names = self._outputs or [name for name in result if torch.is_tensor(result[name])]
+        return {name: _to_array(result[name]) for name in names}
 
     def trace(self, inputs: Arrays) -> Arrays:
         """The output of each module that ran once, in the order in which they finished."""

@@ -2,14 +2,19 @@
 
 import json
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import InputError, RequestFailed
-from tritonproof.runners.generation import Generation, Prompt
+from tritonproof.runners.generation import (
+    DECODE_LOOP_FEATURES,
+    Generation,
+    GenerationDefaults,
+    Prompt,
+)
 from tritonproof.tensors import Signature, TensorInfo
 from tritonproof.triton.model import TritonModel
 
@@ -24,10 +29,11 @@ SIGNATURE = Signature(
 
 
 class TritonGenerator:
-    is_ours = True
+    """Asks a model that we exported for text, over a stream."""
 
-    def __init__(self, model: TritonModel, assumed: Settings, always: Collection[str]) -> None:
-        """A setting that is as `assumed` is left to the server, so that its defaults are tested."""
+    features = DECODE_LOOP_FEATURES
+
+    def __init__(self, model: TritonModel, defaults: GenerationDefaults) -> None:
         if set(SIGNATURE.outputs) - set(model.signature.outputs):
             raise InputError(
                 f"'{model.name}' lacks the outputs text_output and details, which our exports "
@@ -35,7 +41,11 @@ class TritonGenerator:
                 "openai."
             )
         self.model = model
-        self._assumed = {key: value for key, value in vars(assumed).items() if key not in always}
+        self._assumed = {
+            key: value
+            for key, value in vars(defaults.settings).items()
+            if key not in defaults.stated
+        }
 
     def generate(self, prompts: Sequence[Prompt], settings: Settings) -> list[Generation]:
         most = self.model.signature.max_batch_size

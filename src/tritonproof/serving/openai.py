@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tritonproof.errors import InputError
-from tritonproof.runners.generation import Generator
+from tritonproof.runners.generation import GenerationDefaults, Generator
 from tritonproof.runners.openai import OpenAiGenerator
 from tritonproof.serving.server import Server
 from tritonproof.spec import ServerSpec
@@ -13,11 +13,10 @@ from tritonproof.triton.client import Client
 from tritonproof.triton.endpoint import parse_url
 from tritonproof.triton.http import Http
 
-if TYPE_CHECKING:
-    from tritonproof.tasks.generation.task import GenerationTask
-
 
 class OpenAiServer(Server):
+    """An engine that can only generate text."""
+
     def __init__(self, http: Http) -> None:
         self._http = http
         self.notes = []
@@ -33,14 +32,15 @@ class OpenAiServer(Server):
         return self._http.endpoint.url
 
     def generator(
-        self, name: str, version: int | None, task: "GenerationTask", tell_all: bool = False
+        self, name: str, version: int | None, defaults: GenerationDefaults
     ) -> tuple[Generator, dict[str, Any], int | None]:
-        generator = OpenAiGenerator(self._http, name, task.tokenizer, task.settings, task.stated)
+        generator = OpenAiGenerator(self._http, name, defaults)
         return generator, {"launcher": "remote", "url": self.url, "protocol": "openai"}, None
 
 
 @contextmanager
 def attach(url: str, spec: ServerSpec) -> Iterator[Server]:
+    """Open a connection to an OpenAI-compatible engine."""
     endpoint = parse_url(url, spec.model_copy(update={"protocol": "http"}))
     if endpoint.protocol != "http":
         raise InputError("--protocol openai needs an http:// or https:// URL.")

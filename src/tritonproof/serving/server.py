@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tritonproof.errors import RequestFailed
-from tritonproof.runners.generation import Generator
+from tritonproof.runners.generation import GenerationDefaults, Generator
 from tritonproof.runners.triton_generator import TritonGenerator
 from tritonproof.spec import ServerSpec
 from tritonproof.triton import connect
@@ -13,14 +13,14 @@ from tritonproof.triton.client import Client, unreachable
 from tritonproof.triton.endpoint import parse_url
 from tritonproof.triton.model import TritonModel
 
-if TYPE_CHECKING:
-    from tritonproof.tasks.generation.task import GenerationTask
-
 _BACKEND_OF_PLATFORM = {"onnxruntime_onnx": "onnxruntime"}
 
 
 class Server:
-    """As it stands, one that someone else runs: it is only read from and sent inference."""
+    """A server that someone else runs, which is only read from and sent inference.
+
+    A managed server extends this with loading, resetting and a log.
+    """
 
     managed = False
     launcher_name = "remote"
@@ -33,29 +33,30 @@ class Server:
 
     @property
     def url(self) -> str:
+        """The address, with no credentials."""
         return self.client.endpoint.url
 
     def load(self, name: str, version: int | None = None) -> None:
-        """Raises LoadRefused with Triton's reason. A remote server has what it has."""
+        """Load a model or raise LoadRefused, if the server is ours to control."""
 
     def reset(self, name: str) -> bool:
-        """Clear any state that the model has gathered, if that is ours to do."""
+        """Clear any state that the model has gathered, and say whether that could be done."""
         return False
 
     def log_tail(self) -> str:
+        """Return the end of the server's log, if it is ours to read."""
         return ""
 
     def generator(
-        self, name: str, version: int | None, task: "GenerationTask", tell_all: bool = False
+        self, name: str, version: int | None, defaults: GenerationDefaults
     ) -> tuple[Generator, dict[str, Any], int | None]:
-        """With what a report says of the server, and the version that answers."""
+        """Return a client for a generating model, the server's description, and the version."""
         model = TritonModel(self.client, name, version)
-        generator = TritonGenerator(
-            model, task.settings, vars(task.settings) if tell_all else task.stated
-        )
+        generator = TritonGenerator(model, defaults)
         return generator, self.describe(model), model.version
 
     def describe(self, model: TritonModel) -> dict[str, Any]:
+        """Return what a report says of the server and of how it runs this model."""
         members = model.member_configs()
         names = (
             m.get("backend") or _BACKEND_OF_PLATFORM.get(m.get("platform", ""), "") for m in members
@@ -86,6 +87,7 @@ def _tf32_setting(members: list[dict[str, Any]]) -> str:
 
 @contextmanager
 def attach(url: str, spec: ServerSpec) -> Iterator[Server]:
+    """Connect to a running Triton, and fail early if nothing answers."""
     endpoint = parse_url(url, spec)
     with closing(connect(endpoint, spec.request_timeout)) as client:
         try:

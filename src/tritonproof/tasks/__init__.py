@@ -1,13 +1,14 @@
 """One module or package for each task, and one line here to register it."""
 
 from collections.abc import Sequence
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from typing import Any
 
 import numpy as np
 
+from tritonproof import registry
 from tritonproof.data.sources import read_records
-from tritonproof.errors import EnvironmentProblem, did_you_mean, first_line
+from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.module_source import ModuleSource
 from tritonproof.spec import Spec
@@ -35,7 +36,8 @@ def open_task(spec: Spec, given: Any = None) -> Task:
 
     `given` is a caller's own transformers model, or a ModuleSource.
     """
-    known = _known_tasks()
+    own = {name: f"{__name__}.{place}" for name, place in TASKS.items()}
+    known = registry.registered(ENTRY_POINT_GROUP, own)
     if spec.task and spec.task not in known:
         hint = did_you_mean(spec.task, known)
         raise spec.mistake("task", f"'{spec.task}' is not a supported task. {hint}")
@@ -77,19 +79,7 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
     return examples[: spec.limit]
 
 
-def _known_tasks() -> dict[str, EntryPoint]:
-    """Another package cannot replace one of ours."""
-    own = {n: EntryPoint(n, f"{__name__}.{place}", ENTRY_POINT_GROUP) for n, place in TASKS.items()}
-    return own | {e.name: e for e in entry_points(group=ENTRY_POINT_GROUP) if e.name not in own}
-
-
 def _task_class(entry: EntryPoint) -> type[Task]:
-    try:
-        task = entry.load()
-    except (ImportError, AttributeError) as error:
-        raise EnvironmentProblem(
-            f"Cannot load the task '{entry.name}' from {entry.value}: {first_line(error)}. "
-            "Install its package again, or remove it."
-        ) from error
+    task = registry.load(entry)
     task.name = entry.name
     return task

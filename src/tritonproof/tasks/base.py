@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from tritonproof.data.records import Record
+from tritonproof.errors import InputError
 from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners import Runner
@@ -168,6 +169,10 @@ class Task(ABC):
     def skeleton(self) -> Any:
         """That module's structure, for which no weights need be read."""
 
+    def save(self, folder: Path) -> None:
+        """Write the model in the format of transformers, for another Python to load."""
+        raise InputError(f"{self.checkpoint.label} is no transformers model. Use torch instead.")
+
     @abstractmethod
     def read_examples(self, records: Iterable[Record]) -> Sequence[Example]: ...
 
@@ -204,18 +209,24 @@ class TensorTask(Task):
     def export_example(self) -> Arrays: ...
 
     @abstractmethod
-    def codec(self, binding: Binding) -> Codec: ...
+    def codec(self, binding: Binding, examples: Sequence[Example]) -> Codec:
+        """Return the codec through which these examples reach the bound deployment."""
+
+    def model_outputs(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        """Return those outputs of the torch model that this deployment's are made from."""
+        return self.outputs
 
     def ports(
         self, offered: Signature, name_map: Mapping[str, str]
     ) -> tuple[Sequence[Port], Sequence[Port]]:
-        """The inputs and outputs through which to speak to this deployment."""
-        return self.inputs, self.outputs
+        """Return the inputs and outputs through which to speak to this deployment."""
+        return self.inputs, self.model_outputs(offered, name_map)
 
-    def own_codec(self) -> Codec:
-        """For running the torch model with no deployment."""
+    def own_codec(self, examples: Sequence[Example]) -> Codec:
+        """Return a codec for running the torch model with no deployment."""
         return self.codec(
-            bind(self.inputs, self.outputs, signature_for(self.inputs, self.outputs), {})
+            bind(self.inputs, self.outputs, signature_for(self.inputs, self.outputs), {}),
+            examples,
         )
 
 

@@ -13,13 +13,14 @@ from pydantic import BaseModel, ValidationError
 from tritonproof.decoding.settings import shared_start
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint, replace_text
-from tritonproof.reports.report import Json, Report, check_result
+from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import brief, counted
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import SOURCE_KEYS
 from tritonproof.spec.text import read_text
 from tritonproof.tasks.base import Example
 from tritonproof.tensors import Array
+from tritonproof.validation.target import ValidationTarget
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20
@@ -37,6 +38,8 @@ class Tie(BaseModel):
 
 
 class Entry(BaseModel):
+    """What a deployment gave for one example."""
+
     id: str
     input: str
     prediction: str
@@ -46,6 +49,7 @@ class Entry(BaseModel):
     near_ties: list[Tie] = []
 
     def tie_taken_by(self, new: "Entry") -> Tie | None:
+        """Return the near-tie at which the new text leaves this one, if it leaves it at one."""
         at = shared_start(self.tokens, new.tokens)
         for tie in self.near_ties:
             by_token = (at, new.tokens[at : at + 1]) == (tie.step, [tie.token])
@@ -59,6 +63,8 @@ class Entry(BaseModel):
 
     @classmethod
     def of(cls, example: Example, prediction: object, values: Mapping[str, Array]) -> "Entry":
+        """Record a prediction, with evenly spread values of each output."""
+
         def sampled(array: Array) -> list[float | None]:
             flat = np.ravel(array).astype(float)
             picks = np.unique(np.linspace(0, len(flat) - 1, MAX_VALUES).astype(int))
@@ -73,6 +79,8 @@ class Entry(BaseModel):
 
 
 class Golden(BaseModel):
+    """The contents of a golden file."""
+
     format: Literal["tritonproof-golden"]
     format_version: int
     precision: str
@@ -84,11 +92,23 @@ class Golden(BaseModel):
     examples: list[Entry]
 
 
+def require_golden_settings(spec: Spec) -> None:
+    """Refuse golden flags that lack a file, or that contradict each other."""
+    if (spec.golden_only or spec.update_golden) and not spec.golden:
+        raise InputError("No golden file is named. Add --golden FILE.")
+    if spec.golden_only and spec.update_golden:
+        raise InputError(
+            "Outputs are recorded only once they match the reference. Drop --golden-only."
+        )
+
+
 def path_of(spec: Spec) -> Path:
+    """Return the path of the spec's golden file, with its precision filled in."""
     return Path(str(spec.golden).replace("{precision}", spec.precision or "fp32"))
 
 
 def read(spec: Spec) -> Golden:
+    """Read the spec's golden file, and refuse one of another precision or a later format."""
     path = path_of(spec)
     if not path.exists():
         raise InputError(f"The golden file {path} does not exist. Record it with --update-golden.")
@@ -110,6 +130,7 @@ def read(spec: Spec) -> Golden:
 
 
 def require_same_data(golden: Golden, spec: Spec, examples: Sequence[Example]) -> None:
+    """Refuse examples other than those that the file was recorded on."""
     if golden.data != _data_key(examples) or not golden.examples:
         raise InputError(
             f"{path_of(spec)} was recorded on other examples. Give the same --data and --limit, "
@@ -118,19 +139,20 @@ def require_same_data(golden: Golden, spec: Spec, examples: Sequence[Example]) -
 
 
 def write(
-    spec: Spec, task: str, examples: Sequence[Example], entries: list[Entry], report: Report
+    target: ValidationTarget, precision: str, allowed: Mapping[str, float], entries: list[Entry]
 ) -> None:
+    """Write the spec's golden file, so that a reader never sees a part of it."""
+    spec = target.spec
     settings = spec.model_dump(
         mode="json", include={*SOURCE_KEYS, "task_options"}, exclude_defaults=True
     )
     golden = Golden(
         format="tritonproof-golden",
         format_version=FORMAT_VERSION,
-        precision=str(report.precision),
-        spec=settings | {"task": task},
-        data=_data_key(examples),
-        # Two right exports can each be a whole tolerance from the reference, on opposite sides.
-        allowed={name: float(f"{2 * t['allowed']:.2g}") for name, t in report.tolerances.items()},
+        precision=precision,
+        spec=settings | {"task": target.task.name},
+        data=_data_key(target.examples),
+        allowed={name: float(f"{value:.2g}") for name, value in allowed.items()},
         examples=entries,
     )
     text = json.dumps(golden.model_dump(exclude_defaults=True), indent=1, ensure_ascii=False)
@@ -144,7 +166,8 @@ def write(
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
-def check(golden: Golden, entries: Sequence[Entry]) -> Json:
+def compare(golden: Golden, entries: Sequence[Entry]) -> CheckResult:
+    """Hold what is served now to what was recorded, and show any difference as a diff."""
     diff: list[str] = []
     differing = 0
     for old, new in zip(golden.examples, entries, strict=True):
@@ -157,11 +180,10 @@ def check(golden: Golden, entries: Sequence[Entry]) -> Json:
             old.values and not new.values for old, new in zip(golden.examples, entries, strict=True)
         )
         how = " in text; the engine gives no numbers to compare" * bare
-        return check_result("golden", "pass", f"{total} match the golden file{how}")
+        return CheckResult("golden", "pass", f"{total} match the golden file{how}", len(entries))
     detail = f"{differing} of {total} differ from the golden file"
-    return check_result(
-        "golden", "fail", detail, diff=["--- golden", "+++ served", *diff[:_DIFF_LINES]]
-    )
+    figures = {"diff": ["--- golden", "+++ served", *diff[:_DIFF_LINES]]}
+    return CheckResult("golden", "fail", detail, len(entries), figures=figures)
 
 
 def _differences(old: Entry, new: Entry, allowed: Mapping[str, float]) -> Iterator[str]:

@@ -1,144 +1,117 @@
-"""A failing case in one .npz file, which replays with no reference and no tokenizer."""
+"""A failing case in one .npz file, which replays with no reference."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import ClassVar, Protocol
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, first_line
-from tritonproof.tensors import Array, Arrays, alternatives_of
-from tritonproof.triton.model import TritonModel
-from tritonproof.validation.comparison import Expectation
-from tritonproof.validation.diagnosis.shrinking import CONCURRENT_TRIES
-from tritonproof.validation.exchange import exchange
-from tritonproof.validation.judge import Ruling, rule_on_round
-from tritonproof.validation.trial import Round, Trial
+from tritonproof.reports.results import Json
+from tritonproof.serving.server import Server
+from tritonproof.tensors import Array, Arrays
+from tritonproof.validation.comparison import Difference
+from tritonproof.validation.deployment import Deployment
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A race does not show every time.
+CONCURRENT_TRIES = 5
+
+_RECORDINGS = {
+    "tensors": "tritonproof.validation.tensors.recording:TensorRecording",
+    "generation": "tritonproof.validation.generation.recording:GenerationRecording",
+}
+
+# Stores an array in the file, and returns the name of its entry.
+Put = Callable[[Array], str]
 
 
-class _Index(BaseModel):
-    """The JSON entry of the file. It maps tensor names to the entries that hold them."""
+class Recording(Protocol):
+    """Rounds of requests, and what the answers to the last round should be."""
 
+    kind: ClassVar[str]
+
+    def store(self, put: Put) -> Json:
+        """Return its keys of the file's index."""
+
+    @classmethod
+    def restore(cls, index: Json, entries: Mapping[str, Array]) -> "Recording":
+        """Rebuild it from a file. Raises KeyError or ValueError for a damaged one."""
+
+    def connect(self, server: Server, model: str, version: int | None) -> Deployment:
+        """Return the model on a server that has loaded it."""
+
+    def replay(self, deployment: Deployment) -> Difference:
+        """Send the rounds once, and return the worst difference in the last."""
+
+
+class _Header(BaseModel):
     format_version: int
+    # Version 1 had no such key, since it held only tensors.
+    kind: str = "tensors"
     model: str
     repository: str | None
     model_version: int | None
     stage: str
-    allowed: dict[str, float]
-    tight: bool
-    server_pads: bool
-    rounds: list[list[dict[str, str]]]
-    expected: list[dict[str, str]]
-    significant: list[str]
 
 
 @dataclass(frozen=True)
 class SavedCase:
-    """Everything is in the server's own names and types."""
+    """A recording of a failure, and the model that it belongs to."""
 
     model: str
-    # None for a server behind a URL. A relative path starts at the file's folder.
-    repository: str | None
-    model_version: int | None
     stage: str
-    allowed: Mapping[str, float]
-    tight: bool
-    rounds: Sequence[Round]
-    # For the requests of the last round.
-    expected: Sequence[Expectation]
+    recording: Recording
+    # None for a server behind a URL. A relative path starts at the file's folder.
+    repository: str | None = None
+    model_version: int | None = None
 
-    @classmethod
-    def of(cls, trial: Trial, rounds: Sequence[Round], stage: str) -> "SavedCase":
-        assert trial.failure
-        binding, ruling = trial.served.binding, trial.failure.ruling
-        names = {name: info.name for name, info in binding.outputs.items()}
-        names |= {alternatives_of(ours): alternatives_of(theirs) for ours, theirs in names.items()}
-        expected = [trial.judge.expect(inputs) for inputs in rounds[-1]]
-        return cls(
-            trial.served.model.name,
-            None,
-            None,
-            stage,
-            {names[name]: value for name, value in ruling.allowed.items()},
-            ruling.tight,
-            [[binding.outgoing(inputs) for inputs in requests] for requests in rounds],
-            [
-                Expectation(
-                    {names[n]: a for n, a in e.outputs.items()}, e.significant, e.server_pads
-                )
-                for e in expected
-            ],
-        )
-
-    def replay(self, model: TritonModel) -> Ruling:
-        """The worst ruling on the last round."""
+    def replay(self, deployment: Deployment) -> Difference:
+        """Send the case until it fails or has passed several times, and return the last result."""
         for _ in range(CONCURRENT_TRIES):
-            for requests in self.rounds:
-                outcomes = exchange(model, requests, asynchronous=len(requests) > 1)
-            rulings = rule_on_round(self.expected, outcomes, self.allowed, self.tight)
-            worst = max(rulings, key=lambda ruling: ruling.ratio)
+            worst = self.recording.replay(deployment)
             if not worst.passed:
                 break
         return worst
 
     def save(self, path: Path) -> None:
+        """Write the case as a NumPy archive with no pickles."""
         entries: Arrays = {}
 
         def put(array: Array) -> str:
             entries[f"tensor-{len(entries)}"] = array
             return next(reversed(entries))
 
-        def put_all(arrays: Arrays) -> dict[str, str]:
-            return {name: put(array) for name, array in arrays.items()}
-
-        index = _Index(
+        header = _Header(
             format_version=FORMAT_VERSION,
+            kind=self.recording.kind,
             model=self.model,
             repository=self.repository,
             model_version=self.model_version,
             stage=self.stage,
-            allowed=dict(self.allowed),
-            tight=self.tight,
-            server_pads=self.expected[0].server_pads,
-            rounds=[[put_all(inputs) for inputs in requests] for requests in self.rounds],
-            expected=[put_all(each.outputs) for each in self.expected],
-            significant=[put(each.significant) for each in self.expected],
         )
-        entries["index"] = np.array(index.model_dump_json())
+        index = header.model_dump() | self.recording.store(put)
+        entries["index"] = np.array(json.dumps(index))
         np.savez_compressed(path, allow_pickle=False, **entries)
 
     @classmethod
     def load(cls, path: Path) -> "SavedCase":
+        """Read a case that this or an earlier release saved."""
         advice = "Give a case-N.npz from a report folder."
         entries = read_arrays(path, advice)
         try:
-            return cls._from(_Index.model_validate_json(str(entries["index"])), entries, path)
-        except (KeyError, ValueError, ValidationError) as error:
+            index = json.loads(str(entries["index"]))
+            header = _Header.model_validate(index)
+            if header.format_version > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} was written by a later tritonproof. Upgrade to replay it."
+                )
+            recording = resolve_name(_RECORDINGS[header.kind]).restore(index, entries)
+        except (KeyError, ValueError, TypeError, RecursionError) as error:
             raise InputError(f"Cannot read {path}: {first_line(error)}. {advice}") from error
-
-    @classmethod
-    def _from(cls, index: _Index, entries: Mapping[str, Array], path: Path) -> "SavedCase":
-        def get_all(keys: dict[str, str]) -> Arrays:
-            return {name: entries[key] for name, key in keys.items()}
-
-        if index.format_version > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a later tritonproof. Upgrade to replay it.")
-        if not index.rounds or not 0 < len(index.rounds[-1]) == len(index.expected):
-            raise ValueError("it holds nothing to compare")
-        return cls(
-            index.model,
-            index.repository,
-            index.model_version,
-            index.stage,
-            index.allowed,
-            index.tight,
-            [[get_all(keys) for keys in requests] for requests in index.rounds],
-            [
-                Expectation(get_all(keys), entries[mask], index.server_pads)
-                for keys, mask in zip(index.expected, index.significant, strict=True)
-            ],
-        )
+        return cls(header.model, header.stage, recording, header.repository, header.model_version)

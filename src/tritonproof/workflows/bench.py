@@ -1,16 +1,20 @@
 """`bench`: measure a model under load, and unless told not to, check what it answers there."""
 
+from functools import partial
 from typing import Any
 
 from tritonproof.benchmark import gates
-from tritonproof.benchmark.workload import Workload
+from tritonproof.benchmark.under_load import checks_under_load
+from tritonproof.benchmark.workload import Workload, workload_for
 from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
-from tritonproof.reports.report import BENCHMARK_ONLY, Report, check_result
+from tritonproof.reports.building import build_report
+from tritonproof.reports.report import BENCHMARK_ONLY, Report
+from tritonproof.reports.results import CheckResult, Diagnosis, Json, decide
 from tritonproof.serving.launchers import OpenServer, open_server
 from tritonproof.spec import Spec
 from tritonproof.tasks import load_examples, open_task
-from tritonproof.tasks.generation.task import GenerationTask
-from tritonproof.triton.model import TritonModel
+from tritonproof.validation.run import Validation
+from tritonproof.validation.target import ValidationTarget
 from tritonproof.workflows import targets
 from tritonproof.workflows.reporting import deliver, reporting_errors
 
@@ -22,7 +26,10 @@ def run_bench(
     module: Any = None,
     server: OpenServer | None = None,
 ) -> Report:
-    """`server` replaces the spec's own."""
+    """Measure the named model, and write its reports.
+
+    `module` is a reference that the caller has loaded. `server` replaces the spec's own.
+    """
     path = spec.benchmark.baseline
     if path and spec.report_dir and spec.report_dir in (path, path.parent):
         raise InputError("This run would overwrite its own baseline. Choose another --report-dir.")
@@ -46,47 +53,48 @@ def _bench(
     task = open_task(spec, module) if spec.model or module is not None else None
     if task is None and spec.data.source:
         raise InputError(f"Encoding data for '{name}' needs its tokenizer. Add --reference MODEL.")
-    workload = Workload(spec, task, load_examples(task, spec) if task else (), baseline)
+    workload = workload_for(name, spec, task, load_examples(task, spec) if task else (), baseline)
     start_server = server or (lambda: open_server(spec, spec.repository.absolute()))
     if task is None or benchmark_only:
-        return deliver(_measure_only(name, workload, start_server), spec)
+        return deliver(_measure_only(workload, start_server), spec)
+    # The reference runs beside the server here, which poptorch cannot do on the same IPUs.
+    runtime = spec.reference_runtime.replace("poptorch", "torch")
+    beside = {"golden_only": False, "reference_first": False, "reference_runtime": runtime}
+    target = ValidationTarget(name, spec.model_copy(update=beside), task, workload.examples, folder)
+    outcome = Validation(target, partial(checks_under_load, workload)).run(start_server)
+    return deliver(outcome.report, spec, outcome.case)
 
-    from tritonproof.workflows.checked_load import measure_and_check
 
-    validator = measure_and_check(name, folder, task, workload, start_server)
-    return deliver(validator.report, spec, validator.case)
-
-
-def _measure_only(name: str, workload: Workload, start_server: OpenServer) -> Report:
-    spec = workload.spec
-    report = Report(name, "unchecked", "measured only; no output was compared", seed=spec.seed)
-    why = BENCHMARK_ONLY if workload.task else "no reference is known"
-    report.checks.append(check_result("under-load", "skipped", why))
-    if workload.task is None:
-        report.notes.append(
-            "Inputs were made up from the signature. For real ones, add --reference."
-        )
+def _measure_only(workload: Workload, start_server: OpenServer) -> Report:
+    made_up = ("Inputs were made up from the signature. For real ones, add --reference.",)
+    unchecked = CheckResult(
+        "under-load",
+        "skipped",
+        BENCHMARK_ONLY if workload.task else "no reference is known",
+        headline="measured only; no output was compared",
+        notes=() if workload.task else made_up,
+    )
+    results = [unchecked]
+    described: Json = {}
+    version = None
     with start_server() as server:
         try:
-            server.load(name, spec.model_version)
-            if isinstance(workload.task, GenerationTask):
-                from tritonproof.workflows import streaming_load
-
-                generator, report.server, report.version = server.generator(
-                    name, spec.model_version, workload.task
-                )
-                streaming_load.measure(workload, generator, report)
-            else:
-                model = TritonModel(server.client, name, spec.model_version)
-                report.server, report.version = server.describe(model), model.version
-                workload.run(model, report)
+            server.load(workload.name, workload.spec.model_version)
+            deployment = workload.connect(server)
+            described = dict(deployment.description)
+            version = deployment.version
+            results += workload.measure(deployment, workload.requests(deployment))
         except (LoadRefused, SignatureMismatch) as error:
-            report.checks.append(check_result("load", "fail", str(error)))
-            reason = "Run `tritonproof validate` for a diagnosis."
-            report.diagnosis = {"stage": "unknown", "reason": reason, "problem": str(error)}
-        report.notes += server.notes
-        if report.diagnosis and server.managed:
-            report.server["log"] = server.log_tail()
-    if report.diagnosis:
-        report.verdict, report.summary = "fail", report.diagnosis["problem"]
-    return report
+            diagnosis = Diagnosis("unknown", "Run `tritonproof validate` for a diagnosis.")
+            results.append(CheckResult("load", "fail", str(error), 1, diagnosis=diagnosis))
+        if decide(results) == "fail" and server.managed:
+            described["log"] = server.log_tail()
+    return build_report(
+        workload.name,
+        results,
+        measuring_only=True,
+        notes=server.notes,
+        version=version,
+        server=described,
+        seed=workload.spec.seed,
+    )

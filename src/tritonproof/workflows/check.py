@@ -1,5 +1,95 @@
-"""`check`."""
+"""`check`: export a model, serve and validate the export, and publish it only if it passed."""
 
-from tritonproof.workflows.validate import run_check
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
 
-__all__ = ["run_check"]
+from tritonproof.errors import InputError
+from tritonproof.reports.report import Report
+from tritonproof.serving.launchers import launcher_for, open_server
+from tritonproof.spec import Spec
+from tritonproof.spec.layouts import each_layout
+from tritonproof.spec.loading import reference_of
+from tritonproof.tasks import load_examples, open_task
+from tritonproof.validation.golden import require_golden_settings
+from tritonproof.validation.run import Validation
+from tritonproof.validation.target import ValidationTarget
+from tritonproof.workflows.export import ExportJob
+from tritonproof.workflows.reporting import deliver
+
+
+def run_check(spec: Spec, given: Any = None, module: Any = None) -> Report:
+    """Check each layout of the spec in turn, and stop at the first that is not published.
+
+    `given` is the caller's own model, and `module` the caller's own reference.
+    """
+    for key in ("url", "model_version", "golden_only"):
+        if getattr(spec, key):
+            raise spec.mistake(
+                key,
+                f"`check` proves a new export itself, so '{key}' is for `validate`. Leave it out.",
+            )
+    require_golden_settings(spec)
+    first, *others = each_layout(spec)
+    report = _check_layout(first, given, module)
+    if report.exit_code or not others:
+        return report
+    for layout in others:
+        other = _check_layout(layout, given, module)
+        if other.exit_code:
+            note = f"{report.name} passed, and was published as version {report.version}."
+            return deliver(replace(other, notes=[*other.notes, note]), spec)
+        detail = f"{other.name}: {other.summary}"
+        entry = {
+            "name": f"layout {other.name}",
+            "status": other.verdict,
+            "detail": detail,
+            "compared": other.examples,
+        }
+        notes = [*report.notes, f"Layout {detail}."]
+        report = replace(report, checks=[*report.checks, entry], notes=notes)
+    return deliver(report, spec)
+
+
+def _check_layout(spec: Spec, given: Any, module: Any) -> Report:
+    if spec.onnx_file and given is None:
+        given = module
+    job = ExportJob(spec, given)
+    judged_by = reference_of(spec).model_copy(update={"precision": job.exporter.precision})
+    task = open_task(judged_by, module) if spec.reference or module is not None else job.task
+    target = ValidationTarget(job.target.name, judged_by, task, load_examples(task, spec), None)
+    # What cannot be had should not cost an export.
+    validation = Validation.plan(target)
+    if spec.format == "popef" and spec.server.chosen_launcher == "embedded":
+        raise InputError(
+            "The embedded Triton has no Poplar backend. Give --triton-binary or --image."
+        )
+    launcher_for(spec.server)
+
+    with job.candidate() as candidate:
+        names = {"name_map": candidate.manifest.spec.get("name_map", spec.name_map)}
+        target = replace(target, spec=judged_by.model_copy(update=names), folder=candidate.folder)
+        validation = replace(validation, target=target)
+        outcome = validation.run(lambda: open_server(spec, candidate.folder.root))
+        report = outcome.report
+        accepted = report.verdict == "inconclusive" and spec.accept_inconclusive
+        report = replace(report, published=report.verdict == "pass" or accepted)
+        if report.published:
+            candidate.publish(
+                verdict=report.verdict, accepted_inconclusive=accepted, validation=_record(report)
+            )
+        elif report.verdict == "inconclusive":
+            advice = "Give more --data, or publish it with --accept-inconclusive."
+            report = replace(report, notes=[*report.notes, advice])
+        return deliver(report, spec, outcome.case, candidate.folder, outcome.files)
+
+
+def _record(report: Report) -> dict[str, Any]:
+    """What the manifest keeps of the validation."""
+    data = report.to_dict()
+    kept = ("summary", "examples", "seed", "metrics", "tolerances", "quality", "reference", "notes")
+    return {
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "server": {key: value for key, value in data["server"].items() if key != "url"},
+        **{key: data[key] for key in kept},
+    }

@@ -4,14 +4,16 @@ from pathlib import Path
 
 from tritonproof.errors import InputError, LoadRefused
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.reports.report import Report, check_result
+from tritonproof.reports.building import build_report
+from tritonproof.reports.report import Report
+from tritonproof.reports.results import CheckResult, Diagnosis, pass_if
 from tritonproof.serving.launchers import open_server
 from tritonproof.spec import Spec
-from tritonproof.triton.model import TritonModel
 from tritonproof.validation.saved_case import SavedCase
 
 
 def run_replay(path: Path, spec: Spec) -> Report:
+    """Send the case to the model's current version, and fail if it still goes wrong."""
     case = SavedCase.load(path)
     repository = spec.repository
     if not spec.url:
@@ -26,12 +28,17 @@ def run_replay(path: Path, spec: Spec) -> Report:
             server.load(case.model, version)
         except LoadRefused as error:
             raise LoadRefused(f"Triton refused to load '{case.model}': {error}") from error
-        model = TritonModel(server.client, case.model, version)
-        ruling = case.replay(model)
-        report = Report(case.model, "pass", "the saved case now passes", model.version, examples=1)
-        report.server = server.describe(model)
-    if not ruling.passed:
-        report.verdict, report.summary = "fail", f"the saved case fails again: {ruling.describe()}"
-        report.diagnosis = {"stage": case.stage, "reason": "As found when the case was saved."}
-    report.checks.append(check_result("replay", report.verdict, report.summary))
-    return report
+        deployment = case.recording.connect(server, case.model, version)
+        worst = case.replay(deployment)
+    detail = f"the saved case {'now passes' if worst.passed else f'fails again: {worst.message}'}"
+    result = CheckResult(
+        "replay",
+        pass_if(worst.passed),
+        detail,
+        compared=1,
+        examples=1,
+        headline=detail,
+        diagnosis=Diagnosis(case.stage, "As found when the case was saved."),
+    )
+    described = dict(deployment.description)
+    return build_report(case.model, [result], version=deployment.version, server=described)

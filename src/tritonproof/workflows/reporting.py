@@ -3,19 +3,21 @@
 import platform
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tritonproof.errors import ExportFailed, TritonproofError
+from tritonproof.errors import ExportFailed, ModelError, TritonproofError
 from tritonproof.files import link_or_copy
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.progress import log
 from tritonproof.reports import folder as report_folder
+from tritonproof.reports.building import build_report
 from tritonproof.reports.report import Report
+from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.spec import ServerSpec, Spec
 
 if TYPE_CHECKING:
@@ -35,24 +37,21 @@ _REJECTED = "rejected-repository"
 
 
 def library_versions() -> dict[str, str]:
+    """Return the versions of Python and of the libraries that can change a result."""
     return {name: version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
 
 
 @contextmanager
 def reporting_errors(name: str, folder: Path | None) -> Iterator[None]:
+    """Clear the report folder, and write a report there if the block ends in an error."""
     if folder:
         report_folder.prepare(folder)
     try:
         yield
     except TritonproofError as error:
         if folder:
-            report = Report(name, "error", str(error), libraries=library_versions())
-            if error.exit_code == 1:
-                report.verdict = "fail"
-                stage = "export" if isinstance(error, ExportFailed) else "unknown"
-                report.diagnosis = {"stage": stage, "reason": "Nothing could be compared."}
             with suppress(OSError, TritonproofError):
-                report_folder.write(report, folder)
+                report_folder.write(_error_report(name, error), folder)
         raise
 
 
@@ -61,10 +60,13 @@ def deliver(
     spec: Spec,
     case: "SavedCase | None" = None,
     rejected: ModelFolder | None = None,
-    files: dict[str, str] | None = None,
+    files: Mapping[str, str] | None = None,
 ) -> Report:
-    """A failure is always written down. `rejected` is kept, since it is in no repository."""
-    report.libraries = library_versions()
+    """Write the reports, and return the report with their place. A failure is always written.
+
+    `rejected` is an export that was not published. It is kept, for the saved case to run on.
+    """
+    report = replace(report, libraries=library_versions())
     folder = spec.report_dir
     if folder is None and report.diagnosis:
         folder = report_folder.for_run(None, report.name)
@@ -73,7 +75,9 @@ def deliver(
     try:
         report_folder.prepare(folder)
         if case and report.diagnosis:
-            report.diagnosis["replay"] = _save(case, folder, spec, report, rejected)
+            command = _save(case, folder, spec, report, rejected)
+            report = replace(report, diagnosis=report.diagnosis | {"replay": command})
+        report = replace(report, report_dir=report_folder.shown(folder))
         report_folder.write(report, folder)
         for name, text in (files or {}).items():
             (folder / name).write_text(text, encoding="utf-8", errors="replace")
@@ -81,6 +85,16 @@ def deliver(
         # The verdict matters more than its paperwork.
         log.warning("Could not write the reports to %s: %s", folder, error)
     return report
+
+
+def _error_report(name: str, error: TritonproofError) -> Report:
+    libraries = library_versions()
+    if not isinstance(error, ModelError):
+        return Report(name, "error", str(error), libraries=libraries)
+    stage = "export" if isinstance(error, ExportFailed) else "unknown"
+    diagnosis = Diagnosis(stage, "Nothing could be compared.")
+    result = CheckResult("run", "fail", str(error), diagnosis=diagnosis)
+    return build_report(name, [result], libraries=libraries)
 
 
 def _save(

@@ -1,7 +1,7 @@
 """Text generation with a causal model, and what the other generating tasks share with it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,7 +13,7 @@ from tritonproof.decoding.settings import BadRequest, Facts, Settings
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint, usable_length
-from tritonproof.runners.generation import Generation, Prompt
+from tritonproof.runners.generation import Generation, GenerationDefaults, Prompt
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.base import PretrainedTask, Random
@@ -128,6 +128,17 @@ class GenerationTask(PretrainedTask):
             )
 
         return self.facts.text_of(decode, prompt, tokens)
+
+    @property
+    def greedy(self) -> Settings:
+        """The generation config with sampling turned off, under which texts can be compared."""
+        return replace(self.settings, temperature=0.0)
+
+    @property
+    def defaults(self) -> GenerationDefaults:
+        """What a client must know of this model to ask an engine for text."""
+        stated = frozenset(self.stated)
+        return GenerationDefaults(self.settings, stated, self.tokenizer.backend_tokenizer)
 
     @cached_property
     def tokenizer_key(self) -> str:

@@ -91,7 +91,7 @@ class ModuleTask(TensorTask):
         space = probes.ModuleSpace(self.inputs, self._examples, accepted, Capacity(count), random)
         return _rows_of(space.batch(count, 1))
 
-    def codec(self, binding: Binding) -> Codec:
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         capacity = binding.capacity.within(self._spec.limits.max_batch_size)
         served = {name: info.shape for name, info in binding.inputs.items()}
         fixed = {

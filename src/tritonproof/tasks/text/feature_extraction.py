@@ -59,14 +59,12 @@ class FeatureExtraction(TextTask):
     def skeleton(self) -> Any:
         return SentenceEncoder(super().skeleton(), self._pooling)
 
-    def ports(
-        self, offered: Signature, name_map: Mapping[str, str]
-    ) -> tuple[Sequence[Port], Sequence[Port]]:
+    def model_outputs(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
         # Many exports leave the pooling to their callers. The reference then stops there too.
         names = {*(info.name for info in offered.outputs), *name_map, *name_map.values()}
         if EMBEDDING not in names and any(len(info.shape) == 3 for info in offered.outputs):
-            self.outputs = (Port(HIDDEN, "float", axes=(BATCH, LENGTH, "features")),)
-        return self.inputs, self.outputs
+            return (Port(HIDDEN, "float", axes=(BATCH, LENGTH, "features")),)
+        return self.outputs
 
     def predict(self, outputs: Arrays) -> Embedding:
         vector = outputs[EMBEDDING] if EMBEDDING in outputs else outputs[HIDDEN].mean(axis=0)

@@ -86,14 +86,15 @@ class TextTask(TokenTask):
         texts = random_texts(count, random)
         return [Text(f"generated-{number}", text) for number, text in enumerate(texts, 1)]
 
-    def codec(self, binding: Binding) -> Codec:
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         layout = self._layout.within(self._spec.limits, binding.capacity)
         length = min(self._max_length or layout.max_length, layout.max_length)
 
         def encode(example: Text) -> list[tuple[Arrays, object]]:
             return [self._row(encoding) for encoding in self._tokenised(example, length)]
 
-        return TokenCodec(layout, encode, self._predict_rows, LENGTH in self.outputs[0].axes)
+        per_token = LENGTH in binding.output_ports[0].axes
+        return TokenCodec(layout, encode, self._predict_rows, per_token)
 
     def _example(self, record: Record, number: int) -> Text:
         # Beside a question, these name the second of a pair.

@@ -91,7 +91,7 @@ class ImageClassification(PretrainedTask, TensorTask):
         seeds = random.integers(2**32, size=count).tolist()
         return [Picture(f"generated-{number}", seed) for number, seed in enumerate(seeds, 1)]
 
-    def codec(self, binding: Binding) -> Codec:
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         capacity, side = binding.capacity.within(self._spec.limits.max_batch_size), self._shape[-1]
         return ArrayCodec(
             capacity,

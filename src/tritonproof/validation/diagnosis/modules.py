@@ -10,16 +10,19 @@ import numpy as np
 
 from tritonproof.errors import ModelError
 from tritonproof.model_repository.onnx_graph import SCOPES_KEY, load_graph, module_scopes
+from tritonproof.precisions import Precision
+from tritonproof.references.base import Reference
+from tritonproof.reports.results import Json
 from tritonproof.runners.binding import Binding
 from tritonproof.tensors import Array, Arrays
-from tritonproof.validation.artifact import Artifact
 from tritonproof.validation.comparison import share
-from tritonproof.validation.reference import Reference
-from tritonproof.validation.tolerances import Rule
+from tritonproof.validation.tensors.artifact import Artifact
 
 
 @dataclass(frozen=True)
 class Layer:
+    """How far one module's output in the graph is from the reference's."""
+
     module: str
     error: float
     allowed: float
@@ -28,9 +31,13 @@ class Layer:
     def ratio(self) -> float:
         return share(self.error, self.allowed)
 
+    def to_dict(self) -> Json:
+        """Return this layer's entry in the report."""
+        return vars(self) | {"ratio": self.ratio, "passed": self.ratio <= 1}
+
 
 @dataclass(frozen=True)
-class Tapping:
+class FailingInput:
     """One failing input, and what is needed to look inside the graph while it runs."""
 
     artifact: Artifact
@@ -40,34 +47,40 @@ class Tapping:
     still_fails: Callable[[Arrays], bool]
 
 
-def trace_layers(tapping: Tapping, reference: Reference, rule: Rule) -> list[Layer]:
-    """Each module's error in running order. Empty if the graph does not name its modules."""
-    models = [load_graph(path) for path in tapping.artifact.paths]
+def trace_layers(failing: FailingInput, reference: Reference, precision: Precision) -> list[Layer]:
+    """Return each module's error in running order, if both sides expose their modules."""
+    models = [load_graph(path) for path in failing.artifact.paths]
     boundaries = _boundaries([model.graph for model in models])
-    if not boundaries:
+    runners = {each: reference.torch_runner(each) for each in (precision.rough, precision.fine)}
+    if not (boundaries and all(runners.values())):
         return []
-    traces = {p: reference.uncached(p).trace(tapping.inputs) for p in (rule.rough, rule.fine)}
+    traces = {each: runner.trace(failing.inputs) for each, runner in runners.items() if runner}
     reference.release(keep="fp32")
-    boundaries = {name: boundaries[name] for name in traces[rule.fine] if name in boundaries}
-    boundaries, values = _tap_without_hiding(models, boundaries, tapping)
+    boundaries = {name: boundaries[name] for name in traces[precision.fine] if name in boundaries}
+    boundaries, values = _tap_without_hiding(models, boundaries, failing)
 
     layers = []
     for name, outputs in boundaries.items():
         want = traces["fp32"][name]
         errors = [
-            _gap(values[output], want, tapping.significant)
+            _gap(values[output], want, failing.significant)
             for output in outputs
             if isinstance(values.get(output), np.ndarray) and values[output].shape == want.shape
         ]
-        if errors and name in traces[rule.rough]:
-            rounding = _gap(traces[rule.rough][name], traces[rule.fine][name], tapping.significant)
-            scale = _gap(want, np.zeros_like(want), tapping.significant)
-            layers.append(Layer(name, min(errors), rule.allowed(rounding, scale)))
+        if errors and name in traces[precision.rough]:
+            rounding = _gap(
+                traces[precision.rough][name], traces[precision.fine][name], failing.significant
+            )
+            scale = _gap(want, np.zeros_like(want), failing.significant)
+            layers.append(Layer(name, min(errors), precision.allowed(rounding, scale)))
     return layers
 
 
 def first_wrong(layers: list[Layer]) -> str | None:
-    """An exporter may move work across a module's edge. A real fault shows in its parents too."""
+    """Return the first module that is wrong, along with its parents.
+
+    An exporter may move work across a module's edge, but a real fault shows in its parents too.
+    """
     for layer in layers:
         parents = (other for other in layers if layer.module.startswith(f"{other.module}."))
         if layer.ratio > 1 and all(parent.ratio > 1 / 4 for parent in parents):
@@ -98,7 +111,7 @@ def _scopes(node: Any) -> set[str]:
 
 
 def _tap_without_hiding(
-    models: list[Any], boundaries: Mapping[str, list[str]], tapping: Tapping
+    models: list[Any], boundaries: Mapping[str, list[str]], failing: FailingInput
 ) -> tuple[dict[str, list[str]], Arrays]:
     """An extra output stops a fusion, which may be the fault. Then tap coarser modules only."""
     own = [len(model.graph.output) for model in models]
@@ -113,9 +126,9 @@ def _tap_without_hiding(
             for name in sorted((taps & made) - {output.name for output in graph.output}):
                 graph.output.add(name=name)
         with suppress(ModelError):
-            runner = tapping.artifact.runner(graphs=[m.SerializeToString() for m in models])
-            values = runner.run(tapping.binding.outgoing(tapping.inputs))
-            if tapping.still_fails(tapping.binding.incoming(values)):
+            runner = failing.artifact.runner(graphs=[m.SerializeToString() for m in models])
+            values = runner.run(failing.binding.outgoing(failing.inputs))
+            if failing.still_fails(failing.binding.incoming(values)):
                 return tapped, values
     return {}, {}
 

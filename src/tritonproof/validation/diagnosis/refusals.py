@@ -1,18 +1,18 @@
 """Name the stage when a model never got as far as answering."""
 
-from collections.abc import Mapping
-
 from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.lint import lint
 from tritonproof.model_repository.onnx_graph import read_facts
+from tritonproof.reports.results import Diagnosis
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tensors import DYNAMIC
-from tritonproof.validation.artifact import candidates, members
-from tritonproof.validation.diagnosis.diagnose import Diagnosis
+from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.tensors.artifact import candidates, members
 
 
 def explain_load(folder: ModelFolder, version: int | None) -> Diagnosis:
+    """Say why Triton refused to load a model, from lint and from loading it in process."""
     for member, _ in members(folder, version):
         for finding in lint(member):
             if finding.severity == "error":
@@ -34,15 +34,13 @@ def explain_load(folder: ModelFolder, version: int | None) -> Diagnosis:
     return Diagnosis("unknown", "Lint finds nothing wrong, so see Triton's reason above.")
 
 
-def explain_signature(
-    folder: ModelFolder | None,
-    version: int | None,
-    task: TensorTask,
-    name_map: Mapping[str, str],
-) -> Diagnosis | None:
-    for artifact in candidates(folder, version) if folder else ():
+def explain_signature(target: ValidationTarget, task: TensorTask) -> Diagnosis | None:
+    """Say whether the graph or the config lacks what the task needs, if a graph is at hand."""
+    name_map = target.spec.name_map
+    for artifact in candidates(target.folder, target.version) if target.folder else ():
         try:
-            artifact.open(task, name_map)
+            outputs = task.model_outputs(artifact.runner().signature, name_map)
+            artifact.open((task.inputs, outputs), name_map)
         except (SignatureMismatch, LoadRefused, InputError):
             if artifact.whole:
                 return Diagnosis("export", f"The graph in {artifact.label} is like that too.")

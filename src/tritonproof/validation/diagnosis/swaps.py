@@ -7,26 +7,23 @@ from itertools import combinations
 from tritonproof.errors import RequestFailed
 from tritonproof.runners import Runner
 from tritonproof.tensors import Arrays, is_text
-from tritonproof.validation.comparison import Expectation, compare
-from tritonproof.validation.judge import Judge
-from tritonproof.validation.trial import Failure
+from tritonproof.validation.tensors.comparator import TensorComparison
+from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
 
 
-def find_swap(failure: Failure, judge: Judge, reference: Runner) -> tuple[str, str, str] | None:
-    """'inputs' or 'outputs', and the two names. `reference` takes the failure's inputs."""
-    served = failure.ruling.comparison.served
-    if not served or not failure.ruling.tight:
+def find_swap(failed: TensorComparison, reference: Runner) -> tuple[str, str, str] | None:
+    """Return "inputs" or "outputs" and two names, if swapping those explains the response."""
+    if failed.answer is None or failed.caveat:
         return None
-    expected = judge.expect(failure.inputs)
 
     def explains(outputs: Arrays) -> bool:
-        wanted = Expectation(outputs, expected.significant)
-        return compare(wanted, served).ratio(failure.ruling.allowed) <= 1
+        wanted = Expectation(outputs, failed.expected.significant)
+        return compare_outputs(wanted, failed.answer).ratio(failed.tolerances) <= 1
 
-    for first, second, swapped in _swaps(expected.outputs):
+    for first, second, swapped in _swaps(failed.expected.outputs):
         if not is_text(swapped[first]) and explains(swapped):
             return "outputs", first, second
-    for first, second, swapped in _swaps(failure.inputs):
+    for first, second, swapped in _swaps(failed.request):
         with suppress(RequestFailed):
             if explains(reference.run(swapped)):
                 return "inputs", first, second

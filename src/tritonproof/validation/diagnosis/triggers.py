@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from tritonproof.tasks.base import BatchTraits
-from tritonproof.validation.trial import Observation
+from tritonproof.validation.request_log import Observation
 
 # Of the requests that meet a condition, this share must fail. Small errors can slip under.
 _PRECISION = 0.8
@@ -21,7 +21,10 @@ class _Condition:
 
 
 def describe_trigger(observations: Sequence[Observation], culprit: str | None) -> str:
-    """`culprit` is the one value that is left in the shrunk input, if only one is."""
+    """Say in a sentence which requests fail.
+
+    `culprit` is the one value that is left in the shrunk input, if only one is.
+    """
     failing = [seen.traits for seen in observations if not seen.passed]
     share = len(failing) / len(observations)
     if share >= 0.9:

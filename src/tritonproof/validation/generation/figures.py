@@ -3,53 +3,55 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from statistics import fmean
 
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
-from tritonproof.reports.report import Json, Report
+from tritonproof.reports.results import CheckResult
 from tritonproof.runners.generation import Generation, Generator
 from tritonproof.tasks.generation.task import PromptExample
-from tritonproof.validation.generation.oracle import Oracle
-from tritonproof.validation.generation.trial import Seen
-from tritonproof.validation.quality import parity_check
+from tritonproof.validation.generation.reference import GenerationReference
+from tritonproof.validation.quality.scores import Scores, parity_check
 
 
-def add(
-    report: Report,
-    oracle: Oracle,
+def with_figures(
+    result: CheckResult,
+    scores: Scores,
+    reference: GenerationReference,
     generator: Generator,
     examples: Sequence[PromptExample],
-    ours: Sequence[Generation],
-    theirs: Sequence[Generation | None],
-) -> dict[str, str]:
-    """Adds loss, mean length and time to the metrics. Gives the files for the report folder."""
-    files, losses = {}, _losses(oracle, generator, examples)
-    for side, generations in (("reference", ours), ("served", theirs)):
-        metrics, made = report.metrics[side], [each for each in generations if each]
-        metrics |= {"loss": fmean(losses[side])} if losses[side] else {}
+) -> CheckResult:
+    """Add each side's loss, mean length and time to the metrics, and its texts as files."""
+    losses = _losses(reference, generator, examples)
+    metrics = {}
+    files = {}
+    for side, generations in (("reference", scores.reference), ("served", scores.served)):
+        made = [each for each in generations if each]
+        own = metrics[side] = dict(scores.metrics[side])
+        own |= {"loss": fmean(losses[side])} if losses[side] else {}
         if lengths := [each.token_count for each in made if each.token_count is not None]:
-            metrics["mean_length"] = fmean(lengths)
+            own["mean_length"] = fmean(lengths)
         if made and all(each.arrivals for each in made):
-            metrics["seconds"] = sum(each.arrivals[-1] for each in made)
+            own["seconds"] = sum(each.arrivals[-1] for each in made)
         lines = (
             "\\n".join(each.text.replace("\\", "\\\\").splitlines()) if each else ""
             for each in generations
         )
         files[f"{side}.txt"] = "".join(f"{line}\n" for line in lines)
-    files["metrics.json"] = (
-        json.dumps(report.metrics | {"between": report.agreement}, indent=2) + "\n"
-    )
-    return files
+    files["metrics.json"] = json.dumps(metrics | {"between": scores.agreement}, indent=2) + "\n"
+    return replace(result, sections={**result.sections, "metrics": metrics}, files=files)
 
 
 def _losses(
-    oracle: Oracle, generator: Generator, examples: Sequence[PromptExample]
+    reference: GenerationReference, generator: Generator, examples: Sequence[PromptExample]
 ) -> dict[str, list[float]]:
     """The negative logprob of each token of the targets."""
-    task, losses = oracle.task, dict[str, list[float]](reference=[], served=[])
+    task = reference.task
+    losses: dict[str, list[float]] = {"reference": [], "served": []}
     for example in (each for each in examples if each.target):
-        ids, encoder = task.encode(example.prompt), task.facts.has_encoder
+        ids = task.encode(example.prompt)
+        encoder = task.facts.has_encoder
         target = task.tokenizer(
             text_target=example.target, add_special_tokens=encoder, verbose=False
         )["input_ids"]
@@ -58,12 +60,14 @@ def _losses(
         if not target:
             continue
         losses["reference"] += (
-            -oracle.score(ids, target, oracle.own_tokens(ids, target), settings)["wanted"][:, 0]
+            -reference.score(ids, target, reference.own_tokens(ids, target), settings)["wanted"][
+                :, 0
+            ]
         ).tolist()
         with suppress(RequestFailed, KeyError):
             steps = (
                 generator.generate([example.prompt], settings)[0].logprobs
-                if generator.is_ours
+                if generator.features.forced_tokens
                 else None
             )
             losses["served"] += [
@@ -74,17 +78,22 @@ def _losses(
 
 
 def token_agreement(
-    oracle: Oracle, settings: Settings, seen: Sequence[Seen], margin: float
-) -> Json | None:
-    """How often a served token is the reference's choice, given the served tokens before it."""
-    agreed, clusters = [], []
-    for each in seen:
-        if not (each.served and each.served.tokens and each.worst.passed) or settings.num_beams > 1:
+    reference: GenerationReference,
+    settings: Settings,
+    examples: Sequence[PromptExample],
+    served: Sequence[Generation | None],
+    margin: float,
+) -> CheckResult | None:
+    """Judge how often a served token is the reference's choice, given the tokens before it.
+
+    None for beam search, and for an engine that gives no token ids.
+    """
+    agreed = []
+    for example, made in zip(examples, served, strict=True):
+        if not (made and made.tokens) or settings.num_beams > 1:
             return None
-        ids, tokens = oracle.task.encode(each.prompt), each.served.tokens
-        scores = oracle.score(ids, tokens, oracle.own_tokens(ids, tokens), settings)
+        ids = reference.task.encode(example.prompt)
+        scores = reference.score(ids, made.tokens, reference.own_tokens(ids, made.tokens), settings)
         agreed.append(float((scores["own"] >= scores["best"]).mean()))
-        clusters.append(each.prompt)
-    return parity_check(
-        "quality", "token_agreement", "reference", ([1.0] * len(agreed), agreed, clusters), margin
-    )
+    sides = ([1.0] * len(agreed), agreed, [example.prompt for example in examples])
+    return parity_check("quality", "token_agreement", "reference", sides, margin)

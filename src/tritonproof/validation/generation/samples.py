@@ -20,12 +20,14 @@ Samples = dict[str, list[str]]
 
 
 def open_sandbox(spec: Spec, options: CodeOptions) -> Sandbox:
+    """Return a working sandbox, or refuse if the user has not allowed generated code to run."""
     if not spec.run_code:
         raise InputError("Scoring runs generated code, in a sandbox. Allow that with --run-code.")
     return Sandbox(options.timeout, options.memory_mb)
 
 
 def read_samples(path: Path, problems: Mapping[str, Problem]) -> Samples:
+    """Read a file of completions, by the id of their problem."""
     samples: Samples = defaultdict(list)
     for record in read_json(path):
         name, completion = str(record.fields.get("task_id")), record.fields.get("completion")
@@ -49,8 +51,13 @@ def collect(
     sample: Callable[[Problem], list[str]],
     reusable: bool,
 ) -> Samples:
-    """Goes on from a file that was made under the same `key`; from a finished one if `reusable`."""
-    state, samples = path.with_suffix(".state"), Samples()
+    """Draw `count` samples for each problem, and write them to a file as they come.
+
+    It goes on from a cut file that was made under the same `key`, and from a finished one only if
+    that is `reusable`.
+    """
+    state = path.with_suffix(".state")
+    samples = Samples()
     with suppress(OSError):
         if state.read_text() in (f"{key} running", f"{key} done" if reusable else None):
             samples = _whole_problems(path, count)
@@ -92,7 +99,7 @@ def _whole_problems(path: Path, count: int) -> Samples:
 def run_samples(
     samples: Samples, problems: Mapping[str, Problem], sandbox: Sandbox, workers: int | None = None
 ) -> dict[str, list[str]]:
-    """The result of each. Equal programs run once."""
+    """Run every sample against its tests, and return each result. Equal programs run once."""
     programs = {
         name: [problems[name].program(text) for text in texts] for name, texts in samples.items()
     }
@@ -110,10 +117,11 @@ def run_samples(
 
 
 def chances(results: Mapping[str, list[str]], k: int) -> list[float]:
+    """Return each problem's pass@k."""
     return [pass_at(k, len(each), each.count(PASSED)) for each in results.values()]
 
 
 def pass_rates(results: Mapping[str, list[str]], ks: Sequence[int]) -> dict[str, float]:
-    """From 0 to 1, for each k that every problem has enough samples for."""
+    """Return pass@k from 0 to 1, for each k that every problem has enough samples for."""
     fewest = min(map(len, results.values()))
     return {f"pass@{k}": fmean(chances(results, k)) for k in sorted({1, *ks}) if k <= fewest}

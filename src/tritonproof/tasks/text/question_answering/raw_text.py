@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from tritonproof.precisions import PRECISIONS
 from tritonproof.runners import Runner
 from tritonproof.tasks.base import BatchTraits, EncodedRow, InputSpace, Probe, Random
 from tritonproof.tasks.sample_text import random_text
@@ -20,8 +21,6 @@ QUESTION, CONTEXT, ANSWER = "question", "context", "answer"
 
 # Text cut from the middle of a word can take a few more tokens than it did in place.
 _RETOKENISING_SLACK = 8
-# Answers whose scores are this close may rightly come out in either order.
-_TIES = {"fp32": 1e-3, "tf32": 0.1, "fp16": 0.1, "bf16": 0.5, "int8": 0.5}
 _ODDITIES: Mapping[str, Callable[[str], str]] = {
     "upper case": str.upper,
     "a leading space": lambda text: f" {text}",
@@ -130,7 +129,9 @@ class _RawTextRunner:
         return [
             text
             for abstain in ((True,) if codec.must_abstain else (False, True))
-            for text in codec.picker.answers(windows, logits, abstain, _TIES[codec.precision])
+            for text in codec.picker.answers(
+                windows, logits, abstain, PRECISIONS[codec.precision].near_tie
+            )
         ]
 
 

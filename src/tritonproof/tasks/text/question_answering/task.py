@@ -1,6 +1,7 @@
 """The task itself: its options, its tensors, and the form that suits a deployment."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -10,8 +11,13 @@ from tritonproof.runners.binding import Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.base import Codec, EncodedRow, Random
-from tritonproof.tasks.text.question_answering import examples
-from tritonproof.tasks.text.question_answering.examples import Question
+from tritonproof.tasks.text.question_answering.examples import (
+    COLUMNS,
+    Question,
+    generated_questions,
+    read_questions,
+    sample_questions,
+)
 from tritonproof.tasks.text.question_answering.raw_text import (
     ANSWER,
     CONTEXT,
@@ -40,27 +46,24 @@ class QuestionAnswering(TokenTask):
     auto_class = "AutoModelForQuestionAnswering"
     architecture_suffixes = ("ForQuestionAnswering",)
     quality_metric = "f1"
-    columns = examples.COLUMNS
+    columns = COLUMNS
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
         self._settings = self._options(QuestionAnsweringOptions)
-        self._data_is_version_2 = False
         self._require_room(self._settings.max_length)
         # Built here as well, so that windows with no room are refused before an export.
         self._splitter(self._layout)
         self.outputs = (Port(START, "float"), Port(END, "float"))
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Question]:
-        questions = examples.read_questions(records)
-        self._data_is_version_2 = any(question.version_2 for question in questions)
-        return questions
+        return read_questions(records)
 
     def sample_examples(self) -> Sequence[Question]:
-        return examples.sample_questions()
+        return sample_questions()
 
     def generated_examples(self, count: int, random: Random) -> Sequence[Question]:
-        return examples.generated_questions(count, random)
+        return generated_questions(count, random)
 
     def ports(
         self, offered: Signature, name_map: Mapping[str, str]
@@ -74,7 +77,7 @@ class QuestionAnswering(TokenTask):
             outputs.append(Port(ANSWER, "text"))
         return (Port(QUESTION, "text"), Port(CONTEXT, "text")), outputs
 
-    def codec(self, binding: Binding) -> Codec:
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         options, limits = self._settings, self._spec.limits
         picker = SpanPicker(
             options.max_answer_length, options.null_threshold, options.allow_no_answer
@@ -100,7 +103,7 @@ class QuestionAnswering(TokenTask):
             layout.capacity,
             outputs,
             precision,
-            must_abstain=self._data_is_version_2,
+            must_abstain=any(question.version_2 for question in examples),
             unbounded=not limits.max_length,
         )
 

@@ -1,0 +1,47 @@
+"""The workload of a model that generates text."""
+
+from tritonproof.benchmark.streaming import StreamingLoad
+from tritonproof.benchmark.sweep import Inspect, Sweep, batch_sizes
+from tritonproof.benchmark.workload import Requests, Workload
+from tritonproof.reports.results import CheckResult
+from tritonproof.serving.server import Server
+from tritonproof.tensors import Capacity
+from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
+
+_PAYLOADS = 4
+_MAX_ROWS = 64
+
+
+class GenerationWorkload(Workload):
+    """Streams greedy continuations of the first few prompts."""
+
+    def connect(self, server: Server) -> GenerationDeployment:
+        version = self.spec.model_version
+        return GenerationDeployment.on(server, self.name, version, self.task.defaults)
+
+    def requests(self, deployment: GenerationDeployment) -> Requests:
+        prompts = [example.prompt for example in self.examples]
+
+        def request(number: int, rows: int) -> GenerationRequest:
+            picks = range(number * rows, (number + 1) * rows)
+            return GenerationRequest(
+                tuple(prompts[n % len(prompts)] for n in picks), self.task.greedy
+            )
+
+        sizes = batch_sizes(self.spec.benchmark, Capacity(_MAX_ROWS))
+        return {rows: [request(number, rows) for number in range(_PAYLOADS)] for rows in sizes}
+
+    def measure(
+        self, deployment: GenerationDeployment, requests: Requests, inspect: Inspect | None = None
+    ) -> list[CheckResult]:
+        settings = self.spec.benchmark
+        if "request_types" not in settings.model_fields_set:
+            # Every request is a stream of its own, so the two types are the same thing here.
+            settings = settings.model_copy(update={"request_types": ("sync",)})
+        loads = {
+            size: StreamingLoad(
+                deployment.generator, [r.prompts for r in each], self.task.greedy, self.spec
+            )
+            for size, each in requests.items()
+        }
+        return Sweep(settings, loads, self.baseline, inspect).run()

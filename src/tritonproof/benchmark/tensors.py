@@ -1,0 +1,64 @@
+"""The workloads of models that take and give tensors."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from tritonproof.benchmark import payloads
+from tritonproof.benchmark.level import LoadGenerator
+from tritonproof.benchmark.sweep import Inspect, Sweep, batch_sizes
+from tritonproof.benchmark.workload import Requests, Workload
+from tritonproof.reports.results import CheckResult
+from tritonproof.runners.binding import UNSTATED_MAX_ROWS
+from tritonproof.serving.server import Server
+from tritonproof.tensors import Capacity
+from tritonproof.validation.checks import Check, ProbeCheck
+from tritonproof.validation.deployment import in_turn
+from tritonproof.validation.tensors.deployment import TensorDeployment, TritonDeployment
+
+if TYPE_CHECKING:
+    from tritonproof.validation.tensors.session import TensorSession
+
+
+class SignatureWorkload(Workload):
+    """For a model whose task is unknown. Its requests are made up from its signature."""
+
+    def connect(self, server: Server) -> TritonDeployment:
+        return TritonDeployment(server, self.name, self.spec.model_version)
+
+    def requests(self, deployment: Any) -> Requests:
+        signature = deployment.model.signature
+        settings = self.spec.benchmark
+        free = UNSTATED_MAX_ROWS if payloads.has_batch_axis(signature) else 1
+        return {
+            size: payloads.from_signature(signature, size, settings.length, self.spec.seed)
+            for size in batch_sizes(settings, Capacity(signature.max_batch_size or free))
+        }
+
+    def measure(
+        self, deployment: Any, requests: Requests, inspect: Inspect | None = None
+    ) -> list[CheckResult]:
+        generators = {
+            size: LoadGenerator(deployment, each, self.spec, keep_responses=inspect is not None)
+            for size, each in requests.items()
+        }
+        return Sweep(self.spec.benchmark, generators, self.baseline, inspect).run()
+
+
+class TensorWorkload(SignatureWorkload):
+    """Sends a seeded draw from the task's examples."""
+
+    def connect(self, server: Server) -> TensorDeployment:
+        return TensorDeployment(server, self.name, self.spec, self.task, self.examples)
+
+    def requests(self, deployment: TensorDeployment) -> Requests:
+        codec = deployment.codec
+        return {
+            size: payloads.from_examples(codec, self.examples, size, self.spec.seed)
+            for size in batch_sizes(self.spec.benchmark, codec.capacity)
+        }
+
+    def checks_at_rest(self, session: "TensorSession", requests: Requests) -> Iterable[Check]:
+        rounds = in_turn([request for each in requests.values() for request in each])
+        yield ProbeCheck("at-rest", "the benchmark's requests, one at a time", rounds)
+        # Real requests differ in length and are seldom merged, so merging needs probes of its own.
+        yield session.concurrency_check

@@ -1,0 +1,65 @@
+"""Hold the answers that a model gives under load to the same standard as any other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tritonproof.benchmark.level import Measurement
+from tritonproof.benchmark.workload import Requests, Workload
+from tritonproof.reports.results import CheckResult
+from tritonproof.validation.checks import Check, CheckContext
+from tritonproof.validation.deployment import Round
+from tritonproof.validation.request_log import Tally
+
+# Sampled responses are judged in groups, as if each group had been in flight together.
+_GROUP = 16
+
+
+def checks_under_load(workload: Workload, context: CheckContext) -> Iterator[Check]:
+    """Yield the checks of a benchmark whose answers are compared with the reference."""
+    requests = workload.requests(context.deployment)
+    yield from workload.checks_at_rest(context.session, requests)
+    yield UnderLoadCheck(workload, requests)
+
+
+@dataclass
+class UnderLoadCheck(Check):
+    """Runs the benchmark, and compares each distinct response between its levels."""
+
+    workload: Workload
+    requests: Requests
+    name: str = "under-load"
+
+    def run(self, context: CheckContext) -> Iterator[CheckResult]:
+        session = context.session
+        everything = [request for each in self.requests.values() for request in each]
+        comparator = session.comparator.prepared(everything)
+        # The reference must not share the machine with what is measured.
+        context.validator.reference.source.release()
+        tally = Tally()
+        covered = 0
+
+        def inspect(size: int, measurement: Measurement) -> None:
+            nonlocal tally, covered
+            covered += measurement.covered
+            for start in range(0, len(measurement.samples), _GROUP):
+                payloads, outcomes = zip(*measurement.samples[start : start + _GROUP], strict=True)
+                round = Round([self.requests[size][each] for each in payloads], "concurrent")
+                comparisons = comparator.compare(round, outcomes)
+                context.log.record(self.name, round, comparisons)
+                tally += Tally.of(comparisons)
+
+        yield from self.workload.measure(session.deployment, self.requests, inspect)
+        about = f"the distinct responses among {covered:,}" if covered else "no response came"
+        result = tally.result(self.name, about, session.unit)
+        headline = f"{covered:,} responses under load match the reference"
+        if tally.caveat:
+            headline = f"{covered:,} responses under load: {tally.caveat}"
+        if tally.needs_quality and result.status == "pass":
+            result = replace(result, status="inconclusive")
+        rows = sum(size * len(each) for size, each in self.requests.items())
+        yield replace(
+            result,
+            examples=min(rows, len(context.examples)) if tally.compared else 0,
+            headline=headline,
+            notes=("This checks the benchmark's requests only. `validate` checks the model.",),
+        )

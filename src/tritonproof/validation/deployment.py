@@ -1,0 +1,81 @@
+"""The deployment on trial, and the rounds of requests that it is sent."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+from tritonproof.errors import RequestFailed
+from tritonproof.spec import Spec
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Round:
+    """Requests that are sent and judged as one group."""
+
+    requests: Sequence[Any]
+    # "sync" and "async" requests wait for one another. "concurrent" ones share the server with
+    # other requests, so its batcher may merge them.
+    mode: Literal["sync", "async", "concurrent"] = "sync"
+
+    @classmethod
+    def together(cls, requests: Sequence[Any]) -> "Round":
+        """Return a round whose requests are all in flight at once."""
+        return cls(requests, "concurrent" if len(requests) > 1 else "async")
+
+    @property
+    def concurrent(self) -> bool:
+        return self.mode == "concurrent"
+
+
+def in_turn(requests: Sequence[Any]) -> list[Round]:
+    """Return a round for each request, so that each is sent and judged alone."""
+    return [Round([request]) for request in requests]
+
+
+class Sender(Protocol):
+    """Anything that answers requests: a deployment, or its files run in process."""
+
+    def send(self, round: Round) -> list[Any]:
+        """Return the answer to each request in order, or the RequestFailed in its place."""
+
+
+class Deployment(Sender, Protocol):
+    """A model on a server."""
+
+    @property
+    def version(self) -> int | None:
+        """The version that answers, if the server has versions."""
+
+    @property
+    def description(self) -> Mapping[str, Any]:
+        """What the report says of the server."""
+
+
+@dataclass(frozen=True)
+class ProbeLimits:
+    """How hard the probes may press the server."""
+
+    in_flight: int
+    # The most tokens in one request.
+    tokens: int
+
+    @classmethod
+    def of(cls, spec: Spec) -> "ProbeLimits":
+        """Return gentle limits for a server behind a URL, since that may be production."""
+        if spec.concurrency:
+            return cls(spec.concurrency, FULL_LOAD.tokens)
+        return GENTLE_LOAD if spec.url else FULL_LOAD
+
+
+FULL_LOAD = ProbeLimits(in_flight=32, tokens=16_384)
+GENTLE_LOAD = ProbeLimits(in_flight=4, tokens=2048)
+
+
+def attempt(call: Callable[[], Answer]) -> Answer | RequestFailed:
+    """Return what the call returns, or the RequestFailed that it raises."""
+    try:
+        return call()
+    except RequestFailed as error:
+        return error

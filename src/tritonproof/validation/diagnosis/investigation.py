@@ -1,0 +1,104 @@
+"""The experiments that explain a failure, in the same order for every kind of model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from tritonproof.reports.results import Diagnosis
+from tritonproof.reports.wording import counted
+from tritonproof.validation.comparison import Comparator
+from tritonproof.validation.deployment import Round, Sender
+from tritonproof.validation.request_log import RequestLog
+from tritonproof.validation.saved_case import CONCURRENT_TRIES
+
+_HISTORY_SIZES = (0, 1, 2, 8)
+_ROUND_SIZES = (3, 4, 8, 16)
+_STATEFUL = "The answer to one input depends on when it is asked."
+
+# A diagnosis, and the rounds that show the failure. The last round is the one that goes wrong.
+Explanation = tuple[Diagnosis, Sequence[Round]]
+
+
+class Investigation(ABC):
+    """Asks in turn whether the files, other requests, or the server alone cause the failure."""
+
+    def __init__(
+        self,
+        log: RequestLog,
+        deployment: Sender,
+        comparator: Comparator,
+        reset: Callable[[], bool],
+    ) -> None:
+        """`reset` reloads the model, and says whether it could."""
+        assert log.failure
+        self.log = log
+        self.failure = log.failure
+        self.deployment = deployment
+        self.comparator = comparator
+        self._reset = reset
+
+    @abstractmethod
+    def blame_files(self) -> Explanation | None:
+        """Run the model's files in process, and explain the failure if it shows there too."""
+
+    @abstractmethod
+    def blame_server(self) -> Explanation:
+        """Explain a failure that one request shows every time, and the files do not."""
+
+    def explain(self) -> Explanation:
+        """Return the diagnosis, and the smallest rounds that were found to show the failure."""
+        return (
+            self.blame_files()
+            or self._blame_concurrency()
+            or self._blame_history()
+            or self.blame_server()
+        )
+
+    def passes(self, sender: Sender, round: Round | None = None) -> bool:
+        """Say whether a round is answered rightly. By default it is the failed request alone."""
+        round = round or self.failure.alone
+        return all(each.passed for each in self.comparator.compare(round, sender.send(round)))
+
+    def concurrency_trigger(self) -> str:
+        """Say what happened to the concurrent requests that failed."""
+        return "Only when requests are in flight together."
+
+    def _blame_concurrency(self) -> Explanation | None:
+        if not (self.failure.round.concurrent and self.passes(self.deployment)):
+            return None
+        reason = "The same requests are answered rightly one at a time."
+        diagnosis = Diagnosis("serving", reason, trigger=self.concurrency_trigger())
+        requests = self.failure.round.requests
+        for size in (size for size in _ROUND_SIZES if size < len(requests)):
+            start = Round.together(requests[:size])
+            if not any(self.passes(self.deployment, start) for _ in range(CONCURRENT_TRIES)):
+                return diagnosis, [start]
+        return diagnosis, [self.failure.round]
+
+    def _blame_history(self) -> Explanation | None:
+        failure = self.failure
+        earlier = self._needed_history()
+        if earlier is None:
+            trigger = "Only now and then: the same requests passed when they were sent again."
+            return Diagnosis("serving", _STATEFUL, trigger=trigger), [
+                *failure.earlier,
+                failure.round,
+            ]
+        if not earlier:
+            return None
+        count = counted(sum(len(round.requests) for round in earlier), "earlier request")
+        trigger = f"Only after {count}. The same input passes alone."
+        return Diagnosis("serving", _STATEFUL, trigger=trigger), [*earlier, failure.alone]
+
+    def _needed_history(self) -> Sequence[Round] | None:
+        """The fewest earlier rounds after which it fails on a fresh model. None if it never did."""
+        history = self.failure.earlier
+        for size in sorted({min(size, len(history)) for size in (*_HISTORY_SIZES, len(history))}):
+            earlier = history[len(history) - size :]
+            # Where the model cannot be reloaded, the request itself is the most neutral past.
+            # Nor may such a server, which could be production, be sent the whole history again.
+            gentle = [self.failure.round, *earlier[-_HISTORY_SIZES[-1] :]]
+            for round in earlier if self._reset() else gentle:
+                self.deployment.send(round)
+            if not self.passes(self.deployment):
+                return earlier
+        return None

@@ -1,0 +1,177 @@
+"""From a failed tensor request to a stage, a trigger, a module and a small case."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from tritonproof.errors import InputError, ModelError, RequestFailed
+from tritonproof.model_repository.onnx_graph import read_facts
+from tritonproof.reports.results import Diagnosis
+from tritonproof.runners import Runner
+from tritonproof.tensors import Arrays
+from tritonproof.triton.model import ensemble_steps
+from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.deployment import Round
+from tritonproof.validation.diagnosis import modules
+from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
+from tritonproof.validation.diagnosis.shrinking import shrink_input
+from tritonproof.validation.diagnosis.swaps import find_swap
+from tritonproof.validation.diagnosis.triggers import describe_trigger
+from tritonproof.validation.request_log import Observation, RequestLog
+from tritonproof.validation.tensors.artifact import NO_OPTIMISATION, Artifact, OpenArtifact
+from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
+from tritonproof.validation.tensors.deployment import InProcess
+from tritonproof.validation.tensors.outputs import compare_outputs
+
+if TYPE_CHECKING:
+    from tritonproof.validation.tensors.session import TensorSession
+
+_OPTIMISER_HINT = (
+    "It is right with ONNX Runtime's graph optimisations off. "
+    "Set optimization.graph.level to 2 in the config, or change the runtime's version."
+)
+
+
+class TensorInvestigation(Investigation):
+    """Runs its experiments at the tolerances of the failure that they explain."""
+
+    comparator: TensorComparator
+
+    def __init__(
+        self, log: RequestLog, session: "TensorSession", reset: Callable[[], bool]
+    ) -> None:
+        assert log.failure
+        self._failed = cast(TensorComparison, log.failure.comparison)
+        self._session = session
+        self._codec = session.comparator.codec
+        comparator = session.comparator.fixed_at(self._failed.tolerances)
+        super().__init__(log, session.deployment, comparator, reset)
+
+    def explain(self) -> Explanation:
+        diagnosis, rounds = super().explain()
+        return self._with_swap(diagnosis).hinting(*self._precision_hints()), rounds
+
+    def concurrency_trigger(self) -> str:
+        merged = self._session.deployment.model.merged_requests()
+        return "Only when requests are merged." if merged else super().concurrency_trigger()
+
+    def blame_files(self) -> Explanation | None:
+        artifact = self._session.artifact
+        if not (artifact and self._is_wrong(runner := self._codec.adapt(artifact.runner))):
+            return None
+        label = artifact.file.label
+        trigger, inputs = self._shrink(runner)
+        reason = f"ONNX Runtime in process shows the error too, on {label} with no server."
+        found = Diagnosis("export", reason, trigger=trigger)
+        rounds = [Round([inputs])]
+        for rival in artifact.file.rivals():
+            if self._passes_in_process(rival, artifact):
+                reason = f"The config serves {label}, but it is {rival.label} that matches."
+                return replace(found, stage="config", reason=reason), rounds
+        if self._passes_in_process(artifact.file, artifact, NO_OPTIMISATION):
+            found = found.hinting(_OPTIMISER_HINT)
+        # Modules can be traced only where the graph takes the very tensors that failed.
+        if runner is artifact.runner and not self._session.precision.quantised:
+            found = self._with_layers(found, artifact, inputs)
+        return found, rounds
+
+    def blame_server(self) -> Explanation:
+        artifact = self._session.artifact
+        trigger, inputs = self._shrink(self._session.deployment)
+        if artifact:
+            reason = f"{artifact.file.label} is right in process; the error arises around it."
+        else:
+            reason = "There is no ONNX file at hand to run in process, to tell export from serving."
+        stage = "serving" if artifact else "unknown"
+        return Diagnosis(stage, reason, trigger=trigger), [Round([inputs])]
+
+    def _is_wrong(self, runner: Runner) -> bool:
+        return not self.passes(InProcess(runner)) or self._varies(runner)
+
+    def _passes_in_process(
+        self, file: Artifact, like: OpenArtifact, level: int | None = None
+    ) -> bool:
+        with suppress(ModelError, InputError):
+            runner = file.open(like.ports, self._session.target.spec.name_map, level)
+            return not self._is_wrong(self._codec.adapt(runner))
+        return False
+
+    def _varies(self, runner: Runner) -> bool:
+        # This batch is large enough for randomness to show in it every time.
+        typical = self._session.setup.plan.together
+        with suppress(RequestFailed):
+            expected = self.comparator.expect(typical)
+            once = compare_outputs(expected, runner.run(typical))
+            again = compare_outputs(replace(expected, outputs=once.served), runner.run(typical))
+            return not once.problem and again.ratio(self._failed.tolerances) > 1
+        return False
+
+    def _shrink(self, runner: Runner) -> tuple[str, Arrays]:
+        """Return the trigger, and the smallest input that still fails."""
+        if self._varies(runner):
+            trigger = "The same input gives different outputs, as with dropout left on."
+            return trigger, self._session.setup.plan.together
+        concurrent = self.failure.round.concurrent
+        seen = [each for each in self.log.observations if concurrent or not each.concurrent]
+        # Stay clear of the tolerance, so that the saved case fails on another day too.
+        clear = max(1, min(2, self._failed.worst.ratio / 2))
+
+        def fails(inputs: Arrays) -> bool:
+            round = Round([inputs])
+            try:
+                [comparison] = self.comparator.compare(round, InProcess(runner).send(round))
+            except ReferenceFailed:
+                # The reference does not take this cut of the input, so it shows nothing.
+                return False
+            # Every experiment is an observation too, which pins thresholds down exactly.
+            seen.append(Observation.of("shrinking", comparison))
+            return comparison.worst.ratio > clear
+
+        inputs = shrink_input(self._failed.request, self._codec, fails)
+        return describe_trigger(seen, self._codec.culprit(inputs)), inputs
+
+    def _with_layers(self, found: Diagnosis, artifact: OpenArtifact, inputs: Arrays) -> Diagnosis:
+        expected = self.comparator.expect(inputs)
+
+        def still_fails(outputs: Arrays) -> bool:
+            return compare_outputs(expected, outputs).ratio(self._failed.tolerances) > 1
+
+        failing = modules.FailingInput(
+            artifact.file, artifact.runner.binding, inputs, expected.significant, still_fails
+        )
+        session = self._session
+        layers = modules.trace_layers(failing, session.reference.source, session.precision)
+        table = tuple(layer.to_dict() for layer in layers)
+        return replace(found, module=modules.first_wrong(layers), layers=table)
+
+    def _with_swap(self, found: Diagnosis) -> Diagnosis:
+        session = self._session
+        reference = session.reference.uncached.runner([p.name for p in session.setup.model_outputs])
+        swap = find_swap(self._failed, self._codec.adapt(reference))
+        if swap is None:
+            return found
+        side, *names = swap
+        hint = f"The {side} {' and '.join(names)} are swapped."
+        name_map = session.target.spec.name_map
+        if set(names) & {*name_map, *name_map.values()}:
+            return replace(found, stage="config").hinting(f"{hint} Check the name map.")
+        if ensemble_steps(session.deployment.model.config) and found.stage != "export":
+            return replace(found, stage="config").hinting(
+                f"{hint} Check the steps of the ensemble."
+            )
+        return found.hinting(hint)
+
+    def _precision_hints(self) -> list[str]:
+        session = self._session
+        if not session.precision.is_full:
+            return []
+        hints = []
+        stored = read_facts(session.artifact.file.path).precision if session.artifact else "fp32"
+        if stored != "fp32":
+            hints.append(
+                f"The graph holds {stored} weights. If so meant, pass --precision {stored}."
+            )
+        if session.deployment.description["tf32"] != "off":
+            hints.append("The server may be using TF32. If that is meant, pass --precision tf32.")
+        return hints

@@ -1,0 +1,154 @@
+"""Hold the answers of a generating model to the reference, a round at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tritonproof.decoding.settings import Settings
+from tritonproof.errors import RequestFailed
+from tritonproof.reports.wording import brief
+from tritonproof.runners.generation import EngineFeatures, Generation, Prompt
+from tritonproof.tasks.base import BatchTraits
+from tritonproof.validation.comparison import Comparison, Difference, describe_failure
+from tritonproof.validation.deployment import Round
+from tritonproof.validation.generation.deployment import (
+    GenerationDeployment,
+    GenerationRequest,
+    Outcome,
+)
+from tritonproof.validation.generation.reference import (
+    DECODE,
+    PREFILL,
+    PROMPT_IDS,
+    TEXT,
+    GenerationReference,
+)
+from tritonproof.validation.generation.sampling import sampling_problems
+from tritonproof.validation.generation.scoring import (
+    TokenScorer,
+    prompt_differences,
+)
+from tritonproof.validation.tolerances import Tolerances
+
+_OTHER_BEAM = "beam search gave other texts, which only their quality can judge"
+
+
+def refusal_difference(request: GenerationRequest, outcome: Outcome) -> Difference | None:
+    """Judge a request that failed or should have. None if there are generations to compare."""
+    if isinstance(outcome, RequestFailed):
+        failed = Difference.fault(TEXT, describe_failure(outcome))
+        return Difference(TEXT) if request.must_fail else failed
+    answered = Difference.fault(TEXT, "a prompt past the context was answered")
+    return answered if request.must_fail else None
+
+
+@dataclass(frozen=True)
+class GenerationComparator:
+    """Gives one comparison for each prompt of each request."""
+
+    reference: GenerationReference
+    tolerances: Tolerances
+    features: EngineFeatures
+    # For a quantised model: its own files in process, which a lone request must repeat.
+    twin: GenerationDeployment | None = None
+
+    def prepared(self, requests: Sequence[GenerationRequest]) -> "GenerationComparator":
+        """The reference scores the served tokens, so it can do nothing ahead."""
+        return self
+
+    def compare(self, round: Round, outcomes: Sequence[Outcome]) -> list[Comparison]:
+        comparisons = [
+            each
+            for request, outcome in zip(round.requests, outcomes, strict=True)
+            for each in self._compare_request(request, outcome, alone=not round.concurrent)
+        ]
+        problems = sampling_problems(round.requests, outcomes, self.features)
+        faults = tuple(Difference.fault(TEXT, problem) for problem in problems)
+        last = comparisons.pop()
+        return [*comparisons, replace(last, differences=last.differences + faults)]
+
+    def _compare_request(
+        self, request: GenerationRequest, outcome: Outcome, alone: bool
+    ) -> Iterator[Comparison]:
+        refusal = refusal_difference(request, outcome)
+        twins = self.twin.ask(request) if self.twin and alone and not refusal else None
+        for row, prompt in enumerate(request.prompts):
+            ids = self.reference.task.encode(prompt)
+            traits = BatchTraits(len(request.prompts), len(ids))
+            if refusal or isinstance(outcome, RequestFailed):
+                yield Comparison(request, None, traits, (refusal,) if refusal else ())
+                continue
+            served = outcome[row]
+            twin = twins[row] if isinstance(twins, list) else None
+            differences, caveat = self._judge(prompt, ids, request.settings, served, twin)
+            yield Comparison(
+                request, served, traits, tuple(differences), caveat, caveat == _OTHER_BEAM
+            )
+
+    def _judge(
+        self,
+        prompt: Prompt,
+        ids: list[int],
+        settings: Settings,
+        served: Generation,
+        twin: Generation | None,
+    ) -> tuple[list[Difference], str | None]:
+        precision = self.tolerances.precision
+        found = list(prompt_differences(ids, served))
+        if all(each.passed for each in found):
+            found += TokenScorer(self.reference, self.tolerances).compare(ids, settings, served)
+        found += self._missing(settings, served) if self.features.promises_logprobs else []
+        found += self._against_twin(served, twin) if twin else []
+        caveat = None
+        if precision.quantised:
+            how = "held to its own files" if twin else "so only seen to be well formed"
+            caveat = f"{precision.name}, {how}"
+        if settings.num_beams > 1 and served.tokens and all(each.passed for each in found):
+            own = self.reference.generate(prompt, settings)[0].tokens or []
+            if own != served.tokens and precision.is_full:
+                found.append(self._beam_difference(ids, own, served.tokens, settings))
+            elif own != served.tokens:
+                # At a coarse precision, a near-tie in pruning can lead to a clearly other text.
+                caveat = _OTHER_BEAM
+        return found, caveat
+
+    def _beam_difference(
+        self, ids: list[int], own: list[int], served: list[int], settings: Settings
+    ) -> Difference:
+        ours, theirs = (self.reference.sequence_score(ids, t, settings) for t in (own, served))
+        gap = abs(ours - theirs)
+        message = f"beam search gave another text, whose score differs by {brief(gap)}"
+        return Difference(TEXT, message, gap, 2 * self.tolerances.allowed(DECODE), near_tie=True)
+
+    def _missing(self, settings: Settings, served: Generation) -> list[Difference]:
+        has_prefill = len(served.prompt_ids or ()) > 1 and not self.reference.task.facts.has_encoder
+        absent = {
+            DECODE: settings.logprobs and not served.logprobs,
+            PREFILL: settings.prompt_logprobs and has_prefill and not served.prompt_logprobs,
+        }
+        return [Difference.fault(p, f"the {p} logprobs are missing") for p in absent if absent[p]]
+
+    def _against_twin(self, served: Generation, twin: Generation) -> Iterator[Difference]:
+        origin = "those that its own files give in process"
+        if served.tokens != twin.tokens:
+            yield Difference.fault(TEXT, f"its tokens are not {origin}")
+            return
+        pairs = {
+            PREFILL: (served.prompt_logprobs, twin.prompt_logprobs),
+            DECODE: (served.logprobs, twin.logprobs),
+        }
+        for part, (ours, theirs) in pairs.items():
+            steps = zip(ours or (), theirs or (), strict=False)
+            if errors := [abs(a.get(token, np.inf) - b[token]) for a, b in steps for token in b]:
+                message = f"{part} logprobs are not {origin}"
+                yield Difference(part, message, max(errors), self.tolerances.allowed(part))
+
+
+def of_part(comparison: Comparison, part: str) -> Comparison:
+    """Return the comparison of just one part of an answer, such as its prefill logprobs."""
+    own = tuple(
+        replace(each, supporting=False) for each in comparison.differences if each.part == part
+    )
+    caveat = None if part == PROMPT_IDS else comparison.caveat
+    return replace(comparison, differences=own, caveat=caveat)

@@ -1,0 +1,223 @@
+"""The prompts of a saved case, with enough of the reference's answers to replay without it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+from tokenizers import Tokenizer
+
+from tritonproof.decoding.settings import Settings, shared_start
+from tritonproof.reports.results import Json
+from tritonproof.reports.wording import brief
+from tritonproof.runners.generation import Generation, GenerationDefaults, Prompt, Steps
+from tritonproof.serving.server import Server
+from tritonproof.tensors import Array
+from tritonproof.validation.comparison import Difference
+from tritonproof.validation.deployment import Deployment, Round
+from tritonproof.validation.generation.comparator import GenerationComparator, refusal_difference
+from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
+from tritonproof.validation.generation.reference import DECODE, PREFILL, TEXT
+from tritonproof.validation.generation.sampling import sampling_problems
+from tritonproof.validation.generation.scoring import prompt_differences
+from tritonproof.validation.request_log import Failure
+from tritonproof.validation.saved_case import Put
+
+# How many of the reference's best tokens are kept at each position. No request asks for more.
+_RECORDED_LOGPROBS = 24
+
+
+class _ExpectedAnswer(BaseModel):
+    """What the reference gives for one prompt, and what it is known to rule out."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    prompt_ids: list[int]
+    tokens: list[int] = []
+    # None where other texts may be right too, as when sampling.
+    text: str | None = None
+    # The text up to each token that was within a near-tie of the reference's choice.
+    near_ties: list[str] = []
+    prompt_logprobs: Steps = []
+    logprobs: Steps = []
+    # The text that was served when the case failed, if it was the text that was wrong.
+    wrong_text: str | None = None
+
+    def differences(self, served: Generation, allowed: Mapping[str, float]) -> Iterator[Difference]:
+        """Compare a new answer with this one, as far as the two follow the same tokens."""
+        yield from prompt_differences(self.prompt_ids, served)
+        shared = shared_start(self.tokens, served.tokens or []) + 1
+        pairs = {
+            PREFILL: (self.prompt_logprobs, served.prompt_logprobs),
+            DECODE: (self.logprobs[:shared], served.logprobs),
+        }
+        for part, (recorded, given) in pairs.items():
+            error = max(map(_step_error, recorded, given or ()), default=0.0)
+            message = f"{part} logprobs differ by {brief(error)} (allowed {brief(allowed[part])})"
+            yield Difference(part, message, error, allowed[part])
+        text = _plain(served.text)
+        if served.text == self.wrong_text:
+            yield Difference.fault(TEXT, f"it gives {served.text!r:.80}, which was ruled out")
+        elif self.text not in (None, text) and not text.startswith(tuple(self.near_ties)):
+            yield Difference.fault(TEXT, f"its text is {text!r:.80}, not {self.text!r:.80}")
+
+
+class _StoredRound(BaseModel):
+    requests: list[GenerationRequest] = Field(min_length=1)
+    mode: Literal["sync", "async", "concurrent"]
+
+
+class _GenerationIndex(BaseModel):
+    settings: Settings
+    stated: list[str]
+    # The entry of the file that holds the tokenizer, as UTF-8 JSON.
+    tokenizer: str
+    allowed: dict[str, float]
+    rounds: list[_StoredRound] = Field(min_length=1)
+    expected: list[list[_ExpectedAnswer]]
+
+
+@dataclass(frozen=True)
+class GenerationRecording:
+    """Rounds of prompts, with what the reference gives for each prompt of the last round."""
+
+    kind: ClassVar[str] = "generation"
+
+    defaults: GenerationDefaults
+    rounds: Sequence[Round]
+    expected: list[list[_ExpectedAnswer]]
+    allowed: dict[str, float]
+
+    @classmethod
+    def of(
+        cls, failure: Failure, rounds: Sequence[Round], comparator: GenerationComparator
+    ) -> "GenerationRecording":
+        """Record rounds that show the failure, at the tolerances that it was judged by."""
+        failed = failure.comparison
+        allowed = {part: comparator.tolerances.allowed(part) for part in (PREFILL, DECODE)}
+        allowed |= {
+            d.part: d.allowed for d in failed.differences if d.part in allowed and d.allowed
+        }
+        expected = []
+        for request in rounds[-1].requests:
+            answers = [] if request.must_fail else _expect(request, comparator, 2 * allowed[DECODE])
+            # Only a choice that the reference ruled out is wrong whenever it comes again.
+            ruled_out = failed.worst.near_tie and request == failed.request
+            if ruled_out and len(answers) == 1:
+                answers[0].wrong_text = failed.answer.text
+            expected.append(answers)
+        return cls(comparator.reference.task.defaults, rounds, expected, allowed)
+
+    def store(self, put: Put) -> Json:
+        tokenizer = np.frombuffer(self.defaults.tokenizer.to_str().encode(), np.uint8)
+        return _GenerationIndex(
+            settings=self.defaults.settings,
+            stated=sorted(self.defaults.stated),
+            tokenizer=put(tokenizer),
+            allowed=self.allowed,
+            rounds=[_StoredRound(requests=list(r.requests), mode=r.mode) for r in self.rounds],
+            expected=self.expected,
+        ).model_dump()
+
+    @classmethod
+    def restore(cls, index: Json, entries: Mapping[str, Array]) -> "GenerationRecording":
+        stored = _GenerationIndex.model_validate(index)
+        wanted = [len(each.prompts) * (not each.must_fail) for each in stored.rounds[-1].requests]
+        if list(map(len, stored.expected)) != wanted or stored.allowed.keys() != {PREFILL, DECODE}:
+            raise ValueError("it lacks an expected answer or a tolerance")
+        tokenizer = Tokenizer.from_buffer(entries[stored.tokenizer].tobytes())
+        defaults = GenerationDefaults(stored.settings, frozenset(stored.stated), tokenizer)
+        rounds = [Round(each.requests, each.mode) for each in stored.rounds]
+        return cls(defaults, rounds, stored.expected, stored.allowed)
+
+    def connect(self, server: Server, model: str, version: int | None) -> Deployment:
+        return GenerationDeployment.on(server, model, version, self.defaults)
+
+    def replay(self, deployment: Deployment) -> Difference:
+        assert isinstance(deployment, GenerationDeployment)
+        for round in self.rounds:
+            outcomes = deployment.send(round)
+        problems = sampling_problems(round.requests, outcomes, deployment.generator.features)
+        found = [Difference.fault(TEXT, problem) for problem in problems]
+        for request, expected, outcome in zip(round.requests, self.expected, outcomes, strict=True):
+            if refusal := refusal_difference(request, outcome):
+                found.append(refusal)
+            elif isinstance(outcome, list):
+                for own, served in zip(expected, outcome, strict=True):
+                    found += own.differences(served, self.allowed)
+        return max(found, key=lambda each: each.ratio)
+
+
+def _expect(
+    request: GenerationRequest, comparator: GenerationComparator, tie: float
+) -> list[_ExpectedAnswer]:
+    task = comparator.reference.task
+    if not comparator.tolerances.precision.quantised:
+        return [
+            _from_reference(each, request.settings, comparator, tie) for each in request.prompts
+        ]
+    # A quantised model is held to its own files, or else only to the prompt's ids.
+    made = comparator.twin.ask(request) if comparator.twin else None
+    if not isinstance(made, list):
+        return [_ExpectedAnswer(prompt_ids=task.encode(prompt)) for prompt in request.prompts]
+    return [
+        _ExpectedAnswer(
+            prompt_ids=task.encode(prompt),
+            tokens=twin.tokens or [],
+            text=_plain(twin.text),
+            prompt_logprobs=twin.prompt_logprobs or [],
+            logprobs=twin.logprobs or [],
+        )
+        for prompt, twin in zip(request.prompts, made, strict=True)
+    ]
+
+
+def _from_reference(
+    prompt: Prompt, settings: Settings, comparator: GenerationComparator, tie: float
+) -> _ExpectedAnswer:
+    reference = comparator.reference
+    task = reference.task
+    ids = task.encode(prompt)
+    greedy = replace(settings, temperature=0.0)
+    tokens = list(settings.forced_token_ids) or reference.generate(prompt, greedy)[0].tokens or [0]
+    own = reference.own_tokens(ids, tokens, whole=True)[:, :1]
+    scores = reference.score(ids, tokens, own.repeat(_RECORDED_LOGPROBS, axis=1), greedy)
+    columns = (scores["top_ids"], scores["top"], own[:, 0], scores["wanted"][:, 0])
+    steps = [
+        {**dict(zip(best, logprobs, strict=True)), token: logprob}
+        for best, logprobs, token, logprob in zip(*(c.tolist() for c in columns), strict=True)
+    ]
+    decoded = steps[-len(tokens) :]
+    near_ties = [
+        _plain(task.text_of(ids, [*tokens[:at], other]))
+        for at, (token, step) in enumerate(zip(tokens, decoded, strict=True))
+        for other, logprob in step.items()
+        if other != token and abs(logprob - step[token]) <= tie
+    ]
+    text = _plain(reference.text(ids, tokens, settings))
+    beams_may_differ = settings.num_beams > 1 and not comparator.tolerances.precision.is_full
+    return _ExpectedAnswer(
+        prompt_ids=ids,
+        tokens=tokens,
+        text=None if settings.temperature or beams_may_differ else text,
+        near_ties=[each for each in near_ties if not text.startswith(each)],
+        prompt_logprobs=steps[: -len(tokens)],
+        logprobs=decoded,
+    )
+
+
+def _step_error(recorded: Mapping[int, float], served: Mapping[int, float]) -> float:
+    """A served token that was not recorded can be no likelier than the last of the best."""
+    bound = sorted(recorded.values(), reverse=True)[:_RECORDED_LOGPROBS][-1]
+    errors = (
+        abs(logprob - recorded[token]) if token in recorded else max(logprob - bound, 0)
+        for token, logprob in served.items()
+    )
+    return max((math.inf if math.isnan(error) else error for error in errors), default=0.0)
+
+
+def _plain(text: str) -> str:
+    """Engines differ in what they make of half a character."""
+    return text.replace("\ufffd", "")

@@ -1,0 +1,144 @@
+"""The reference as a generator and a scorer, behind the cache, and its measured rounding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tritonproof.decoding.settings import Settings, cut_at_stop
+from tritonproof.precisions import Precision
+from tritonproof.references.cache import CachedReference
+from tritonproof.runners import torch_generator
+from tritonproof.runners.generation import Generation, Prompt
+from tritonproof.runners.torch_runner import TorchRunner
+from tritonproof.tasks.generation.task import GenerationTask
+from tritonproof.tensors import Array, Arrays
+from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.tolerances import Rounding
+
+# The parts of a generation that are compared.
+PROMPT_IDS, PREFILL, DECODE, TEXT = "prompt-ids", "prefill", "decode", "text"
+
+
+@dataclass(frozen=True)
+class GenerationReference:
+    """Generates with the reference's torch model, and scores any tokens in one pass."""
+
+    task: GenerationTask
+    cached: CachedReference
+
+    @property
+    def uncached(self) -> "GenerationReference":
+        """The same reference, computed anew for every prompt."""
+        return replace(self, cached=self.cached.uncached)
+
+    def generate(self, prompt: Prompt, settings: Settings, count: int = 1) -> list[Generation]:
+        """Return `count` continuations of the prompt, as transformers generates them."""
+        task = self.task
+        ids = task.encode(prompt)
+        settings = _as_decoded(settings)
+
+        def stops(tokens: list[int]) -> bool:
+            return cut_at_stop(task.text_of(ids, tokens), settings.stop) is not None
+
+        def run(_: Arrays) -> Arrays:
+            runner = self._runner("fp32")
+            return torch_generator.generate(runner, task.facts, settings, ids, stops, count)
+
+        key = [
+            "generate",
+            vars(settings),
+            vars(task.facts),
+            count,
+            settings.stop and task.tokenizer_key,
+        ]
+        inputs = {"prompt": np.array(ids)}
+        made = self.cached.remembering(run, key).run(inputs)
+        rows = ([token for token in row if token >= 0] for row in made["tokens"].tolist())
+        seconds = [float(made["seconds"])]
+        return [
+            Generation(
+                self.text(ids, row, settings), row, ids, token_count=len(row), arrivals=seconds
+            )
+            for row in rows
+        ]
+
+    def text(self, prompt: Sequence[int], tokens: Sequence[int], settings: Settings) -> str:
+        """Return what the tokens spell after the prompt, cut at any stop string."""
+        text = self.task.text_of(prompt, tokens)
+        cut = None if settings.forced_token_ids else cut_at_stop(text, settings.stop)
+        return text if cut is None else cut
+
+    def score(
+        self,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        wanted: Array,
+        settings: Settings,
+        precision: str = "fp32",
+        draw: int = 0,
+    ) -> Arrays:
+        """Return the logprobs of the ids in `wanted`, and how each of `tokens` stands."""
+        settings = replace(_as_decoded(settings), seed=None, stop=())
+        run = partial(
+            torch_generator.score,
+            self._runner(precision),
+            self.task.facts,
+            settings,
+            draw,
+        )
+        inputs = {"prompt": np.array(prompt), "tokens": np.array(tokens), "wanted": wanted}
+        key = ["score", precision, draw, vars(settings), vars(self.task.facts)]
+        scores = self.cached.remembering(run, key).run(inputs)
+        if precision == "fp32" and np.isnan(scores["top"]).any():
+            raise ReferenceFailed("its logits hold NaN")
+        return scores
+
+    def own_tokens(
+        self, prompt: Sequence[int], tokens: Sequence[int], whole: bool = False
+    ) -> Array:
+        """Return a `wanted` that names each position's own token. `whole` adds the prompt's."""
+        before = prompt[1:] if whole and not self.task.facts.has_encoder else ()
+        return np.array([*before, *tokens])[:, None].repeat(self.task.options.top_logprobs, axis=1)
+
+    def sequence_score(
+        self, prompt: Sequence[int], tokens: Sequence[int], settings: Settings
+    ) -> float:
+        """Return the score by which beam search ranks these tokens."""
+        own = self.score(prompt, tokens, self.own_tokens(prompt, tokens), settings)["own"]
+        return float(own.sum() / len(tokens) ** settings.length_penalty)
+
+    def spelt(self, token: int) -> str:
+        """Return a token's text and id, for a message."""
+        return f"{self.task.tokenizer.decode([token])!r} ({token})"
+
+    def rounding(
+        self, prompt: Sequence[int], tokens: Sequence[int], precision: Precision, draws: int
+    ) -> dict[str, Rounding]:
+        """Measure the rounding of the best logprobs, over `draws` runs that round differently."""
+        forced = Settings(forced_token_ids=(0,))
+        own = self.own_tokens(prompt, tokens, whole=True)
+        wanted = np.hstack([own[:, :1], self.score(prompt, tokens, own, forced)["top_ids"]])
+        fine = self.score(prompt, tokens, wanted, forced, precision.fine)
+        rough = (
+            self.score(prompt, tokens, wanted, forced, precision.rough, n) for n in range(draws)
+        )
+        errors = [float(np.abs(each["wanted"] - fine["wanted"]).max()) for each in rough]
+        # A reference that overflows at this precision says nothing about honest rounding.
+        error = max((error for error in errors if np.isfinite(error)), default=0.0)
+        return dict.fromkeys((PREFILL, DECODE), Rounding(error, float(fine["scale"])))
+
+    def _runner(self, precision: str) -> TorchRunner:
+        source = self.cached.source
+        runner = source.torch_runner(precision)
+        if runner is None:
+            raise source.spec.mistake(
+                "reference_runtime", "this reference cannot score generated text. Use torch."
+            )
+        return runner
+
+
+def _as_decoded(settings: Settings) -> Settings:
+    """Without what only changes how a result is reported."""
+    return replace(settings, logprobs=0, prompt_logprobs=False, stream=False)

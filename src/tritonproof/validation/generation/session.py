@@ -1,0 +1,123 @@
+"""The checks, data chunks and investigation of a model that generates text."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from importlib.metadata import version as library_version
+from typing import Any, cast
+
+from tritonproof.decoding.settings import FACTS_FILE
+from tritonproof.errors import LoadRefused
+from tritonproof.reports.results import CheckResult, Diagnosis
+from tritonproof.runners.generation import LocalGenerator
+from tritonproof.serving.server import Server
+from tritonproof.tasks.generation.task import PromptExample
+from tritonproof.validation.checks import Check, CheckContext
+from tritonproof.validation.deployment import ProbeLimits, in_turn
+from tritonproof.validation.diagnosis.generation import GenerationInvestigation
+from tritonproof.validation.generation import checks
+from tritonproof.validation.generation.comparator import GenerationComparator, of_part
+from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
+from tritonproof.validation.generation.probes import GenerationProbes
+from tritonproof.validation.generation.recording import GenerationRecording
+from tritonproof.validation.generation.reference import TEXT, GenerationReference
+from tritonproof.validation.request_log import RequestLog, Tally
+from tritonproof.validation.saved_case import SavedCase
+from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.tolerances import Tolerances
+from tritonproof.validation.validator import Advance, DataComparison, Session
+
+
+class GenerationSession(Session):
+    """An engine that has answered, with the tolerances that were measured on the reference."""
+
+    kind = "generation"
+    unit = "prompt"
+
+    deployment: GenerationDeployment
+    comparator: GenerationComparator
+    examples: Sequence[PromptExample]
+
+    def __init__(
+        self,
+        target: ValidationTarget,
+        reference: GenerationReference,
+        server: Server,
+        deployment: GenerationDeployment,
+        tolerances: Tolerances,
+    ) -> None:
+        self.target = target
+        self.task = reference.task
+        self.reference = reference
+        self.server = server
+        self.deployment = deployment
+        self.precision = tolerances.precision
+        self.examples = cast(Sequence[PromptExample], target.examples)
+        # Sampled text cannot be compared, so the data is decoded greedily.
+        self.greedy = self.task.greedy
+        top = self.task.options.top_logprobs
+        self.scored = replace(self.greedy, logprobs=top, prompt_logprobs=True)
+        same_runtime = server.onnxruntime == library_version("onnxruntime")
+        twin = self.local if self.precision.quantised and same_runtime else None
+        features = deployment.generator.features
+        self.comparator = GenerationComparator(reference, tolerances, features, twin)
+        detail = "it gave the same logprobs twice"
+        notes = tuple(self._notes())
+        self.opening_results = [CheckResult("reference", "pass", detail, 2, notes=notes)]
+
+    @cached_property
+    def local(self) -> GenerationDeployment | None:
+        """The version's own graphs, run in process, if they are at hand and load."""
+        files = self.target.files
+        with suppress(LoadRefused):
+            if files and (files / FACTS_FILE).is_file():
+                return GenerationDeployment(LocalGenerator(files))
+        return None
+
+    def checks(self, context: CheckContext) -> Iterator[Check]:
+        spec = self.target.spec
+        probes = GenerationProbes(self.task, spec.seed, self.comparator.features)
+        yield from probes.checks(ProbeLimits.of(spec).in_flight)
+        yield checks.StopsCheck(self)
+        yield checks.BadRequestCheck(self, probes)
+        yield checks.PromptsCheck(self)
+        if self.task.options.min_rouge_l is not None:
+            yield checks.RougeCheck(self.task.options.min_rouge_l)
+        yield from self.quality_checks(context)
+
+    def quality_checks(self, context: CheckContext) -> Iterator[Check]:
+        """Yield a check of quality if some texts could not be held to the reference's."""
+        if self.precision.quantised or context.data.tallies[TEXT].needs_quality:
+            yield checks.TextQualityCheck(self)
+
+    def requests_for(self, examples: Sequence[Any]) -> list[GenerationRequest]:
+        return [GenerationRequest((example.prompt,), self.scored) for example in examples]
+
+    def compare_chunk(
+        self, examples: Sequence[Any], log: RequestLog, advance: Advance
+    ) -> DataComparison:
+        own = [self.reference.generate(example.prompt, self.greedy)[0] for example in examples]
+        comparisons = self.exchange("data", in_turn(self.requests_for(examples)), log, advance)
+        differences = [each for comparison in comparisons for each in comparison.differences]
+        return DataComparison(
+            {part: Tally.of(of_part(each, part) for each in comparisons) for part in checks.PARTS},
+            tuple(own),
+            tuple(each.answer for each in comparisons),
+            tuple(each.message for each in differences if each.near_tie and each.passed),
+        )
+
+    def investigate(self, log: RequestLog) -> tuple[Diagnosis, SavedCase]:
+        assert log.failure
+        name = self.target.name
+        investigation = GenerationInvestigation(log, self, partial(self.server.reset, name))
+        diagnosis, rounds = investigation.explain()
+        recording = GenerationRecording.of(log.failure, rounds, self.comparator)
+        return diagnosis, SavedCase(name, diagnosis.stage, recording)
+
+    def _notes(self) -> Iterator[str]:
+        if self.target.spec.runs_reference_first:
+            yield "The reference scores the served tokens, so it ran beside the server."
+        if self.precision.quantised and not self.comparator.twin:
+            name = self.precision.name
+            yield f"{name} serving is not proved tightly: its files were not run in process."

@@ -1,0 +1,1 @@
+"""Task metrics, and whether a model whose outputs may differ has kept its quality."""

@@ -1,0 +1,160 @@
+"""Task metrics for both sides, and whether a model that may differ kept its quality."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+from tritonproof.reports.results import CheckResult
+from tritonproof.reports.wording import counted, metric_label
+from tritonproof.tasks.base import Example, Prediction, Task
+from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores
+from tritonproof.validation.target import ValidationTarget
+
+_MAX_DIFFERENCES = 100
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Both sides' predictions for the same examples, and what the task makes of them."""
+
+    task: Task
+    examples: Sequence[Example]
+    reference: Sequence[Prediction]
+    # None where the server gave nothing usable.
+    served: Sequence[Prediction | None]
+    # Set where `reference` comes from a teacher, which is scored on its own reading of the data.
+    teacher: ValidationTarget | None = None
+
+    def added_to(self, result: CheckResult) -> CheckResult:
+        """Return the result with these metrics, agreements and differences for the report."""
+        answers = zip(self.examples, self.reference, self.served, strict=True)
+        differences = [
+            {
+                "id": example.id,
+                "input": example.summary,
+                "reference": str(ours),
+                "served": None if theirs is None else str(theirs),
+            }
+            for example, ours, theirs in answers
+            if theirs is None or str(ours) != str(theirs)
+        ]
+        sections = {
+            "metrics": self.metrics,
+            "agreement": self.agreement,
+            "differences": differences[:_MAX_DIFFERENCES],
+        }
+        notes = result.notes
+        if 0 < len(self._labelled) < len(self.examples):
+            notes += (f"Metrics cover the {len(self._labelled)} labelled examples.",)
+        return replace(result, examples=len(self.examples), sections=sections, notes=notes)
+
+    @cached_property
+    def metrics(self) -> dict[str, dict[str, float]]:
+        """Each side's task metrics on the labelled examples, from 0 to 100."""
+        return {
+            "reference": self._of_reference._metrics(self.reference),
+            "served": self._metrics(self.served),
+        }
+
+    @property
+    def agreement(self) -> dict[str, float]:
+        """How far the two sides agree on all examples, from 0 to 100."""
+        return {name: 100 * fmean(values) for name, values in self._agreement.items()}
+
+    @property
+    def _of_reference(self) -> "Scores":
+        other = self.teacher
+        return Scores(other.task, other.examples, self.reference, self.reference) if other else self
+
+    def _metrics(self, predictions: Sequence[Prediction | None]) -> dict[str, float]:
+        if not self._labelled:
+            return {}
+        scores = self._scored(predictions)
+        means = {name: fmean(each[name] for each in scores) for name in scores[0]}
+        means |= self.task.pooled_metrics(
+            [self.examples[i] for i in self._labelled], [predictions[i] for i in self._labelled]
+        )
+        return {name: 100 * value for name, value in means.items()}
+
+    def quality_check(
+        self, margin: float, name: str = "quality", whose: str = "reference"
+    ) -> CheckResult:
+        """Judge the served quality by the task's metric, or by agreement if there are no labels."""
+        if self._labelled:
+            metric, indices = self.task.quality_metric, self._labelled
+            reference, served = (
+                [scores[metric] for scores in side]
+                for side in (self._of_reference._scored(self.reference), self._scored(self.served))
+            )
+        else:
+            metric, served = next(iter(self._agreement.items()))
+            indices, reference = list(range(len(served))), [1.0] * len(served)
+        clusters = [self.examples[index].cluster for index in indices]
+        return parity_check(name, metric, whose, (reference, served, clusters), margin)
+
+    @cached_property
+    def _labelled(self) -> list[int]:
+        return [index for index, example in enumerate(self.examples) if example.labelled]
+
+    @cached_property
+    def _agreement(self) -> dict[str, list[float]]:
+        """A failed request agrees with nothing."""
+        answered = [index for index, each in enumerate(self.served) if each is not None]
+        if not answered:
+            return {"agreement": [0.0] * len(self.examples)}
+        sides = (
+            [side[i] for i in answered] for side in (self.examples, self.reference, self.served)
+        )
+        measures = self.task.agreement(*sides)
+        first = next(iter(measures))
+        by_index = dict(zip(answered, measures[first], strict=True))
+        return measures | {first: [by_index.get(i, 0.0) for i in range(len(self.examples))]}
+
+    def _scored(self, predictions: Sequence[Prediction | None]) -> list[dict[str, float]]:
+        return [
+            # A failed request is not the same as a right "no answer".
+            dict.fromkeys(self.task.score(self.examples[i], self.reference[i]), 0.0)
+            if predictions[i] is None
+            else self.task.score(self.examples[i], predictions[i])
+            for i in self._labelled
+        ]
+
+
+def parity_check(
+    name: str,
+    metric: str,
+    whose: str,
+    scores: tuple[Sequence[float], Sequence[float], Sequence[Hashable]],
+    margin: float,
+) -> CheckResult:
+    """Judge whether the served scores keep `margin` of another model's.
+
+    `scores` are the other model's, the served ones, and the cluster of each.
+    """
+    paired = PairedScores(*scores)
+    clusters = scores[2]
+    parity = paired.parity(margin)
+    label = metric_label(metric)
+    needed = None
+    if parity.ratio is None:
+        detail = f"The {whose}'s {label} is 0 on this data, so there is no quality to keep"
+    else:
+        detail = (
+            f"{label} is {parity.ratio:.3f} of the {whose}'s ({CONFIDENCE:.0%} interval "
+            f"{parity.low:.3f} to {parity.high:.3f}; margin {margin:g})"
+        )
+    if parity.ratio is not None and parity.verdict == "inconclusive":
+        needed = paired.examples_needed(margin)
+        outlook = f"about {needed:,} would do" if needed else "it is too near the margin"
+        detail += f". Too few to tell with {counted(len(clusters), 'example')}: {outlook}"
+    figures = {
+        "metric": metric,
+        "ratio": parity.ratio,
+        "interval": [parity.low, parity.high],
+        "margin": margin,
+        "clusters": len(set(clusters)),
+        "examples_needed": needed,
+    }
+    count = len(clusters)
+    return CheckResult(name, parity.verdict, detail, count, count, figures, judges_quality=True)

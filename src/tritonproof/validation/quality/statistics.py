@@ -1,0 +1,75 @@
+"""An interval for served quality as a share of the reference's, on paired, clustered scores.
+
+It is a Bayesian bootstrap over clusters, with one imagined cluster added: for the lower end, one
+that only the reference gets right, and for the upper end, one that only the served model does.
+That cluster keeps the interval honest when nothing disagrees. For scores of 0 or 1 in clusters of
+one, with a perfect reference, the lower end is the exact Clopper-Pearson bound.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tritonproof.tensors import Array
+
+CONFIDENCE = 0.95
+_DRAWS = 4000
+_GROWTH_STEP = 1.2
+_MAX_GROWTH = 4096
+
+
+@dataclass(frozen=True)
+class Parity:
+    """Served quality as a share of the reference's, with its interval and what that decides."""
+
+    # None when the reference scored nothing, so that there is nothing to be a share of.
+    ratio: float | None
+    low: float
+    high: float
+    verdict: Literal["pass", "fail", "inconclusive"]
+
+
+class PairedScores:
+    """Both sides' scores on the same examples, summed over clusters."""
+
+    def __init__(
+        self, reference: Sequence[float], served: Sequence[float], clusters: Sequence[Hashable]
+    ) -> None:
+        sums: dict[Hashable, Array] = defaultdict(lambda: np.zeros(3))
+        for cluster, *scores in zip(clusters, reference, served, strict=True):
+            sums[cluster] += (*scores, 1)
+        table = np.array(list(sums.values()))
+        self._examples = len(clusters)
+        # Equal clusters share one draw, which keeps a large data set cheap.
+        self._totals, self._counts = np.unique(table[:, :2].round(3), axis=0, return_counts=True)
+        # The size of the cluster that a random example lies in.
+        self._imagined = float((table[:, 2] ** 2).sum() / table[:, 2].sum())
+
+    def parity(self, margin: float, growth: float = 1.0) -> Parity:
+        """Judge the scores against a margin, as if there were `growth` times as many."""
+        total_reference, total_served = self._counts @ self._totals
+        if not total_reference:
+            return Parity(None, 0.0, np.inf, "inconclusive")
+        random = np.random.default_rng(0)
+        weights = random.standard_gamma(self._counts * growth, (_DRAWS, len(self._counts)))
+        reference, served = (weights @ self._totals).T
+        imagined = self._imagined * random.standard_exponential(_DRAWS)
+        tail = (1 - CONFIDENCE) / 2
+        low = float(np.quantile(served / (reference + imagined), tail))
+        high = float(np.quantile((served + imagined) / reference, 1 - tail))
+        ratio = float(total_served / total_reference)
+        if low >= margin:
+            return Parity(ratio, low, high, "pass")
+        return Parity(ratio, low, high, "fail" if high < margin else "inconclusive")
+
+    def examples_needed(self, margin: float) -> int | None:
+        """Estimate how many such examples would decide it. None if it sits on the margin."""
+        growth = 1.0
+        while (growth := growth * _GROWTH_STEP) < _MAX_GROWTH:
+            if self.parity(margin, growth).verdict != "inconclusive":
+                # One step more, since this one may only just have settled it.
+                return int(float(f"{_GROWTH_STEP * growth * self._examples:.2g}"))
+        return None

@@ -1,0 +1,191 @@
+"""A bounded record of every request of a run, and of how its answer compared."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tritonproof.reports.results import CheckResult, Json, pass_if
+from tritonproof.reports.wording import counted
+from tritonproof.tasks.base import BatchTraits
+from tritonproof.validation.comparison import Comparison, Difference
+from tritonproof.validation.deployment import Round
+from tritonproof.validation.tolerances import Tolerances
+
+_HISTORY_ROUNDS = 400
+_MAX_REPORTED = 1500
+# Past this, an error is clearly no accident of rounding, and a smaller input matters more.
+_CLEAR_RATIO = 4
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How many answers were compared and how many failed. Tallies of chunks add up."""
+
+    compared: int = 0
+    failed: int = 0
+    worst: Difference | None = None
+    caveat: str | None = None
+    needs_quality: bool = False
+
+    @classmethod
+    def of(cls, comparisons: Iterable[Comparison]) -> "Tally":
+        """Count the comparisons in which something was compared."""
+        useful = (each for each in comparisons if not each.is_empty)
+        counts = (cls(1, int(not c.passed), c.worst, c.caveat, c.needs_quality) for c in useful)
+        return sum(counts, cls())
+
+    def __add__(self, other: "Tally") -> "Tally":
+        candidates = filter(None, (self.worst, other.worst))
+        return Tally(
+            self.compared + other.compared,
+            self.failed + other.failed,
+            max(candidates, key=lambda each: each.ratio, default=None),
+            self.caveat or other.caveat,
+            self.needs_quality or other.needs_quality,
+        )
+
+    def describe_failures(self, unit: str) -> str:
+        """Return the worst difference, and how many of the answers failed."""
+        assert self.worst
+        return f"{self.worst.message} in {self.failed} of {counted(self.compared, unit)}"
+
+    def result(self, name: str, about: str, unit: str, **figures: Any) -> CheckResult:
+        """Return the result of the check that made these comparisons."""
+        if not self.compared:
+            return CheckResult(name, "skipped", about)
+        about = f"{about}; {self.caveat}" if self.caveat else about
+        passing = f"{counted(self.compared, unit)}: {about}"
+        return CheckResult(
+            name,
+            pass_if(not self.failed),
+            self.describe_failures(unit) if self.failed else passing,
+            self.compared,
+            figures={"requests": self.compared, "failed": self.failed, **figures},
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """What is kept of one comparison, once its tensors are gone."""
+
+    check: str
+    traits: BatchTraits
+    ratio: float
+    concurrent: bool = False
+    answered: bool = True
+    parts: frozenset[str] = frozenset()
+    failed_parts: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, check: str, comparison: Comparison, concurrent: bool = False) -> "Observation":
+        """Reduce a comparison to what finding a trigger needs."""
+        return cls(
+            check,
+            comparison.traits,
+            comparison.worst.ratio,
+            concurrent,
+            comparison.answer is not None,
+            frozenset(each.part for each in comparison.differences),
+            frozenset(each.part for each in comparison.differences if not each.passed),
+        )
+
+    @property
+    def passed(self) -> bool:
+        return self.ratio <= 1
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A failed comparison, with the round that it was in and the rounds that came before."""
+
+    earlier: Sequence[Round]
+    round: Round
+    comparison: Comparison
+
+    @property
+    def alone(self) -> Round:
+        """What to send to see the failure again, with nothing else in flight."""
+        return Round([self.comparison.request]) if self.round.concurrent else self.round
+
+    @property
+    def difficulty(self) -> tuple[bool, bool, int, int]:
+        """Sorts failures from the easiest to explain."""
+        traits = self.comparison.traits
+        marginal = self.comparison.worst.ratio < _CLEAR_RATIO
+        size = traits.rows * traits.length
+        return self.round.concurrent, marginal, len(self.alone.requests), size
+
+
+class RequestLog:
+    """Collects comparisons. The logs of chunks, which may run anywhere, merge into one."""
+
+    def __init__(self, history: Iterable[Round] = ()) -> None:
+        self.observations: list[Observation] = []
+        self.total = Tally()
+        # The failure that will be easiest to explain.
+        self.failure: Failure | None = None
+        self.history: deque[Round] = deque(history, maxlen=_HISTORY_ROUNDS)
+        self._closest: dict[str, Difference] = {}
+        self._largest: dict[str, Difference] = {}
+
+    def record(self, check: str, round: Round, comparisons: Sequence[Comparison]) -> None:
+        """Add a round that a check has sent, with what became of it."""
+        self.total += Tally.of(comparisons)
+        for comparison in comparisons:
+            self.observations.append(Observation.of(check, comparison, round.concurrent))
+            self._note_errors(comparison.differences)
+            if not comparison.passed:
+                self._note_failure(Failure(tuple(self.history), round, comparison))
+        self.history.append(round)
+
+    def merge(self, later: "RequestLog") -> None:
+        """Take in the log of a chunk, which was started from this one's history."""
+        self.observations += later.observations
+        self.total += later.total
+        self.history = later.history
+        self._note_errors([*later._closest.values(), *later._largest.values()])
+        if later.failure:
+            self._note_failure(later.failure)
+
+    def tolerance_table(self, tolerances: Tolerances) -> Json:
+        """For each part, describe the answer that came closest to its tolerance, or passed it."""
+        table = {}
+        for part, rounding in tolerances.rounding.items():
+            closest = self._closest.get(part)
+            allowed = closest.allowed if closest else tolerances.allowed(part)
+            table[part] = {
+                "error": closest and closest.error,
+                "allowed": allowed,
+                "margin": allowed / closest.error if closest and closest.error else None,
+                "reason": tolerances.reason(part, allowed),
+                "reference_rounding": rounding.error,
+                "largest_error": self._largest[part].error if closest else None,
+            }
+        return table
+
+    def observation_table(self) -> list[Json]:
+        """List every probe, and an even share of a long data check."""
+        stride = len(self.observations) // _MAX_REPORTED + 1
+        return [
+            {
+                "check": seen.check,
+                "rows": seen.traits.rows,
+                "length": seen.traits.length,
+                "ratio": float(f"{seen.ratio:.3g}"),
+                "passed": seen.passed,
+            }
+            for number, seen in enumerate(self.observations)
+            if seen.check != "data" or number % stride == 0
+        ]
+
+    def _note_failure(self, failure: Failure) -> None:
+        self.failure = min(self.failure or failure, failure, key=lambda each: each.difficulty)
+
+    def _note_errors(self, differences: Iterable[Difference]) -> None:
+        for new in (each for each in differences if math.isfinite(each.error)):
+            closest = self._closest.get(new.part, new)
+            largest = self._largest.get(new.part, new)
+            self._closest[new.part] = max(closest, new, key=lambda each: each.ratio)
+            self._largest[new.part] = max(largest, new, key=lambda each: each.error)

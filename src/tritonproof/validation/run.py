@@ -1,0 +1,167 @@
+"""One validation from start to end, the same for every kind of model."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pkgutil import resolve_name
+
+from tritonproof import progress
+from tritonproof.errors import LoadRefused, SignatureMismatch
+from tritonproof.references import open_reference, reference_class
+from tritonproof.reports.building import build_report
+from tritonproof.reports.report import Report
+from tritonproof.reports.results import CheckResult, Diagnosis
+from tritonproof.serving.launchers import OpenServer
+from tritonproof.validation.checks import (
+    EARLIER_FAILURE,
+    Check,
+    CheckContext,
+    installed_checks,
+    run_check,
+)
+from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.diagnosis.refusals import explain_load
+from tritonproof.validation.golden_checks import golden_checks
+from tritonproof.validation.quality.teacher import Teacher
+from tritonproof.validation.saved_case import SavedCase
+from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.validator import Validator
+from tritonproof.validation.version_checks import IntegrityCheck, LoadCheck
+
+# By the task's `kind`.
+VALIDATORS = {
+    "tensors": "tritonproof.validation.tensors.validator:TensorValidator",
+    "generation": "tritonproof.validation.generation.validator:GenerationValidator",
+    "code": "tritonproof.validation.generation.code:CodeValidator",
+}
+
+ChooseChecks = Callable[[CheckContext], Iterable[Check]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The report of a run, and what else belongs in its report folder."""
+
+    report: Report
+    case: SavedCase | None
+    files: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A run that is ready to start. Everything that could be refused early has been."""
+
+    target: ValidationTarget
+    # Picks the checks that compare answers, once the deployment's signature is known.
+    choose_checks: ChooseChecks
+    installed: Sequence[Check] = ()
+    teacher: Teacher | None = None
+    golden: Sequence[Check] = ()
+
+    @classmethod
+    def plan(cls, target: ValidationTarget) -> "Validation":
+        """Return a full validation, or raise for settings that should not cost an export."""
+        reference_class(target.spec)
+        _validator_class(target).preflight(target)
+        return cls(
+            target,
+            lambda context: context.session.checks(context),
+            installed_checks(),
+            Teacher.of(target),
+            golden_checks(target),
+        )
+
+    def run(self, start_server: OpenServer) -> Outcome:
+        """Start the server, run every check, investigate a failure, and build the report."""
+        target = self.target
+        kind = _validator_class(target)
+        with open_reference(target.task, target.spec, target.files) as reference:
+            validator = kind(target, reference)
+            teacher = [self.teacher.measure(validator)] if self.teacher else []
+            if target.spec.runs_reference_first:
+                validator.run_reference_first(start_server)
+            with start_server() as server:
+                context = CheckContext(validator, server)
+                self._run_checks(context, [*self.installed, *teacher, *self.golden])
+                return _conclude(context)
+
+    def _run_checks(self, context: CheckContext, closing: Sequence[Check]) -> None:
+        target = self.target
+        _run(context, [IntegrityCheck()])
+        try:
+            context.server.load(target.name, target.spec.model_version)
+            context.deployment = context.validator.connect(context.server)
+            _run(context, [LoadCheck()])
+            if not target.spec.golden_only:
+                session = context.validator.open_session(context.server, context.deployment)
+                context.open_session = session
+                context.results += tuple(session.opening_results)
+                progress.log.info("Probing")
+                _run(context, self.choose_checks(context))
+            _run(context, closing)
+        except (LoadRefused, SignatureMismatch, ReferenceFailed) as error:
+            stop = _explain_stop(context, error)
+            others = [result for result in context.results if result.name != stop.name]
+            done = {result.name for result in others}
+            unrun = [check.name for check in closing if check.name not in done]
+            unrun += [] if any(result.examples for result in others) else ["data"]
+            skipped = (CheckResult(name, "skipped", EARLIER_FAILURE) for name in unrun)
+            context.results = (*others, stop, *skipped)
+            context.open_session = None
+
+
+def _validator_class(target: ValidationTarget) -> type[Validator]:
+    return resolve_name(VALIDATORS[target.task.kind])
+
+
+def _run(context: CheckContext, checks: Iterable[Check]) -> None:
+    for check in checks:
+        context.results += tuple(run_check(check, context))
+
+
+def _explain_stop(context: CheckContext, error: Exception) -> CheckResult:
+    """Turn an error after which nothing can be compared into the failure of its check."""
+    target = context.target
+    if isinstance(error, ReferenceFailed):
+        return error.result()
+    if isinstance(error, SignatureMismatch):
+        diagnosis = context.validator.explain_signature(error)
+        return CheckResult("signature", "fail", str(error), 1, diagnosis=diagnosis)
+    assert target.folder
+    diagnosis = explain_load(target.folder, target.version)
+    return CheckResult(
+        "load", "fail", f"Triton refused to load it: {error}", 1, diagnosis=diagnosis
+    )
+
+
+def _conclude(context: CheckContext) -> Outcome:
+    target = context.target
+    session = context.open_session
+    log = context.log
+    investigation: Diagnosis | None = None
+    case = None
+    if session and log.failure:
+        progress.log.info("Finding where it broke")
+        investigation, case = session.investigate(log)
+        investigation = replace(investigation, problem=log.total.describe_failures(session.unit))
+    server = dict(context.deployment.description) if context.deployment else {}
+    if context.has_failed and context.server.managed:
+        server["log"] = context.server.log_tail()
+    checkpoint = target.task.checkpoint
+    report = build_report(
+        target.name,
+        context.results,
+        investigation=investigation,
+        caveat=getattr(checkpoint, "caveat", None),
+        notes=[*checkpoint.warnings, *context.server.notes],
+        version=context.deployment.version if context.deployment else target.version,
+        precision=session and session.precision.name,
+        tolerances=log.tolerance_table(session.comparator.tolerances) if session else {},
+        observations=log.observation_table(),
+        limits=target.spec.limits.model_dump(mode="json", exclude_defaults=True),
+        server=server,
+        reference={} if target.spec.golden_only else context.validator.reference.source.describe(),
+        seed=target.spec.seed,
+        **context.validator.settings,
+    )
+    files = {name: text for result in context.results for name, text in result.files.items()}
+    return Outcome(report, case, files)

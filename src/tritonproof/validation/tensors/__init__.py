@@ -1,0 +1,1 @@
+"""Validation of models that take and give tensors. docs/validation.md has the method."""

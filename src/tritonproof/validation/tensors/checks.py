@@ -1,0 +1,54 @@
+"""The checks of tensor models that do more than send probes."""
+
+from dataclasses import dataclass, replace
+
+from tritonproof.reports.results import CheckResult
+from tritonproof.reports.wording import counted
+from tritonproof.triton.model import TritonModel
+from tritonproof.validation.checks import Check, CheckContext, ProbeCheck
+
+
+@dataclass
+class ConcurrencyCheck(Check):
+    """Sends bursts of requests, and asks Triton's statistics whether any were really merged."""
+
+    probes: ProbeCheck
+    model: TritonModel
+    name: str = "concurrency"
+
+    def run(self, context: CheckContext) -> CheckResult:
+        if not self.probes.rounds:
+            return self.probes.run(context)
+        before = self.model.merged_requests()
+        result = self.probes.run(context)
+        after = self.model.merged_requests()
+        merged = None if before is None or after is None else max(after - before, 0)
+        remark = f"{merged} were merged." if merged else self._why_none(merged)
+        return replace(
+            result,
+            detail=f"{result.detail}. {remark}" if result.status == "pass" else result.detail,
+            figures={**result.figures, "merged": merged},
+            notes=() if merged else (remark,),
+        )
+
+    def _why_none(self, merged: int | None) -> str:
+        if merged is None:
+            return "The server gives no statistics, so it is unknown whether requests were merged."
+        if any("dynamic_batching" in config for config in self.model.member_configs()):
+            return "The batcher merged none of the concurrent requests, so merging is untested."
+        return "The model has no dynamic batching, so no requests were merged."
+
+
+class DataCheck(Check):
+    """Sends the user's examples, and adds both sides' metrics to the report."""
+
+    name = "data"
+
+    def run(self, context: CheckContext) -> CheckResult:
+        tally = context.data.tallies[self.name]
+        examples = counted(len(context.examples), "example")
+        ways = "sync and async" if tally.compared > 1 else "sync"
+        result = tally.result(self.name, f"{examples}, sent {ways}", context.session.unit)
+        probes = context.log.total.compared - tally.compared
+        headline = f"{examples} and {probes} probes match the reference"
+        return context.scores.added_to(replace(result, headline=headline))

@@ -1,0 +1,154 @@
+"""Measure how far the tensors of one response are from those that were expected."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tritonproof.reports.wording import brief
+from tritonproof.tensors import ALTERNATIVES_SUFFIX, Array, Arrays, alternatives_of, is_text
+from tritonproof.validation.comparison import Difference
+from tritonproof.validation.tolerances import Tolerances
+
+# The part that a difference names when it is about a response as a whole.
+RESPONSE = "response"
+# How much nearer another row must be before a lossy row counts as that row's answer.
+_NEARER = 0.8
+# In a shorter row, noise alone can bring another row's answer nearer.
+_TELLING_VALUES = 16
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The outputs that a request should give, and which of their positions count."""
+
+    outputs: Arrays
+    # True at [row, position] for real tokens; or at each [row], where outputs have no positions.
+    significant: Array
+    # The server chose the padding, so its rows may be longer.
+    server_pads: bool = False
+
+    def renamed(self, names: Mapping[str, str]) -> "Expectation":
+        """Return the same outputs under other names."""
+        return replace(self, outputs={names[name]: array for name, array in self.outputs.items()})
+
+
+@dataclass(frozen=True)
+class OutputErrors:
+    """The errors of one response, before any tolerance is applied."""
+
+    # For each numeric output, the largest absolute difference in each row.
+    row_errors: Mapping[str, Array] = field(default_factory=dict)
+    # What is wrong beyond any tolerance.
+    problem: str | None = None
+    # The served outputs, in the expected shapes. Empty if they could not be.
+    served: Arrays = field(default_factory=dict)
+
+    @property
+    def errors(self) -> dict[str, float]:
+        return {name: float(rows.max()) for name, rows in self.row_errors.items()}
+
+    def differences(self, tolerances: Tolerances) -> tuple[Difference, ...]:
+        """Apply the tolerances, and return the differences with the worst first."""
+        found = [Difference.fault(RESPONSE, self.problem)] if self.problem else []
+        for name, error in self.errors.items():
+            allowed = tolerances.allowed(name)
+            message = f"{name} differs by {brief(error)} (allowed {brief(allowed)})"
+            found.append(Difference(name, message, error, allowed))
+        return tuple(sorted(found, key=lambda each: -each.ratio))
+
+    def worst(self, tolerances: Tolerances) -> Difference:
+        """Return the difference that uses the most of its tolerance."""
+        return next(iter(self.differences(tolerances)), Difference(RESPONSE))
+
+    def ratio(self, tolerances: Tolerances) -> float:
+        """Return the worst error as a share of its tolerance. Above 1 is a failure."""
+        return self.worst(tolerances).ratio
+
+
+def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = True) -> OutputErrors:
+    """Check each output's presence, type, shape and finiteness, and measure its errors."""
+    usable = {}
+    row_errors = {}
+    problems = []
+    for name, want in expected.outputs.items():
+        if name.endswith(ALTERNATIVES_SUFFIX):
+            continue
+        if name not in served:
+            return OutputErrors(problem=f"{name} is missing from the response")
+        got = _aligned(served[name], want, expected.server_pads)
+        if is_text(want) != is_text(got) or (want.dtype.kind == "f") != (got.dtype.kind == "f"):
+            return OutputErrors(problem=f"{name} has the type {got.dtype}, not {want.dtype}")
+        if got.shape != want.shape:
+            return OutputErrors(
+                problem=f"{name} has shape {list(got.shape)}, not {list(want.shape)}"
+            )
+        usable[name] = got
+        if is_text(want):
+            problems.append(_text_problem(name, got, expected.outputs) if exact_text else None)
+        else:
+            problems.append(_finiteness_problem(name, got, want, expected.significant))
+            row_errors[name] = _distances(got, want, expected.significant).max(axis=1, initial=0)
+    return OutputErrors(row_errors, next(filter(None, problems), None), usable)
+
+
+def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation]) -> str | None:
+    """Describe a row that is nearer to another row's answer than to its own, if there is one.
+
+    This is the test for outputs that rightly move with their batch.
+    """
+    names = [name for name, array in served.items() if not is_text(array)]
+    for row, real in enumerate(own.significant if names else ()):
+        values = _row_values(served, names, real)[row]
+        if len(values) < _TELLING_VALUES * len(names):
+            continue
+        wide_enough = (o for o in everyone if o.significant[0].size >= real.size)
+        tables = [_row_values(other.outputs, names, real) for other in (own, *wide_enough)]
+        distances = [
+            np.linalg.norm(t - values, axis=1) for t in tables if t.shape[1] == len(values)
+        ]
+        if np.nanmin(np.concatenate(distances)) < _NEARER * distances[0][row]:
+            return "a row is nearer to the answer for another row than to its own"
+    return None
+
+
+def _row_values(outputs: Arrays, names: list[str], real: Array) -> Array:
+    """[row, value], at the positions that `real` marks."""
+    parts = (outputs[n][:, np.flatnonzero(real)] if real.ndim else outputs[n] for n in names)
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], 1, dtype=np.float64)
+
+
+def _aligned(got: Array, want: Array, server_pads: bool) -> Array:
+    # Triton gives one value for each row as [rows, 1].
+    if is_text(want) or (want.ndim == 1 and got.shape[1:] == (1,)):
+        return got.reshape(-1)
+    return got[:, : want.shape[1]] if server_pads and got.ndim == want.ndim > 1 else got
+
+
+def _distances(got: Array, want: Array, significant: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        gaps = np.abs(got.astype(np.float64) - want)
+    gaps[got == want] = 0
+    gaps[~significant] = 0
+    return gaps.reshape(len(gaps), -1)
+
+
+def _finiteness_problem(name: str, got: Array, want: Array, significant: Array) -> str | None:
+    # A NaN under the padding still wins a caller's argmax. An infinity there may be a mask.
+    excused = np.isnan(want)
+    excused[significant] = False
+    if (np.isnan(got) & ~excused).any():
+        return f"{name} holds NaN"
+    if (np.isinf(got) & (got != want))[significant].any():
+        return f"{name} holds an infinity"
+    return None
+
+
+def _text_problem(name: str, got: Array, expected: Arrays) -> str | None:
+    ties = expected.get(alternatives_of(name))
+    for row, (text, want) in enumerate(zip(got.tolist(), expected[name].tolist(), strict=True)):
+        right = [want] if ties is None else json.loads(ties[row])
+        if text.split() not in [answer.split() for answer in right]:
+            return f"{name} is {text!r:.60}, not {want!r:.60}"
+    return None

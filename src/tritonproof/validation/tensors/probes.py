@@ -1,0 +1,132 @@
+"""The probe checks, as seeded inputs. Nothing here runs a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritonproof.tasks.base import Codec, InputSpace, Probe, Random
+from tritonproof.tensors import Arrays, Capacity, row_count, take_rows
+from tritonproof.validation.checks import ProbeCheck
+from tritonproof.validation.deployment import FULL_LOAD, ProbeLimits, Round, in_turn
+
+_SHORT = 8
+_MEDIUM = 24
+
+
+@dataclass(frozen=True)
+class ProbePlan:
+    """Every probe of a run, drawn before any model runs."""
+
+    checks: list[ProbeCheck]
+    # The one among them whose requests are in flight together.
+    concurrency: ProbeCheck
+    # On these, the reference's rounding is measured.
+    calibration: list[Arrays]
+    # One batch, and its first row alone.
+    together: Arrays
+    alone: Arrays
+
+    def requests(self) -> Iterator[Arrays]:
+        """Yield the inputs of every probe."""
+        return (each for check in self.checks for round in check.rounds for each in round.requests)
+
+
+def make_plan(codec: Codec, seed: int, load: ProbeLimits) -> ProbePlan:
+    """Draw the probes from the codec's input space. The same seed gives the same probes."""
+    random = np.random.default_rng(seed)
+    space = codec.space(random)
+    capacity = codec.capacity
+    shapes = space.shape_probes()
+    together = space.varied_batch(4, _MEDIUM)
+    neighbours = _neighbours(together, capacity)
+    checks = [
+        *(_in_turn(name, _span(probes), probes) for name, probes in shapes.items()),
+        _batch_sizes(space, codec, load),
+        _in_turn("neighbours", "the same rows together, alone and reordered", neighbours),
+        _in_turn("repeats", "two requests as A A B B A A", _repeats(space)),
+        _batch_order(space, capacity),
+        concurrency := _concurrency(space, capacity, load, random),
+    ]
+    # Last, since it fills the gaps that all the others left.
+    probes, covered = space.coverage_probes()
+    checks.append(_in_turn(space.coverage_check, covered, probes))
+    # A long row costs the most in fp64, and gets its own measurement if it comes near the limit.
+    lengths = shapes.get("lengths") or probes
+    calibration = [together, lengths[0].inputs, lengths[len(lengths) // 2].inputs]
+    alone = capacity.fill(take_rows(together, [0]))
+    return ProbePlan(checks, concurrency, calibration, together, alone)
+
+
+def _in_turn(name: str, about: str, probes: Sequence[Probe]) -> ProbeCheck:
+    return ProbeCheck(name, about, in_turn([probe.inputs for probe in probes]))
+
+
+def _span(probes: Sequence[Probe]) -> str:
+    if not probes:
+        return "the declared limits rule these out"
+    return f'from "{probes[0].label}" to "{probes[-1].label}"'
+
+
+def _batch_sizes(space: InputSpace, codec: Codec, load: ProbeLimits) -> ProbeCheck:
+    largest = codec.capacity.max_rows
+    width = codec.capacity.fixed_length or codec.traits(space.batch(1, _SHORT)).length
+    sizes = list(range(1, largest + 1))
+    if sum(sizes) * width > FULL_LOAD.tokens:
+        edges = (
+            2**power + step for power in range(1, 4 if width > _MEDIUM else 20) for step in (0, 1)
+        )
+        sizes = sorted({size for size in (1, *edges, largest - 1, largest) if 0 < size <= largest})
+    if load.tokens < FULL_LOAD.tokens:
+        sizes = [size for size in sizes if size <= max(load.tokens // width, 2)]
+    if codec.capacity.fixed_rows:
+        sizes = [largest]
+    probes = [Probe(f"{size} rows", space.batch(size, _SHORT)) for size in sizes]
+    rows = min(largest, max(load.tokens // space.max_length, 2))
+    probes.append(Probe(f"{rows} full rows", space.batch(rows, space.max_length)))
+    return _in_turn(
+        "batch-sizes",
+        f"{sizes[0]} to {sizes[-1]} of {largest} rows, and {probes[-1].label}",
+        probes,
+    )
+
+
+def _neighbours(together: Arrays, capacity: Capacity) -> list[Probe]:
+    rows = list(range(row_count(together)))
+    return [
+        Probe("rows together", together),
+        *(Probe("one row alone", capacity.fill(take_rows(together, [row]))) for row in rows[:4]),
+        Probe("rows reordered", take_rows(together, rows[::-1])),
+    ]
+
+
+def _repeats(space: InputSpace) -> list[Probe]:
+    a, b = (Probe(f"request {name}", space.varied_batch(2, _MEDIUM)) for name in "AB")
+    return [a, a, b, b, a, a]
+
+
+def _batch_order(space: InputSpace, capacity: Capacity) -> ProbeCheck:
+    large = min(capacity.max_rows, 8 if capacity.fixed_length else 32)
+    shapes = [(large, _SHORT), (1, _SHORT), (large, _SHORT), (2, 96), (2, _SHORT), (2, 96)]
+    rounds = in_turn([space.batch(rows, length) for rows, length in shapes])
+    return ProbeCheck("batch-order", "large, small, large; long, short, long", rounds)
+
+
+def _concurrency(
+    space: InputSpace, capacity: Capacity, load: ProbeLimits, random: Random
+) -> ProbeCheck:
+    if load.in_flight < 2:
+        return ProbeCheck("concurrency", "concurrency is set to 1", [])
+    # Unequal row counts show a wrong split. Half the limit leaves room to merge.
+    sizes = [min(size, max(capacity.max_rows // 2, 1)) for size in (1, 2, 1, 3)]
+    count = max(load.in_flight - 1, 12)
+    alike = [space.varied_batch(sizes[n % 4], _MEDIUM) for n in range(count)]
+    mixed = [space.varied_batch(1, _MEDIUM + 8 * (n % 3)) for n in range(12)]
+    # A slow request goes first, so that the rest queue behind it and can be merged.
+    slow = space.batch(1, 128)
+    rounds = []
+    for probes in (alike, alike, alike, mixed):
+        shuffled = [probes[index] for index in random.permutation(len(probes))]
+        for start in range(0, len(shuffled), load.in_flight - 1):
+            rounds.append(Round.together([slow, *shuffled[start : start + load.in_flight - 1]]))
+    return ProbeCheck("concurrency", f"up to {load.in_flight} distinct requests at once", rounds)

@@ -1,0 +1,109 @@
+"""The requests and expected tensors of a saved case, in the server's own names and types."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, cast
+
+from pydantic import BaseModel
+
+from tritonproof.precisions import PRECISIONS
+from tritonproof.reports.results import Json
+from tritonproof.runners.binding import Binding
+from tritonproof.serving.server import Server
+from tritonproof.tensors import Array, Arrays, alternatives_of
+from tritonproof.validation.comparison import Difference
+from tritonproof.validation.deployment import Deployment, Round
+from tritonproof.validation.request_log import Failure
+from tritonproof.validation.saved_case import Put
+from tritonproof.validation.tensors.comparator import (
+    TensorComparator,
+    TensorComparison,
+    output_errors,
+)
+from tritonproof.validation.tensors.deployment import TritonDeployment
+from tritonproof.validation.tensors.outputs import Expectation
+from tritonproof.validation.tolerances import Tolerances
+
+
+class _TensorIndex(BaseModel):
+    """Maps the names of tensors to the entries of the file that hold them."""
+
+    allowed: dict[str, float]
+    tight: bool
+    server_pads: bool
+    rounds: list[list[dict[str, str]]]
+    expected: list[dict[str, str]]
+    significant: list[str]
+
+
+@dataclass(frozen=True)
+class TensorRecording:
+    """Rounds of tensor requests, with the outputs that the last round should give."""
+
+    kind: ClassVar[str] = "tensors"
+
+    rounds: Sequence[Sequence[Arrays]]
+    expected: Sequence[Expectation]
+    allowed: Mapping[str, float]
+    tight: bool
+
+    @classmethod
+    def of(
+        cls,
+        failure: Failure,
+        rounds: Sequence[Round],
+        comparator: TensorComparator,
+        binding: Binding,
+    ) -> "TensorRecording":
+        """Record rounds that show the failure, at the tolerances that it was judged by."""
+        comparison = cast(TensorComparison, failure.comparison)
+        tolerances = comparison.tolerances
+        names = {name: info.name for name, info in binding.outputs.items()}
+        names |= {alternatives_of(ours): alternatives_of(theirs) for ours, theirs in names.items()}
+        return cls(
+            [[binding.outgoing(inputs) for inputs in round.requests] for round in rounds],
+            [comparator.expect(inputs).renamed(names) for inputs in rounds[-1].requests],
+            {names[name]: tolerances.allowed(name) for name in tolerances.rounding},
+            comparison.caveat is None,
+        )
+
+    def store(self, put: Put) -> Json:
+        def put_all(arrays: Arrays) -> dict[str, str]:
+            return {name: put(array) for name, array in arrays.items()}
+
+        return _TensorIndex(
+            allowed=dict(self.allowed),
+            tight=self.tight,
+            server_pads=self.expected[0].server_pads,
+            rounds=[[put_all(inputs) for inputs in requests] for requests in self.rounds],
+            expected=[put_all(each.outputs) for each in self.expected],
+            significant=[put(each.significant) for each in self.expected],
+        ).model_dump()
+
+    @classmethod
+    def restore(cls, index: Json, entries: Mapping[str, Array]) -> "TensorRecording":
+        def get_all(keys: dict[str, str]) -> Arrays:
+            return {name: entries[key] for name, key in keys.items()}
+
+        stored = _TensorIndex.model_validate(index)
+        if not stored.rounds or not 0 < len(stored.rounds[-1]) == len(stored.expected):
+            raise ValueError("it holds nothing to compare")
+        expected = [
+            Expectation(get_all(keys), entries[mask], stored.server_pads)
+            for keys, mask in zip(stored.expected, stored.significant, strict=True)
+        ]
+        rounds = [[get_all(keys) for keys in requests] for requests in stored.rounds]
+        return cls(rounds, expected, stored.allowed, stored.tight)
+
+    def connect(self, server: Server, model: str, version: int | None) -> Deployment:
+        return TritonDeployment(server, model, version)
+
+    def replay(self, deployment: Deployment) -> Difference:
+        for requests in self.rounds:
+            outcomes = deployment.send(Round.together(requests))
+        tolerances = Tolerances(PRECISIONS["fp32"], self.allowed)
+        differences = (
+            output_errors(own, outcome, self.expected, self.tight).worst(tolerances)
+            for own, outcome in zip(self.expected, outcomes, strict=True)
+        )
+        return max(differences, key=lambda each: each.ratio)

@@ -1,0 +1,135 @@
+"""The checks, data chunks and investigation of a model that takes and gives tensors."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import cast
+
+from tritonproof.references.cache import CachedReference
+from tritonproof.reports.results import CheckResult, Diagnosis
+from tritonproof.serving.server import Server
+from tritonproof.tasks.base import Example, TensorTask
+from tritonproof.tensors import Arrays
+from tritonproof.validation.checks import Check, CheckContext
+from tritonproof.validation.deployment import ProbeLimits
+from tritonproof.validation.diagnosis.tensors import TensorInvestigation
+from tritonproof.validation.quality.checks import QualityCheck
+from tritonproof.validation.request_log import RequestLog, Tally
+from tritonproof.validation.saved_case import SavedCase
+from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.tensors import data, quantised, stages
+from tritonproof.validation.tensors.artifact import OpenArtifact, find_artifact
+from tritonproof.validation.tensors.checks import ConcurrencyCheck, DataCheck
+from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
+from tritonproof.validation.tensors.deployment import TensorDeployment
+from tritonproof.validation.tensors.recording import TensorRecording
+from tritonproof.validation.tensors.setup import TensorSetup
+from tritonproof.validation.validator import Advance, DataComparison, Session
+
+
+class TensorSession(Session):
+    """A bound deployment, with its probes and its measured tolerances."""
+
+    kind = "tensors"
+    unit = "request"
+
+    deployment: TensorDeployment
+    comparator: TensorComparator
+
+    def __init__(
+        self,
+        target: ValidationTarget,
+        task: TensorTask,
+        reference: CachedReference,
+        server: Server,
+        deployment: TensorDeployment,
+        setup: TensorSetup,
+    ) -> None:
+        self.target = target
+        self.task = task
+        self.reference = reference
+        self.server = server
+        self.deployment = deployment
+        self.setup = setup
+        self.examples = target.examples
+        self.precision = setup.comparator.tolerances.precision
+        self.comparator = setup.comparator
+        notes = setup.binding.notes
+        if self.precision.quantised:
+            self.comparator, weakness = quantised.serving_comparator(
+                setup.comparator, self.artifact, server, deployment
+            )
+            notes += weakness
+        self.opening_results = [self._signature_result(notes), self._reference_result()]
+
+    @cached_property
+    def artifact(self) -> OpenArtifact | None:
+        """The ONNX file behind the deployment, run in process, if there is one at hand."""
+        ports = (self.task.inputs, self.setup.model_outputs)
+        target = self.target
+        return find_artifact(target.folder, self.deployment.version, ports, target.spec.name_map)
+
+    @property
+    def concurrency_check(self) -> Check:
+        """The check that sends bursts of requests for the batcher to merge."""
+        return ConcurrencyCheck(self.setup.plan.concurrency, self.deployment.model)
+
+    def checks(self, context: CheckContext) -> Iterator[Check]:
+        plan = self.setup.plan
+        yield from (self.concurrency_check if c is plan.concurrency else c for c in plan.checks)
+        yield DataCheck()
+        if self.precision.quantised:
+            stage = "export" if self.artifact and self.artifact.file.whole else "unknown"
+            reason = f"The {self.precision.name} model lost more quality than the margin allows."
+            yield QualityCheck(Diagnosis(stage, reason))
+        model = self.deployment.model
+        if stages.boundaries_of(model.config):
+            yield stages.StagesCheck(model, self.reference, self.setup.comparator, plan.together)
+
+    def requests_for(self, examples: Sequence[Example]) -> list[Arrays]:
+        return [batch.inputs for batch in data.batches_of(self.comparator.codec, examples)]
+
+    def compare_chunk(
+        self, examples: Sequence[Example], log: RequestLog, advance: Advance
+    ) -> DataComparison:
+        codec = self.comparator.codec
+        batches = data.batches_of(codec, examples)
+        # Where merging may change the numbers, each request goes alone, to be judged tightly.
+        in_flight = ProbeLimits.of(self.target.spec).in_flight
+        rounds = data.rounds_of(batches, in_flight if self.comparator.tight_merged else 1)
+        step = data.spread(len(examples), len(batches), advance)
+        comparisons = self.exchange("data", rounds, log, step)
+        by_request = {id(each.request): cast(TensorComparison, each) for each in comparisons}
+        in_order = [by_request[id(batch.inputs)] for batch in batches]
+        own = [self._reference_outputs(each) for each in in_order]
+        return DataComparison(
+            {"data": Tally.of(comparisons)},
+            data.predict(codec, examples, batches, own),
+            data.predict(codec, examples, batches, [each.answer or {} for each in in_order]),
+        )
+
+    def investigate(self, log: RequestLog) -> tuple[Diagnosis, SavedCase]:
+        assert log.failure
+        name = self.target.name
+        investigation = TensorInvestigation(log, self, partial(self.server.reset, name))
+        diagnosis, rounds = investigation.explain()
+        recording = TensorRecording.of(log.failure, rounds, self.comparator, self.setup.binding)
+        return diagnosis, SavedCase(name, diagnosis.stage, recording)
+
+    def _reference_outputs(self, comparison: TensorComparison) -> Arrays:
+        if self.comparator is self.setup.comparator:
+            return comparison.expected.outputs
+        return self.setup.comparator.expect(comparison.request).outputs
+
+    def _signature_result(self, notes: tuple[str, ...]) -> CheckResult:
+        binding = self.setup.binding
+        tensors = [*binding.inputs.values(), *binding.outputs.values()]
+        detail = ", ".join(f"{tensor.name} {tensor.datatype}" for tensor in tensors)
+        return CheckResult("signature", "pass", detail, len(tensors), notes=notes)
+
+    def _reference_result(self) -> CheckResult:
+        detail = "it gave the same outputs twice"
+        if not self.setup.comparator.tight_merged:
+            detail += (
+                "; its rows depend on their batch, so a merged row need only be nearest its own"
+            )
+        return CheckResult("reference", "pass", detail, 2)

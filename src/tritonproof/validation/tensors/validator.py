@@ -1,0 +1,101 @@
+"""Opens the deployment and the session of a model that takes and gives tensors."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
+
+import numpy as np
+
+from tritonproof import progress
+from tritonproof.errors import LoadRefused, SignatureMismatch
+from tritonproof.model_repository import config as configs
+from tritonproof.references.cache import CachedReference
+from tritonproof.reports.results import Diagnosis
+from tritonproof.serving.launchers import OpenServer
+from tritonproof.serving.server import Server
+from tritonproof.tasks.base import Example, Prediction, TensorTask
+from tritonproof.tensors import Signature, is_text
+from tritonproof.triton.model import TritonModel, signature_of
+from tritonproof.validation import golden
+from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.diagnosis import refusals
+from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.tensors import stages
+from tritonproof.validation.tensors.data import batches_of, predict_alone
+from tritonproof.validation.tensors.deployment import TensorDeployment
+from tritonproof.validation.tensors.session import TensorSession
+from tritonproof.validation.tensors.setup import TensorSetup, set_up
+from tritonproof.validation.validator import Validator, chunks_of
+
+
+class TensorValidator(Validator):
+    """The validator for every task whose `kind` is "tensors"."""
+
+    def __init__(self, target: ValidationTarget, reference: CachedReference) -> None:
+        super().__init__(target, reference)
+        self._task = cast(TensorTask, target.task)
+        self._setups: dict[Signature, TensorSetup] = {}
+
+    def run_reference_first(self, start_server: OpenServer) -> None:
+        with suppress(LoadRefused, SignatureMismatch, ReferenceFailed):
+            config = self._config_ahead(start_server)
+            setup = self._set_up(signature_of(config))
+            comparator = setup.comparator
+            # A quantised model's probes are held to its own file.
+            precision = comparator.tolerances.precision
+            if not precision.quantised:
+                if names := stages.boundaries_of(config):
+                    stages.tap_reference(self.reference, precision, names, setup.plan.together)
+                for inputs in setup.plan.requests():
+                    comparator.expect(inputs)
+            examples = self.target.examples
+            with progress.counting("Running the reference", len(examples), "examples") as advance:
+                for chunk in chunks_of(examples):
+                    for batch in batches_of(comparator.codec, chunk):
+                        comparator.expect(batch.inputs)
+                    advance(len(chunk))
+        self.reference.source.release()
+
+    def predict_in_process(self, examples: Sequence[Example]) -> list[Prediction]:
+        codec = self._task.own_codec(self.target.examples)
+        runner = self.reference.uncached.runner([port.name for port in self._task.outputs])
+        return [predict_alone(codec, runner, example)[0] for example in examples]
+
+    def connect(self, server: Server) -> TensorDeployment:
+        target = self.target
+        return TensorDeployment(server, target.name, target.spec, self._task, target.examples)
+
+    def open_session(self, server: Server, deployment: TensorDeployment) -> TensorSession:
+        setup = self._set_up(deployment.model.signature)
+        return TensorSession(self.target, self._task, self.reference, server, deployment, setup)
+
+    def golden_entry(
+        self, deployment: TensorDeployment, example: Example, tie: float
+    ) -> golden.Entry:
+        prediction, rows = predict_alone(deployment.codec, deployment, example)
+        numeric = (name for name, array in rows[0].items() if not is_text(array))
+        values = {name: np.concatenate([np.ravel(row[name]) for row in rows]) for name in numeric}
+        return golden.Entry.of(example, prediction, values)
+
+    def explain_signature(self, error: SignatureMismatch) -> Diagnosis:
+        found = refusals.explain_signature(self.target, self._task)
+        return found or super().explain_signature(error)
+
+    def _config_ahead(self, start_server: OpenServer) -> configs.Config:
+        """From the repository if it is complete there. Otherwise only the server can tell."""
+        target = self.target
+        version = target.spec.model_version
+        if target.folder and not target.spec.url:
+            manifest = target.folder.manifest(version)
+            config = configs.parse(manifest.config) if manifest else target.folder.config()
+            if config.get("input") and config.get("output"):
+                return config
+        with start_server() as server:
+            server.load(target.name, version)
+            return TritonModel(server.client, target.name, version).config
+
+    def _set_up(self, signature: Signature) -> TensorSetup:
+        """Remembered, so that what ran before the server started is not run beside it."""
+        if signature not in self._setups:
+            self._setups[signature] = set_up(signature, self.target, self._task, self.reference)
+        return self._setups[signature]
