@@ -1,1 +1,1 @@
-"""Find and load checkpoints, plain torch modules, and their pooling steps."""
+"""Find and load the torch model that a spec names. docs/models.md describes the rules."""

@@ -1,20 +1,23 @@
-"""The torch model that a spec names. Export and reference both load it here, so they agree."""
+"""Load the transformers model that a spec names, for the export and for the reference alike."""
 
 import copy
 import inspect
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tritonproof.errors import InputError, TritonproofError, did_you_mean, first_line
+from tritonproof.errors import InputError, did_you_mean
 from tritonproof.files import fingerprint, sha256_of
-from tritonproof.models.files import ModelFiles, locate
+from tritonproof.models.adapter import Adapter, is_adapted, merged
+from tritonproof.models.files import ADAPTER_CONFIG, ModelFiles, locate
+from tritonproof.models.library_errors import loading
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import looks_like_path
+
+RANDOM_WEIGHTS = "random weights"
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -26,50 +29,122 @@ _TOKENIZER_FILES = (
     "tokenizer.model",
 )
 _UNSTATED_LENGTH = 512
+# Pointed at a folder that is not there, transformers finds no adapter. Otherwise it would attach
+# one unmerged, and report the adapter's missing weights in place of the model's.
+_WITHOUT_ADAPTER = {"subfolder": "no-adapter"}
 
 
 class Checkpoint:
+    """A transformers model's config, weights, adapter and tokenizer, each read when needed.
+
+    `module` is a model that the caller has already loaded. It takes the place of the spec's.
+    """
+
     def __init__(self, spec: Spec, module: Any = None) -> None:
-        """`module` is a caller's own transformers model, which is used just as it is."""
         self._spec = spec
-        self.module = module
-        self.warnings: list[str] = []
         self._files: ModelFiles | None = None
+        # The class that the task builds the model with, and the weights that each class lacked.
+        self._auto_class: str | None = None
+        self._lacking: dict[str, list[str]] = {}
         if module is not None:
             self.label = f"the given {type(module).__name__}"
+            if is_adapted(module):
+                module = merged(copy.deepcopy(module), f"The adapter of {self.label}")
             self.config = module.config
-            self.architectures = [base.__name__ for base in type(module).__mro__]
         else:
             self.label = str(spec.model)
             self._files = locate(self.label, spec.revision)
             self.config = self._read_config(self._files)
-            self.architectures = list(self.config.architectures or [])
+        self.module = module
 
     @property
     def revision(self) -> str | None:
+        """The commit, for a model on the hub."""
         return self._files.revision if self._files else None
 
     @cached_property
+    def architectures(self) -> list[str]:
+        """The names of the classes that the model was trained as, which imply its task."""
+        if self._files is None:
+            return [base.__name__ for base in type(self.module).__mro__]
+        family = type(self.config).__name__.removesuffix("Config")
+        if self._adapter and self._adapter.head:
+            return [family + self._adapter.head]
+        # An embedding model often keeps the config of the language model that it was made from.
+        modules = self._files.find("modules.json")
+        if modules and b'.Pooling"' in modules.read_bytes():
+            return [f"{family}Model"]
+        return list(self.config.architectures or [])
+
+    @cached_property
     def identity(self) -> str | None:
-        """A hash of all that decides the model's outputs. Unknown code has none."""
+        """A hash of all that decides the model's outputs, or None if unknown code has a say."""
         if self._files is None or (
             self._spec.trust_remote_code and hasattr(self.config, "auto_map")
         ):
             return None
-        spec = self._spec
+        libraries = {name: version(name) for name in ("torch", "transformers")}
+        return self.identity_under(self._spec, libraries)
+
+    def identity_under(self, spec: Spec, libraries: Mapping[str, str]) -> str:
+        """Return the identity that these files have with other settings and library versions."""
+        assert self._files
         hashes = [sha256_of(path) for path in (self._files.config, *self._weights)]
+        hashes += self._adapter.facts if self._adapter else []
         random = None
         if spec.allow_random_weights or not self._weights:
-            random = [spec.weights_seed, version("torch"), version("transformers")]
-            which = "Weights that the checkpoint lacks are" if self._weights else "All weights are"
-            self.warnings.append(
-                f"{which} random (seed {spec.weights_seed}). This tests the export and the "
-                "server, and its metrics mean nothing."
-            )
+            random = [spec.weights_seed, libraries.get("torch"), libraries.get("transformers")]
         return fingerprint([hashes, spec.config_overrides, spec.attention, random])
 
+    @property
+    def caveat(self) -> str | None:
+        """What the verdict's own line must add: that all or some of the weights are random."""
+        spec = self._spec
+        if self._files is None or spec.golden_only:
+            return None
+        if self.revision and not spec.allow_random_weights:
+            return None
+        if not self._weights:
+            return RANDOM_WEIGHTS
+        if not spec.allow_random_weights:
+            return None
+        # A run that is served from the caches has not loaded the model yet.
+        if self._auto_class and self._auto_class not in self._lacking:
+            self.load(self._auto_class)
+        is_whole = self._auto_class and not self._lacking[self._auto_class]
+        return None if is_whole else f"partly {RANDOM_WEIGHTS}"
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """The notes that a report shows about where the weights came from. Tasks add their own."""
+        notes = []
+        if caveat := self.caveat:
+            which = (
+                "All weights" if caveat == RANDOM_WEIGHTS else "Weights that the checkpoint lacks"
+            )
+            notes.append(
+                f"{which} are random (seed {self._spec.weights_seed}). This tests the export and "
+                "the server, and its metrics mean nothing."
+            )
+        files = self._files
+        if self._adapter:
+            notes.append("The adapter that is saved beside the weights is merged into them.")
+        elif files and files.is_unknown(ADAPTER_CONFIG):
+            notes.append(
+                "Offline, it is unknown whether the model has an adapter. None is applied."
+            )
+        if files and not files.revision:
+            notes += [
+                f"The adapter in {path.parent} is not applied, since it is not beside the weights."
+                for path in sorted(Path(files.location).glob(f"*/{ADAPTER_CONFIG}"))[:1]
+            ]
+        return notes
+
     def load(self, auto_class: str, attention: str | None = None, precision: str = "fp32") -> Any:
-        """In eval mode. `attention` applies unless the spec chooses one."""
+        """Return a new copy of the model in eval mode, with any adapter merged into its weights.
+
+        `attention` names the attention implementation, unless the spec chooses one.
+        """
         import torch
         import transformers
 
@@ -77,15 +152,17 @@ class Checkpoint:
             module = copy.deepcopy(self.module)
             module.config.return_dict = True
             return module
+        self._auto_class = auto_class
         loader = getattr(transformers, auto_class)
+        # Weights are drawn and merged in fp32, so that every precision starts from the same ones.
+        as_saved = self._weights and not (self._spec.allow_random_weights or self._adapter)
         options = {
-            # Random weights are drawn in fp32, so that every precision gets the same ones.
-            "dtype": torch.float16 if precision == "fp16" and self._is_whole else torch.float32,
+            "dtype": torch.float16 if precision == "fp16" and as_saved else torch.float32,
             "attn_implementation": self._spec.attention or attention,
             "trust_remote_code": self._spec.trust_remote_code,
         }
         config = copy.deepcopy(self.config)
-        with torch.random.fork_rng(devices=[]), self._loading("the weights"):
+        with torch.random.fork_rng(devices=[]), loading("the weights", self.label):
             torch.manual_seed(self._spec.weights_seed)
             if not self._weights:
                 return loader.from_config(config, **options).eval()
@@ -95,66 +172,69 @@ class Checkpoint:
                 config=config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                adapter_kwargs=_WITHOUT_ADAPTER if self._adapter else None,
                 **options,
             )
-        lacking = sorted([*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])])
+            absent = {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
+            if self._adapter:
+                model = self._adapter.merge_into(model)
+                absent -= self._adapter.weight_names()
         # A bare encoder's pooler is not on the way to its hidden states.
-        lacking = [key for key in lacking if not key.startswith("pooler.")]
+        lacking = sorted(key for key in absent if not key.startswith("pooler."))
         if lacking and not self._spec.allow_random_weights:
             raise InputError(
                 f"{self.label} has no fitting weights for {', '.join(lacking[:4])}"
                 f"{' and more' * (len(lacking) > 4)}, so they would be random. Use a model that "
                 "was trained for this task, or set 'allow_random_weights: true' in a spec."
             )
+        self._lacking[auto_class] = lacking
         return model.eval()
 
     def save(self, auto_class: str, folder: Path) -> None:
-        """With its overrides and any random weights, for another Python to load."""
+        """Save the model as it is loaded here, so that another Python can load the same one."""
         model = self.load(auto_class)
-        with self._loading("a copy"):
+        with loading("a copy", self.label):
             model.save_pretrained(folder)
 
     def skeleton(self, auto_class: str) -> Any:
-        """The model's structure, with no weights."""
+        """Return the model's structure, without reading any weights."""
         import torch
         import transformers
 
         if self.module is not None:
             return self.module
-        with torch.device("meta"), self._loading("the architecture"):
+        self._auto_class = auto_class
+        with torch.device("meta"), loading("the architecture", self.label):
             return getattr(transformers, auto_class).from_config(
                 copy.deepcopy(self.config), trust_remote_code=self._spec.trust_remote_code
             )
 
     def file(self, name: str) -> Path | None:
-        """One that lies beside the config."""
+        """Return the file `name` from beside the config, or None if the model has none."""
         files = self._files
         if files is None and (origin := self.module.name_or_path):
             files = locate(str(Path(origin).absolute()) if Path(origin).is_dir() else origin, None)
         return files.find_setting(name) if files else None
 
     def json_file(self, name: str) -> Any:
+        """Return what the JSON file `name` holds, or None if the model has no such file."""
         path = self.file(name)
-        with self._loading(name):
+        with loading(name, self.label):
             return path and json.loads(path.read_bytes())
 
     def image_processor(self) -> Any:
-        """None for a model that came without one."""
+        """Return the model's image processor, or None if it came without one."""
         import transformers
 
         if path := self.file("preprocessor_config.json"):
-            with self._loading("the image processor"):
+            with loading("the image processor", self.label):
                 return transformers.AutoImageProcessor.from_pretrained(
                     path.parent, backend="pil", trust_remote_code=self._spec.trust_remote_code
                 )
         return None
 
-    @property
-    def _is_whole(self) -> bool:
-        return bool(self._weights) and not self._spec.allow_random_weights
-
     def tokenizer(self) -> Any:
-        """None for a config that came without one."""
+        """Return the tokenizer. Only a config alone may lack one, and it then gets None."""
         import transformers
 
         name = self._spec.tokenizer or (self._files.location if self._files else None)
@@ -171,10 +251,14 @@ class Checkpoint:
                 "Save the tokenizer beside the model, or name one with --tokenizer.",
             )
         revision = None if self._spec.tokenizer else self.revision
-        with self._loading("the tokenizer"):
+        with loading("the tokenizer", self.label):
             return transformers.AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=self._spec.trust_remote_code
             )
+
+    @cached_property
+    def _adapter(self) -> Adapter | None:
+        return Adapter.find(self._files) if self._files else None
 
     @cached_property
     def _weights(self) -> list[Path]:
@@ -193,7 +277,7 @@ class Checkpoint:
         from transformers import AutoConfig
 
         overrides = self._spec.config_overrides
-        with self._loading(str(files.config)):
+        with loading(str(files.config), self.label):
             trusted = self._spec.trust_remote_code
             config = AutoConfig.from_pretrained(
                 files.location if trusted and files.config.name == "config.json" else files.config,
@@ -210,39 +294,17 @@ class Checkpoint:
                 setattr(config, key, value)
         return config
 
-    @contextmanager
-    def _loading(self, what: str) -> Iterator[None]:
-        from transformers.utils import logging
-
-        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
-        try:
-            yield
-        except TritonproofError:
-            raise
-        except Exception as error:  # Each file format has errors of its own.
-            if "trust_remote_code" in str(error):
-                raise InputError(
-                    f"{self.label} needs code from its own repository, which would run with your "
-                    "rights. Read that code, and then pass --trust-remote-code."
-                ) from error
-            raise InputError(
-                f"Cannot load {what} of {self.label}: {first_line(error)}. "
-                "Check the model's files and any config overrides."
-            ) from error
-        finally:
-            logging.set_verbosity(verbosity)
-            if bars:
-                logging.enable_progress_bar()
-
 
 def takes_input(skeleton: Any, name: str) -> bool:
+    """Return whether the model's `forward` has a parameter called `name`."""
     return name in inspect.signature(skeleton.forward).parameters
 
 
 def usable_length(skeleton: Any) -> int:
-    """RoBERTa's positions start after its padding index, so 514 of them hold 512 tokens."""
+    """Return how many tokens the model can take.
+
+    RoBERTa's positions start after its padding index, so 514 of them hold 512 tokens.
+    """
     positions = getattr(skeleton.config, "max_position_embeddings", None)
     if not positions or positions < 0:
         return _UNSTATED_LENGTH

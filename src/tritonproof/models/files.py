@@ -7,6 +7,10 @@ from pathlib import Path
 from tritonproof.errors import EnvironmentProblem, InputError, first_line
 from tritonproof.spec.loading import looks_like_path
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+HOW_TO_MERGE = "load it with peft, call merge_and_unload(), and save the result in a new folder"
+
 _WEIGHT_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -18,6 +22,8 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msg
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The files of one model. Those on the hub are downloaded when they are asked for."""
+
     # A folder or a hub id.
     location: str
     config: Path
@@ -25,30 +31,38 @@ class ModelFiles:
     revision: str | None
 
     def find(self, name: str) -> Path | None:
+        """Return the file `name`, or None if it is absent or, offline, was never downloaded."""
         if self.revision:
-            return _download(self.location, name, self.revision)
+            # The cache marks a file that a commit lacks, which saves asking the hub again.
+            absent = not isinstance(self._cached(name), str | None)
+            return None if absent else _download(self.location, name, self.revision)
         path = Path(self.location, name)
         return path if path.is_file() else None
 
     def find_setting(self, name: str) -> Path | None:
-        """For a file that may rightly be absent, and changes the model if it is not."""
-        from huggingface_hub import constants, try_to_load_from_cache
-
-        offline = self.revision and constants.HF_HUB_OFFLINE
-        if offline and try_to_load_from_cache(self.location, name, revision=self.revision) is None:
+        """Return an optional file that changes the model, and refuse to guess that it is absent."""
+        if self.is_unknown(name):
             raise EnvironmentProblem(
                 f"Offline, it is unknown whether '{self.location}' has a {name}. "
                 "Run once with HF_HUB_OFFLINE unset, or give a local folder."
             )
         return self.find(name)
 
+    def is_unknown(self, name: str) -> bool:
+        """Return whether we are offline, and the cache cannot tell if the hub has this file."""
+        from huggingface_hub import constants
+
+        return bool(self.revision and constants.HF_HUB_OFFLINE) and self._cached(name) is None
+
     def weights(self) -> list[Path]:
-        """Empty for a config alone."""
+        """Return the files that hold the base model's weights. A config alone has none."""
         if self.config.name != "config.json":
             return []
         for name in _WEIGHT_NAMES:
             if path := self.find(name):
                 return [path, *self._shards(path)]
+        if self.find(ADAPTER_CONFIG):
+            raise _adapter_alone(self.location)
         for path in [] if self.revision else sorted(Path(self.location).iterdir()):
             if path.suffix in _WEIGHT_SUFFIXES and path.name != "training_args.bin":
                 raise InputError(
@@ -56,6 +70,11 @@ class ModelFiles:
                     "Save the model with save_pretrained()."
                 )
         return []
+
+    def _cached(self, name: str) -> object:
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.location, name, revision=self.revision)
 
     def _shards(self, index: Path) -> list[Path]:
         if index.suffix != ".json":
@@ -73,11 +92,14 @@ class ModelFiles:
 
 
 def locate(model: str, revision: str | None) -> ModelFiles:
+    """Find the config of a folder, a config file or a hub id, and pin a hub id to one commit."""
     path = Path(model)
     if looks_like_path(model):
         if not path.exists():
             raise InputError(f"The model {path} does not exist. Check the path.")
         config = path / "config.json" if path.is_dir() else path
+        if not config.is_file() and (path / ADAPTER_CONFIG).is_file():
+            raise _adapter_alone(model)
         if not config.is_file() or config.suffix != ".json":
             raise InputError(
                 f"{path} has no config.json. Give the folder that save_pretrained() wrote."
@@ -85,6 +107,8 @@ def locate(model: str, revision: str | None) -> ModelFiles:
         return ModelFiles(str(config.parent), config, None)
     downloaded = _download(model, "config.json", revision)
     if downloaded is None:
+        if _download(model, ADAPTER_CONFIG, revision):
+            raise _adapter_alone(model)
         raise _not_on_hub(model, revision)
     # The hub's cache keeps each commit's files in a folder of that name.
     return ModelFiles(model, downloaded, downloaded.parent.name)
@@ -97,6 +121,11 @@ def _download(model: str, name: str, revision: str | None) -> Path | None:
         return Path(hf_hub_download(model, name, revision=revision))
     except errors.HFValidationError as error:
         raise _not_on_hub(model, revision) from error
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"'{model}' is a gated model, and you have no access to it yet. Accept its terms at "
+            f"{constants.ENDPOINT}/{model}, and set HF_TOKEN to a token of that account."
+        ) from error
     except (errors.EntryNotFoundError, OSError) as error:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if getattr(response, "status_code", None) in (401, 403, 404):
@@ -108,6 +137,13 @@ def _download(model: str, name: str, revision: str | None) -> Path | None:
             f"Cannot download {name} of '{model}': {first_line(error)}. "
             "Check the network and HF_HUB_OFFLINE, or give a local folder."
         ) from error
+
+
+def _adapter_alone(model: str) -> InputError:
+    return InputError(
+        f"{model} holds an adapter without its base model. Save the base model's config and "
+        f"weights in the same folder, or {HOW_TO_MERGE}."
+    )
 
 
 def _not_on_hub(model: str, revision: str | None) -> InputError:

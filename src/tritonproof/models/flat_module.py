@@ -1,4 +1,4 @@
-"""A module's nested outputs, flattened under names that do not change."""
+"""Flatten a module's nested outputs into tensors with names that do not change."""
 
 import dataclasses
 import re
@@ -25,12 +25,18 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 
 
 class Flat(torch.nn.Module):  # type: ignore[misc]
+    """Wrap any module so that it takes tensors by name and returns a flat dict of tensors.
+
+    With `by_position`, the inputs are passed on in order and without their names.
+    """
+
     def __init__(self, module: Any, by_position: bool) -> None:
         super().__init__()
         self.module = module
         self.by_position = by_position
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
+        """Run the module, and name each tensor after its place in the result."""
         result = self.module(*inputs.values()) if self.by_position else self.module(**inputs)
         outputs: dict[str, Any] = {}
         for path, tensor in _leaves(result, ()):

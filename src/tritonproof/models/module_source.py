@@ -1,4 +1,4 @@
-"""A user's module and its example inputs: from a factory, or as given in Python."""
+"""Get a user's plain torch module and its example inputs, from a factory or from Python."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -21,6 +21,8 @@ from tritonproof.tensors import Arrays
 
 @dataclass
 class ModuleSource:
+    """A plain torch module with its example inputs. It stands where a Checkpoint would."""
+
     module: Any
     # None until a spec's file supplies them.
     example_inputs: Any
@@ -29,9 +31,11 @@ class ModuleSource:
     revision: None = None
     # Its code may change with no file that we could hash, so nothing of it is ever cached.
     identity: None = None
+    caveat: None = None
 
     @classmethod
     def from_factory(cls, spec: Spec) -> "ModuleSource":
+        """Import the factory that the spec names, and call it with the spec's weights seed."""
         import torch
 
         where, name = factory_parts(spec.model) or ("", "")
@@ -56,7 +60,7 @@ class ModuleSource:
         return cls(module.eval(), inputs, str(spec.model))
 
     def arrays(self, spec: Spec) -> tuple[Arrays, bool]:
-        """And whether they came with no names, and so are passed in order."""
+        """Return the example inputs by name, and whether the module takes them by position."""
         given = read_arrays(spec.example_inputs) if spec.example_inputs else self.example_inputs
         if given is None:
             raise InputError(
@@ -69,7 +73,7 @@ class ModuleSource:
 
 
 def _named_arrays(given: Any, module: Any) -> Arrays:
-    """By the names of `forward`'s parameters, which inputs with no names take in order."""
+    """Return the inputs as arrays. Those with no names take `forward`'s, in order."""
     parameters = signature(module.forward).parameters.values()
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if not isinstance(given, Mapping):

@@ -1,16 +1,18 @@
-"""A sentence-transformers model's own steps after the encoder: pooling, dense, normalise."""
+"""Run the steps that follow a sentence-transformers model's encoder, as one torch module."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tritonproof.errors import InputError
-from tritonproof.files import sha256_of
-from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.models.library_errors import loading
+from tritonproof.models.sentence_files import SentenceConfig, VectorStep
 
-HIDDEN, EMBEDDING = "last_hidden_state", "sentence_embedding"
+HIDDEN = "last_hidden_state"
+EMBEDDING = "sentence_embedding"
+
+# This is below any hidden state, and still fits in fp16.
+_VERY_LOW = -6e4
 
 
 def _at(hidden: Any, positions: Any) -> Any:
@@ -23,91 +25,95 @@ def _weighted_mean(hidden: Any, weights: Any) -> Any:
     return (hidden * shares[..., None].to(hidden.dtype)).sum(1)
 
 
-def _places(mask: Any) -> Any:
-    return mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)
+def _count(hidden: Any, ranks: Any) -> Any:
+    return (ranks > 0).sum(1, keepdim=True).to(hidden.dtype)
 
 
-# In the order in which several are joined, with the flag that older configs have for each.
-_MODES: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
-    "cls": ("cls_token", lambda hidden, mask: _at(hidden, mask.argmax(1))),
-    "max": ("max_tokens", lambda h, mask: h.masked_fill(mask[..., None] == 0, -6e4).amax(1)),
-    "mean": ("mean_tokens", _weighted_mean),
-    "mean_sqrt_len_tokens": (
-        "mean_sqrt_len_tokens",
-        lambda h, mask: _weighted_mean(h, mask) * mask.sum(1, keepdim=True).to(h.dtype).sqrt(),
+# Each takes the hidden states and `ranks`: a token's place in its text, counted from 1, or 0 for a
+# token that is left out.
+_POOLERS: dict[str, Callable[[Any, Any], Any]] = {
+    "cls": lambda hidden, ranks: _at(hidden, ranks.clamp(max=1).argmax(1)),
+    "max": lambda hidden, ranks: hidden.masked_fill(ranks[..., None] == 0, _VERY_LOW).amax(1),
+    "mean": lambda hidden, ranks: _weighted_mean(hidden, ranks > 0),
+    "mean_sqrt_len_tokens": lambda hidden, ranks: (
+        _weighted_mean(hidden, ranks > 0) * _count(hidden, ranks).sqrt()
     ),
-    "weightedmean": ("weightedmean_tokens", lambda h, mask: _weighted_mean(h, _places(mask))),
-    "lasttoken": ("lasttoken", lambda hidden, mask: _at(hidden, _places(mask).argmax(1))),
+    "weightedmean": _weighted_mean,
+    "lasttoken": lambda hidden, ranks: _at(hidden, ranks.argmax(1)),
 }
 
 
-@dataclass(frozen=True)
-class PoolingConfig:
-    modes: tuple[str, ...]
-    # The kind of each later step, its config, and its weights.
-    steps: tuple[tuple[str, Any, Any], ...]
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "PoolingConfig":
-        """Without a modules.json it is the mean, as it is for sentence-transformers."""
-        modes, steps = ["mean"], []
-        for module in checkpoint.json_file("modules.json") or ():
-            kind, folder = module["type"].rpartition(".")[2], module["path"]
-            if kind == "Pooling":
-                config = checkpoint.json_file(f"{folder}/config.json") or {}
-                flagged = [
-                    m for m, (flag, _) in _MODES.items() if config.get(f"pooling_mode_{flag}")
-                ]
-                named = config.get("pooling_mode") or flagged
-                modes = [named] if isinstance(named, str) else named
-            elif kind == "Dense":
-                weights = checkpoint.file(f"{folder}/model.safetensors")
-                steps.append((kind, checkpoint.json_file(f"{folder}/config.json"), weights))
-            elif kind != "Transformer":
-                steps.append((kind, None, None))
-        lacking = [kind for kind, *parts in steps if kind != "Normalize" and not all(parts)]
-        if unknown := [*lacking, *(mode for mode in modes or ["none"] if mode not in _MODES)]:
-            raise InputError(
-                f"Cannot rebuild the sentence-transformers step '{unknown[0]}' of "
-                f"{checkpoint.label}. Save the model again, or check it as a torch module."
-            )
-        return cls(tuple(modes), tuple(steps))
-
-    @property
-    def facts(self) -> object:
-        return [
-            self.modes,
-            [(k, config, path and sha256_of(path)) for k, config, path in self.steps],
-        ]
-
-
-class _Normalise(torch.nn.Module):  # type: ignore[misc]
+class _Normalize(torch.nn.Module):  # type: ignore[misc]
     def forward(self, values: Any) -> Any:
         return torch.nn.functional.normalize(
             values.to(torch.promote_types(values.dtype, torch.float32)), dim=1
         ).to(values.dtype)
 
 
-def _dense(config: Any, weights: Any) -> Any:
-    from safetensors.torch import load_file
+class _Dense(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        sizes = config["in_features"], config["out_features"]
+        self.linear = torch.nn.Linear(*sizes, bias=config.get("bias", True))
+        activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+        self.activation_function = getattr(torch.nn, activation)()
+        self.residual = None
+        if config.get("use_residual"):
+            same_size = sizes[0] == sizes[1]
+            self.residual = (
+                torch.nn.Identity() if same_size else torch.nn.Linear(*sizes, bias=False)
+            )
 
-    linear = torch.nn.Linear(config["in_features"], config["out_features"], config["bias"])
-    linear.load_state_dict({k.removeprefix("linear."): v for k, v in load_file(weights).items()})
-    activation = getattr(torch.nn, config["activation_function"].rpartition(".")[2])
-    return torch.nn.Sequential(linear, activation())
+    def forward(self, values: Any) -> Any:
+        result = self.activation_function(self.linear(values))
+        return result if self.residual is None else result + self.residual(values)
+
+
+def _build_step(step: VectorStep) -> Any:
+    from transformers.modeling_utils import load_state_dict
+
+    if step.weights is None:
+        return _Normalize() if step.kind == "Normalize" else torch.nn.Identity()
+    with loading("the weights", str(step.weights.parent)):
+        if step.kind == "Dense":
+            module = _Dense(step.config)
+        else:
+            module = torch.nn.Sequential()
+            module.add_module("norm", torch.nn.LayerNorm(step.config["dimension"]))
+        module.load_state_dict(load_state_dict(str(step.weights)))
+    return module.eval()
 
 
 class SentenceEncoder(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, encoder: Any, pooling: PoolingConfig) -> None:
+    """An encoder followed by its pooling and its later steps, from token ids to one vector.
+
+    The first `skipped_tokens` tokens of each row, which are its prompt, are not pooled.
+    """
+
+    def __init__(self, encoder: Any, config: SentenceConfig, skipped_tokens: int = 0) -> None:
         super().__init__()
         self.encoder = encoder
-        self.modes = pooling.modes
-        steps = (
-            _dense(*parts) if kind == "Dense" else _Normalise() for kind, *parts in pooling.steps
-        )
-        self.head = torch.nn.Sequential(*steps)
+        self.head = torch.nn.Sequential(*map(_build_step, config.steps))
+        self._config = config
+        self._skipped_tokens = skipped_tokens
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
+        """Return the encoder's hidden states and the sentence embedding."""
         hidden = self.encoder(**inputs)[HIDDEN]
-        pooled = [_MODES[mode][1](hidden, inputs["attention_mask"]) for mode in self.modes]
-        return {HIDDEN: hidden, EMBEDDING: self.head(torch.cat(pooled, dim=1))}
+        mask = inputs["attention_mask"]
+        positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
+        ranks = mask * (positions - mask.argmax(1, keepdim=True))
+        pooled = [self._pool(mode, hidden, ranks) for mode in self._config.modes]
+        embedding = self.head(torch.cat(pooled, dim=1))
+        if self._config.truncate_dim:
+            embedding = embedding[:, : self._config.truncate_dim]
+        return {HIDDEN: hidden, EMBEDDING: embedding}
+
+    def _pool(self, mode: str, hidden: Any, ranks: Any) -> Any:
+        if not self._skipped_tokens:
+            return _POOLERS[mode](hidden, ranks)
+        kept = ranks * (ranks > self._skipped_tokens)
+        # A row that is all prompt gives its first token for "cls", and zeros otherwise.
+        all_prompt = kept.sum(1, keepdim=True) == 0
+        fallback = _POOLERS[mode](hidden, ranks) if mode == "cls" else 0
+        return torch.where(all_prompt, fallback, _POOLERS[mode](hidden, kept))

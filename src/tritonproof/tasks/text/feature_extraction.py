@@ -1,4 +1,4 @@
-"""Sentence embeddings."""
+"""The feature-extraction task, which turns each text into one embedding."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,8 @@ import numpy as np
 from tritonproof.data.records import Record
 from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.models.pooling import EMBEDDING, HIDDEN, PoolingConfig, SentenceEncoder
+from tritonproof.models.pooling import EMBEDDING, HIDDEN, SentenceEncoder
+from tritonproof.models.sentence_files import SentenceConfig
 from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.text.text_task import Text, TextTask
@@ -21,6 +22,8 @@ _MAX_NEIGHBOURS = 2000
 
 @dataclass(frozen=True)
 class Embedding:
+    """The vector of one text, as a unit vector and a length."""
+
     direction: Array
     norm: float
 
@@ -29,15 +32,25 @@ class Embedding:
 
 
 class FeatureExtraction(TextTask):
+    """Embed texts as sentence-transformers would, following the model's own files."""
+
     name = "feature-extraction"
     auto_class = "AutoModel"
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
-        self._pooling = PoolingConfig.of(checkpoint)
-        settings = checkpoint.json_file("sentence_bert_config.json") or {}
-        self._max_length = self._max_length or settings.get("max_seq_length")
-        self._lower_case = bool(settings.get("do_lower_case"))
+        config = self._config = SentenceConfig.read(checkpoint)
+        self._max_length = self._max_length or config.max_length or self._tokenizer.model_max_length
+        if config.lower_case:
+            _add_lower_casing(self._tokenizer)
+        self._skipped_tokens = 0 if config.include_prompt else self._prompt_length()
+        if config.prompt:
+            checkpoint.warnings.append(
+                f"The model's default prompt {config.prompt!r} goes in front of every text. "
+                "Callers that send token ids must put it there too."
+            )
+        if self._tokenizer.chat_template:
+            checkpoint.warnings.append("Texts are embedded without the model's chat template.")
         self.outputs = (Port(EMBEDDING, "float", axes=(BATCH, "features")),)
 
     @classmethod
@@ -51,13 +64,15 @@ class FeatureExtraction(TextTask):
     @property
     def identity(self) -> str | None:
         own = self.checkpoint.identity
-        return own and fingerprint([own, self._pooling.facts])
+        return own and fingerprint([own, self._config.facts, self._skipped_tokens])
 
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
-        return SentenceEncoder(super().load(attention, precision), self._pooling)
+        return SentenceEncoder(
+            super().load(attention, precision), self._config, self._skipped_tokens
+        )
 
     def skeleton(self) -> Any:
-        return SentenceEncoder(super().skeleton(), self._pooling)
+        return SentenceEncoder(super().skeleton(), self._config, self._skipped_tokens)
 
     def model_outputs(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
         # Many exports leave the pooling to their callers. The reference then stops there too.
@@ -90,16 +105,29 @@ class FeatureExtraction(TextTask):
         )
         return measures
 
-    def _example(self, record: Record, number: int) -> Text:
-        example = super()._example(record, number)
-        return replace(example, text=example.cluster.lower()) if self._lower_case else example
+    def _tokenised(self, example: Text, length: int) -> list[Any]:
+        prompted = replace(example, text=self._config.prompt + example.cluster)
+        return super()._tokenised(prompted, length)
+
+    def _prompt_length(self) -> int:
+        """Count the tokens that come before a text's own: the prompt's, and any start token."""
+        ids = self._tokenizer(self._config.prompt)["input_ids"] if self._config.prompt else []
+        return len(ids) - (ids[-1] in self._tokenizer.all_special_ids) if ids else 0
 
     def _label(self, record: Record) -> None:
         return None
 
 
+def _add_lower_casing(tokenizer: Any) -> None:
+    from tokenizers import normalizers
+
+    backend = tokenizer.backend_tokenizer
+    own = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+
+
 def _neighbours(vectors: Array) -> Array:
-    """Each one's nearest other, within its own block."""
+    """Return the index of each vector's nearest neighbour within its own block of vectors."""
     nearest = []
     for start in range(0, len(vectors), _MAX_NEIGHBOURS):
         block = vectors[start : start + _MAX_NEIGHBOURS]

@@ -1,0 +1,35 @@
+"""Turn what transformers and peft print or raise while loading into one short error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tritonproof.errors import InputError, TritonproofError, first_line
+
+
+@contextmanager
+def loading(what: str, label: str) -> Iterator[None]:
+    """Silence transformers, and raise InputError if `what` of the model `label` fails to load."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except TritonproofError:
+        raise
+    except Exception as error:  # Each file format has errors of its own.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{label} needs code from its own repository, which would run with your "
+                "rights. Read that code, and then pass --trust-remote-code."
+            ) from error
+        raise InputError(
+            f"Cannot load {what} of {label}: {first_line(error)}. "
+            "Check the model's files and any config overrides."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_progress_bars:
+            logging.enable_progress_bar()
