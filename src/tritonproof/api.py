@@ -1,4 +1,4 @@
-"""The public functions. Keyword options are the keys of a spec; see docs/spec.md.
+"""Offer each command as a Python function. Keyword options are the spec keys of docs/spec.md.
 
 A model that fails gives a Report. Bad input raises InputError, and a broken machine or server
 raises EnvironmentProblem.
@@ -7,7 +7,8 @@ raises EnvironmentProblem.
 import copy
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +26,24 @@ Source = str | os.PathLike[str] | Spec
 
 
 def export(model: Any, **options: Any) -> Export:
-    """Export a hub id, a folder, a spec or a torch module, and publish it as unvalidated."""
+    """Export a hub id, a folder, a spec or a torch module, and publish it as unvalidated.
+
+    With `layouts`, every layout is published. The result is the first, and holds the others.
+    """
     source, given = _take_model(model, options)
-    with exported(each_layout(load_spec(source, options))[0], given) as candidate:
-        return candidate.publish()
+    with ExitStack() as stack:
+        # Every layout is built before any is published, so that a bad one changes nothing.
+        layouts = each_layout(load_spec(source, options))
+        candidates = [stack.enter_context(exported(layout, given)) for layout in layouts]
+        first, *others = [candidate.publish() for candidate in candidates]
+    return replace(first, layouts=tuple(others))
 
 
 def check(model: Any, **options: Any) -> Report:
     """Export, serve and validate a model, and publish the version only if it passed."""
     source, given = _take_model(model, options)
     module = take_module(options)
-    spec = _load_reporting(source, options)
+    spec = _load_or_report(source, options)
     with reporting_errors(spec.name or str(spec.model), spec.report_dir):
         from tritonproof.workflows.check import run_check
 
@@ -45,7 +53,7 @@ def check(model: Any, **options: Any) -> Report:
 def validate(name: Source, *, spec: Source | None = None, **options: Any) -> Report:
     """Validate a model in a repository, or behind `url`. `name` may be a spec that names it."""
     module = take_module(options)
-    name, settings = _named(name, spec, options)
+    name, settings = _name_and_settings(name, spec, options)
     with reporting_errors(name, settings.report_dir):
         from tritonproof.workflows.validate import run_validate
 
@@ -59,7 +67,7 @@ def bench(
     from tritonproof.workflows.bench import run_bench
 
     module = take_module(options)
-    return run_bench(*_named(name, spec, options), benchmark_only, module)
+    return run_bench(*_name_and_settings(name, spec, options), benchmark_only, module)
 
 
 def replay(case: str | os.PathLike[str], *, spec: Source | None = None, **options: Any) -> Report:
@@ -77,20 +85,23 @@ def serve(*names: str, spec: Source | None = None, **options: Any) -> Iterator[R
 
 
 def load_settings(spec: Source | None, options: dict[str, Any]) -> Spec:
+    """Return the settings from an optional spec file, with `options` laid over them."""
     if not (spec is None or isinstance(spec, Spec) or is_spec_file(spec)):
         raise InputError(f"{spec} is not a spec. Give a file that ends in .yaml or .yml.")
-    return _load_reporting(spec, options)
+    return _load_or_report(spec, options)
 
 
-def _named(name: Source, spec: Source | None, options: dict[str, Any]) -> tuple[str, Spec]:
+def _name_and_settings(
+    name: Source, spec: Source | None, options: dict[str, Any]
+) -> tuple[str, Spec]:
     if isinstance(name, Spec) or is_spec_file(name):
         settings = load_settings(name, options)
         return derived_name(settings), settings
     return os.fspath(name), load_settings(spec, options)
 
 
-def _load_reporting(source: Source | None, options: dict[str, Any]) -> Spec:
-    """A broken spec must not leave an earlier run's pass in the report folder."""
+def _load_or_report(source: Source | None, options: dict[str, Any]) -> Spec:
+    """Load a spec. If it is broken, say so in the report folder, in place of an earlier pass."""
     try:
         return load_spec(source, options)
     except InputError:
@@ -100,7 +111,7 @@ def _load_reporting(source: Source | None, options: dict[str, Any]) -> Spec:
 
 
 def take_module(options: dict[str, Any]) -> Any:
-    """`reference` may be a loaded model, which no spec can hold."""
+    """Take a loaded reference out of `options`, since no spec can hold one, and return it."""
     if not hasattr(options.get("reference"), "forward"):
         return None
     return _with_inputs(options.pop("reference"), options)

@@ -14,7 +14,7 @@ from tritonproof.triton.client import Request
 from tritonproof.triton.wire import pack, unpack
 
 
-@pytest.mark.parametrize("changes", [3, pytest.param(20, marks=pytest.mark.big)])
+@pytest.mark.parametrize("changes", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_polling_triton_serves_every_request_through_publishes_and_rollbacks(root, changes):
     publish(root, varying_signature=False)
     folder, answers, problems, done = ModelFolder(root, "adder"), [], Counter(), threading.Event()

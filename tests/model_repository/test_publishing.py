@@ -156,7 +156,7 @@ def test_waiter_names_the_holder_gives_up_in_time_and_outlives_a_dead_one(root, 
     assert publish(root) == 1
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_concurrent_exports_of_one_spec_export_once(root, workshop):
     processes = 8
     command = [sys.executable, "-m", "tritonproof", "export", workshop.model(), "--name", "qa"]

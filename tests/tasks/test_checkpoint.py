@@ -29,10 +29,11 @@ def config_only(workshop, tmp_path):
     return tmp_path / "bare"
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_config_alone_passes_with_a_warning_and_no_token_types(config_only):
     report = tritonproof.check(config_only, data="generated", limit=5)
     assert (report.verdict, report.examples) == ("pass", 5)
+    assert "random weights" in str(report).splitlines()[0]
     assert "All weights are random (seed 0)" in str(report)
     assert (
         "token_type_ids"
@@ -55,6 +56,15 @@ def test_missing_weights_are_refused_unless_allowed(folder):
         first_weight(task_of(folder, **deeper))
     task = task_of(folder, allow_random_weights=True, **deeper)
     assert len(task.load().bert.encoder.layer) == 5
+
+
+def test_caveat_says_how_much_is_random(folder, config_only):
+    allowed = {"allow_random_weights": True}
+    deeper = {"config_overrides": {"num_hidden_layers": 5}}
+    assert task_of(config_only).checkpoint.caveat == "random weights"
+    assert task_of(folder, **allowed, **deeper).checkpoint.caveat == "partly random weights"
+    whole = task_of(folder, **allowed).checkpoint
+    assert (whole.caveat, whole.warnings) == (None, [])
 
 
 def test_weights_under_another_name_are_not_taken_for_a_bare_config(folder):

@@ -1,1 +1,4 @@
-"""A plain Triton model repository that many processes can share. See docs/repository.md."""
+"""Read and change a plain Triton model repository that many processes can share.
+
+docs/repository.md describes the layout, and the steps that make publishing safe.
+"""

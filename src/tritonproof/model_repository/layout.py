@@ -1,6 +1,7 @@
-"""Where things are in a repository, and what can be read without a lock."""
+"""Name the folders and files of a model repository, and read them without taking a lock."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tritonproof.triton.model import ensemble_steps
 
 
 def model_names(root: Path) -> list[str]:
-    """Triton takes every folder in the root for a model, hidden ones too."""
+    """Return the name of every folder in the root. Triton takes even a hidden one for a model."""
     try:
         return sorted(path.name for path in root.iterdir() if path.is_dir())
     except OSError as error:
@@ -21,22 +22,28 @@ def model_names(root: Path) -> list[str]:
 
 
 def stage_name(ensemble: str, version: int, number: int) -> str:
-    """Each version has stages of its own, so that none ever changes under a running server."""
+    """Return the model name of one stage of a pipeline.
+
+    Each version has stages of its own, so that none ever changes under a running server.
+    """
     return f"{ensemble}.v{version}.stage{number}"
 
 
 def stage_owner(name: str) -> tuple[str, int] | None:
+    """Return the ensemble and version that a stage belongs to, or None for any other name."""
     match = re.fullmatch(r"(.+)\.v(\d+)\.stage\d+", name)
     return (match[1], int(match[2])) if match else None
 
 
 def top_models(root: Path) -> list[str]:
-    """Without the stages, which belong to their ensembles."""
+    """Return the names of the repository's models, without the stages of its pipelines."""
     return [name for name in model_names(root) if not stage_owner(name)]
 
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """One model's folder in a repository. The folder need not exist yet."""
+
     root: Path
     name: str
 
@@ -49,7 +56,9 @@ class ModelFolder:
 
     @classmethod
     def existing(cls, root: Path, name: str) -> "ModelFolder":
-        folder, names = cls(root, name), model_names(root)
+        """Return the folder of the model `name`, or raise InputError if there is none."""
+        folder = cls(root, name)
+        names = model_names(root)
         if name not in names:
             raise InputError(f"{root} has no model '{name}'. {did_you_mean(name, names)}")
         return folder
@@ -59,36 +68,44 @@ class ModelFolder:
         return self.root / self.name
 
     def side_file(self, purpose: str) -> Path:
-        """A plain file in the root, where Triton ignores it. No model's name holds a '='."""
+        """Return the path of one of our own files for this model, such as its lock.
+
+        It is a plain file in the root, where Triton ignores it. No model's name holds a '='.
+        """
         return self.root / f".tritonproof={self.name}={purpose}"
 
     def version_path(self, version: int) -> Path:
+        """Return the folder of a version, whether or not it exists."""
         return self.path / str(version)
 
     def versions(self) -> list[int]:
-        """Triton skips folders that are not numbers, and numbers with a leading zero."""
+        """Return the versions in rising order. Like Triton, skip numbers with a leading zero."""
         names = [path.name for path in self.path.glob("*") if path.is_dir()]
         return sorted(int(n) for n in names if n.isascii() and n.isdigit() and n == str(int(n)))
 
     def stages(self) -> dict["ModelFolder", int]:
-        """Those that are in the repository, with the version that each belongs to."""
+        """Return this model's stages in the repository, with the version that each belongs to."""
         owners = {name: stage_owner(name) for name in model_names(self.root)}
         return {
-            ModelFolder(self.root, n): o[1] for n, o in owners.items() if o and o[0] == self.name
+            ModelFolder(self.root, name): owner[1]
+            for name, owner in owners.items()
+            if owner and owner[0] == self.name
         }
 
     def config(self) -> configs.Config:
+        """Return the parsed config.pbtxt, which is empty if the file is missing or broken."""
         return configs.read(self.path)
 
     def served_versions(self) -> list[int]:
+        """Return the versions that the config tells Triton to load, in rising order."""
         return configs.served_versions(self.config(), self.versions())
 
     def current_version(self) -> int | None:
-        """The one that answers a request with no version in it."""
+        """Return the version that answers a request which names none."""
         return max(self.served_versions(), default=None)
 
     def ensemble_pins(self) -> dict[int, str]:
-        """Versions of this model that an ensemble asks for by number, with that ensemble."""
+        """Return each version that an ensemble asks for by number, with that ensemble's name."""
         return {
             int(step["model_version"]): name
             for name in model_names(self.root)
@@ -97,9 +114,17 @@ class ModelFolder:
         }
 
     def manifest(self, version: int | None) -> Manifest | None:
+        """Return a version's manifest, or None if it has none. A damaged one raises InputError."""
         return None if version is None else read_manifest(self.version_path(version))
 
+    def readable_manifest(self, version: int | None) -> Manifest | None:
+        """Return a version's manifest, or None if it has none or a damaged one."""
+        with suppress(InputError):
+            return self.manifest(version)
+        return None
+
     def require_version(self, version: int) -> None:
+        """Raise InputError unless the model has this version."""
         if version not in self.versions():
             present = ", ".join(map(str, self.versions())) or "none"
             raise InputError(f"'{self.name}' has no version {version}. It has: {present}.")

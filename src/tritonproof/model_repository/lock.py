@@ -1,4 +1,4 @@
-"""One writer for each model. The kernel frees the lock of a process that dies."""
+"""Let one process at a time change a model. The kernel frees the lock of one that dies."""
 
 import getpass
 import os
@@ -16,6 +16,7 @@ from tritonproof.progress import log
 
 @contextmanager
 def locked(folder: ModelFolder, timeout: float) -> Iterator[None]:
+    """Hold the model's lock, after waiting up to `timeout` seconds for its present holder."""
     lock = FileLock(folder.side_file("lock"))
     note = folder.side_file("holder")
     try:

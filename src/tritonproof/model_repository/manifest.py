@@ -1,4 +1,4 @@
-"""The record that each version carries: where it came from, its hashes and its verdict."""
+"""Read the record that each version carries: its source, its files' hashes and its verdict."""
 
 import json
 from contextlib import suppress
@@ -17,6 +17,8 @@ FORMAT_VERSION = 1
 
 
 class Manifest(BaseModel):
+    """The contents of a version's manifest.json."""
+
     # Keys from a later release survive a rewrite by this one.
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -37,11 +39,23 @@ class Manifest(BaseModel):
     stages: dict[str, str] = {}
     # False while only a pytest session has served it. A rollback passes over such a version.
     released: bool = True
-    verdict: Literal["unvalidated", "pass", "inconclusive"] = "unvalidated"
+    # It is "fail" once a later `check` has failed a version that was already published.
+    verdict: Literal["unvalidated", "pass", "inconclusive", "fail"] = "unvalidated"
     accepted_inconclusive: bool = False
     validation: dict[str, Any] | None = None
 
+    @property
+    def standing(self) -> str:
+        """The verdict with any caveat about the weights, such as "pass, random weights"."""
+        return ", ".join(map(str, filter(None, [self.verdict, self.source.get("caveat")])))
+
+    @property
+    def is_rollback_target(self) -> bool:
+        """Whether a rollback may choose this version: it was once served, and has not failed."""
+        return self.released and self.verdict != "fail"
+
     def path_of(self, version: Path, file: str) -> Path:
+        """Return where one of `files` lies, given the version's folder. A stage has its own."""
         places = {f"stage-{number}": name for number, name in enumerate(self.stages, 1)}
         first, _, rest = file.partition("/")
         return (
@@ -51,16 +65,19 @@ class Manifest(BaseModel):
         )
 
     def to_json(self) -> str:
+        """Return the text of manifest.json."""
         return self.model_dump_json(indent=2) + "\n"
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None for a version that someone else made."""
+    """Return the manifest in a version's folder, or None if someone else made the version."""
     path = folder / MANIFEST_NAME
     try:
         raw = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Restore it.") from error
     # Another tool's file of the same name is none of our business.
     with suppress(ValueError, RecursionError):
         if FORMAT.encode() not in raw and json.loads(raw) is not None:
@@ -70,7 +87,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     except ValidationError as error:
         raise InputError(
             f"{path} is damaged, or from a later tritonproof: {error.errors()[0]['msg']}. "
-            "Restore it, upgrade, or export the model again."
+            "Restore it, or upgrade tritonproof."
         ) from error
     if manifest.format_version > FORMAT_VERSION:
         raise InputError(f"{path} was written by a later tritonproof. Upgrade to read it.")
@@ -78,6 +95,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def hash_files(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of every file in a version's folder but its manifest, by relative path."""
     return {
         path.relative_to(folder).as_posix(): sha256_of(path)
         for path in sorted(folder.rglob("*"))
@@ -86,7 +104,7 @@ def hash_files(folder: Path) -> dict[str, str]:
 
 
 def altered_files(folder: Path, manifest: Manifest) -> list[str]:
-    """Each file that no longer matches the manifest, and how."""
+    """Return a sentence for each file that no longer matches the manifest."""
     problems = []
     for name, digest in manifest.files.items():
         path = manifest.path_of(folder, name)

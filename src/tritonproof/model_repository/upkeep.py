@@ -1,6 +1,7 @@
-"""List, verify, roll back and prune."""
+"""List, verify, roll back and prune the versions in a repository."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,18 @@ from tritonproof.errors import InputError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names, top_models
 from tritonproof.model_repository.manifest import Manifest, altered_files
-from tritonproof.model_repository.writer import hand_edits, read_ledger, writing
+from tritonproof.model_repository.writer import (
+    hand_edits,
+    manifest_damage,
+    served_manifest_damage,
+    writing,
+)
 
 Json = dict[str, Any]
 
 
 def folders(root: Path, name: str | None, stages: bool = False) -> list[ModelFolder]:
+    """Return the folder of the model `name`, or of every model, with its stages if asked."""
     if name is not None:
         folder = ModelFolder.existing(root, name)
         return [folder, *(folder.stages() if stages else ())]
@@ -21,37 +28,50 @@ def folders(root: Path, name: str | None, stages: bool = False) -> list[ModelFol
 
 
 def describe(folder: ModelFolder) -> Json:
+    """Return the model's versions with their verdicts and sources, and which one is served."""
     versions = []
     for version in folder.versions():
         entry: Json = {"version": version, "verdict": None}
-        try:
-            if manifest := folder.manifest(version):
-                entry |= {
-                    "verdict": manifest.verdict,
-                    "created": manifest.created,
-                    "source": manifest.source.get("model"),
-                    "revision": manifest.source.get("revision"),
-                    "precision": manifest.spec.get("precision"),
-                    "stages": list(manifest.stages),
-                }
-        except InputError:
+        if manifest := folder.readable_manifest(version):
+            entry |= {
+                "verdict": manifest.verdict,
+                "created": manifest.created,
+                "source": manifest.source.get("model"),
+                "revision": manifest.source.get("revision"),
+                "caveat": manifest.source.get("caveat"),
+                "released": manifest.released,
+                "precision": manifest.spec.get("precision"),
+                "stages": list(manifest.stages),
+            }
+        elif manifest_damage(folder, version):
             entry["verdict"] = "damaged"
         versions.append(entry)
     return {"name": folder.name, "current": folder.current_version(), "versions": versions}
 
 
+def served_state(folder: ModelFolder) -> Json:
+    """Return the version that is served and its standing. Both are None if there is none."""
+    version = folder.current_version()
+    if version not in folder.versions():
+        return {"version": None, "verdict": None}
+    manifest = folder.readable_manifest(version)
+    return {"version": version, "verdict": manifest.standing if manifest else "no manifest"}
+
+
 def verify(folder: ModelFolder) -> Json:
-    """Problems are damage. Notes are what could not be verified, or was changed on purpose."""
-    problems, notes, verified = [], [], []
+    """Check the model's files against its manifests.
+
+    The result's problems are damage. Its notes are what could not be verified, or was changed on
+    purpose.
+    """
+    problems = []
+    notes = []
+    verified = []
     for version in folder.versions():
-        try:
-            manifest = folder.manifest(version)
-        except InputError as error:
-            problems.append(str(error))
+        if damage := manifest_damage(folder, version):
+            problems.append(damage)
             continue
-        if manifest is None and version in read_ledger(folder).issued:
-            problems.append(f"version {version}: its manifest is missing")
-            continue
+        manifest = folder.manifest(version)
         if manifest is None:
             notes.append(f"version {version} has no manifest, so it has no hashes to check")
             continue
@@ -59,7 +79,7 @@ def verify(folder: ModelFolder) -> Json:
         altered = altered_files(folder.version_path(version), manifest)
         problems += [f"version {version}: {problem}" for problem in altered]
     problems += _config_problems(folder, ours=bool(verified))
-    if verified and hand_edits(folder):
+    if verified and hand_edits(folder) and not served_manifest_damage(folder):
         notes.append("config.pbtxt was edited by hand")
     return {"name": folder.name, "verified": verified, "problems": problems, "notes": notes}
 
@@ -78,10 +98,13 @@ def _config_problems(folder: ModelFolder, ours: bool) -> list[str]:
 
 
 def roll_back(folder: ModelFolder, to: int | None, lock_timeout: float, overwrite: bool) -> Json:
+    """Serve the version `to`, or else the last good one before the version that is served."""
     with writing(folder, lock_timeout, overwrite) as writer:
         current = folder.current_version()
-        target = to if to is not None else _previous(folder, current)
+        target = to if to is not None else _previous(folder)
         folder.require_version(target)
+        if damage := manifest_damage(folder, target):
+            raise InputError(f"{damage} Or choose another version with --to.")
         manifest = folder.manifest(target)
         if manifest is None:
             raise InputError(
@@ -96,21 +119,28 @@ def roll_back(folder: ModelFolder, to: int | None, lock_timeout: float, overwrit
     return {"name": folder.name, "from": current, "to": target, "verdict": manifest.verdict}
 
 
-def _previous(folder: ModelFolder, current: int | None) -> int:
-    for version in reversed(folder.versions()):
-        manifest = _readable_manifest(folder, version)
-        if manifest and manifest.released and version < (current or version + 1):
-            return version
+def _previous(folder: ModelFolder) -> int:
+    for manifest in _rollback_targets(folder):
+        return manifest.version
     raise InputError(
         f"'{folder.name}' has no earlier version to go back to. "
         "See `tritonproof repo list`, and name one with --to."
     )
 
 
+def _rollback_targets(folder: ModelFolder) -> Iterator[Manifest]:
+    """Yield the versions before the served one that a rollback may choose, newest first."""
+    current = folder.current_version()
+    for version in reversed(folder.versions()):
+        manifest = folder.readable_manifest(version)
+        if manifest and manifest.is_rollback_target and (current is None or version < current):
+            yield manifest.model_copy(update={"version": version})
+
+
 def prune(folder: ModelFolder, keep: int, lock_timeout: float) -> Json:
-    """Keep the newest `keep`, whatever is served or pinned, and whatever someone else made."""
+    """Delete our own old versions, and return which were removed and which are kept."""
     removed = []
-    if any(_readable_manifest(folder, version) for version in folder.versions()):
+    if any(folder.readable_manifest(version) for version in folder.versions()):
         with writing(folder, lock_timeout, overwrite_config=False) as writer:
             try:
                 configs.parse(configs.read_text(folder.path) or "")
@@ -118,16 +148,24 @@ def prune(folder: ModelFolder, keep: int, lock_timeout: float) -> Json:
                 raise InputError(
                     f"Cannot tell which version of '{folder.name}' is served: {error}. Mend it."
                 ) from error
-            pinned = folder.ensemble_pins()
-            kept = {*folder.versions()[::-1][:keep], *folder.served_versions(), *pinned}
+            kept = {*folder.served_versions(), *folder.ensemble_pins(), *_spares(folder, keep)}
             for version in folder.versions():
-                if version not in kept and _readable_manifest(folder, version):
+                if version not in kept and folder.readable_manifest(version):
                     writer.remove(version)
                     removed.append(version)
     return {"name": folder.name, "removed": removed, "kept": folder.versions()}
 
 
-def _readable_manifest(folder: ModelFolder, version: int) -> Manifest | None:
-    with suppress(InputError):
-        return folder.manifest(version)
-    return None
+def _spares(folder: ModelFolder, keep: int) -> list[int]:
+    """Return the versions that are worth keeping although nothing may be serving them."""
+    if not keep:
+        return []
+    manifests = {version: folder.readable_manifest(version) for version in folder.versions()}
+    releases = [version for version, each in manifests.items() if each and each.is_rollback_target]
+    intact = (
+        each.version
+        for each in _rollback_targets(folder)
+        if not altered_files(folder.version_path(each.version), each)
+    )
+    # A pytest session may still be using the newest version, and `check` will reuse its files.
+    return [*releases[-keep:], *islice(intact, 1), max(manifests)]

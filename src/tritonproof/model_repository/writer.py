@@ -1,4 +1,4 @@
-"""Every change to a model's folder. Replacing config.pbtxt is the one commit point."""
+"""Make every change to a model's folder. Replacing config.pbtxt is the one commit point."""
 
 import difflib
 import itertools
@@ -22,7 +22,10 @@ _MAX_DIFF_LINES = 12
 
 
 class Ledger(BaseModel):
-    """Lives beside the model's folder, so that numbers stay used when versions are deleted."""
+    """The version numbers that a model has used.
+
+    It lies beside the model's folder, so that numbers stay used when versions are deleted.
+    """
 
     format_version: int = 1
     # Every number that a publish has taken, whatever became of it.
@@ -34,6 +37,7 @@ class Ledger(BaseModel):
 
 
 def read_ledger(folder: ModelFolder) -> Ledger:
+    """Return the model's ledger, which is empty for a model that we have never published."""
     path = folder.side_file("ledger")
     try:
         return Ledger.model_validate_json(path.read_bytes())
@@ -45,6 +49,7 @@ def read_ledger(folder: ModelFolder) -> Ledger:
 
 @contextmanager
 def writing(folder: ModelFolder, lock_timeout: float, overwrite_config: bool) -> Iterator["Writer"]:
+    """Lock the model, undo what an earlier writer left unfinished, and yield a Writer for it."""
     with locked(folder, lock_timeout):
         writer = Writer(folder, overwrite_config)
         with writer.changing():
@@ -53,13 +58,14 @@ def writing(folder: ModelFolder, lock_timeout: float, overwrite_config: bool) ->
 
 
 class Writer:
-    """Made by `writing`, which holds the model's lock."""
+    """Publishes, activates and removes versions. Get one from `writing`, which holds the lock."""
 
     def __init__(self, folder: ModelFolder, overwrite_config: bool) -> None:
         self.folder = folder
         self._overwrite_config = overwrite_config
 
     def next_version(self) -> int:
+        """Return a version number that this model has never used."""
         return max([read_ledger(self.folder).last_version, *self.folder.versions()]) + 1
 
     def publish(self, candidate: ModelFolder, version: int, serve: bool = True) -> None:
@@ -92,21 +98,32 @@ class Writer:
         with self.changing():
             if switching:
                 self._prepare_to_serve(manifest.version)
-            if manifest != self.folder.manifest(manifest.version):
-                path = self.folder.version_path(manifest.version) / MANIFEST_NAME
-                self._replace(path, manifest.to_json())
+            self._write_manifest(manifest)
             if switching:
                 self._replace(self.folder.path / CONFIG_NAME, manifest.config)
 
+    def record(self, manifest: Manifest) -> None:
+        """Replace the manifest of a version that is already here, and leave what is served."""
+        with self.changing():
+            self._write_manifest(manifest)
+
     def remove(self, version: int) -> None:
+        """Delete a version and its stages. Its number is never used again."""
         with self.changing():
             self._update_ledger(last_version=self.next_version() - 1)
             staging.move_out(self.folder.version_path(version), self.folder)
             self._remove_orphaned_stages()
 
     def require_no_hand_edits(self) -> None:
+        """Raise InputError if replacing config.pbtxt could lose an edit, unless that is allowed."""
         edits = hand_edits(self.folder)
         if edits and not self._overwrite_config:
+            if damage := served_manifest_damage(self.folder):
+                raise InputError(
+                    f"{damage} Without it, nothing shows whether {CONFIG_NAME} is still the one "
+                    "that was published. To go on, pass --overwrite-config, which saves a copy of "
+                    "that file and replaces it."
+                )
             shown = "\n".join(f"  {line}" for line in edits[:_MAX_DIFF_LINES])
             raise InputError(
                 f"{self.folder.path / CONFIG_NAME} has lines that tritonproof did not write:\n"
@@ -132,6 +149,7 @@ class Writer:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
+        """Turn a failed write into an error that says what is served, after cleaning up."""
         try:
             yield
         except OSError as error:
@@ -157,14 +175,20 @@ class Writer:
             names = (self.folder.path / f"{CONFIG_NAME}.edited-{n}" for n in itertools.count(1))
             backup = next(path for path in names if not path.exists())
             self._replace(backup, configs.read_text(self.folder.path) or "")
-            log.warning("Saved the edited config as %s", backup)
+            log.warning("Saved the previous config as %s", backup)
 
     def _pin_what_is_served(self) -> None:
-        """A config with no pin would serve the new version at once, under the old signature."""
-        config, served = self.folder.config(), self.folder.served_versions()
+        """Pin the served versions, or the new one would be served under the old signature."""
+        config = self.folder.config()
+        served = self.folder.served_versions()
         if served and "specific" not in config.get("version_policy", {}):
             pinned = configs.render(configs.pinned_to(config, *served))
             self._replace(self.folder.path / CONFIG_NAME, pinned)
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        if manifest != self.folder.manifest(manifest.version):
+            path = self.folder.version_path(manifest.version) / MANIFEST_NAME
+            self._replace(path, manifest.to_json())
 
     def _update_ledger(self, **changes: object) -> None:
         ledger = read_ledger(self.folder).model_copy(update=changes)
@@ -174,14 +198,31 @@ class Writer:
         replace_text(path, text, self.folder.side_file("staged-text"))
 
 
+def manifest_damage(folder: ModelFolder, version: int) -> str | None:
+    """Say what is wrong with a version's manifest. Someone else's version needs none."""
+    try:
+        manifest = folder.manifest(version)
+    except InputError as error:
+        return str(error)
+    if manifest is None and version in read_ledger(folder).issued:
+        return f"{folder.version_path(version) / MANIFEST_NAME} is missing or damaged. Restore it."
+    return None
+
+
+def served_manifest_damage(folder: ModelFolder) -> str | None:
+    """Say what is wrong with the manifest that config.pbtxt would be compared with."""
+    damage = (manifest_damage(folder, version) for version in folder.served_versions())
+    return next(filter(None, damage), None)
+
+
 def hand_edits(folder: ModelFolder) -> list[str]:
-    """How config.pbtxt differs from every config that was published, as lines of a diff."""
+    """Return how config.pbtxt differs from every readable manifest's, as lines of a diff."""
     text = configs.read_text(folder.path)
-    published = {}
-    for version in folder.versions():
-        with suppress(InputError):
-            if manifest := folder.manifest(version):
-                published[version] = manifest.config
+    published = {
+        version: manifest.config
+        for version in folder.versions()
+        if (manifest := folder.readable_manifest(version))
+    }
     if text is None or text in published.values():
         return []
     base = published.get(folder.current_version() or 0, "")

@@ -114,9 +114,7 @@ class Checkpoint:
         is_whole = self._auto_class and not self._lacking[self._auto_class]
         return None if is_whole else f"partly {RANDOM_WEIGHTS}"
 
-    @cached_property
-    def warnings(self) -> list[str]:
-        """The notes that a report shows about where the weights came from. Tasks add their own."""
+    def _source_notes(self) -> list[str]:
         notes = []
         if caveat := self.caveat:
             which = (
@@ -139,6 +137,9 @@ class Checkpoint:
                 for path in sorted(Path(files.location).glob(f"*/{ADAPTER_CONFIG}"))[:1]
             ]
         return notes
+
+    # The notes that a report shows about where the weights came from. Tasks add their own.
+    warnings: list[str] = cached_property(_source_notes)  # type: ignore[assignment]
 
     def load(self, auto_class: str, attention: str | None = None, precision: str = "fp32") -> Any:
         """Return a new copy of the model in eval mode, with any adapter merged into its weights.

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version as library_version
@@ -22,6 +22,7 @@ from tritonproof.spec import Spec
 from tritonproof.spec.fields import STANDARD_KEYS, STORED_KEYS
 from tritonproof.spec.loading import derived_name
 from tritonproof.tasks import open_task
+from tritonproof.workflows.random_weights import protect_real_weights
 
 _UNVALIDATED = {"verdict": "unvalidated", "validation": None, "accepted_inconclusive": False}
 
@@ -35,26 +36,52 @@ class Export:
     path: Path
     # Whether the files came from an earlier export of the same model.
     reused: bool
-    # "unvalidated", unless an earlier `check` passed this very version.
+    # "unvalidated", unless an earlier `check` has judged this very version.
     verdict: str
+    # "random weights" or "partly random weights", if the model has any.
+    caveat: str | None = None
+    # The version that was served before this export, and the verdict that it had then.
+    previous_version: int | None = None
+    previous_verdict: str | None = None
+    # The exports of the spec's other layouts.
+    layouts: tuple["Export", ...] = ()
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A version that is built in a repository of its own, and that is not published yet."""
+
     folder: ModelFolder
     manifest: Manifest
     reused: bool
     writer: Writer
 
     def publish(self, **record: Any) -> Export:
-        """`record` holds what a validation adds to the manifest."""
-        manifest, target = self.manifest.model_copy(update=record), self.writer.folder
+        """Serve this version. `record` holds what a validation adds to its manifest."""
+        manifest = self.manifest.model_copy(update=record)
+        target = self.writer.folder
+        previous_version = target.current_version()
+        previous = target.readable_manifest(previous_version)
         if manifest.version in target.versions():
             self.writer.activate(manifest)
         else:
             self._move_in(manifest, serve=True)
-        path = target.version_path(manifest.version)
-        return Export(target.name, manifest.version, path, self.reused, manifest.verdict)
+        return Export(
+            name=target.name,
+            version=manifest.version,
+            path=target.version_path(manifest.version),
+            reused=self.reused,
+            verdict=manifest.verdict,
+            caveat=manifest.source.get("caveat"),
+            previous_version=previous_version,
+            previous_verdict=previous.verdict if previous else None,
+        )
+
+    def record_failure(self, validation: dict[str, Any]) -> None:
+        """Mark this version as failed, if it is one that the repository already holds."""
+        if self.manifest.version in self.writer.folder.versions():
+            failure = {"verdict": "fail", "accepted_inconclusive": False, "validation": validation}
+            self.writer.record(self.manifest.model_copy(update=failure))
 
     def stage(self) -> int:
         """Put the version in the repository, but leave what is served as it is."""
@@ -72,7 +99,7 @@ class Candidate:
 
 @contextmanager
 def exported(spec: Spec, given: Any = None) -> Iterator[Candidate]:
-    """For callers that will not start a server on it before it goes into the repository."""
+    """Build and lint a candidate, for callers that will not try it on a server first."""
     job = ExportJob(spec, given)
     with job.candidate() as candidate:
         for warning in job.task.checkpoint.warnings:
@@ -86,8 +113,13 @@ def exported(spec: Spec, given: Any = None) -> Iterator[Candidate]:
 
 
 class ExportJob:
+    """Turns one spec into a candidate version, reusing an earlier export's files where it can."""
+
     def __init__(self, spec: Spec, given: Any = None) -> None:
-        """Refuses what it can before any weights are fetched. `given` is the caller's own model."""
+        """Refuse what can be refused before any weights are fetched.
+
+        `given` is a model that the caller has already loaded.
+        """
         self.spec = spec
         self.target = ModelFolder(spec.repository.absolute(), derived_name(spec))
         if not spec.model and given is None:
@@ -113,8 +145,9 @@ class ExportJob:
 
     @contextmanager
     def candidate(self) -> Iterator[Candidate]:
-        """Holds the model's lock, so that others who want the same export wait and reuse it."""
-        task, spec = self.task, self.spec
+        """Yield the candidate under the model's lock, so that others wait and then reuse it."""
+        task = self.task
+        spec = self.spec
         facts = [task.identity, task.name, self.exporter.settings, self._libraries]
         key = task.identity and fingerprint(facts)
         if not (key and self._same_export(key)):
@@ -124,6 +157,7 @@ class ExportJob:
             writing(self.target, spec.lock_timeout, spec.overwrite_config) as writer,
             scratch_folder() as root,
         ):
+            protect_real_weights(task.checkpoint, spec, self.target)
             writer.require_no_hand_edits()
             yield self._build(key, writer, ModelFolder(root, self.target.name))
 
@@ -146,7 +180,7 @@ class ExportJob:
             earlier = self._intact_export(key)
 
         manifest = earlier and self._manifest(files, earlier.version, key, hashes)
-        if earlier and manifest and _served_alike(earlier, manifest):
+        if earlier and manifest and _have_same_configs(earlier, manifest):
             changed = any(manifest.spec.get(k) != earlier.spec.get(k) for k in STANDARD_KEYS)
             # A pass under one standard says nothing of another.
             update = {"spec": manifest.spec, "source": manifest.source}
@@ -157,7 +191,8 @@ class ExportJob:
         return Candidate(folder, manifest, earlier is not None, writer)
 
     def _manifest(self, files: Path, version: int, key: str, hashes: dict[str, str]) -> Manifest:
-        source, spec = self.task.checkpoint, self.spec
+        source = self.task.checkpoint
+        spec = self.spec
         serving = self.exporter.serving(files, self.target.name, version, self._overrides)
         stored = spec.model_dump(mode="json", include=set(STORED_KEYS), exclude_defaults=True)
         stored |= {"task": self.task.name, "precision": self.exporter.precision}
@@ -172,6 +207,8 @@ class ExportJob:
                 "model": source.label,
                 "revision": source.revision,
                 "identity": source.identity,
+                # A given ONNX file has weights of its own.
+                "caveat": None if spec.onnx_file else getattr(source, "caveat", None),
             },
             spec=stored,
             export_key=key,
@@ -186,20 +223,20 @@ class ExportJob:
         return next(intact, None)
 
     def _same_export(self, key: str) -> list[Manifest]:
-        """The served version first, then the newest."""
-        current, manifests = self.target.current_version(), []
+        """Return the manifests with this export key: the served one first, then the newest."""
+        current = self.target.current_version()
+        manifests = []
         for version in sorted(self.target.versions(), key=lambda v: (v != current, -v)):
-            with suppress(InputError):
-                manifest = self.target.manifest(version)
-                if manifest and (manifest.export_key, manifest.version) == (key, version):
-                    manifests.append(manifest)
+            manifest = self.target.readable_manifest(version)
+            if manifest and (manifest.export_key, manifest.version) == (key, version):
+                manifests.append(manifest)
         return manifests
 
     def _path_of(self, manifest: Manifest) -> Path:
         return self.target.version_path(manifest.version)
 
 
-def _served_alike(one: Manifest, other: Manifest) -> bool:
+def _have_same_configs(one: Manifest, other: Manifest) -> bool:
     ours, theirs = (
         [configs.parse(t) for t in (m.config, *m.stages.values())] for m in (one, other)
     )

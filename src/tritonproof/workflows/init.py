@@ -1,4 +1,4 @@
-"""`init`: a commented spec for a model, and the JSON Schema that editors check it with."""
+"""Write a commented spec for a model, and the JSON Schema that editors check it with."""
 
 import json
 import os
@@ -45,6 +45,7 @@ precision: {precision}
 
 
 def write_spec(spec: Spec, path: Path | None) -> Path:
+    """Write a new spec to `path`, or to a file named after the model, and return its path."""
     from tritonproof.tasks import open_task
 
     name = derived_name(spec)

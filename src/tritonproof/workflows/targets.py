@@ -1,4 +1,4 @@
-"""Which deployed model a name means, and what its manifest adds to the spec."""
+"""Work out which deployed model a name means, and what its manifest adds to the spec."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,11 @@ from tritonproof.validation import golden
 
 
 def resolve(name: str, spec: Spec, has_object: bool = False) -> tuple[Spec, ModelFolder | None]:
-    """The spec's `model` is then the reference, if one is known."""
+    """Return the spec, completed from the manifest or golden file, and the model's folder.
+
+    The returned spec's `model` is the reference, if one is known. `has_object` says that the
+    caller has a loaded reference. The folder is None for a server that we cannot tie to one.
+    """
     root = spec.repository.absolute()
     # Behind a URL, a repository that was not named may hold another model of the same name.
     related = not spec.url or "repository" in spec.model_fields_set
@@ -33,7 +37,7 @@ def resolve(name: str, spec: Spec, has_object: bool = False) -> tuple[Spec, Mode
 
 
 def _inherited(spec: Spec, stored: Mapping[str, Any]) -> Spec:
-    """A file that someone else may have written must not choose code to run."""
+    """Fill the spec from a stored one, which may not choose code to run: anyone may write it."""
     named = spec.model or spec.reference or spec.trust_remote_code
     if factory_parts(stored.get("model")) and not named:
         raise InputError(

@@ -1,0 +1,120 @@
+"""`check` and `export` on a repository that already serves something."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tritonproof
+from tritonproof import InputError
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.spec.loading import load_spec
+from tritonproof.workflows.random_weights import protect_real_weights
+
+BATCH_OF_3 = {"triton_config": {"max_batch_size": 3}}
+
+
+def manifest(model, version=1):
+    return json.loads((model / f"{version}/manifest.json").read_text())
+
+
+def rewrite(model, version=1, **values):
+    path = model / f"{version}/manifest.json"
+    path.write_text(json.dumps(manifest(model, version) | values))
+
+
+def as_first_release_wrote_it(model):
+    rewrite(model, source={k: v for k, v in manifest(model)["source"].items() if k != "caveat"})
+
+
+def spec_file(model, **values):
+    Path("m.yaml").write_text(json.dumps({"model": str(model), "name": "m"} | values))
+    return "m.yaml"
+
+
+@pytest.fixture
+def emptied(workshop, tmp_path):
+    """The folder of the tiny classifier, with its weights deleted."""
+    ignored = shutil.ignore_patterns("*.safetensors")
+    return shutil.copytree(workshop.tiny("sentiment"), tmp_path / "emptied", ignore=ignored)
+
+
+@pytest.mark.parametrize("command", ["check", "export"])
+@pytest.mark.parametrize("record", ["current", "first release", "damaged"])
+def test_config_alone_does_not_go_over_real_weights(deploy, emptied, cli, command, record):
+    model = deploy("sentiment")
+    if record == "first release":
+        as_first_release_wrote_it(model)
+    if record == "damaged":
+        (model / "1/manifest.json").write_text("{")
+    result = cli(command, emptied, "--name", "m", "--overwrite-config")
+    assert result.code == 2
+    assert "has no weights, so they would be random, and version 1 of 'm'" in result.err
+    assert sorted(path.name for path in model.iterdir()) == ["1", "config.pbtxt"]
+
+
+@pytest.mark.slow
+def test_pytest_does_not_put_a_config_alone_over_real_weights(deploy, emptied, pytester, root):
+    model = deploy("sentiment")
+    spec = Path(spec_file(emptied)).absolute()
+    result = pytester.runpytest_subprocess("--triton-spec", spec, "--triton-repository", root)
+    assert result.ret != 0
+    assert "has no weights, so they would be random" in result.stdout.str()
+    assert not (model / "2").exists()
+
+
+@pytest.mark.slow
+def test_random_weights_go_over_real_ones_when_allowed_and_say_so(deploy, emptied, cli):
+    deploy("sentiment")
+    result = cli("check", spec_file(emptied, allow_random_weights=True))
+    assert result.code == 0
+    assert "random weights" in result.out.splitlines()[0]
+    assert ["random weights" in line for line in cli("repo", "list").out.splitlines()[1:]] == [0, 1]
+    assert "pass, random weights" in cli("export", emptied, "--name", "m").out
+
+
+@pytest.mark.slow
+def test_first_releases_random_version_is_known_by_its_identity_or_its_note(emptied, root):
+    def try_again():
+        spec = load_spec(emptied, {})
+        protect_real_weights(Checkpoint(spec), spec, ModelFolder(root, "m"))
+
+    tritonproof.export(emptied, name="m", weights_seed=7)
+    as_first_release_wrote_it(root / "m")
+    try_again()
+    with (emptied / "config.json").open("a") as config:
+        config.write("\n")
+    with pytest.raises(InputError, match="may have real ones"):
+        try_again()
+    rewrite(root / "m", validation={"notes": ["All weights are random (seed 7)."]})
+    try_again()
+
+
+def test_export_says_when_it_moves_serving_off_a_passed_version(workshop, deploy, cli):
+    rewrite(deploy("sentiment"), verdict="pass")
+    model = workshop.tiny("sentiment")
+    assert cli("export", spec_file(model)).out.startswith("UNCHANGED  m v1 · pass")
+    moved = cli("export", spec_file(model, **BATCH_OF_3)).out
+    assert moved.startswith("UPDATED  m v2 · unvalidated")
+    assert "Version 1 (pass) was served before" in moved
+    assert cli("repo", "rollback", "m").code == 0
+    reset = cli("export", spec_file(model, margin=0.5)).out
+    assert reset.startswith("UPDATED  m v1 · unvalidated")
+    assert "Its verdict was pass" in reset
+
+
+@pytest.mark.slow
+def test_export_publishes_every_layout_or_none(workshop, exported, cli):
+    spec = {"name": "qa", "layouts": [1, [2, 2]]}
+    assert cli("export", spec_file(workshop.model(), layouts=[1, 9], name="other")).code == 2
+    assert not (exported / "other").exists()
+    assert cli("export", spec_file(workshop.model(), **spec), "--dry-run").out.count("PLAN") == 2
+    lines = cli("export", "m.yaml").out.splitlines()
+    assert [line.split()[:2] for line in lines] == [
+        ["UNCHANGED", "qa"],
+        ["EXPORTED", "qa-stages-2-2"],
+    ]
+    assert (exported / "qa-stages-2-2/1/manifest.json").is_file()
+    assert [each.name for each in tritonproof.export("m.yaml").layouts] == ["qa-stages-2-2"]
