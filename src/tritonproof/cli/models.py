@@ -1,9 +1,9 @@
-"""The commands that export, validate and serve models."""
+"""Define the commands that export, validate, benchmark and serve models."""
 
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,6 +11,9 @@ from tritonproof.cli import flags
 from tritonproof.cli.flags import with_flags
 from tritonproof.cli.output import AsJson, finish, say, say_json
 from tritonproof.errors import InputError, ServerError
+
+if TYPE_CHECKING:
+    from tritonproof.workflows.export import Export
 
 app = typer.Typer()
 
@@ -54,18 +57,38 @@ def export(
     from tritonproof import api
 
     if dry_run:
+        from tritonproof.spec.layouts import each_layout
         from tritonproof.spec.loading import load_spec
         from tritonproof.workflows.dry_run import describe, plan_export
 
-        plan = plan_export(load_spec(model, options))
-        say_json(plan) if as_json else say(describe(plan))
+        plans = [plan_export(layout) for layout in each_layout(load_spec(model, options))]
+        if as_json:
+            say_json(plans[0] | {"layouts": plans[1:]})
+        else:
+            say("\n".join(map(describe, plans)))
         return
     result = api.export(model, **options)
     if as_json:
         say_json(asdict(result))
     else:
-        word = "UNCHANGED" if result.reused else "EXPORTED"
-        say(f"{word}  {result.name} v{result.version} · {result.verdict} · {result.path}")
+        say("\n".join(map(_describe_export, (result, *result.layouts))))
+
+
+def _describe_export(result: "Export") -> str:
+    """Say what was exported, and what that changed about the version that is served."""
+    change = ""
+    if result.previous_version not in (None, result.version):
+        verdict = result.previous_verdict or "no manifest"
+        change = (
+            f"It is now served. Version {result.previous_version} ({verdict}) was served before."
+        )
+    elif result.previous_verdict not in (None, result.verdict):
+        change = f"Its verdict was {result.previous_verdict}, under other settings. Check it again."
+    unchanged = result.previous_version and not change
+    word = "EXPORTED" if not result.reused else "UNCHANGED" if unchanged else "UPDATED"
+    standing = ", ".join(filter(None, [result.verdict, result.caveat]))
+    line = f"{word}  {result.name} v{result.version} · {standing} · {result.path}"
+    return f"{line}\n      {change}" if change else line
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`repo`: look after a model repository."""
+"""Define the `repo` commands, which list, verify, lint, roll back and prune a repository."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,7 +20,7 @@ AnyName = Annotated[str | None, typer.Argument(help="One model. Default: all.")]
 Options = dict[str, Any]
 
 
-def _open(
+def _spec_and_folders(
     name: str | None, options: Options, stages: bool = False
 ) -> tuple["Spec", list["ModelFolder"]]:
     from tritonproof.model_repository.upkeep import folders
@@ -30,7 +30,7 @@ def _open(
     return spec, folders(spec.repository.absolute(), name, stages)
 
 
-def _print(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
+def _print_result(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
     if as_json:
         say_json({"schema_version": 1} | result)
     else:
@@ -43,17 +43,18 @@ def list_models(name: AnyName = None, as_json: AsJson = False, *, options: Optio
     """Show each model's versions and verdicts. A star marks the one that is served."""
     from tritonproof.model_repository.upkeep import describe
 
-    models, lines = [describe(folder) for folder in _open(name, options)[1]], []
+    models = [describe(folder) for folder in _spec_and_folders(name, options)[1]]
+    lines = []
     for model in models:
         lines.append(model["name"])
         for entry in model["versions"]:
             star = "*" if entry["version"] == model["current"] else " "
             facts = (entry.get(key) or "" for key in ("precision", "created", "source"))
+            remarks = [entry.get("caveat"), entry.get("released") is False and "only in pytest"]
             verdict = entry["verdict"] or "no manifest"
-            lines.append(
-                f"  {star} {entry['version']:<3} {verdict:<12} {'  '.join(facts)}".rstrip()
-            )
-    _print(as_json, {"models": models}, lines)
+            line = f"  {star} {entry['version']:<3} {verdict:<12} {'  '.join(facts)}".rstrip()
+            lines.append(line + "".join(f"  ({remark})" for remark in remarks if remark))
+    _print_result(as_json, {"models": models}, lines)
 
 
 @app.command()
@@ -62,7 +63,8 @@ def verify(name: AnyName = None, as_json: AsJson = False, *, options: Options) -
     """Check every file against the hashes in its manifest."""
     from tritonproof.model_repository import upkeep
 
-    models, lines = [upkeep.verify(folder) for folder in _open(name, options)[1]], []
+    models = [upkeep.verify(folder) for folder in _spec_and_folders(name, options)[1]]
+    lines = []
     for model in models:
         state = "DAMAGED" if model["problems"] else "ok" if model["verified"] else "unverified"
         lines.append(
@@ -70,7 +72,7 @@ def verify(name: AnyName = None, as_json: AsJson = False, *, options: Options) -
         )
         lines += [f"    {line}" for line in (*model["problems"], *model["notes"])]
     intact = not any(model["problems"] for model in models)
-    _print(as_json, {"ok": intact, "models": models}, lines)
+    _print_result(as_json, {"ok": intact, "models": models}, lines)
     raise typer.Exit(0 if intact else 1)
 
 
@@ -81,7 +83,7 @@ def lint(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> 
     from tritonproof.model_repository.lint import lint as lint_model
     from tritonproof.model_repository.releases import release
 
-    spec, folders = _open(name, options, stages=True)
+    spec, folders = _spec_and_folders(name, options, stages=True)
     target = release(spec.triton_release) if spec.triton_release else None
     findings = [finding for folder in folders for finding in lint_model(folder, target)]
     errors = sum(finding.severity == "error" for finding in findings)
@@ -90,7 +92,7 @@ def lint(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> 
         f"{counted(len(findings) - errors, 'warning')}"
     )
     result = {"ok": not errors, "findings": [asdict(finding) for finding in findings]}
-    _print(as_json, result, [*map(str, findings), total])
+    _print_result(as_json, result, [*map(str, findings), total])
     raise typer.Exit(1 if errors else 0)
 
 
@@ -98,7 +100,7 @@ def lint(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> 
 @with_flags(("Repository", [flags.REPOSITORY, flags.OVERWRITE, flags.LOCK_TIMEOUT]))
 def rollback(
     name: Annotated[str, typer.Argument(help="The model.")],
-    to: Annotated[int | None, typer.Option(help="Default: the one before the current.")] = None,
+    to: Annotated[int | None, typer.Option(help="Default: the last good one before.")] = None,
     as_json: AsJson = False,
     *,
     options: Options,
@@ -106,24 +108,29 @@ def rollback(
     """Serve an earlier version, with the config that it was published with."""
     from tritonproof.model_repository.upkeep import roll_back
 
-    spec, [folder] = _open(name, options)
+    spec, [folder] = _spec_and_folders(name, options)
     result = roll_back(folder, to, spec.lock_timeout, spec.overwrite_config)
-    _print(as_json, result, [f"{name} now serves version {result['to']} ({result['verdict']})"])
+    _print_result(
+        as_json, result, [f"{name} now serves version {result['to']} ({result['verdict']})"]
+    )
 
 
 @app.command()
 @with_flags(("Repository", [flags.REPOSITORY, flags.LOCK_TIMEOUT]))
 def prune(
     name: AnyName = None,
-    keep: Annotated[int, typer.Option(min=0, help="How many of the newest to keep.")] = 3,
+    keep: Annotated[int, typer.Option(min=0, help="How many of the newest releases to keep.")] = 3,
     as_json: AsJson = False,
     *,
     options: Options,
 ) -> None:
-    """Delete old versions. What is served, pinned or made by others always stays."""
+    """Delete old versions. What is served, pinned or made by others always stays.
+
+    So does the version that a rollback would go to, unless --keep is 0.
+    """
     from tritonproof.model_repository import upkeep
 
-    spec, folders = _open(name, options)
+    spec, folders = _spec_and_folders(name, options)
     models = [upkeep.prune(folder, keep, spec.lock_timeout) for folder in folders]
     lines = [f"{m['name']}: removed {m['removed'] or 'none'}, kept {m['kept']}" for m in models]
-    _print(as_json, {"models": models}, lines)
+    _print_result(as_json, {"models": models}, lines)
