@@ -118,3 +118,45 @@ def test_export_publishes_every_layout_or_none(workshop, exported, cli):
     ]
     assert (exported / "qa-stages-2-2/1/manifest.json").is_file()
     assert [each.name for each in tritonproof.export("m.yaml").layouts] == ["qa-stages-2-2"]
+
+
+def test_failed_recheck_is_recorded_and_says_what_stays_served(workshop, deploy, cli):
+    model = deploy("sentiment")
+    spec = spec_file(workshop.tiny("sentiment"), **BATCH_OF_3)
+    assert cli("export", spec).code == 0
+    rewrite(model, 2, verdict="pass")
+    result = cli("check", spec, "--reference", workshop.tiny("sentiment", 1), "--report-dir", "out")
+    assert result.code == 1
+    assert "Version 2 (fail) is still served" in result.out
+    assert "goes back to version 1" in result.out
+    serving = json.loads(Path("out/report.json").read_text())["serving"]
+    assert (serving["version"], serving["verdict"]) == (2, "fail")
+    assert "* 2   fail" in cli("repo", "list").out
+    assert manifest(model, 2)["validation"]["reference"]["model"].endswith("sentiment-1")
+    assert cli("export", spec).out.startswith("UNCHANGED  m v2 · fail")
+
+
+@pytest.mark.slow
+def test_failed_candidate_leaves_the_served_verdict_and_a_pass_clears_a_failure(workshop, deploy):
+    model = deploy("sentiment")
+    source = workshop.tiny("sentiment")
+    rewrite(model, verdict="pass")
+    other = str(workshop.tiny("sentiment", 1))
+    report = tritonproof.check(source, name="m", reference=other, **BATCH_OF_3)
+    assert (report.verdict, manifest(model)["verdict"]) == ("fail", "pass")
+    assert "Version 1 (pass) is still served." in str(report)
+    rewrite(model, verdict="fail")
+    assert tritonproof.check(source, name="m").serving is None
+    assert manifest(model)["verdict"] == "pass"
+
+
+def test_check_that_cannot_export_says_what_is_served(deploy):
+    import torch
+
+    class Untraceable(torch.nn.Module):
+        def forward(self, x):
+            return torch.tensor(x.detach().numpy().cumsum(1)) if x.sum() > 0 else x
+
+    deploy("sentiment")
+    with pytest.raises(tritonproof.TritonproofError, match=r"Version 1 \(unvalidated\) is still"):
+        tritonproof.check(Untraceable(), name="m", example_inputs=torch.rand(2, 4))

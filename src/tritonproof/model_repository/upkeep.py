@@ -50,12 +50,23 @@ def describe(folder: ModelFolder) -> Json:
 
 
 def served_state(folder: ModelFolder) -> Json:
-    """Return the version that is served and its standing. Both are None if there is none."""
+    """Return the version that the repository serves, its verdict, and a sentence that says so."""
     version = folder.current_version()
     if version not in folder.versions():
-        return {"version": None, "verdict": None}
+        detail = f"No version of '{folder.name}' is served."
+        return {"version": None, "verdict": None, "detail": detail}
     manifest = folder.readable_manifest(version)
-    return {"version": version, "verdict": manifest.standing if manifest else "no manifest"}
+    verdict = manifest.verdict if manifest else None
+    standing = manifest.standing if manifest else "no readable manifest"
+    detail = f"Version {version} ({standing}) is still served."
+    if verdict == "fail":
+        earlier = next(_rollback_targets(folder), None)
+        detail += (
+            f" `tritonproof repo rollback {folder.name}` goes back to version {earlier.version}."
+            if earlier
+            else " There is no earlier version to go back to."
+        )
+    return {"version": version, "verdict": verdict, "detail": detail}
 
 
 def verify(folder: ModelFolder) -> Json:

@@ -55,6 +55,7 @@ class Report:
     # Whether `check` published the version. None where nothing was to be published.
     published: bool | None = None
     report_dir: str | None = None
+    serving: Json | None = None  # What stays served, after a `check` that published nothing.
 
     @property
     def exit_code(self) -> int:

@@ -43,6 +43,7 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
         yield (
             f"Published as version {report['version']}" if report["published"] else "Not published"
         )
+    yield from [report["serving"]["detail"]] if report.get("serving") else []
     if report["report_dir"]:
         yield f"Reports: {report['report_dir']}"
 

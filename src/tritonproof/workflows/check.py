@@ -1,10 +1,14 @@
 """`check`: export a model, serve and validate the export, and publish it only if it passed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from tritonproof.errors import InputError
+from tritonproof.errors import InputError, ModelError, ServerError
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.upkeep import served_state
 from tritonproof.reports.report import Report
 from tritonproof.serving.launchers import launcher_for, open_server
 from tritonproof.spec import Spec
@@ -66,7 +70,7 @@ def _check_layout(spec: Spec, given: Any, module: Any) -> Report:
         )
     launcher_for(spec.server)
 
-    with job.candidate() as candidate:
+    with _saying_what_is_served(job.target), job.candidate() as candidate:
         names = {"name_map": candidate.manifest.spec.get("name_map", spec.name_map)}
         target = replace(target, spec=judged_by.model_copy(update=names), folder=candidate.folder)
         validation = replace(validation, target=target)
@@ -81,11 +85,25 @@ def _check_layout(spec: Spec, given: Any, module: Any) -> Report:
         elif report.verdict == "inconclusive":
             advice = "Give more --data, or publish it with --accept-inconclusive."
             report = replace(report, notes=[*report.notes, advice])
+        elif report.verdict == "fail":
+            candidate.record_failure(_record(report))
+        if not report.published:
+            report = replace(report, serving=served_state(job.target))
         return deliver(report, spec, outcome.case, candidate.folder, outcome.files)
 
 
+@contextmanager
+def _saying_what_is_served(folder: ModelFolder) -> Iterator[None]:
+    """Add the served version to an error that ends a check before it has a report."""
+    try:
+        yield
+    except (ModelError, ServerError) as error:
+        error.args = (f"{error}\n{served_state(folder)['detail']}",)
+        raise
+
+
 def _record(report: Report) -> dict[str, Any]:
-    """What the manifest keeps of the validation."""
+    """Return what the manifest keeps of the validation."""
     data = report.to_dict()
     kept = ("summary", "examples", "seed", "metrics", "tolerances", "quality", "reference", "notes")
     return {
