@@ -96,7 +96,7 @@ def test_setting_that_cannot_work_publishes_nothing(exported, workshop, options,
     assert ModelFolder(exported, "qa").versions() == [1]
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_older_release_gets_an_older_opset_and_lint_knows(workshop, exported, cli):
     old = workshop.repository(triton_release="23.12")
     facts = read_facts(old / "qa/1/model.onnx")
@@ -106,7 +106,7 @@ def test_older_release_gets_an_older_opset_and_lint_knows(workshop, exported, cl
     assert cli("repo", "lint", "--triton-release", "24.12").code == 0
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_config_override_applies_to_export_and_reference_alike(workshop):
     root = workshop.repository(config_overrides={"is_decoder": True})
     assert tritonproof.validate("qa", repository=root).verdict == "pass"

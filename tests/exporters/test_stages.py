@@ -114,7 +114,7 @@ def test_bad_plan_is_refused_with_its_arithmetic(workshop, root, lines, message)
     assert not root.exists()
 
 
-@pytest.mark.big
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "precision"), [("vit", "fp32"), ("vit", "fp16"), ("embedder", "int8")]
 )

@@ -1,9 +1,11 @@
-"""One ONNX graph with dynamic axes; or one for each stage, behind an ensemble."""
+"""Export a model as one ONNX graph with dynamic axes, or as an ensemble of one for each stage."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tritonproof.exporters import Serving
+from tritonproof.exporters.onnx_config import onnx_config
 from tritonproof.exporters.onnx_cutting import cut
 from tritonproof.exporters.onnx_tracing import LIBRARIES, Tracer
 from tritonproof.exporters.pipeline import plan_for
@@ -14,15 +16,17 @@ from tritonproof.spec import Spec
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tensors import Signature
 
-BACKEND = {"backend": "onnxruntime"}
 # Of `triton_config`, these describe an ensemble itself, and the rest its stages.
 _OF_THE_ENSEMBLE = ("input", "output", "response_cache")
 
 
 class OnnxExporter:
+    """Traces a tensor model to ONNX, and cuts it into stages if the spec has a pipeline."""
+
     libraries: tuple[str, ...] = LIBRARIES
 
     def __init__(self, spec: Spec, task: TensorTask) -> None:
+        self._spec = spec
         self._task = task
         self._tracer = Tracer(spec)
         self._plan = plan_for(spec, task)
@@ -45,7 +49,8 @@ class OnnxExporter:
             return [result[name] for name in outputs]
 
         # The eager graph is plain matrix products, which ONNX Runtime runs fastest.
-        module, axes = task.load("eager", self.precision), {p.name: p.axes for p in task.inputs}
+        module = task.load("eager", self.precision)
+        axes = {port.name: port.axes for port in task.inputs}
         model = self._tracer.trace(module, call, task.export_example(), axes, outputs)
         if not self._plan.is_staged:
             self._tracer.save(model, files / DEFAULT_FILE)
@@ -54,17 +59,18 @@ class OnnxExporter:
             self._tracer.save(stage, files / f"stage-{number}" / DEFAULT_FILE)
 
     def serving(self, files: Path, name: str, version: int, overrides: configs.Config) -> Serving:
+        derive = partial(onnx_config, self._spec, self.precision)
         if not self._plan.is_staged:
-            base = BACKEND | _placed(self._plan.devices[0])
-            return Serving(
-                configs.derive(name, base, read_signature(files / DEFAULT_FILE), overrides)
-            )
+            signature = read_signature(files / DEFAULT_FILE)
+            return Serving(derive(name, signature, overrides, self._plan.devices[0]))
         shared = {key: value for key, value in overrides.items() if key not in _OF_THE_ENSEMBLE}
-        signatures, stages = [], []
+        signatures = []
+        stages = []
         for number, device in enumerate(self._plan.devices, 1):
             signatures.append(read_signature(files / f"stage-{number}" / DEFAULT_FILE))
-            own = shared | _placed(device)
-            stage = configs.derive(stage_name(name, version, number), BACKEND, signatures[-1], own)
+            # A stage's device goes before an instance group that was given for all the stages.
+            own = {k: v for k, v in shared.items() if not (device and k == "instance_group")}
+            stage = derive(stage_name(name, version, number), signatures[-1], own, device)
             stages.append(configs.pinned_to(stage, 1))
         steps = [
             {
@@ -83,10 +89,3 @@ class OnnxExporter:
         own |= {"ensemble_scheduling": {"step": steps}, "instance_group": None}
         signature = Signature(inputs, signatures[-1].outputs)
         return Serving(configs.derive(name, {"platform": "ensemble"}, signature, own), stages)
-
-
-def _placed(device: str | None) -> configs.Config:
-    if device is None:
-        return {}
-    gpus = {"kind": "KIND_GPU", "gpus": [int(device.partition(":")[2] or 0)]}
-    return {"instance_group": [{"count": 1} | ({"kind": "KIND_CPU"} if device == "cpu" else gpus)]}

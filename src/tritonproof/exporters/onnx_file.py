@@ -1,11 +1,11 @@
-"""An ONNX file that was made elsewhere, copied as it is."""
+"""Publish an ONNX file that was made elsewhere, without changing it."""
 
 import shutil
 from pathlib import Path
 
 from tritonproof.errors import InputError, LoadRefused
 from tritonproof.exporters import Serving
-from tritonproof.exporters.onnx import BACKEND
+from tritonproof.exporters.onnx_config import onnx_config
 from tritonproof.files import sha256_of
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, read_facts, read_signature
@@ -15,9 +15,12 @@ from tritonproof.triton.graph_contract import can_batch
 
 
 class OnnxFileExporter:
+    """Copies an ONNX file and its external weights, and derives a config from its graph."""
+
     libraries: tuple[str, ...] = ()
 
     def __init__(self, spec: Spec, task: TensorTask) -> None:
+        self._spec = spec
         self._files = _files_of(spec)
         self._graph = read_facts(self._files[DEFAULT_FILE])
         self._name_map = spec.name_map
@@ -40,7 +43,8 @@ class OnnxFileExporter:
     def serving(self, files: Path, name: str, version: int, overrides: configs.Config) -> Serving:
         if not can_batch([*self._graph.inputs, *self._graph.outputs]):
             overrides = {"max_batch_size": 0} | overrides
-        config = configs.derive(name, BACKEND, read_signature(files / DEFAULT_FILE), overrides)
+        signature = read_signature(files / DEFAULT_FILE)
+        config = onnx_config(self._spec, self.precision, name, signature, overrides)
         return Serving(config, name_map=self._name_map)
 
 

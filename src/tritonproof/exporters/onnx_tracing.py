@@ -17,7 +17,8 @@ from tritonproof.tensors import Arrays
 # Raise this when a change here should make stored exports out of date.
 REVISION = 1
 LIBRARIES = ("torch", "transformers", "onnx", "onnxscript", "onnxruntime")
-PRECISIONS = ("fp32", "fp16", "int8")
+# A tf32 export is the fp32 graph. Only its config differs.
+PRECISIONS = ("fp32", "tf32", "fp16", "int8")
 # Opset 20 brings Gelu; later ones add nothing that these graphs use.
 _IR_VERSION_OF_OPSET = {18: 8, 19: 9, 20: 9}
 
@@ -25,6 +26,8 @@ Axes = Mapping[str, Sequence[str | int]]
 
 
 class Tracer:
+    """Makes ONNX graphs at the spec's precision, in an opset that its Triton release loads."""
+
     def __init__(self, spec: Spec) -> None:
         self.precision: str = spec.precision or "fp32"
         if self.precision not in PRECISIONS:
@@ -50,7 +53,10 @@ class Tracer:
         axes: Axes,
         outputs: Sequence[str],
     ) -> Any:
-        """`call` runs the module on named tensors. `axes` names those of each input that vary."""
+        """Trace `call`, which runs the module on named tensors, and return the ONNX model.
+
+        `axes` gives a name to each axis of an input that may vary.
+        """
         import torch
 
         from tritonproof.runners.torch_runner import as_tensors
@@ -89,6 +95,7 @@ class Tracer:
         return model
 
     def save(self, model: Any, path: Path) -> None:
+        """Write the model with its weights in a file beside it, quantising it for int8."""
         import onnx_ir
 
         try:
@@ -106,7 +113,7 @@ class Tracer:
 
 
 def _strip_metadata(model: Any) -> None:
-    """Stack traces hold this machine's paths. Module names stay, for diagnosis."""
+    """Drop the stack traces, which hold this machine's paths. Module names stay, for diagnosis."""
     for graph in (model.graph, *model.graph.subgraphs(), *model.functions.values()):
         graph.metadata_props.clear()
         for node in graph:
@@ -144,9 +151,10 @@ def _save_quantised(model: Any, path: Path) -> None:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter's advice is about torch's internals, which a user cannot act on."""
+    """Silence the exporter, whose advice is about torch's internals and no use to a user."""
     root = logging.getLogger()
-    handlers, disabled = list(root.handlers), root.manager.disable
+    handlers = list(root.handlers)
+    disabled = root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with (
