@@ -78,9 +78,108 @@ def test_compiled_model_is_served_and_matches_torch(workshop, root, python, serv
     assert [ipu for _, ipu in facts["blocks"]] == [0, 0, 1, 1, 1, 1]
     assert facts["signature"] == [["torch.int32", 4, 48]] * 3
     assert "model.bert.embeddings.word_embeddings.parts.3.weight" in facts["weights"]
+    assert not [name for name in facts["weights"] if ".query." in name]
+    assert facts["marks"] == ["__outline.layer", "checkpoint", "checkpoint", "checkpoint"]
+    assert "offline" not in facts["options"]
 
 
-@pytest.mark.big
+@pytest.fixture
+def worker(monkeypatch):
+    monkeypatch.syspath_prepend(STAND_INS)
+    from tritonproof.runners.poplar import worker
+
+    return worker
+
+
+def job_of(layers, **changes):
+    """What the exporter sends for the tiny question-answering model."""
+    inputs = [{"name": n, "shape": [8], "type": "int32"} for n in ("input_ids", "attention_mask")]
+    return {
+        "format_version": 2,
+        "auto_class": "AutoModelForQuestionAnswering",
+        "precision": "fp32",
+        "inputs": inputs,
+        "outputs": ["start_logits", "end_logits"],
+        "rows": 4,
+        "stack": None,
+        "layers": layers,
+        "reserved_ipus": 4,
+        "device_iterations": 4,
+        "replication": 1,
+        "embedding_serialization": 1,
+        "memory_proportions": [],
+        "partials": "fp32",
+        "ipu_version": 2,
+    } | changes
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "version", "fused"),
+    [
+        ("bert", {}, 2, True),
+        ("roberta", {}, 2, True),
+        ("distilbert", {}, 2, False),
+        ("bert", {"is_decoder": True}, 2, False),
+        # What an earlier release compiled must still get the weights that it was compiled with.
+        ("bert", {}, 1, False),
+    ],
+)
+def test_attention_is_fused_only_where_it_computes_the_same(
+    workshop, worker, architecture, overrides, version, fused
+):
+    from transformers import AutoModelForQuestionAnswering
+
+    plain = AutoModelForQuestionAnswering.from_pretrained(workshop.model(architecture), **overrides)
+    plain.save_pretrained("weights")
+    adapted = worker.load_model(job_of([4], format_version=version), "weights")
+    assert any(isinstance(m, worker.FusedSelfAttention) for m in adapted.modules()) == fused
+    ids = torch.arange(5, 21).reshape(2, 8)
+    mask = torch.tensor([[1] * 8, [1] * 3 + [0] * 5])
+    torch.testing.assert_close(adapted(ids, mask)[0], plain(ids, mask).start_logits)
+
+
+@pytest.mark.parametrize(
+    ("layers", "machine", "version", "offline"),
+    [
+        ([1, 2, 1], {}, 2, False),
+        ([1, 1, 1, 1], {}, 2, False),
+        ([1, 1, 1, 1], {}, 21, True),
+        ([1, 1, 1, 1], {"STAND_IN_IPUS": "2"}, 2, True),
+        ([1, 1, 1, 1], {"STAND_IN_FREE_IPUS": "0"}, 2, True),
+    ],
+)
+def test_executable_fits_a_device_and_is_compiled_on_one_that_is_free(
+    workshop, worker, monkeypatch, layers, machine, version, offline
+):
+    for name, value in (machine | {"STAND_IN_SAVES_NO_GRAPH": "1"}).items():
+        monkeypatch.setenv(name, value)
+    job = job_of(layers, ipu_version=version)
+    worker.Worker().compile(job, workshop.model(), "executable.popef", "cache")
+    facts = compiled(Path())
+    assert (facts["ipus"], "offline" in facts["options"]) == (4, offline)
+
+
+def test_three_stages_do_not_fall_back_to_an_offline_target(workshop, worker, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FREE_IPUS", "0")
+    with pytest.raises(OSError, match="Free the IPUs"):
+        worker.Worker().compile(job_of([1, 2, 1]), workshop.model(), "executable.popef", "cache")
+
+
+@pytest.mark.slow
+def test_three_stages_are_refused_with_no_ipus_and_rounded_up_on_them(
+    workshop, root, python, monkeypatch, cli
+):
+    words = ["export", workshop.model(), "--name", "qa", "--format", "popef", "--stages", "3"]
+    assert "reserves 4 IPUs" in cli(*words, "--dry-run").out
+    monkeypatch.setenv("STAND_IN_IPUS", "0")
+    result = cli(*words, "--poplar-python", python)
+    assert (result.code, "Plan for 2 or 4 IPUs" in result.err, root.exists()) == (2, True, False)
+    monkeypatch.setenv("STAND_IN_IPUS", "4")
+    assert cli(*words, "--poplar-python", python).code == 0
+    assert compiled(root / "qa/1")["ipus"] == 4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "python", [pytest.param(sys.executable, id="own"), OLD_PYTHON], indirect=True
 )
@@ -98,12 +197,11 @@ def test_poptorch_reference_sees_a_wrong_name_map(workshop, root, python, server
         .replace("X", '"output_1"')
     )
     assert "start_logits and end_logits are swapped" in str(tritonproof.validate("qa", **options))
-    monkeypatch.setenv("STAND_IN_HAS_NO_IPU", "1")
+    monkeypatch.setenv("STAND_IN_IPUS", "0")
     with pytest.raises(tritonproof.EnvironmentProblem, match="no IPU"):
         tritonproof.validate("qa", **options)
 
 
-@pytest.mark.big
 @pytest.mark.parametrize("python", [OLD_PYTHON], indirect=True)
 def test_old_transformers_reads_the_weights_of_a_vit(workshop, python, server):
     options = {"format": "popef", "poplar_python": python, "server": server, "stages": 2}
@@ -142,13 +240,10 @@ def test_reference_case_gives_graphcores_config_and_name_map(root, python, monke
     assert [ipus.count(ipu) for ipu in range(8)] == [2, 3, 3, 3, 3, 3, 3, 4]
 
 
-def test_serialised_embedding_equals_the_plain_one_for_every_id(monkeypatch):
-    monkeypatch.syspath_prepend(STAND_INS)
-    from tritonproof.runners.poplar.worker import SerialisedEmbedding
-
+def test_serialised_embedding_equals_the_plain_one_for_every_id(worker):
     table, ids = torch.nn.Embedding(30522, 8), torch.arange(30522).reshape(6, -1)
     for factor in (2, 3, 6):
-        assert torch.equal(SerialisedEmbedding(table, factor)(ids), table(ids))
+        assert torch.equal(worker.SerialisedEmbedding(table, factor)(ids), table(ids))
 
 
 @pytest.mark.parametrize(

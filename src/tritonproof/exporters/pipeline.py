@@ -1,4 +1,4 @@
-"""A spec's pipeline held against a model: its stages and their weights, or what does not add up."""
+"""Turn a spec's pipeline into stages of a model's layers, or say what does not add up."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _BYTES = {"fp16": 2}
 
 @dataclass(frozen=True)
 class StagePlan:
+    """How a model's layers and weights are shared out among stages."""
+
     spec: Spec
     # The path of the module that lists the layers. None for a model in one piece.
     stack: str | None = None
@@ -34,7 +36,7 @@ class StagePlan:
 
     @cached_property
     def ends(self) -> list[int]:
-        """How many layers have run after each stage."""
+        """The number of layers that have run when each stage ends."""
         return list(accumulate(self.layers))
 
     @property
@@ -52,10 +54,20 @@ class StagePlan:
         return pipeline.micro_batch * self.device_iterations * pipeline.replication
 
     @property
+    def ipus(self) -> int:
+        return self.count * self.spec.pipeline.replication
+
+    @property
+    def reserved_ipus(self) -> int:
+        """The size of the device that holds the plan. A device has a power of two of IPUs."""
+        return 1 << (self.ipus - 1).bit_length()
+
+    @property
     def cut_settings(self) -> dict[str, Any]:
         return {"stack": self.stack, "layers": self.layers} if self.is_staged else {}
 
     def stages(self) -> Iterator[dict[str, Any]]:
+        """Describe each stage: its layers, what it holds, and the size of its weights."""
         width = _BYTES.get(self.spec.precision or "", 4)
         if not self.layers:
             yield {
@@ -80,8 +92,12 @@ class StagePlan:
 
 
 def plan_for(spec: Spec, task: Task, always: bool = False) -> StagePlan:
-    """Unless `always`, a model in one piece need have no layers that can be found."""
-    pipeline, skeleton = spec.pipeline, task.skeleton()
+    """Return the stages of the task's model, without reading its weights.
+
+    A model in one piece need not have layers that can be found, unless `always` is set.
+    """
+    pipeline = spec.pipeline
+    skeleton = task.skeleton()
     plan = StagePlan(spec, weights=(sum(each.numel() for each in skeleton.parameters()),))
     if pipeline.is_staged or always:
         stack = _find_stack(skeleton, spec)
@@ -149,7 +165,8 @@ def _weights(skeleton: Any, stack: str) -> tuple[int, ...]:
 
 
 def _layers(spec: Spec, weights: tuple[int, ...]) -> tuple[int, ...]:
-    pipeline, depth = spec.pipeline, len(weights) - 2
+    pipeline = spec.pipeline
+    depth = len(weights) - 2
     layers = pipeline.stages or (pipeline.stage_count or 1,)
 
     def refuse(problem: str) -> Exception:
@@ -170,7 +187,7 @@ def _layers(spec: Spec, weights: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _balanced(weights: tuple[int, ...], count: int) -> tuple[int, ...]:
-    """Equal numbers of layers, since time follows them. Any extra go to the lightest stages."""
+    """Share the layers evenly, since time follows them. Any extra go to the lightest stages."""
     each, extra = divmod(len(weights) - 2, count)
     besides = [weights[0] * (n == 0) + weights[-1] * (n == count - 1) for n in range(count)]
     lightest = sorted(range(count), key=lambda stage: (besides[stage], -stage))[:extra]

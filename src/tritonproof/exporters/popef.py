@@ -1,11 +1,11 @@
-"""A PopEF executable for IPUs, compiled by the Poplar SDK's own Python."""
+"""Export a model as a PopEF executable for IPUs, compiled by the Poplar SDK's own Python."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from tritonproof.exporters import Serving
-from tritonproof.exporters.pipeline import plan_for
+from tritonproof.exporters.pipeline import StagePlan, plan_for
 from tritonproof.files import cache_folder, scratch_folder
 from tritonproof.model_repository import config as configs
 from tritonproof.models.checkpoint import usable_length
@@ -15,7 +15,8 @@ from tritonproof.spec import Spec
 from tritonproof.tasks.base import PretrainedTask, TensorTask
 from tritonproof.tensors import Signature, TensorInfo
 
-REVISION = 1
+# Raise this when a change here or in the worker should make stored exports out of date.
+REVISION = 2
 USUAL_LENGTH = 384
 _CONFIG = {
     "backend": "poplar",
@@ -28,6 +29,8 @@ _CONFIG = {
 
 
 class PopefExporter:
+    """Compiles a transformers model for a fixed batch, and configures the Poplar backend."""
+
     libraries: tuple[str, ...] = ("transformers",)
 
     def __init__(self, spec: Spec, task: TensorTask) -> None:
@@ -41,7 +44,9 @@ class PopefExporter:
         self._ports = [port for port in task.inputs if not port.filler], task.outputs
         self._python, sdk = find_python(spec.poplar_python)
         self.precision: str = spec.precision or "fp32"
-        plan, pipeline = plan_for(spec, task, always=True), spec.pipeline
+        plan = plan_for(spec, task, always=True)
+        pipeline = spec.pipeline
+        self._require_target(plan)
         longest = usable_length(task.skeleton())
         self._length = pipeline.sequence_length or min(USUAL_LENGTH, longest)
         if self._length > longest:
@@ -56,7 +61,7 @@ class PopefExporter:
             )
         shares = pipeline.memory_proportions
         self._job: dict[str, Any] = {
-            "format_version": 1,
+            "format_version": 2,
             "auto_class": task.auto_class,
             "precision": self.precision,
             "inputs": [
@@ -69,6 +74,7 @@ class PopefExporter:
             ],
             "outputs": [port.name for port in self._ports[1]],
             "rows": plan.rows_per_call,
+            "reserved_ipus": plan.reserved_ipus,
             "stack": plan.stack,
             "layers": plan.layers,
             "device_iterations": plan.device_iterations,
@@ -112,6 +118,23 @@ class PopefExporter:
         fixed = {"max_batch_size": self._job["rows"], "dynamic_batching": None}
         config = configs.derive(name, _CONFIG, Signature(sides[0], sides[1]), fixed | overrides)
         return Serving(config, name_map=name_map)
+
+    def _require_target(self, plan: StagePlan) -> None:
+        """Refuse a plan that only real IPUs can compile, on a machine that has none."""
+        if plan.ipus == plan.reserved_ipus:
+            return
+        pipeline = self._spec.pipeline
+        with running_worker(self._python) as worker:
+            if worker.call("has_ipus", count=plan.reserved_ipus, version=pipeline.ipu_version):
+                return
+        raise self._spec.mistake(
+            "pipeline.stages",
+            f"stages × replicas = {plan.count} × {pipeline.replication} = {plan.ipus} IPUs, and "
+            "a device has a power of two. PopTorch rounds that up only on real IPUs, and this "
+            f"machine does not have {plan.reserved_ipus} of version {pipeline.ipu_version}. "
+            f"Plan for {plan.reserved_ipus // 2} or {plan.reserved_ipus} IPUs, or export on a "
+            "machine that has them.",
+        )
 
     def _dims(self, port: Port) -> list[int]:
         return [

@@ -42,6 +42,7 @@ def run_ipu(folder):
     import torch
 
     facts, archive = poptorch.read_executable(folder / "executable.popef")
+    poptorch.require_device_for(facts)
     names, graph = (
         json.loads((folder / "name_map.json").read_text()),
         torch.jit.load(io.BytesIO(archive)),

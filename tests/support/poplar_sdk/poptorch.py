@@ -1,8 +1,13 @@
 """A strict stand-in for poptorch. It enforces the SDK's documented rules, and computes with torch.
 
 Its "executable" is a torch archive that starts with a line saying so. It must run on Python 3.8.
+
+It follows graphcore/poptorch at c2a8b17: `python/options.py` and `python/ops.py` for the calls, and
+`createDevice` in `popart_compiler/source/CompilerImpl.cpp` for the number of IPUs. The variables
+STAND_IN_IPUS and STAND_IN_FREE_IPUS say how many IPUs the machine has, and how many are free.
 """
 
+import contextlib
 import enum
 import io
 import json
@@ -63,6 +68,20 @@ class Options:
 
 
 _blocks = []
+_marks = []
+
+
+def recomputationCheckpoint(tensor):
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError("only a tensor can be a checkpoint")
+    _marks.append("checkpoint")
+    return tensor
+
+
+@contextlib.contextmanager
+def Attribute(**attributes):
+    _marks.extend(f"{name}.{key}" for name, values in attributes.items() for key in values)
+    yield
 
 
 def BeginBlock(layer_to_call, user_id=None, ipu_id=None):
@@ -74,12 +93,38 @@ def BeginBlock(layer_to_call, user_id=None, ipu_id=None):
 
 
 def ipuHardwareIsAvailable(num_ipus=1):
-    return "STAND_IN_HAS_NO_IPU" not in os.environ
+    return num_ipus == _device_size(num_ipus) <= int(os.environ.get("STAND_IN_IPUS", 16))
+
+
+def ipuHardwareVersion():
+    assert ipuHardwareIsAvailable()
+    return 2
+
+
+def _device_size(ipus):
+    return 1 << (ipus - 1).bit_length()
+
+
+def _target_size(ipus, options):
+    """An offline target has the number of IPUs as it stands. Only a real device is rounded."""
+    if options.get("offline"):
+        return ipus
+    size = _device_size(ipus)
+    if size != ipus and not options.get("round"):
+        raise Error("the number of IPUs must be a power of two")
+    if not ipuHardwareIsAvailable(size) or size > int(os.environ.get("STAND_IN_FREE_IPUS", size)):
+        raise Error(f"Failed to acquire {size} IPU(s)")
+    return size
 
 
 def read_executable(path):
     _, facts, archive = Path(path).read_bytes().split(b"\n", 2)
     return json.loads(facts), archive
+
+
+def require_device_for(facts):
+    if not ipuHardwareIsAvailable(facts["ipus"]):
+        raise Error(f"no device has the executable's {facts['ipus']} IPUs")
 
 
 class inferenceModel:
@@ -91,9 +136,7 @@ class inferenceModel:
 
     def compileAndExport(self, filename, *inputs, export_model=True):
         options = self._options
-        if "POPTORCH_IPU_MODEL" in os.environ or not (
-            options.get("offline") or ipuHardwareIsAvailable()
-        ):
+        if "POPTORCH_IPU_MODEL" in os.environ:
             raise Error("only a real or an offline IPU can export")
         if options.get("stochastic") or export_model:
             raise Error("a server could not load this")
@@ -105,10 +148,10 @@ class inferenceModel:
         stages = 1 + sum(ipus[n] != ipus[n - 1] for n in range(1, len(ipus)))
         if options["iterations"] < stages:
             raise Error("device iterations must be at least the number of stages")
-        if (max(ipus) + 1) & max(ipus) and not options.get("round"):
-            raise Error("the number of IPUs must be a power of two")
         anchors = [f"input/{n}" if n else "input" for n in range(len(inputs))]
         facts = {
+            "ipus": _target_size((max(ipus) + 1) * options["replicas"], options),
+            "marks": list(_marks),
             "inputs": anchors,
             "outputs": [f"{scope}/Reshape:0" for scope in scopes],
             "weights": [name for name, _ in self._model.named_parameters()],
@@ -125,6 +168,10 @@ class inferenceModel:
 
     def loadExecutable(self, filename):
         self._facts = read_executable(filename)[0]
+        require_device_for(self._facts)
+        # On attaching, the host model's weights are uploaded by name.
+        if self._facts["weights"] != [name for name, _ in self._model.named_parameters()]:
+            raise Error("the model's weights are not those of the executable")
 
     def __call__(self, *inputs):
         if self._options.get("offline") or self._facts is None:
@@ -147,6 +194,7 @@ class inferenceModel:
 
             hooks.append(module.register_forward_hook(note))
         _blocks.clear()
+        _marks.clear()
         with torch.no_grad():
             # torch 2.0 has no fp16 products on the CPU.
             outputs = self._model.float()(*_widened(inputs))
