@@ -2,10 +2,11 @@
 #   docker build -t tritonproof .
 #   docker run --rm --shm-size=1g -v "$PWD:/job" tritonproof check MODEL --launcher binary
 ARG TRITON_RELEASE=25.12
+ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
 ARG POPLAR_IMAGE=graphcore/pytorch:3.3.0
 
-# For IPUs. This target has not yet been built. The image's own Python 3.8 compiles, and the toolkit
-# gets a newer one. It holds no Triton: mount the 21.05 build and give it with --triton-binary.
+# For IPUs. The image's own Python 3.8 compiles, and the toolkit gets a newer one. The image holds
+# no Triton: mount the 21.05 build and give it with --triton-binary.
 #   docker build --target poplar -t tritonproof-poplar .
 FROM ${POPLAR_IMAGE} AS poplar
 COPY requirements.txt pyproject.toml README.md LICENSE /opt/tritonproof/source/
@@ -19,16 +20,14 @@ RUN python3 -m pip install --no-cache-dir transformers==4.29.2 safetensors==0.3.
 WORKDIR /job
 CMD ["tritonproof", "--help"]
 
-FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3 AS nvidia
+FROM ${TRITON_IMAGE} AS nvidia
 
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends bubblewrap python3-venv \
  && rm -rf /var/lib/apt/lists/*
 
-# Exported generating models import these inside Triton's Python backend.
-RUN python3 -m pip install --no-cache-dir --break-system-packages onnxruntime tokenizers
-
-# A virtual environment that stays off PATH: Triton's Python backend must keep the image's NumPy.
+# A virtual environment that stays off PATH: Triton's Python backend keeps the image's own packages,
+# so a model that passes here also loads on the stock image.
 COPY requirements.txt pyproject.toml README.md LICENSE /opt/tritonproof/source/
 COPY src /opt/tritonproof/source/src
 RUN python3 -m venv /opt/tritonproof/venv \

@@ -1,19 +1,14 @@
-import json
+"""The Docker launcher, in what needs a registry, a GPU or an IPU. test_podman.py has the rest."""
+
 import os
-import socket
-import subprocess
-import sys
 import tempfile
 
 import pytest
 
 import tritonproof
 from tests.support.deployments import write_config
-from tests.support.docker_engine import running_engine
-from tests.support.stock import wait_until
-from tritonproof.serving import container
-from tritonproof.serving.launch import Launch, Ports
-from tritonproof.spec import ServerSpec
+from tests.support.docker_engine import CANNOT_CREATE, running_engine
+from tritonproof.serving import poplar
 
 IMAGE = "example/triton:1"
 
@@ -29,39 +24,55 @@ def engine(monkeypatch):
         yield engine
 
 
-def test_container_is_pulled_confined_used_and_removed(engine, exported, cli):
-    result = cli("validate", "qa", "--image", IMAGE, "--gpus", "0,1")
-    assert (result.code, f"docker {IMAGE}" in result.out) == (0, True)
+def test_image_is_pulled_and_gpus_are_asked_for(engine, root, cli):
+    write_config(root / "m", {"backend": "python"})
+    result = cli("serve", "--image", IMAGE, "--gpus", "0,1")
     assert "2 of 2 layers" in result.err
-    [host] = [settings["HostConfig"] for settings in engine.created]
-    assert [(m["Source"], m["ReadOnly"]) for m in host["Mounts"]] == [(str(exported), True)]
-    assert {binding["HostIp"] for [binding] in host["PortBindings"].values()} == {"127.0.0.1"}
-    assert (host["ShmSize"], host["DeviceRequests"][0]["DeviceIDs"]) == (1 << 30, ["0", "1"])
-    assert not engine.containers
+    assert (result.code, CANNOT_CREATE in result.err) == (3, True)
+    [settings] = engine.created
+    assert settings["HostConfig"]["DeviceRequests"][0]["DeviceIDs"] == ["0", "1"]
 
 
-def test_container_for_ipus_gets_the_sdks_backend(engine, root, tmp_path, monkeypatch):
+def test_container_for_ipus_gets_what_graphcores_launcher_gives(
+    engine, root, tmp_path, monkeypatch, cli
+):
+    """gc-docker's source is not public. These are the `docker run` flags that its users publish.
+
+    The network, IPC, RDMA and IPUoF flags are those of `tools/dockerfile/Dockerfile.ipu` in
+    PaddlePaddle/Paddle. The PCIe devices are those that `gc-docker --echo` is quoted to print.
+    """
+    devices = ["infiniband", "ipu0", "ipu0_ex", "ipu0_mailbox", "ipu0_mem"]
+    for name in (*devices, "ipuof.conf", "libtriton_poplar.so"):
+        (tmp_path / name).touch()
     (tmp_path / "poplar-1/lib").mkdir(parents=True)
-    (tmp_path / "libtriton_poplar.so").touch()
+    monkeypatch.setattr(poplar, "_DEVICES", tmp_path)
     monkeypatch.setenv("POPLAR_SDK_ENABLED", str(tmp_path / "poplar-1"))
-    monkeypatch.setenv("IPUOF_VIPU_API_HOST", "pod")
+    monkeypatch.setenv("IPUOF_CONFIG_PATH", "ipuof.conf")
     write_config(root / "m", {"backend": "poplar"})
-    launcher = container.launcher(ServerSpec(image=IMAGE))
-    settings = json.loads(launcher.command(Launch(root, Ports(1, 2), tmp_path, ())).words[-1])
-    assert [mount["Target"].rpartition("backends/")[2] for mount in settings["mounts"][1:]] == [
-        "poplar/libtriton_poplar.so",
-        "poplar/lib",
-    ]
-    assert (settings["environment"], launcher.has_http(root)) == (
-        {"IPUOF_VIPU_API_HOST": "pod"},
-        False,
-    )
+    cli("serve", "--image", IMAGE)
+    settings = engine.created[-1]
+    host = settings["HostConfig"]
+    assert (host["NetworkMode"], host["IpcMode"], host["CapAdd"]) == ("host", "host", ["IPC_LOCK"])
+    assert host["Ulimits"] == [{"Name": "memlock", "Soft": -1, "Hard": -1}]
+    assert [each["PathOnHost"] for each in host["Devices"]] == [f"{tmp_path}/{n}" for n in devices]
+    assert f"IPUOF_CONFIG_PATH={tmp_path}/ipuof.conf" in settings["Env"]
+    assert {mount["Target"]: mount["Source"] for mount in host["Mounts"]} == {
+        "/models": str(root),
+        f"{tmp_path}/ipuof.conf": f"{tmp_path}/ipuof.conf",
+        "/opt/tritonserver/backends/poplar/libtriton_poplar.so": f"{tmp_path}/libtriton_poplar.so",
+        "/opt/tritonserver/backends/poplar/lib": f"{tmp_path}/poplar-1/lib",
+    }
 
 
-def test_refusal_in_a_container_comes_from_its_log(engine, exported):
-    (exported / "qa/config.pbtxt").write_text("max_batch_size: many")
-    report = tritonproof.validate("qa", server={"image": IMAGE})
-    assert (report.verdict, report.diagnosis["stage"]) == ("fail", "config")
+def test_users_folder_of_ipuof_configs_is_mounted_and_a_wrong_path_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("IPUOF_CONFIG_PATH", raising=False)
+    (tmp_path / ".ipuof.conf.d").mkdir()
+    [(inside, outside)] = poplar.fabric_settings()[1].items()
+    assert (str(inside), outside) == ("/etc/ipuof.conf.d", tmp_path / ".ipuof.conf.d")
+    monkeypatch.setenv("IPUOF_CONFIG_PATH", "absent.conf")
+    with pytest.raises(tritonproof.EnvironmentProblem, match=r"absent\.conf, which does not exist"):
+        poplar.fabric_settings()
 
 
 def test_pull_that_fails_half_way_is_an_environment_problem(engine, exported, cli):
@@ -74,19 +85,6 @@ def test_no_engine_points_to_another_launcher(exported, cli, monkeypatch, tmp_pa
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
     result = cli("serve", "--launcher", "docker")
     assert (result.code, "--launcher embedded" in result.err) == (3, True)
-
-
-def test_container_is_removed_after_sigkill_and_only_our_orphans_are_swept(
-    engine, exported, tmp_path
-):
-    for name, folder in (("orphan", tmp_path / "gone"), ("not ours", "/no/such/cache/run")):
-        labels = {"tritonproof.host": socket.gethostname(), "tritonproof.folder": str(folder)}
-        engine.containers[name] = {"Labels": labels}
-    command = [sys.executable, "-m", "tritonproof", "serve", "--image", IMAGE]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as serving:
-        assert serving.stdout.readline().startswith(b"Serving qa")
-        serving.kill()
-    wait_until(lambda: list(engine.containers) == ["not ours"])
 
 
 @pytest.mark.skipif(

@@ -1,53 +1,27 @@
-"""A stand-in for Docker's Engine API on a socket of the test's own.
+"""A stand-in for Docker's Engine API, for what a real engine with no registry or GPU cannot show.
 
-Only the engine is a stand-in. A "container" is the real Triton, run with the mount and the ports
-that the request asked for.
+It streams the events of a pull and records what it is asked to create, but it runs no container.
 """
 
 import json
 import re
 import socketserver
-import struct
 import threading
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
-from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-from tritonproof.serving import embedded
-from tritonproof.serving.launch import Launch, Ports
-from tritonproof.serving.process import ServerProcess
-from tritonproof.spec import ServerSpec
+CANNOT_CREATE = "the stand-in runs no container"
 
 
-class Engine(socketserver.ThreadingUnixStreamServer):
+class StandInEngine(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
 
     def __init__(self, path):
         super().__init__(path, _Handler)
-        self.images, self.containers, self.processes, self.created = set(), {}, {}, []
+        self.images = set()
+        self.created = []
         self.pull_error = None
-
-    def start_container(self, name):
-        settings = self.containers[name]
-        host = settings["HostConfig"]
-        program, repository_flag, *flags = settings["Cmd"]
-        [mount] = host["Mounts"]
-        assert (program, repository_flag) == (
-            "tritonserver",
-            f"--model-repository={mount['Target']}",
-        )
-        ports = Ports(*(int(host["PortBindings"][f"{p}/tcp"][0]["HostPort"]) for p in (8001, 8000)))
-        command = embedded.launcher(ServerSpec()).command
-        self.processes[name] = ServerProcess(
-            lambda folder: command(Launch(Path(mount["Source"]), ports, folder, flags)), None
-        )
-
-    def remove_container(self, name):
-        del self.containers[name]
-        if process := self.processes.pop(name, None):
-            process.stop()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -56,63 +30,35 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def _reply(self, status, body=None):
-        data = b"" if body is None else json.dumps(body).encode()
+    def _reply(self, status, body):
+        data = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
-        if data:
-            self.wfile.write(data)
-
-    def _stream(self, chunks):
-        self.send_response(200)
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        with suppress(BrokenPipeError):
-            for chunk in chunks:
-                self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
-            self.wfile.write(b"0\r\n\r\n")
+        self.wfile.write(data)
 
     def _handle(self):
-        engine, url = self.server, urlsplit(self.path)
+        url = urlsplit(self.path)
         query = {key: values[0] for key, values in parse_qs(url.query).items()}
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         match self.command, re.sub(r"^/v[\d.]+/", "/", url.path).split("/")[1:]:
             case "GET", ["version"]:
                 self._reply(200, {"ApiVersion": "1.45", "Version": "stand-in"})
-            case "GET", ["images", *name, "json"]:
-                known = "/".join(name) in engine.images
-                self._reply(
-                    *((200, {"Id": "sha256:1"}) if known else (404, {"message": "No such image"}))
-                )
+            case "GET", ["images", *name, "json"] if "/".join(name) in self.server.images:
+                self._reply(200, {"Id": "sha256:1"})
+            case "GET", ["images", *_]:
+                self._reply(404, {"message": "No such image"})
             case "POST", ["images", "create"]:
-                self._stream(self._pull(f"{query['fromImage']}:{query['tag']}"))
+                self._pull(f"{query['fromImage']}:{query['tag']}")
             case "GET", ["containers", "json"]:
-                self._reply(
-                    200, [{"Id": n, "Labels": c["Labels"]} for n, c in engine.containers.items()]
-                )
+                self._reply(200, [])
             case "POST", ["containers", "create"]:
-                engine.created.append(engine.containers.setdefault(query["name"], json.loads(body)))
-                self._reply(201, {"Id": query["name"]})
-            case _, ["containers", name, *action] if name in engine.containers:
-                self._on_container(name, "".join(action))
+                self.server.created.append(json.loads(body))
+                self._reply(500, {"message": CANNOT_CREATE})
             case _:
                 self._reply(404, {"message": "No such container"})
 
     do_GET = do_POST = do_DELETE = _handle
-
-    def _on_container(self, name, action):
-        if action == "json":
-            self._reply(200, {"Id": name, "Config": {"Tty": False}})
-        elif action == "logs":
-            self._stream(self._follow(self.server.processes[name]))
-        elif action == "wait":
-            self._reply(200, {"StatusCode": 1})
-        else:
-            (self.server.start_container if action == "start" else self.server.remove_container)(
-                name
-            )
-            self._reply(204)
 
     def _pull(self, image):
         events = [
@@ -122,23 +68,19 @@ class _Handler(BaseHTTPRequestHandler):
             events[-1] = {"error": self.server.pull_error}
         else:
             self.server.images.add(image)
-        return (json.dumps(event).encode() + b"\n" for event in events)
-
-    def _follow(self, process):
-        with process.log.path.open("rb") as log:
-            while (text := log.read()) or process.exit_status() is None:
-                if text:
-                    yield struct.pack(">BxxxI", 2, len(text)) + text
-                time.sleep(0.02)
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for chunk in (json.dumps(event).encode() + b"\n" for event in events):
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+        self.wfile.write(b"0\r\n\r\n")
 
 
 @contextmanager
 def running_engine(path):
-    with Engine(str(path)) as engine:
+    with StandInEngine(str(path)) as engine:
         threading.Thread(target=engine.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield engine
         finally:
             engine.shutdown()
-            for name in list(engine.containers):
-                engine.remove_container(name)

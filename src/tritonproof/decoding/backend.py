@@ -41,6 +41,7 @@ class TritonPythonModel:
             Path(__file__).parents[1],
             given.get("devices", "cpu").split(","),
             int(given.get("intra_op_thread_count", 0)),
+            tf32=given.get("use_tf32") == "1",
         )
 
     def execute(self, requests: list[Any]) -> None:

@@ -56,9 +56,13 @@ class Row:
 
 
 class Engine:
-    def __init__(self, folder: Path, devices: Sequence[str] = ("cpu",), threads: int = 0) -> None:
+    """Generates text with the graphs and the tokenizer in one version's folder."""
+
+    def __init__(
+        self, folder: Path, devices: Sequence[str] = ("cpu",), threads: int = 0, tf32: bool = False
+    ) -> None:
         self._facts = Facts.read(folder)
-        self._graphs = Graphs(folder, devices, threads)
+        self._graphs = Graphs(folder, devices, threads, tf32)
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()

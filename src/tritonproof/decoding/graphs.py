@@ -18,7 +18,11 @@ def decoder_file(stage: int) -> str:
 
 
 class Graph:
-    def __init__(self, path: Path, device: str, threads: int, shares_cores: bool) -> None:
+    """One ONNX Runtime session, which takes the inputs that it needs by name."""
+
+    def __init__(
+        self, path: Path, device: str, threads: int, shares_cores: bool, tf32: bool
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
@@ -30,7 +34,7 @@ class Graph:
         if device != "cpu":
             if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
                 raise RuntimeError(f"no GPUs are available to ONNX Runtime for '{device}'")
-            settings = {"device_id": int(device.partition(":")[2] or 0), "use_tf32": 0}
+            settings = {"device_id": int(device.partition(":")[2] or 0), "use_tf32": int(tf32)}
             providers.insert(0, ("CUDAExecutionProvider", settings))
         self._session = onnxruntime.InferenceSession(str(path), options, providers=providers)
         self.inputs = self._session.get_inputs()
@@ -43,15 +47,17 @@ class Graph:
 
 
 class Graphs:
-    def __init__(self, folder: Path, devices: Sequence[str] = ("cpu",), threads: int = 0) -> None:
+    """The decoder's stages in order, and the encoder if the model has one."""
+
+    def __init__(self, folder: Path, devices: Sequence[str], threads: int, tf32: bool) -> None:
         count = len(list(folder.glob(decoder_file(0).replace("0", "*"))))
         devices = list(devices) * count if len(devices) == 1 else devices
         self.stages = [
-            Graph(folder / decoder_file(number), device, threads, shares_cores=count > 1)
+            Graph(folder / decoder_file(number), device, threads, shares_cores=count > 1, tf32=tf32)
             for number, device in enumerate(devices or ["cpu"], 1)
         ]
         encoder = folder / ENCODER_FILE
-        self.encoder = Graph(encoder, devices[0], threads, True) if encoder.exists() else None
+        self.encoder = Graph(encoder, devices[0], threads, True, tf32) if encoder.exists() else None
 
 
 class Batch:

@@ -1,4 +1,8 @@
-"""A Python-backend model that decodes with ONNX graphs, so that the cache stays in the server."""
+"""Export a generating model as a Python-backend model that decodes with ONNX graphs.
+
+The loop runs in the server, so the KV cache never crosses the network. The version carries the
+wheels of what the loop imports, since NVIDIA's image has only NumPy.
+"""
 
 import json
 import shutil
@@ -7,22 +11,41 @@ from pathlib import Path
 from tritonproof import decoding
 from tritonproof.decoding.graphs import ENCODER_FILE, decoder_file
 from tritonproof.decoding.settings import DEFAULTS_PARAMETER, TOKENIZER_FILE, Settings
+from tritonproof.decoding.wheels import CARRIED, WHEELS_FOLDER
+from tritonproof.errors import EnvironmentProblem
 from tritonproof.exporters import Serving, cached_graphs
+from tritonproof.exporters.onnx_config import USE_TF32
 from tritonproof.exporters.onnx_cutting import cut
 from tritonproof.exporters.onnx_tracing import LIBRARIES, Tracer
 from tritonproof.exporters.pipeline import plan_for
 from tritonproof.files import fingerprint, sha256_of
 from tritonproof.model_repository import config as configs
+from tritonproof.model_repository import releases
+from tritonproof.progress import log
 from tritonproof.runners.triton_generator import SIGNATURE
+from tritonproof.serving.wheels import fetch_wheels
 from tritonproof.spec import Spec
 from tritonproof.tasks.generation.task import GenerationTask
 
 _SOURCES = sorted(Path(decoding.__file__).parent.glob("*.py"))
-_PACKAGES = ("numpy", "onnxruntime", "tokenizers")
-_MODEL_FILE = "from decoding.backend import TritonPythonModel  # noqa: F401\n"
+_PACKAGES = ("numpy", *CARRIED)
+_REQUIREMENTS = "numpy\nonnxruntime\ntokenizers<1\n"
+_MODEL_FILE = """\
+from pathlib import Path
+
+from decoding.wheels import import_carried
+
+import_carried(Path(__file__).parent)
+
+from decoding.backend import TritonPythonModel  # noqa: E402, F401
+"""
+# Earlier containers have Python 3.10 or older, for which the pinned ONNX Runtime has no wheel.
+_FIRST_THAT_FITS_THE_WHEELS = "24.11"
 
 
 class GenerationExporter:
+    """Writes a model's graphs, its tokenizer, the decode loop and the wheels that it needs."""
+
     libraries: tuple[str, ...] = (*LIBRARIES, "tokenizers")
 
     def __init__(self, spec: Spec, task: GenerationTask) -> None:
@@ -35,7 +58,9 @@ class GenerationExporter:
         self._plan = plan_for(spec, task)
         self._tokenizer = task.tokenizer.backend_tokenizer.to_str()
         self.precision = self._tracer.precision
+        self._wheels = _wheels_to_carry(spec)
         files = [vars(task.facts), self._tokenizer, [sha256_of(path) for path in _SOURCES]]
+        files += [wheel.name for wheel in self._wheels]
         self.settings = (
             self._tracer.settings | self._plan.cut_settings | {"files": fingerprint(files)}
         )
@@ -45,7 +70,8 @@ class GenerationExporter:
         Tracer(spec)
 
     def write(self, files: Path) -> None:
-        tracer, module = self._tracer, self._task.load("eager", self.precision)
+        tracer = self._tracer
+        module = self._task.load("eager", self.precision)
         if self._task.facts.has_encoder:
             tracer.save(cached_graphs.encoder(tracer, module), files / ENCODER_FILE)
             decoder = cached_graphs.decoder(tracer, module)
@@ -58,10 +84,11 @@ class GenerationExporter:
         self._task.facts.write(files)
         (files / TOKENIZER_FILE).write_text(self._tokenizer, encoding="utf-8")
         (files / "model.py").write_text(_MODEL_FILE)
-        (files / "requirements.txt").write_text("".join(f"{name}\n" for name in _PACKAGES))
-        (files / "decoding").mkdir()
-        for path in _SOURCES:
-            shutil.copyfile(path, files / "decoding" / path.name)
+        (files / "requirements.txt").write_text(_REQUIREMENTS)
+        for folder, paths in (("decoding", _SOURCES), (WHEELS_FOLDER, self._wheels)):
+            for path in paths:
+                (files / folder).mkdir(exist_ok=True)
+                shutil.copyfile(path, files / folder / path.name)
 
     def serving(self, files: Path, name: str, version: int, overrides: configs.Config) -> Serving:
         plain = vars(Settings())
@@ -72,6 +99,7 @@ class GenerationExporter:
             DEFAULTS_PARAMETER: json.dumps(defaults),
             "devices": ",".join(device or "cpu" for device in self._plan.devices),
             "python_packages": " ".join(_PACKAGES),
+            "use_tf32": USE_TF32.get(self.precision, "0"),
         }
         base = {
             "backend": "python",
@@ -84,3 +112,16 @@ class GenerationExporter:
                 "triton_config.max_batch_size", "it must be 1 or more here."
             )
         return Serving(configs.derive(name, base, SIGNATURE, overrides))
+
+
+def _wheels_to_carry(spec: Spec) -> list[Path]:
+    """Return the wheels, or none with a warning, since the model still runs where they are."""
+    advice = f"Install {' and '.join(CARRIED)} in the Python of the server that is to load it."
+    release = releases.release(spec.triton_release or releases.DEFAULT_RELEASE).name
+    if release < _FIRST_THAT_FITS_THE_WHEELS:
+        log.warning("The model's wheels do not fit the Python of Triton %s. %s", release, advice)
+    try:
+        return fetch_wheels(CARRIED)
+    except EnvironmentProblem as error:
+        log.warning("The model will carry no wheels, because pip failed:\n%s\n%s", error, advice)
+        return []

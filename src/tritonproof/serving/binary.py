@@ -1,4 +1,4 @@
-"""A tritonserver that is already installed, with its own backends."""
+"""Launch a tritonserver that is already installed, with its own backends."""
 
 import os
 import shutil
@@ -6,13 +6,13 @@ import subprocess
 from pathlib import Path
 
 from tritonproof.errors import EnvironmentProblem
-from tritonproof.progress import log
-from tritonproof.serving import poplar
-from tritonproof.serving.launch import Command, Launch, Launcher
+from tritonproof.serving import packages, poplar
+from tritonproof.serving.launch import Command, Launch, Launcher, lacking_flags
 from tritonproof.spec import ServerSpec
 
 
 def launcher(server: ServerSpec) -> Launcher:
+    """Find the program, learn which flags it takes, and install the packages that it is to get."""
     binary = shutil.which(server.binary or "tritonserver")
     if binary is None:
         raise EnvironmentProblem(
@@ -22,9 +22,8 @@ def launcher(server: ServerSpec) -> Launcher:
     own = server.backend_directory
     if own and not own.is_dir():
         raise EnvironmentProblem(f"The backend folder {own} does not exist. Check the path.")
-    lacking = _lacking_flags(binary)
-    if "--grpc-address" in lacking:
-        log.warning("This Triton has no --grpc-address, so it listens on every interface")
+    lacking = lacking_flags(_output_of(binary, "--help"))
+    path_file = _install_packages(server) if server.packages else None
 
     def command(launch: Launch) -> Command:
         backends = own
@@ -33,23 +32,43 @@ def launcher(server: ServerSpec) -> Launcher:
         if files := needed and poplar.backend_files(server):
             backends = _with_poplar(installed, files, launch.folder / "backends")
         words = [str(binary), *([f"--backend-directory={backends}"] if backends else [])]
-        words += [
-            word for word in launch.native_arguments() if word.partition("=")[0] not in lacking
-        ]
-        return Command(words, os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+        if path_file:
+            programs = _python_with(path_file, launch.folder / "python")
+            environment["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
+        return Command([*words, *launch.native_arguments(lacking)], environment)
 
     return Launcher("binary", command, has_http=lambda _: "--http-port" not in lacking)
 
 
-def _lacking_flags(binary: str) -> set[str]:
-    """An old release has fewer flags, and so has a build with no HTTP or metrics."""
+def _output_of(*words: str) -> str:
     try:
-        result = subprocess.run([binary, "--help"], capture_output=True, timeout=30, check=False)
-    except (OSError, subprocess.TimeoutExpired):
-        return set()
-    usage = (result.stdout + result.stderr).decode(errors="replace")
-    optional = {"--http-port", "--http-address", "--grpc-address", "--allow-metrics"}
-    return {flag for flag in optional if flag not in usage} if "--grpc-port" in usage else set()
+        result = subprocess.run(words, capture_output=True, timeout=30, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return (result.stderr + result.stdout).decode(errors="replace")
+
+
+def _install_packages(server: ServerSpec) -> str:
+    """Install the packages, and return a `.pth` file that joins them to the server's own."""
+    # The Python backend takes its packages from the first python3 on PATH.
+    answer = _output_of("python3", "-I", "-c", packages.QUESTION)
+    python = packages.ServerPython.from_answer(answer, "this server, the first on PATH")
+    return packages.path_file_text(packages.install(server.packages, python), python.site_folders)
+
+
+def _python_with(path_file: str, folder: Path) -> Path:
+    """Make a virtual environment of python3 that reads `path_file`, and return its `bin` folder."""
+    try:
+        packages.run_setup(["python3", "-m", "venv", "--without-pip", str(folder)])
+    except EnvironmentProblem as error:
+        raise EnvironmentProblem(
+            f"python3 cannot make an environment for --runtime-package:\n{error}\n"
+            "Install its venv module, or install the packages in the server itself."
+        ) from error
+    for site in folder.glob("lib/python*/site-packages"):
+        (site / packages.PATH_FILE).write_text(path_file)
+    return folder / "bin"
 
 
 def _with_poplar(installed: Path, files: dict[str, Path], folder: Path) -> Path:

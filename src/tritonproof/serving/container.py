@@ -1,10 +1,13 @@
-"""Triton in a container, through the docker SDK."""
+"""Launch Triton in a container, through the docker SDK."""
 
 import json
 import os
 import socket
 import sys
+import time
 from contextlib import closing
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +15,26 @@ import docker
 
 from tritonproof.errors import EnvironmentProblem, InputError, first_line
 from tritonproof.progress import log
-from tritonproof.serving import poplar
-from tritonproof.serving.launch import LOOPBACK, Command, Launch, Launcher
-from tritonproof.serving.process import is_supervised
+from tritonproof.serving import packages, poplar
+from tritonproof.serving.launch import LOOPBACK, Command, Launch, Launcher, lacking_flags
+from tritonproof.serving.process import ServerProcess, is_supervised
 from tritonproof.spec import ServerSpec
 
 DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:25.12-py3"
 _HELPER = Path(__file__).parent / "inside/container.py"
 _CONTAINER_PORTS = {"http": 8000, "grpc": 8001}
 _REMOVAL_SECONDS = 30
-_BACKENDS = "/opt/tritonserver/backends"
-_HOST_LABEL, _FOLDER_LABEL = "tritonproof.host", "tritonproof.folder"
+_MODELS = Path("/models")
+_BACKENDS = Path("/opt/tritonserver/backends")
+_PACKAGES = Path("/opt/tritonproof-packages")
+_HOST_LABEL = "tritonproof.host"
+_FOLDER_LABEL = "tritonproof.folder"
 
 
 def launcher(server: ServerSpec) -> Launcher:
-    image, gpus = server.image or DEFAULT_IMAGE, _device_requests(server.gpus)
+    """Reach the engine, pull the image if it is absent, and install the packages for it."""
+    image = server.image or DEFAULT_IMAGE
+    gpus = _device_requests(server.gpus)
     try:
         docker.utils.parse_bytes(server.shm_size)
     except docker.errors.DockerException as error:
@@ -41,41 +49,92 @@ def launcher(server: ServerSpec) -> Launcher:
             "that you may use it, and the image's name; or use --launcher embedded."
         ) from error
 
+    package_files = _install_packages(server, image) if server.packages else None
+
+    @cache
+    def flags_lacking() -> set[str]:
+        return lacking_flags(_output_of(image, ["tritonserver", "--help"], server.start_timeout))
+
     def command(launch: Launch) -> Command:
-        ports = vars(launch.ports)
-        settings: dict[str, Any] = {
-            "image": image,
-            "name": launch.id,
-            # Inside, it listens everywhere, as it must for published ports to reach it.
-            "command": ["tritonserver", "--model-repository=/models", *launch.arguments],
-            "mounts": [docker.types.Mount("/models", str(launch.repository), "bind", True)],
-            "ports": {f"{p}/tcp": [LOOPBACK, ports[name]] for name, p in _CONTAINER_PORTS.items()},
-            "shm_size": server.shm_size,
-            "device_requests": gpus,
-            "labels": {_HOST_LABEL: socket.gethostname(), _FOLDER_LABEL: str(launch.folder)},
-        }
+        inside = replace(launch, repository=_MODELS)
+        mounts = {_MODELS: launch.repository}
+        if package_files:
+            site, installed = package_files
+            (launch.folder / packages.PATH_FILE).write_text(packages.path_file_text(_PACKAGES))
+            mounts[site / packages.PATH_FILE] = launch.folder / packages.PATH_FILE
+            mounts[_PACKAGES] = installed
         if poplar.is_needed(server, launch.repository):
-            _add_ipus(settings, poplar.backend_files(server))
-        words = [sys.executable, "-P", str(_HELPER), json.dumps(settings)]
-        return Command(words, dict(os.environ), _REMOVAL_SECONDS)
+            settings, files = _for_ipus(server)
+            settings["command"] = ["tritonserver", *inside.native_arguments(flags_lacking())]
+            mounts |= files
+        else:
+            settings = _isolated(server, inside)
+        settings["device_requests"] = gpus
+        settings["mounts"] = [
+            docker.types.Mount(str(target), str(source.absolute()), "bind", read_only=True)
+            for target, source in mounts.items()
+        ]
+        return _command(image, launch.folder, settings)
 
     return Launcher(
         f"docker {image}", command, has_http=lambda root: not poplar.is_needed(server, root)
     )
 
 
-def _add_ipus(settings: dict[str, Any], backend: dict[str, Path]) -> None:
-    """IPUs are reached over RDMA, which needs its devices and locked memory."""
-    settings["mounts"] += [
-        docker.types.Mount(f"{_BACKENDS}/poplar/{name}", str(path), "bind", True)
-        for name, path in backend.items()
-    ]
-    settings |= {
-        "devices": [str(path) for path in Path("/dev").glob("infiniband")],
+def _isolated(server: ServerSpec, launch: Launch) -> dict[str, Any]:
+    """Return the settings of a container with its own network, and ports on our loopback."""
+    ports = vars(launch.ports)
+    return {
+        # Inside, it listens everywhere, as it must for published ports to reach it.
+        "command": ["tritonserver", f"--model-repository={launch.repository}", *launch.arguments],
+        "ports": {f"{p}/tcp": [LOOPBACK, ports[name]] for name, p in _CONTAINER_PORTS.items()},
+        "shm_size": server.shm_size,
+    }
+
+
+def _for_ipus(server: ServerSpec) -> tuple[dict[str, Any], dict[Path, Path]]:
+    """Return the settings and the mounts with which Graphcore's containers reach IPUs.
+
+    A pod's IPUs are reached by RDMA, which needs the host's network and locked memory.
+    """
+    variables, files = poplar.fabric_settings()
+    files |= {_BACKENDS / "poplar" / n: path for n, path in poplar.backend_files(server).items()}
+    settings = {
+        "network_mode": "host",
+        "ipc_mode": "host",
+        "devices": [str(path) for path in poplar.devices()],
         "cap_add": ["IPC_LOCK"],
         "ulimits": [docker.types.Ulimit(name="memlock", soft=-1, hard=-1)],
-        "environment": {k: v for k, v in os.environ.items() if k.startswith("IPUOF_")},
+        "environment": variables,
     }
+    return settings, files
+
+
+def _command(image: str, folder: Path, settings: dict[str, Any]) -> Command:
+    labels = {_HOST_LABEL: socket.gethostname(), _FOLDER_LABEL: str(folder)}
+    settings = settings | {"image": image, "name": folder.name, "labels": labels}
+    words = [sys.executable, "-P", str(_HELPER), json.dumps(settings)]
+    return Command(words, dict(os.environ), _REMOVAL_SECONDS)
+
+
+def _output_of(image: str, words: list[str], timeout: float) -> str:
+    """Run a short command in the image, under a supervisor so that no container is left."""
+    settings = {"entrypoint": words[:1], "command": words[1:], "network_mode": "none"}
+    process = ServerProcess(lambda folder: _command(image, folder, settings), None)
+    try:
+        deadline = time.monotonic() + timeout
+        while process.exit_status() is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return "\n".join(process.log.lines())
+    finally:
+        process.stop()
+
+
+def _install_packages(server: ServerSpec, image: str) -> tuple[Path, Path]:
+    """Return the image's site-packages folder, and the folder here that holds the packages."""
+    answer = _output_of(image, ["python3", "-I", "-c", packages.QUESTION], server.start_timeout)
+    python = packages.ServerPython.from_answer(answer, image)
+    return Path(python.site_folders[0]), packages.install(server.packages, python)
 
 
 def _device_requests(gpus: str | None) -> list[Any]:
@@ -86,7 +145,7 @@ def _device_requests(gpus: str | None) -> list[Any]:
 
 
 def _remove_orphans(engine: Any) -> None:
-    """Containers of runs from this host and user whose supervisor is gone."""
+    """Remove the containers of this host's and user's runs whose supervisor is gone."""
     label = f"{_HOST_LABEL}={socket.gethostname()}"
     for entry in engine.api.containers(all=True, filters={"label": label}):
         folder = Path(entry["Labels"][_FOLDER_LABEL])

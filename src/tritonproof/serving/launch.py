@@ -1,23 +1,29 @@
-"""What every launcher is given, and what it hands back."""
+"""The types that describe one start of a server: what a launcher is given and what it returns."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tritonproof.progress import log
 from tritonproof.spec import ServerSpec
 
 LOOPBACK = "127.0.0.1"
+# An old release lacks some of these, and so does a build with no HTTP or metrics.
+_OPTIONAL_FLAGS = ("--http-port", "--http-address", "--grpc-address", "--allow-metrics")
 
 
 @dataclass(frozen=True)
 class Ports:
+    """The loopback ports on which a server is reached."""
+
     grpc: int
     http: int
 
     @classmethod
     def choose(cls, server: ServerSpec) -> "Ports":
+        """Return the ports that the spec fixes, and free ones for those that it does not."""
         with ExitStack() as sockets:
 
             def free() -> int:
@@ -30,6 +36,8 @@ class Ports:
 
 @dataclass(frozen=True)
 class Launch:
+    """One attempt to start a server on a repository."""
+
     repository: Path
     ports: Ports
     # A private folder that lasts as long as the server. Its name is the server's id.
@@ -40,10 +48,13 @@ class Launch:
     def id(self) -> str:
         return self.folder.name
 
-    def native_arguments(self) -> list[str]:
-        """For a server on this machine, which would otherwise listen on every interface."""
+    def native_arguments(self, lacking: Collection[str] = ()) -> list[str]:
+        """Return the flags for a server on this machine's network, but for those in `lacking`.
+
+        Without them, Triton would listen on every interface.
+        """
         ports = vars(self.ports).items()
-        return [
+        words = [
             f"--model-repository={self.repository}",
             *(f"--{service}-port={port}" for service, port in ports),
             *(f"--{service}-address={LOOPBACK}" for service, _ in ports),
@@ -52,10 +63,13 @@ class Launch:
             f"--backend-config=python,shm-region-prefix-name={self.id}_",
             *self.arguments,
         ]
+        return [word for word in words if word.partition("=")[0] not in lacking]
 
 
 @dataclass(frozen=True)
 class Command:
+    """The process that the supervisor runs for a server."""
+
     words: list[str]
     environment: dict[str, str]
     # Seconds between SIGTERM and SIGKILL. A native server has nothing to save.
@@ -64,6 +78,8 @@ class Command:
 
 @dataclass(frozen=True)
 class Launcher:
+    """One kind of managed server, which turns a launch into the command that starts it."""
+
     name: str
     command: Callable[[Launch], Command]
     # What a report says of each backend that is not Triton's native one.
@@ -72,3 +88,16 @@ class Launcher:
     onnxruntime: str | None = None
     # Takes the repository. The Triton that Graphcore builds has no HTTP.
     has_http: Callable[[Path], bool] = lambda _: True
+
+
+def lacking_flags(usage: str) -> set[str]:
+    """Return the optional flags that a tritonserver's `--help` text does not list.
+
+    It warns if that leaves the server listening on every interface.
+    """
+    if "--grpc-port" not in usage:
+        return set()
+    lacking = {flag for flag in _OPTIONAL_FLAGS if flag not in usage}
+    if "--grpc-address" in lacking:
+        log.warning("This Triton has no --grpc-address, so it listens on every interface")
+    return lacking

@@ -1,8 +1,7 @@
-"""The private environment that holds NVIDIA's tritonserver, NumPy 1 and ONNX Runtime."""
+"""Set up the private environment that holds NVIDIA's tritonserver, NumPy 1 and ONNX Runtime."""
 
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,27 +9,36 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tritonproof.errors import EnvironmentProblem, InputError
+from tritonproof.errors import EnvironmentProblem
 from tritonproof.files import cache_folder, fingerprint, replace_text
 from tritonproof.progress import log
 from tritonproof.serving.interpreter import Interpreter, find_interpreter, require_platform
+from tritonproof.serving.packages import (
+    REQUIREMENTS,
+    embedded_pins,
+    require_requirements,
+    run_setup,
+)
 
-REQUIREMENTS = Path(__file__).with_name("runtime-requirements.txt")
 _LOCK_SECONDS = 1800
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """A virtual environment in the cache folder, from which the embedded server runs."""
+
     folder: Path
     interpreter: Interpreter
     packages: tuple[str, ...]
 
     @classmethod
     def locate(cls, packages: Sequence[str]) -> "Runtime":
-        """Each set of extra packages has a runtime of its own, so none changes under a server."""
+        """Return the runtime for these extra packages, whether or not it is installed yet.
+
+        Each set of packages has a runtime of its own, so that none changes under a server.
+        """
         require_platform()
-        if options := [package for package in packages if package.startswith("-")]:
-            raise InputError(f"'{options[0]}' is not a package. List requirements, such as 'a==1'.")
+        require_requirements(packages)
         interpreter = find_interpreter()
         key = fingerprint([REQUIREMENTS.read_text(), interpreter.executable, sorted(packages)])
         return cls(cache_folder("runtimes") / key[:16], interpreter, tuple(packages))
@@ -48,11 +56,13 @@ class Runtime:
         return self.triton_home / "bin/tritonserver"
 
     def version_of(self, package: str) -> str:
+        """Return the installed version of a package, or "missing"."""
         found = sorted(self.site_packages.glob(f"{package}-*.dist-info"))
         return found[0].stem.partition("-")[2] if found else "missing"
 
     def environment(self) -> dict[str, str]:
-        """The stub ignores PYTHONPATH. It finds its packages by the first Python on PATH."""
+        """Return the environment variables under which the server uses this runtime alone."""
+        # The Python backend ignores PYTHONPATH. It finds its packages by the first Python on PATH.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
         libraries = [str(self.folder / "libpython"), os.environ.get("LD_LIBRARY_PATH")]
         return inherited | {
@@ -72,7 +82,7 @@ class Runtime:
     def ensure(
         self, prove: Callable[["Runtime"], None], wheels: Path | None = None, force: bool = False
     ) -> None:
-        """Install once, and prove again whenever the installed packages have changed."""
+        """Install the runtime once, and call `prove` on it whenever its packages have changed."""
         if self._is_proved() and not force:
             return
         try:
@@ -88,7 +98,7 @@ class Runtime:
             ) from error
 
     def download(self, folder: Path) -> None:
-        """Wheels for `ensure` on a like machine with no network."""
+        """Save the wheels from which `ensure` can install on a like machine with no network."""
         target = ["download", "--dest", str(folder)]
         self._pip(*target, "--no-deps", "--require-hashes", "-r", str(REQUIREMENTS))
         if self.packages:
@@ -128,8 +138,7 @@ class Runtime:
         )
 
     def _pins(self) -> list[str]:
-        lines = REQUIREMENTS.read_text().splitlines()
-        return [line.split()[0] for line in lines if line.startswith(("numpy", "onnxruntime"))]
+        return [embedded_pins()[name].split()[0] for name in ("numpy", "onnxruntime")]
 
     def _pip(self, *arguments: str) -> None:
         python = str(self.folder / "bin/python")
@@ -137,13 +146,10 @@ class Runtime:
 
 
 def _run(command: list[str]) -> None:
-    # On PYTHONPATH, the caller's NumPy 2 would look to pip as if it were in the runtime.
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    if result.returncode:
-        lines = (result.stderr or result.stdout).strip().splitlines()
-        reason = "\n".join(f"  {line}" for line in lines[-6:])
+    try:
+        run_setup(command)
+    except EnvironmentProblem as error:
         raise EnvironmentProblem(
-            f"Cannot set up the Triton runtime:\n{reason}\nCheck the network, pip's settings and "
+            f"Cannot set up the Triton runtime:\n{error}\nCheck the network, pip's settings and "
             "'server.packages'. With no network, use `tritonproof provision --wheels DIR`."
-        )
+        ) from error

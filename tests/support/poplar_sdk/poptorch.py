@@ -123,7 +123,8 @@ def read_executable(path):
 
 
 def require_device_for(facts):
-    if not ipuHardwareIsAvailable(facts["ipus"]):
+    # A stored file from an earlier stand-in does not say.
+    if not ipuHardwareIsAvailable(facts.get("ipus", 1)):
         raise Error(f"no device has the executable's {facts['ipus']} IPUs")
 
 

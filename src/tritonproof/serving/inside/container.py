@@ -1,4 +1,7 @@
-"""Stands for a container as a process: prints its log, and removes it when it ends or is ended."""
+"""Run a container as if it were a process, so that the supervisor can treat it like any server.
+
+It prints the container's log, and removes the container when either of the two ends.
+"""
 
 import contextlib
 import json
@@ -9,8 +12,9 @@ import docker
 
 
 def main(settings_json: str) -> int:
+    """Run a container with these settings of the docker SDK, and return its exit status."""
     settings = json.loads(settings_json)
-    settings["ports"] = {port: tuple(host) for port, host in settings["ports"].items()}
+    settings["ports"] = {port: tuple(host) for port, host in settings.get("ports", {}).items()}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     engine = docker.from_env()
     try:
