@@ -1,4 +1,4 @@
-"""What lint has to say about one file."""
+"""One thing that lint has to say about a file in a model repository."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem and its fix. With an error Triton refuses the model; a warning loads."""
+
     # Relative to the repository's root.
     file: str
     problem: str

@@ -1,24 +1,44 @@
-"""An ensemble's wiring, held against the configs of its steps."""
+"""Check an ensemble's wiring, and hold it against the configs of its steps."""
 
 from collections.abc import Iterator
 
 from tritonproof.errors import did_you_mean
+from tritonproof.model_repository.backends import ENSEMBLE, chosen_backend
 from tritonproof.model_repository.config import Config
 from tritonproof.model_repository.layout import ModelFolder, model_names
+from tritonproof.model_repository.lint_onnx import review_graph
+from tritonproof.model_repository.onnx_graph import graph_file
 from tritonproof.tensors import DYNAMIC, TensorInfo
-from tritonproof.triton.graph_contract import Conflict
+from tritonproof.triton.config_fields import Conflict, backend_dims, names_of
 from tritonproof.triton.model import ensemble_steps, signature_of
+from tritonproof.triton.onnx_completion import sides_to_complete
 
 
-def wiring_conflicts(config: Config, folder: ModelFolder) -> Iterator[Conflict]:
-    steps = ensemble_steps(config)
-    if not steps:
-        if config.get("platform") == "ensemble":
-            yield Conflict("the ensemble has no steps", "Add ensemble_scheduling")
+def ensemble_conflicts(config: Config, folder: ModelFolder) -> Iterator[Conflict]:
+    """Find what Triton refuses in an ensemble. Any other model has nothing to find."""
+    if config.get("platform") != ENSEMBLE:
+        if "ensemble_scheduling" in config:
+            yield Conflict("ensemble_scheduling needs its platform", 'Set platform: "ensemble"')
         return
-    yield from _flow_conflicts(config, steps)
+    for field in ("instance_group", "optimization", "model_warmup"):
+        if field in config:
+            yield Conflict(f"an ensemble cannot have {field}", "Move it to the steps' own configs")
+    if steps := ensemble_steps(config):
+        yield from _flow_conflicts(config, steps)
+        yield from _wiring_conflicts(config, steps, folder)
+    else:
+        yield Conflict("the ensemble has no steps", "Add ensemble_scheduling")
 
-    signature = signature_of(config)
+
+def _wiring_conflicts(
+    config: Config, steps: list[Config], folder: ModelFolder
+) -> Iterator[Conflict]:
+    # The steps see the ensemble's own tensors after any reshape.
+    reshaped = {
+        side: [entry | {"dims": backend_dims(entry)} for entry in config.get(side, [])]
+        for side in ("input", "output")
+    }
+    signature = signature_of(config | reshaped)
     uses: dict[str, list[tuple[str, TensorInfo, bool]]] = {}
     for info in (*signature.inputs, *signature.outputs):
         uses[info.name] = [("the ensemble", info, bool(signature.max_batch_size))]
@@ -48,18 +68,25 @@ def _agree(one: TensorInfo, other: TensorInfo, only_one_batched: bool) -> bool:
 
 
 def _flow_conflicts(config: Config, steps: list[Config]) -> Iterator[Conflict]:
-    inputs = [entry.get("name", "") for entry in config.get("input", [])]
+    for step in steps:
+        for field in (field for field in ("input_map", "output_map") if not step.get(field)):
+            yield Conflict(f"the step '{step.get('model_name')}' has no {field}", "Add one")
+    inputs = names_of(config, "input")
     made = [*inputs, *(name for step in steps for name in step.get("output_map", {}).values())]
     read = {name for step in steps for name in step.get("input_map", {}).values()}
-    wanted = read | {entry.get("name", "") for entry in config.get("output", [])}
+    wanted = read | set(names_of(config, "output"))
     for name in sorted({name for name in made if made.count(name) > 1}):
         yield Conflict(f"'{name}' is produced twice", "Give each output_map value its own name")
     for name in sorted(wanted - set(made)):
         yield Conflict(f"nothing produces '{name}'", did_you_mean(name, made).rstrip("."))
     for name in sorted(set(inputs) - read):
         yield Conflict(f"no step reads the input '{name}'", "Map it to a step, or remove it")
+    for name in sorted(set(made) - wanted - set(inputs)):
+        problem = f"'{name}' is produced, but is no output and no step reads it"
+        yield Conflict(problem, "Remove it from the output_map")
 
-    ready, waiting = set(inputs) | (wanted - set(made)), list(steps)
+    ready = set(inputs) | (wanted - set(made))
+    waiting = list(steps)
     while runnable := [s for s in waiting if set(s.get("input_map", {}).values()) <= ready]:
         ready |= {name for step in runnable for name in step.get("output_map", {}).values()}
         waiting = [step for step in waiting if step not in runnable]
@@ -68,14 +95,22 @@ def _flow_conflicts(config: Config, steps: list[Config]) -> Iterator[Conflict]:
         yield Conflict(f"the step '{name}' waits on its own output", "Break the cycle")
 
 
+def _completed_config(member: ModelFolder) -> Config:
+    config = member.config()
+    if chosen_backend(config, member) != "onnxruntime" or not sides_to_complete(config):
+        return config
+    version = member.version_path(member.current_version() or 1)
+    return review_graph(graph_file(version, config), config).config
+
+
 def _step_conflicts(
     step: Config,
     max_batch_size: int,
     ensemble: ModelFolder,
     uses: dict[str, list[tuple[str, TensorInfo, bool]]],
 ) -> Iterator[Conflict]:
-    name, names = step.get("model_name", ""), model_names(ensemble.root)
-    if name not in names:
+    name = step.get("model_name", "")
+    if name not in model_names(ensemble.root):
         yield Conflict(f"the step '{name}' is not in the repository", "Add it, or mend the name")
         return
     member = ModelFolder(ensemble.root, name)
@@ -85,7 +120,7 @@ def _step_conflicts(
             f"the step '{name}' asks for version {version}, which that model does not serve",
             "Use model_version -1, or change that model's version_policy",
         )
-    signature = signature_of(member.config())
+    signature = signature_of(_completed_config(member))
     if 0 < signature.max_batch_size < max_batch_size:
         yield Conflict(
             f"the step '{name}' takes {signature.max_batch_size} rows, "
@@ -93,8 +128,9 @@ def _step_conflicts(
             "Lower the ensemble's max_batch_size",
         )
     for side, tensors in (("input", signature.inputs), ("output", signature.outputs)):
-        declared, mapping = {info.name: info for info in tensors}, step.get(f"{side}_map", {})
-        # With none declared, the server completes them from the model's file.
+        declared = {info.name: info for info in tensors}
+        mapping = step.get(f"{side}_map", {})
+        # With none declared, the backend completes them from a file that lint cannot read.
         for key, tensor in mapping.items() if declared else ():
             if key in declared:
                 use = (f"step {name}", declared[key], bool(signature.max_batch_size))

@@ -1,6 +1,7 @@
-"""What an ONNX file declares, read without its external weights."""
+"""Read what an ONNX file declares, and what ONNX Runtime makes of it, without its weights."""
 
 import ast
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,13 +11,23 @@ from typing import Any
 from tritonproof.errors import LoadRefused, first_line
 from tritonproof.model_repository.config import Config
 from tritonproof.tensors import Signature, TensorInfo
-from tritonproof.triton.graph_contract import GraphTensor, data_type
+from tritonproof.triton.graph_contract import (
+    GraphSignature,
+    GraphTensor,
+    data_type,
+    session_signature,
+)
+from tritonproof.triton.onnx_options import graph_optimisation
 
 DEFAULT_FILE = "model.onnx"
+# How ONNX Runtime says that the device has no code for an operator with those types.
+NO_KERNEL = "NOT_IMPLEMENTED"
 # On each node that torch exported: the modules that it ran inside, outermost first.
 SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 # The attribute under which our exporter's wrapper holds the model.
 _WRAPPER = "model."
+# A constant with more values than this holds weights, and has no say in any shape.
+_MAX_SHAPE_VALUES = 1024
 _QUANTISED_OPS = {
     "DynamicQuantizeLinear",
     "QuantizeLinear",
@@ -27,6 +38,8 @@ _QUANTISED_OPS = {
 
 @dataclass(frozen=True)
 class GraphFacts:
+    """What an ONNX file says about itself."""
+
     inputs: list[GraphTensor]
     # Inputs that have an initialiser to fall back on.
     defaulted: list[GraphTensor]
@@ -39,18 +52,20 @@ class GraphFacts:
 
 
 def graph_file(version: Path, config: Config) -> Path:
-    """The file that Triton's ONNX Runtime backend would open."""
+    """Return the file that Triton's ONNX Runtime backend would open in a version's folder."""
     path = version / config.get("default_model_filename", DEFAULT_FILE)
     return path / DEFAULT_FILE if path.is_dir() else path
 
 
 def uses_onnx(config: Config, version: Path | None) -> bool:
+    """Tell whether the config, or else the version's folder, points to an ONNX model."""
     if backend := config.get("backend") or config.get("platform"):
         return backend in ("onnxruntime", "onnxruntime_onnx")
     return version is not None and graph_file(version, config).is_file()
 
 
 def load_graph(path: Path) -> Any:
+    """Parse an ONNX file, and leave its external weights unread. Raises LoadRefused."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -64,9 +79,14 @@ def load_graph(path: Path) -> Any:
 
 
 def read_facts(path: Path) -> GraphFacts:
+    """Describe an ONNX file. Raises LoadRefused."""
+    return facts_of(load_graph(path))
+
+
+def facts_of(model: Any) -> GraphFacts:
+    """Describe a parsed ONNX model."""
     import onnx
 
-    model = load_graph(path)
     graph = model.graph
     initialised = {tensor.name for tensor in graph.initializer}
     external: dict[str, int] = {}
@@ -83,7 +103,8 @@ def read_facts(path: Path) -> GraphFacts:
         precision = "fp16"
     return GraphFacts(
         [_described(value) for value in graph.input if value.name not in initialised],
-        [_described(value) for value in graph.input if value.name in initialised],
+        # Before IR version 4 every initialiser was listed as an input, and none could be fed.
+        [_described(v) for v in graph.input if v.name in initialised and model.ir_version >= 4],
         [_described(value) for value in graph.output],
         max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0),
         model.ir_version,
@@ -92,20 +113,74 @@ def read_facts(path: Path) -> GraphFacts:
     )
 
 
+def inferred_signature(model: Any, path: Path, config: Config) -> GraphSignature:
+    """Describe the model from `path` as the backend sees it, or raise ONNX Runtime's refusal.
+
+    The backend holds a config against the output shapes that ONNX Runtime infers, which can be
+    narrower than the declared ones. To spare loading them, this turns the weights into inputs,
+    which changes `model`.
+    """
+    declared = facts_of(model)
+    _turn_weights_into_inputs(model.graph)
+    try:
+        found = _session_signature(model.SerializeToString(), path, config)
+    except LoadRefused:
+        # An operator may insist on a constant, so only the file itself can be called refused.
+        return _session_signature(str(path), path, config)
+    by_name = {tensor.name: tensor for tensor in (*found.inputs, *found.defaulted)}
+    return GraphSignature(
+        [by_name.get(tensor.name, tensor) for tensor in declared.inputs],
+        found.outputs,
+        [by_name.get(tensor.name, tensor) for tensor in declared.defaulted],
+    )
+
+
 def read_signature(path: Path) -> Signature:
+    """Return the inputs and outputs that an ONNX file declares. Triton serves a scalar as [1]."""
+
     def described(tensors: list[GraphTensor]) -> tuple[TensorInfo, ...]:
-        return tuple(TensorInfo(t.name, t.data_type, t.shape or ()) for t in tensors)
+        return tuple(TensorInfo(t.name, t.data_type, t.shape or (1,)) for t in tensors)
 
     graph = read_facts(path)
     return Signature(described(graph.inputs), described(graph.outputs))
 
 
 def module_scopes(entry: str) -> set[str]:
-    """The torch modules that a node's entry under SCOPES_KEY names."""
+    """Return the torch modules that a node's entry under SCOPES_KEY names."""
     with suppress(ValueError, SyntaxError):
         # The last is the operator's own name.
         return {scope.removeprefix(_WRAPPER) for scope in ast.literal_eval(entry)[1:-1]}
     return set()
+
+
+def _turn_weights_into_inputs(graph: Any) -> None:
+    from onnx.helper import make_tensor_value_info
+
+    inputs = {value.name for value in graph.input}
+    for index, tensor in reversed(list(enumerate(graph.initializer))):
+        if math.prod(tensor.dims) > _MAX_SHAPE_VALUES:
+            if tensor.name not in inputs:
+                value = make_tensor_value_info(tensor.name, tensor.data_type, list(tensor.dims))
+                graph.input.append(value)
+            del graph.initializer[index]
+
+
+def _session_signature(source: str | bytes, path: Path, config: Config) -> GraphSignature:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    level = graph_optimisation(config)
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(path.parent)
+    )
+    try:
+        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise LoadRefused(first_line(error)) from error
+    return session_signature(session)
 
 
 def _tensors(graph: Any) -> Iterator[Any]:

@@ -10,6 +10,8 @@ DEFAULT_RELEASE = "24.12"
 
 @dataclass(frozen=True)
 class Release:
+    """A Triton container, with the newest ONNX files that its ONNX Runtime loads."""
+
     name: str
     onnxruntime: str
     max_opset: int
@@ -29,7 +31,7 @@ _STEPS = (
 
 
 def release(name: str) -> Release:
-    """A release past the table gets the last known limits, which it is sure to load."""
+    """Look up a release, such as "24.10". One past the table gets the last known limits."""
     match = re.fullmatch(r"r?(\d\d\.(?:0[1-9]|1[0-2]))(?:-py3)?", name)
     if not match:
         raise InputError(f"'{name}' is not a Triton release. Write year.month, such as 24.10.")

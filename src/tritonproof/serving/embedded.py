@@ -1,6 +1,8 @@
-"""The tritonserver from NVIDIA's wheel, with our ONNX Runtime backend."""
+"""Launch the tritonserver from NVIDIA's wheel, with our ONNX Runtime backend."""
 
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,30 +11,52 @@ from tritonproof.errors import EnvironmentProblem, TritonproofError
 from tritonproof.files import scratch_folder
 from tritonproof.model_repository import config as configs
 from tritonproof.serving.launch import Command, Launch, Launcher
+from tritonproof.serving.loading import SHELL_SYNTAX
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.serving.runtime import Runtime
 from tritonproof.spec import ServerSpec
-from tritonproof.triton import graph_contract
 from tritonproof.triton.model import TritonModel
 
-_BACKEND = Path(__file__).parent / "inside/onnxruntime_backend.py"
+_PACKAGE = Path(__file__).parents[1]
+_BACKEND = "serving/inside/onnxruntime_backend.py"
+# What the backend imports. Inside the server, these are all that there is of the package.
+_BACKEND_MODULES = (
+    "serving/inside/onnx_batching.py",
+    "serving/inside/sequence_states.py",
+    "triton/config_fields.py",
+    "triton/graph_contract.py",
+    "triton/onnx_completion.py",
+    "triton/onnx_options.py",
+)
+_DEFAULT_BATCH_FLAG = re.compile(
+    r"--backend-config[= ](?:onnxruntime,)?default-max-batch-size=(\d+)"
+)
 
 
 def launcher(server: ServerSpec) -> Launcher:
+    """Return the embedded launcher, after installing its runtime if that is not there yet."""
     runtime = Runtime.locate(server.packages)
     runtime.ensure(prove)
     return _launcher_of(runtime)
 
 
 def write_backends(runtime: Runtime, folder: Path) -> None:
-    (folder / "onnxruntime").mkdir(parents=True)
+    """Make a backend directory that holds Triton's `python` backend and our `onnxruntime`."""
+    backend = folder / "onnxruntime"
+    backend.mkdir(parents=True)
     (folder / "python").symlink_to(runtime.triton_home / "backends/python")
-    shutil.copyfile(_BACKEND, folder / "onnxruntime/model.py")
-    shutil.copyfile(graph_contract.__file__, folder / "onnxruntime/graph_contract.py")
+    shutil.copyfile(_PACKAGE / _BACKEND, backend / "model.py")
+    for module in _BACKEND_MODULES:
+        copy = backend / "tritonproof" / module
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(_PACKAGE / module, copy)
 
 
 def prove(runtime: Runtime) -> None:
-    """A broken Python backend still reports READY. Only the values that come back can tell."""
+    """Check a runtime by sending a tensor through it.
+
+    A broken Python backend still reports READY, so only the values that come back can tell.
+    """
     sent = np.arange(1, 7, dtype=np.int64).reshape(2, 3)
     advice = "Run `tritonproof provision --force` to rebuild it."
     try:
@@ -53,11 +77,19 @@ def prove(runtime: Runtime) -> None:
 
 def _launcher_of(runtime: Runtime) -> Launcher:
     def command(launch: Launch) -> Command:
+        if SHELL_SYNTAX.search(str(launch.repository)):
+            link = launch.folder / "repository"
+            link.symlink_to(launch.repository.absolute())
+            launch = replace(launch, repository=link)
         backends = launch.folder / "backends"
         write_backends(runtime, backends)
         words = [str(runtime.binary), f"--backend-directory={backends}"]
         words.append(f"--cache-directory={runtime.triton_home / 'caches'}")
-        return Command([*words, *launch.native_arguments()], runtime.environment())
+        environment = runtime.environment()
+        # The native backend reads this setting, and Triton shows it to no Python backend.
+        for size in _DEFAULT_BATCH_FLAG.findall(" ".join(launch.arguments)):
+            environment["TRITONPROOF_DEFAULT_MAX_BATCH_SIZE"] = size
+        return Command([*words, *launch.native_arguments()], environment)
 
     onnxruntime = runtime.version_of("onnxruntime")
     backends = {

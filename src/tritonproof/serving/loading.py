@@ -13,15 +13,23 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused, ServerError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names
+from tritonproof.model_repository.onnx_graph import NO_KERNEL, uses_onnx
 from tritonproof.serving.launch import LOOPBACK
 from tritonproof.serving.process import ServerLog
 from tritonproof.spec import ServerSpec
+from tritonproof.triton.config_fields import OUR_LIMIT, asks_for_gpu, crossed_states, errors_among
 from tritonproof.triton.endpoint import Endpoint
 from tritonproof.triton.grpc_client import open_channel
 from tritonproof.triton.model import ensemble_steps
+from tritonproof.triton.onnx_options import gpu_option_conflicts
+
+# Triton's Python backend starts each model with a shell command that holds its path, unquoted.
+SHELL_SYNTAX = re.compile(r"""[\s;&|<>()$`\\"']""")
 
 _OTHER_SERVER = "Use a Triton that has it: --launcher docker, --triton-binary or --url."
+# The refusals that say nothing about the model, and what to do about each.
 _ADVICE = {
+    OUR_LIMIT: _OTHER_SERVER,
     r"unable to find (backend|'libtriton_)": f"This server lacks that backend. {_OTHER_SERVER}",
     r"no GPUs are available|unsupported gpu id": f"This server has no such GPU. {_OTHER_SERVER}",
     r"No module named": "Add the package with --runtime-package, or under 'server.packages'.",
@@ -30,10 +38,13 @@ _ADVICE = {
 }
 # Triton 2.51 now and then never finishes unloading a decoupled model. It loads anew regardless.
 _UNLOAD_SECONDS = 10
-_NO_GPUS = "no GPUs are available"
+# A group with `gpus` and no kind becomes KIND_CPU where those GPUs are absent, and then fails.
+_NO_GPUS = re.compile(r"no GPUs are available|KIND_CPU but specifies one or more GPUs")
 
 
 class ModelLoader:
+    """Loads and unloads models through Triton's repository API, and says who is to blame."""
+
     def __init__(
         self, repository: Path, port: int, log: ServerLog, spec: ServerSpec, notes: list[str]
     ) -> None:
@@ -45,6 +56,10 @@ class ModelLoader:
         self._versions: dict[str, int | None] = {}
 
     def load(self, name: str, version: int | None) -> None:
+        """Load a model, in the given version or else as its config says.
+
+        Raises LoadRefused if the model is at fault, and EnvironmentProblem if this server is.
+        """
         folder = ModelFolder(self._repository, name)
         self._versions[name] = version
         for other in self._spec.also_load:
@@ -53,16 +68,21 @@ class ModelLoader:
             for called in _called_models(member):
                 # A name in a script may be chance, so a neighbour that fails is no error.
                 self._refusal(called, None)
+            for problem, fix, _ in crossed_states(member.config()):
+                self._note(f"In '{member.name}', {problem}. {fix}.")
         self._load(name, _config_for(folder, version))
 
     def ready_versions(self, name: str) -> list[int]:
+        """List the versions of a model that the server has ready."""
         return [int(m.version) for m in self._index() if (m.name, m.state) == (name, "READY")]
 
     def reload(self, name: str) -> None:
+        """Unload a model and load the same version again, which clears its state."""
         self.unload(name)
         self.load(name, self._versions.get(name))
 
     def unload(self, name: str) -> None:
+        """Unload a model, with its steps if it is an ensemble, and wait until that is done."""
         request = service_pb2.RepositoryModelUnloadRequest(model_name=name)
         # Triton 21.05 has no parameters here, and a plain model needs none.
         if ensemble_steps(ModelFolder(self._repository, name).config()):
@@ -74,22 +94,51 @@ class ModelLoader:
 
     def _load(self, name: str, config: configs.Config | None) -> None:
         reason = self._refusal(name, config)
-        if reason and _NO_GPUS in reason and not self._spec.gpus:
+        if reason and _NO_GPUS.search(reason) and not self._spec.gpus:
             config = config or ModelFolder(self._repository, name).config()
-            if groups := config.get("instance_group"):
-                on_cpu = [{"kind": "KIND_CPU", "count": g.get("count", 1)} for g in groups]
-                reason = self._refusal(name, config | {"instance_group": on_cpu})
-                self._notes.append(
-                    "The config asks for a GPU. This server has none: it ran on the CPU."
-                )
+            if any(map(asks_for_gpu, config.get("instance_group", []))):
+                reason = self._refusal_on_cpu(name, config)
         if reason is None:
             return
+        if "has no field named" in reason and self._knows_newer_fields(name):
+            reason += f" Later releases have that field. {OUR_LIMIT}."
         for pattern, advice in _ADVICE.items():
             if re.search(pattern, reason):
                 raise EnvironmentProblem(f"Triton cannot load '{name}': {reason}\n{advice}")
         raise LoadRefused(reason)
 
+    def _refusal_on_cpu(self, name: str, config: configs.Config) -> str | None:
+        """Load a model that asks for a GPU on the CPU, but refuse what a GPU would refuse."""
+        folder = ModelFolder(self._repository, name)
+        if uses_onnx(config, folder.version_path(folder.current_version() or 1)):
+            for error in errors_among(gpu_option_conflicts(config)):
+                return error.problem
+        groups = [
+            group | {"kind": "KIND_CPU", "gpus": [], "count": group.get("count", 1)}
+            if asks_for_gpu(group)
+            else group
+            for group in config["instance_group"]
+        ]
+        self._note("The config asks for a GPU. This server has none: it ran on the CPU.")
+        reason = self._refusal(name, config | {"instance_group": groups})
+        if reason and NO_KERNEL in reason:
+            return f"no GPUs are available, and the CPU lacks an operator: {reason}"
+        return reason
+
+    def _knows_newer_fields(self, name: str) -> bool:
+        """Tell whether the config parses by our schema, which is newer than the embedded server."""
+        members = self._members(ModelFolder(self._repository, name))
+        return self._spec.chosen_launcher == "embedded" and all(
+            member.config() or not configs.read_text(member.path) for member in members
+        )
+
+    def _note(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.append(note)
+
     def _refusal(self, name: str, config: configs.Config | None) -> str | None:
+        if word := self._unquotable(name):
+            return f"the name '{word}' holds a space or a shell's punctuation. {OUR_LIMIT}."
         request = service_pb2.RepositoryModelLoadRequest(model_name=name)
         if config is not None:
             request.parameters["config"].string_param = json.dumps(config)
@@ -105,6 +154,15 @@ class ModelLoader:
             ]
             return _without_stack(errors[0] if errors else str(error))
         return None
+
+    def _unquotable(self, name: str) -> str | None:
+        """Find a name that would reach a shell, where every model runs on the Python backend."""
+        if self._spec.chosen_launcher != "embedded":
+            return None
+        members = self._members(ModelFolder(self._repository, name))
+        words = [member.name for member in members if not ensemble_steps(member.config())]
+        words += [member.config().get("default_model_filename", "") for member in members]
+        return next(filter(SHELL_SYNTAX.search, words), None)
 
     def _index(self) -> Any:
         return self._call("RepositoryIndex", service_pb2.RepositoryIndexRequest()).models
@@ -132,7 +190,7 @@ class ModelLoader:
 
 
 def _config_for(folder: ModelFolder, version: int | None) -> configs.Config | None:
-    """A config that serves `version`, for this server only. None if the one on disk does."""
+    """Make a config that serves `version` on this server, unless the one on disk does."""
     if version is None or version in folder.served_versions():
         return None
     manifest = folder.manifest(version)
@@ -146,7 +204,7 @@ def _config_for(folder: ModelFolder, version: int | None) -> configs.Config | No
 
 
 def _called_models(folder: ModelFolder) -> list[str]:
-    """Neighbours that a Python model names, and so may call. Triton does not track those."""
+    """List the neighbours that a Python model names, and so may call. Triton tracks none."""
     scripts = [path for v in folder.versions() for path in folder.version_path(v).glob("*.py")]
     text = "".join(path.read_text(errors="replace") for path in scripts if path.is_file())
     if "InferenceRequest" not in text:

@@ -1,122 +1,151 @@
 """A Python-based Triton backend named `onnxruntime`, for the server that lacks the native one.
 
-It follows the native backend's rules, so a repository needs nothing of ours in it.
+It follows the native backend's rules, so a repository needs nothing of ours in it. It runs inside
+the embedded Triton, beside copies of the few modules of ours that it imports.
 """
 
 import json
+import os
 import re
-from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import graph_contract
 import numpy as np
-import onnxruntime
 import triton_python_backend_utils as triton
 
-_DEFAULT_MAX_BATCH_SIZE = 4
+from tritonproof.serving.inside.onnx_batching import Feed, RequestMerger
+from tritonproof.serving.inside.sequence_states import SequenceStates
+from tritonproof.triton import graph_contract, onnx_completion, onnx_options
+from tritonproof.triton.config_fields import (
+    OUR_LIMIT,
+    Conflict,
+    Fields,
+    errors_among,
+    names_of,
+    parameters_of,
+)
+
+_ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
 
-def _open_session(config: dict[str, Any], level: str) -> Any:
-    path = Path(triton.get_model_dir(), config.get("default_model_filename") or "model.onnx")
-    settings = {key: item["string_value"] for key, item in config.get("parameters", {}).items()}
+class TritonPythonModel:
+    """One instance of an ONNX model. Triton looks this class and its methods up by name."""
+
+    @staticmethod
+    def auto_complete_config(model_config: Any) -> Any:
+        """Fill in the inputs, outputs and batching that the config leaves out."""
+        config = model_config.as_dict()
+        if onnx_completion.sides_to_complete(config):
+            graph = graph_contract.session_signature(_open_session(config))
+            default = os.environ.get("TRITONPROOF_DEFAULT_MAX_BATCH_SIZE")
+            batch_size = int(default or onnx_completion.DEFAULT_MAX_BATCH_SIZE)
+            _refuse(onnx_completion.completion_conflicts(config, graph, batch_size))
+            # Triton reads this very dict back. Its own setters cannot add a reshape.
+            config.update(onnx_completion.completed(config, graph, batch_size))
+        return model_config
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        """Open the graph, and refuse a config that the native backend would refuse."""
+        config = json.loads(arguments["model_config"])
+        self._session = _open_session(config)
+        graph = graph_contract.session_signature(self._session)
+        _refuse(graph_contract.conflicts(config, graph))
+        if onnx_options.accelerators(config, "cpu"):
+            raise triton.TritonModelException(f"OpenVINO is not available. {OUR_LIMIT}.")
+        self._merger = RequestMerger(config, graph)
+        self._states = SequenceStates(config)
+        self._outputs = list(dict.fromkeys([*names_of(config, "output"), *self._states.outputs]))
+        self._decoupled = triton.using_decoupled_model_transaction_policy(config)
+        self._run_options = _run_options(config)
+
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        """Answer a batch of requests with one run of the graph."""
+        feeds = [{tensor.name(): tensor.as_numpy() for tensor in r.inputs()} for r in requests]
+        self._states.restore(requests, feeds)
+        responses = []
+        for request, feed, answer in zip(requests, feeds, self._answers(feeds), strict=True):
+            self._states.update(request, feed, answer)
+            responses.append(_response(request, answer))
+        if not self._decoupled:
+            return responses
+        for request, response in zip(requests, responses, strict=True):
+            final = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+            request.get_response_sender().send(response, flags=final)
+        return None
+
+    def _answers(self, feeds: list[Feed]) -> list[Feed | Exception]:
+        try:
+            merged = {name: _c_strings(array) for name, array in self._merger.merge(feeds).items()}
+            arrays = self._session.run(self._outputs, merged, self._run_options)
+            outputs = dict(zip(self._outputs, map(_byte_strings, arrays), strict=True))
+            return list(self._merger.split(outputs, feeds))
+        except UnicodeDecodeError:
+            return [ValueError(f"An output string is not UTF-8. {OUR_LIMIT}.")] * len(feeds)
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            return [error] * len(feeds)
+
+
+def _refuse(conflicts: Iterator[Conflict]) -> None:
+    if errors := errors_among(conflicts):
+        raise triton.TritonModelException("; ".join(error.problem for error in errors))
+
+
+def _open_session(config: Fields) -> Any:
+    # Triton starts a process just to complete the config, which seldom needs this slow import.
+    import onnxruntime
+
+    _refuse(onnx_options.option_conflicts(config))
+    settings = onnx_options.session_settings(config)
     options = onnxruntime.SessionOptions()
+    level = onnx_options.graph_optimisation(config)
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    options.intra_op_num_threads = int(settings.get("intra_op_thread_count", 0))
-    options.inter_op_num_threads = int(settings.get("inter_op_thread_count", 0))
-    options.enable_cpu_mem_arena = settings.get("enable_mem_arena", "1") != "0"
-    options.enable_mem_pattern = settings.get("enable_mem_pattern", "1") != "0"
+    options.intra_op_num_threads = max(settings.get("intra_op_thread_count", 0), 0)
+    options.inter_op_num_threads = max(settings.get("inter_op_thread_count", 0), 0)
+    options.enable_cpu_mem_arena = settings.get("enable_mem_arena", True)
+    options.enable_mem_pattern = settings.get("enable_mem_pattern", True)
+    if settings.get("execution_mode"):
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     # A stage's idle threads would spin on the cores that the other stages need.
     if re.search(r"\.v\d+\.stage\d+$", config["name"]):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if settings.get("execution_mode") == "1":
-        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    for library in onnx_options.op_libraries(config):
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:
+            # Such a library is built for the production server, and lies on that machine.
+            problem = f"The operator library {library} does not load here ({error})"
+            raise triton.TritonModelException(f"{problem}. {OUR_LIMIT}.") from None
+    # Triton's idea of the model's folder already includes any folders in the file's name.
+    path = Path(triton.get_model_dir(), config["default_model_filename"].rpartition("/")[2])
     file = path / "model.onnx" if path.is_dir() else path
     return onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
 
 
-def _described(arguments: list[Any]) -> list[Any]:
-    return [graph_contract.session_tensor(argument) for argument in arguments]
+def _run_options(config: Fields) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.RunOptions()
+    if devices := parameters_of(config).get(_ARENA_SHRINKAGE):
+        options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
+    return options
 
 
-class TritonPythonModel:
-    @staticmethod
-    def auto_complete_config(model_config: Any) -> Any:
-        config = model_config.as_dict()
-        if config.get("input") and config.get("output"):
-            return model_config
-        session = _open_session(config, "ORT_DISABLE_ALL")
-        inputs, outputs = _described(session.get_inputs()), _described(session.get_outputs())
-        undeclared = not (config.get("input") or config.get("output") or config["max_batch_size"])
-        if undeclared and graph_contract.can_batch([*inputs, *outputs]):
-            model_config.set_max_batch_size(_DEFAULT_MAX_BATCH_SIZE)
-        batched = model_config.as_dict()["max_batch_size"] > 0
-        if batched and "sequence_batching" not in config and "dynamic_batching" not in config:
-            model_config.set_dynamic_batching()
-        for side, tensors in (("input", inputs), ("output", outputs)):
-            for tensor in [] if config.get(side) else tensors:
-                dims = list((tensor.shape or (-1,))[batched:]) or [1]
-                entry = {"name": tensor.name, "data_type": f"TYPE_{tensor.data_type}", "dims": dims}
-                getattr(model_config, f"add_{side}")(entry)
-        return model_config
-
-    def initialize(self, arguments: dict[str, str]) -> None:
-        config = json.loads(arguments["model_config"])
-        level = config.get("optimization", {}).get("graph", {}).get("level", 0)
-        self._session = _open_session(config, graph_contract.optimisation_level(level))
-        inputs = _described(self._session.get_inputs())
-        problems = [
-            conflict.problem
-            for conflict in graph_contract.conflicts(
-                config,
-                inputs,
-                _described(self._session.get_outputs()),
-                _described(self._session.get_overridable_initializers()),
-            )
-        ]
-        listed = {entry["name"] for entry in config["input"]}
-        problems += [
-            f"the config lacks the input '{t.name}'" for t in inputs if t.name not in listed
-        ]
-        if problems:
-            raise triton.TritonModelException("; ".join(problems))
-        self._outputs = [entry["name"] for entry in config["output"]]
-        self._batched = config["max_batch_size"] > 0
-
-    def execute(self, requests: list[Any]) -> list[Any]:
-        feeds = [{t.name(): _readable(t.as_numpy()) for t in r.inputs()} for r in requests]
-        alike = defaultdict(list)
-        for index, feed in enumerate(feeds):
-            shapes = frozenset((name, array.shape[1:]) for name, array in feed.items())
-            alike[shapes if self._batched else index].append(index)
-        responses: dict[int, Any] = {}
-        for indices in alike.values():
-            responses.update(zip(indices, self._answer([feeds[i] for i in indices]), strict=True))
-        return [responses[index] for index in range(len(requests))]
-
-    def _answer(self, feeds: list[dict[str, Any]]) -> list[Any]:
-        try:
-            results = self._run(feeds)
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            return [triton.InferenceResponse(error=triton.TritonError(str(error))) for _ in feeds]
-        return [
-            triton.InferenceResponse(list(map(triton.Tensor, self._outputs, arrays)))
-            for arrays in results
-        ]
-
-    def _run(self, feeds: list[dict[str, Any]]) -> list[Any]:
-        """One run for all the requests, and each one's rows of every output."""
-        if not self._batched:
-            return [self._session.run(self._outputs, feeds[0])]
-        merged = {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
-        ends = np.cumsum([len(next(iter(feed.values()))) for feed in feeds])
-        outputs = self._session.run(self._outputs, merged)
-        for name, array in zip(self._outputs, outputs, strict=True):
-            if array.shape[:1] != (ends[-1],):
-                raise ValueError(f"'{name}' has shape {list(array.shape)} for {ends[-1]} rows")
-        return list(zip(*(np.split(array, ends[:-1]) for array in outputs), strict=True))
+def _response(request: Any, answer: Feed | Exception) -> Any:
+    if isinstance(answer, Exception):
+        return triton.InferenceResponse(error=triton.TritonError(str(answer)))
+    names = request.requested_output_names()
+    return triton.InferenceResponse([triton.Tensor(name, answer[name]) for name in names])
 
 
-def _readable(array: Any) -> Any:
-    """ONNX Runtime would turn b'x' into the four characters of its repr."""
-    return np.vectorize(bytes.decode, otypes=[object])(array) if array.dtype == object else array
+def _c_strings(array: Any) -> Any:
+    """Pass strings as the native backend does: as bytes of any encoding, up to the first zero."""
+    if array.dtype != object:
+        return array
+    # ONNX Runtime reads on to a zero, so even the longest string must be followed by one.
+    return array.astype(f"S{max(map(len, array.flat), default=0) + 1}")
+
+
+def _byte_strings(array: Any) -> Any:
+    """Turn the text that ONNX Runtime gives into bytes, which is how Triton's strings come."""
+    return np.vectorize(str.encode, otypes=[object])(array) if array.dtype == object else array
