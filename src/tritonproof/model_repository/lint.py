@@ -13,12 +13,12 @@ from tritonproof.model_repository.lint_config import config_conflicts
 from tritonproof.model_repository.lint_ensemble import ensemble_conflicts
 from tritonproof.model_repository.lint_onnx import review_graph
 from tritonproof.model_repository.lint_scheduling import scheduling_conflicts
-from tritonproof.model_repository.lint_warmup import warmup_conflicts
 from tritonproof.model_repository.releases import Release
 from tritonproof.triton import onnx_options
 from tritonproof.triton.config_fields import Conflict
 from tritonproof.triton.graph_contract import NATIVE_RELEASE, GraphSignature
 from tritonproof.triton.onnx_completion import sides_to_complete
+from tritonproof.triton.warmup_rules import warmup_conflicts
 
 _PLACEHOLDER = re.compile(r"\$\{[^}\n]*\}|\{\{[^}\n]*\}\}|\$[A-Z][A-Z_]+\b")
 _COMMENT_OR_STRING = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|#.*""")
@@ -111,7 +111,7 @@ class _ModelLint:
     ) -> Iterator[Finding]:
         """Apply the rules that Triton's core applies after the backend has completed the config."""
         yield from self._located(config_conflicts(config, self._folder, self._backend, final))
-        yield from self._located(warmup_conflicts(config, self._folder.path, final, graph))
+        yield from self._located(warmup_conflicts(config, graph, final))
 
     def _is_final(self) -> bool:
         """Tell whether the backend is sure to leave the config as it is."""

@@ -1,4 +1,4 @@
-"""What Triton's core demands of the tensors and instances in any backend's config.
+"""What Triton's core demands of the tensors, instances and data files in any backend's config.
 
 The embedded server has the real core, so only lint needs these rules.
 """
@@ -20,6 +20,7 @@ from tritonproof.triton.config_fields import (
     names_of,
     type_of,
 )
+from tritonproof.triton.warmup_rules import warmup_samples
 
 
 def config_conflicts(
@@ -46,6 +47,10 @@ def config_conflicts(
     yield from _batch_tensor_conflicts(config) if final else ()
     for group in config.get("instance_group", []):
         yield from _instance_conflicts(group, backend)
+    for sample in warmup_samples(config):
+        for name, entry in sample.get("inputs", {}).items():
+            what = f"the model_warmup sample '{sample.get('name', '')}' gives '{name}'"
+            yield from _sample_data_conflicts(what, entry, folder.path)
 
 
 def data_file_conflicts(model: Path, file: str, entry: Fields) -> Iterator[Conflict]:
@@ -128,6 +133,17 @@ def _batch_tensor_conflicts(config: Config) -> Iterator[Conflict]:
             if targets.count(name) > 1 or name not in names_of(config, "output"):
                 problem = f"the target '{name}' of a batch_output is repeated, or is no output"
                 yield Conflict(problem, "Name an output of the config, once")
+
+
+def _sample_data_conflicts(what: str, entry: Fields, model: Path) -> Iterator[Conflict]:
+    if -1 in dims_of(entry):
+        yield Conflict(f"{what} a dynamic axis", "Write a size in place of each -1")
+    elif "input_data_file" in entry:
+        yield from data_file_conflicts(model, f"warmup/{entry['input_data_file']}", entry)
+    elif "zero_data" not in entry and "random_data" not in entry:
+        yield Conflict(
+            f"{what} no data", "Set zero_data or random_data, or name an input_data_file"
+        )
 
 
 def _instance_conflicts(group: Fields, backend: str | None) -> Iterator[Conflict]:

@@ -27,6 +27,7 @@ _BACKEND_MODULES = (
     "triton/graph_contract.py",
     "triton/onnx_completion.py",
     "triton/onnx_options.py",
+    "triton/warmup_rules.py",
 )
 _DEFAULT_BATCH_FLAG = re.compile(
     r"--backend-config[= ](?:onnxruntime,)?default-max-batch-size=(\d+)"

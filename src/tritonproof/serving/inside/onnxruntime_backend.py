@@ -25,6 +25,7 @@ from tritonproof.triton.config_fields import (
     names_of,
     parameters_of,
 )
+from tritonproof.triton.warmup_rules import warmup_conflicts
 
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
@@ -51,6 +52,8 @@ class TritonPythonModel:
         self._session = _open_session(config)
         graph = graph_contract.session_signature(self._session)
         _refuse(graph_contract.conflicts(config, graph))
+        # Triton would find these by running the samples, but it can crash when one fails.
+        _refuse(warmup_conflicts(config, graph))
         if onnx_options.accelerators(config, "cpu"):
             raise triton.TritonModelException(f"OpenVINO is not available. {OUR_LIMIT}.")
         self._merger = RequestMerger(config, graph)

@@ -1,31 +1,34 @@
-"""Check a config's warm-up samples. Triton refuses a model when one of them fails."""
+"""Check a config's warm-up samples. Triton refuses a model when one of them fails.
+
+Lint applies these rules, and so does the backend inside the embedded server, which gets a copy of
+this file.
+"""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from tritonproof.model_repository.config import Config
-from tritonproof.model_repository.lint_config import data_file_conflicts
 from tritonproof.triton.config_fields import Conflict, Fields, dims_of, fits, is_batched, type_of
 from tritonproof.triton.graph_contract import GraphSignature, GraphTensor
 
 
+def warmup_samples(config: Fields) -> list[Fields]:
+    """List the samples that Triton runs. It skips any whose batch_size is 0."""
+    return [sample for sample in config.get("model_warmup", []) if sample.get("batch_size")]
+
+
 def warmup_conflicts(
-    config: Config, model: Path, final: bool, graph: GraphSignature | None = None
+    config: Fields, graph: GraphSignature | None, final: bool = True
 ) -> Iterator[Conflict]:
     """Hold each sample against the config, and against the ONNX graph if there is one.
 
     Unless the config is `final`, the backend may yet add inputs and raise max_batch_size.
     """
     most = max(config.get("max_batch_size", 0), 1)
-    # Triton skips a sample whose batch_size is 0.
-    for sample in (s for s in config.get("model_warmup", []) if s.get("batch_size")):
+    for sample in warmup_samples(config):
         what = f"the model_warmup sample '{sample.get('name', '')}'"
         given = sample.get("inputs", {})
         if sample["batch_size"] > most and (final or is_batched(config)):
             problem = f"{what} has a batch_size of {sample['batch_size']}"
             yield Conflict(f"{problem}, and the model takes {most}", "Lower it")
-        for name, entry in given.items():
-            yield from _data_conflicts(f"{what} gives '{name}'", entry, model)
         expected, required = _expected_inputs(config, graph)
         for name in (name for name in required if name not in given):
             yield Conflict(f"{what} lacks the input '{name}'", "Add it to the sample")
@@ -38,7 +41,7 @@ def warmup_conflicts(
 
 
 def _expected_inputs(
-    config: Config, graph: GraphSignature | None
+    config: Fields, graph: GraphSignature | None
 ) -> tuple[dict[str, GraphTensor], list[str]]:
     """Describe one row of each input that a sample may give, and name those that it must give.
 
@@ -55,17 +58,6 @@ def _expected_inputs(
         expected[name] = GraphTensor(name, type_of(entry), tuple(dims_of(entry)) or None)
         required += [] if entry.get("optional") or name in required else [name]
     return expected, required
-
-
-def _data_conflicts(what: str, entry: Fields, model: Path) -> Iterator[Conflict]:
-    if -1 in dims_of(entry):
-        yield Conflict(f"{what} a dynamic axis", "Write a size in place of each -1")
-    elif "input_data_file" in entry:
-        yield from data_file_conflicts(model, f"warmup/{entry['input_data_file']}", entry)
-    elif "zero_data" not in entry and "random_data" not in entry:
-        yield Conflict(
-            f"{what} no data", "Set zero_data or random_data, or name an input_data_file"
-        )
 
 
 def _fit_conflicts(what: str, entry: Fields, tensor: GraphTensor) -> Iterator[Conflict]:
