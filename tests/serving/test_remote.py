@@ -109,7 +109,7 @@ def test_server_that_kept_an_old_version_fails_against_the_repository(exported, 
     assert (report.summary, report.diagnosis["stage"]) == ("version 1 is served, not 2", "serving")
 
 
-@pytest.mark.big
+@pytest.mark.slow
 def test_stage_is_unknown_with_no_file_and_the_case_replays_on_the_url(workshop, root, cli):
     deploy.onnx_model(root, workshop.graph(seed=1))
     with stock_triton(root) as server:

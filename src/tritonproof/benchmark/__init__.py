@@ -1,1 +1,1 @@
-"""Load generation and its statistics. docs/bench.md has the method."""
+"""Put a model under load, and measure how it answers. docs/bench.md has the method."""

@@ -1,20 +1,26 @@
-"""What a benchmark must reach: a throughput, a p99, or the figures of a saved report."""
+"""Hold a benchmark to its gates: a throughput, a p99, or the figures of a saved report.
+
+An unstable level settles a gate only if it clears the limit by more than its windows differed.
+"""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tritonproof.benchmark.level import Level
 from tritonproof.errors import InputError, first_line
-from tritonproof.reports.results import CheckResult, Diagnosis, Json, pass_if
+from tritonproof.reports.results import CheckResult, Diagnosis, Json, Status
 from tritonproof.spec.fields import BenchmarkSpec
 from tritonproof.spec.text import read_text
 
 # Two runs differ by more than the windows of one run do.
 _LEAST_NOISE = 0.10
-# An erratic run must not excuse itself.
+# An erratic run must not excuse itself. Noise past this can only leave the gate unsettled.
 _MOST_NOISE = 0.25
 _MAX_REPORT_BYTES = 64 << 20
+_SEVERITY = {"pass": 0, "inconclusive": 1, "fail": 2}
+_UNSTABLE = "The timings were too unstable to tell: lengthen --window, or use a quieter machine"
 
 Baseline = dict[Level, tuple[float, float]]
 
@@ -55,18 +61,38 @@ def check_gates(
 ) -> Iterator[CheckResult]:
     """Yield a result for each gate that the settings or the baseline set."""
     if settings.min_throughput is not None:
-        best = max(result["throughput"] for result in results)
-        detail = f"the best throughput is {best:,.1f}/s (least allowed {settings.min_throughput:g})"
-        yield gate("min-throughput", best >= settings.min_throughput, detail)
+        yield _throughput_gate(results, settings.min_throughput)
     if settings.max_p99 is not None:
-        worst = max(results, key=p99_of)
-        detail = f"p99 is {p99_of(worst):,.1f} ms at {level_of(worst)}"
-        detail += f" (most allowed {settings.max_p99:g})"
-        yield gate("max-p99", p99_of(worst) <= settings.max_p99, detail)
+        yield _p99_gate(results, settings.max_p99)
     if baseline:
         changes = [_change(result, baseline) for result in results if level_of(result) in baseline]
-        excess, detail = max(changes)
-        yield gate("regression", excess <= 0, detail)
+        status, _, detail = max(changes, key=lambda each: (_SEVERITY[each[0]], each[1]))
+        yield _gate("regression", status, detail)
+
+
+def highest_rate_gate(tried: Sequence[Json], measured: Sequence[Json], bound: float) -> CheckResult:
+    """Judge the search for the highest rate whose p99 stays under `bound` ms.
+
+    `tried` are the search's own levels, and `measured` are all the levels of the run.
+    """
+    under = f"p99 under {bound:g} ms"
+    met = [result for result in tried if p99_of(result) <= bound]
+    if met:
+        firm = [result for result in met if _p99_status(result, bound) == "pass"]
+        rate = max(result["rate"] for result in firm or met)
+        detail = f"{rate:g} samples a second is the highest rate found with {under}"
+        return _gate("highest-rate", "pass" if firm else "inconclusive", detail, rate=rate)
+    if not tried:
+        return _gate("highest-rate", "fail", "no request was answered at any load", rate=None)
+    lowest = min(tried, key=lambda result: result["rate"])
+    detail = f"no rate down to {lowest['rate']:g} a second kept {under}"
+    status = _p99_status(lowest, bound)
+    # Each step of the search builds on the ones before, so it is no firmer than most of them.
+    unstable = sum(map(_is_unstable, measured))
+    if unstable > len(measured) / 2:
+        status = "inconclusive"
+        detail += f", with {unstable} of {len(measured)} levels unstable"
+    return _gate("highest-rate", status, detail, rate=None)
 
 
 def p99_of(result: Json) -> float:
@@ -84,22 +110,62 @@ def _cost(result: Json) -> float:
     return float(result["latency_ms"]["p50"] if result["rate"] else 1 / result["throughput"])
 
 
-def _change(result: Json, baseline: Baseline) -> tuple[float, str]:
+def _throughput_gate(results: Sequence[Json], least: float) -> CheckResult:
+    best = max(result["throughput"] for result in results)
+    detail = f"the best throughput is {best:,.1f}/s (least allowed {least:g})"
+    statuses = [_status(least, result["throughput"], _doubt(result)) for result in results]
+    status = min(statuses, key=_SEVERITY.__getitem__)
+    if status == "fail" and any(result["client_bound"] for result in results):
+        why = "The client was the bottleneck, so measure from a machine with more cores"
+        return _gate("min-throughput", "inconclusive", detail, why)
+    return _gate("min-throughput", status, detail)
+
+
+def _p99_gate(results: Sequence[Json], most: float) -> CheckResult:
+    worst = max(results, key=lambda r: (_SEVERITY[_p99_status(r, most)], p99_of(r)))
+    detail = f"p99 is {p99_of(worst):,.1f} ms at {level_of(worst)} (most allowed {most:g})"
+    return _gate("max-p99", _p99_status(worst, most), detail)
+
+
+def _p99_status(result: Json, most: float) -> Status:
+    return _status(p99_of(result), most, _doubt(result))
+
+
+def _change(result: Json, baseline: Baseline) -> tuple[Status, float, str]:
     level = level_of(result)
-    cost, noise = baseline[level]
-    slower, allowed = (
-        _cost(result) / cost - 1,
-        min(max(_LEAST_NOISE, noise + (result["spread"] or 0)), _MOST_NOISE),
-    )
+    cost, saved_noise = baseline[level]
+    slower = _cost(result) / cost - 1
+    noise = saved_noise + (result["spread"] or 0)
+    allowed = min(max(_LEAST_NOISE, noise), _MOST_NOISE)
     word = "slower" if slower > 0 else "faster"
-    return (
-        slower - allowed,
-        f"{abs(slower):.0%} {word} than the baseline at {level} (noise {allowed:.0%})",
-    )
+    detail = f"{abs(slower):.0%} {word} than the baseline at {level} (noise {allowed:.0%})"
+    return _status(1 + slower, 1 + allowed, max(noise - allowed, 0)), slower - allowed, detail
 
 
-def gate(name: str, met: bool, detail: str, **figures: object) -> CheckResult:
-    """Return the result of one gate."""
+def _is_unstable(result: Json) -> bool:
+    """A level that fell behind for good is no accident of timing, though it never settled."""
+    return not result["stable"] and not result["saturated"]
+
+
+def _doubt(result: Json) -> float:
+    """Return the share by which a level's figures may be off."""
+    if not _is_unstable(result):
+        return 0
+    return math.inf if result["spread"] is None else result["spread"]
+
+
+def _status(value: float, limit: float, doubt: float) -> Status:
+    """Say whether `value` is within `limit`, where either may be off by the share `doubt`."""
+    if value == math.inf or not limit or value > limit * (1 + doubt):
+        return "fail"
+    return "pass" if value * (1 + doubt) <= limit else "inconclusive"
+
+
+def _gate(
+    name: str, status: Status, detail: str, why_unsettled: str = _UNSTABLE, **figures: object
+) -> CheckResult:
+    detail += f". {why_unsettled}" if status == "inconclusive" else ""
     diagnosis = Diagnosis("serving", "A gate was missed.")
-    figures |= {"gate": True}
-    return CheckResult(name, pass_if(met), detail, 1, figures=figures, diagnosis=diagnosis)
+    return CheckResult(
+        name, status, detail, 1, figures=figures | {"gate": True}, diagnosis=diagnosis
+    )

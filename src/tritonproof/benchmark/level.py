@@ -31,7 +31,7 @@ _PERCENTILES = (50, 90, 95, 99)
 
 @dataclass(frozen=True)
 class Level:
-    """One load to measure: a batch size, and either a number of clients or a rate."""
+    """This is one load to measure: a batch size, and either a number of clients or a rate."""
 
     batch_size: int
     # "sync": a connection for each client. "async": all in flight on one. "poisson": an open loop.
@@ -47,7 +47,7 @@ class Level:
 
 @dataclass
 class Measurement:
-    """What was seen at one level: its row of the report, its errors, and some responses."""
+    """This holds what was seen at one level: its row of the report, errors and some responses."""
 
     result: Json
     errors: Counter[str]
@@ -81,7 +81,7 @@ class _Totals:
 
 
 class LoadGenerator:
-    """Sends one list of payloads over and over, from worker processes."""
+    """This sends one list of payloads over and over, from worker processes."""
 
     def __init__(
         self,
@@ -91,7 +91,8 @@ class LoadGenerator:
         keep_responses: bool,
     ) -> None:
         self._deployment = deployment
-        self._model = model = deployment.model
+        model = deployment.model
+        self._model = model
         self._spec = spec
         self._keep_responses = keep_responses
         self._requests = [model.request(deployment.outgoing(payload)) for payload in payloads]
@@ -115,16 +116,20 @@ class LoadGenerator:
         return Measurement(vars(level) | result, totals.errors, samples, totals.covered)
 
     def _run(self, level: Level, processes: int, can_grow: bool, totals: _Totals) -> Json | None:
-        """None if the warm-up shows that more processes are needed."""
-        settings, in_flight = self._spec.benchmark, level.clients or 1
+        """Return the level's figures, or None if the warm-up shows that it needs more processes."""
+        settings = self._spec.benchmark
+        in_flight = level.clients or 1
         windows = Windows(settings.window, len(self._requests), in_flight)
         with worker_pool.running(self._jobs(level, processes)) as workers:
             ticks = workers.ticks()
             warm_up = self._warm_up(ticks, in_flight, processes, totals)
             if can_grow and warm_up.busy > CLIENT_BOUND:
                 return None
-            counters, measured = server_times.read_counters(self._model), _Totals()
-            started, stopped, saturated = time.monotonic(), 0.0, False
+            counters = server_times.read_counters(self._model)
+            measured = _Totals()
+            started = time.monotonic()
+            stopped = 0.0
+            saturated = False
             windows.begin(started)
             for tick in ticks:
                 totals.add(tick)
@@ -162,8 +167,9 @@ class LoadGenerator:
     def _warm_up(
         self, ticks: Iterator[Tick], in_flight: int, processes: int, totals: _Totals
     ) -> _Totals:
-        """From the first response on, so that the workers' own start is left out."""
-        warm_up, responses = _Totals(), 0
+        """Warm up from the first response on, so that the workers' own start is left out."""
+        warm_up = _Totals()
+        responses = 0
         for tick in ticks:
             totals.add(tick)
             if responses:
@@ -187,7 +193,7 @@ class LoadGenerator:
         )
 
     def _is_hopeless(self, level: Level, tick: Tick, windows: Windows) -> bool:
-        """Far behind while answers still come, which a single stall is not."""
+        """Say whether the loop is far behind while answers still come, unlike a single stall."""
         limit = _HOPELESS_WINDOWS * max(self._spec.benchmark.window, 1)
         return bool(level.rate and tick.answered and windows.closed and tick.backlog > limit)
 

@@ -1,4 +1,4 @@
-"""Every level that the spec asks for, the search for the highest rate, and the gates."""
+"""Measure every level that the spec asks for, search for the highest rate, and apply the gates."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ Inspect = Callable[[int, Measurement], None]
 
 
 class LoadSource(Protocol):
-    """Anything that can put a model under load."""
+    """This is anything that can put a model under load."""
 
     def measure(self, level: Level) -> Measurement:
         """Hold the model at one level of load until its figures are steady."""
@@ -43,7 +43,7 @@ def batch_sizes(settings: BenchmarkSpec, capacity: Capacity) -> tuple[int, ...]:
 
 
 class Sweep:
-    """Measures the levels one after another."""
+    """This measures the levels of one benchmark, one after another."""
 
     def __init__(
         self,
@@ -104,15 +104,13 @@ class Sweep:
     def _search(self, asked: Sequence[Json]) -> CheckResult:
         bound = self._settings.latency_bound or 0
         best = max(asked, key=lambda result: result["throughput"])
-        low, high = 0.0, 1.1 * best["throughput"]
+        low = 0.0
+        high = 1.1 * best["throughput"]
         for _ in range(_SEARCH_STEPS if high else 0):
             rate = float(f"{(low + high) / 2:.3g}")
             result = self._measure(Level(best["batch_size"], "poisson", rate=rate))
             low, high = (rate, high) if gates.p99_of(result) <= bound else (low, rate)
-        detail = f"{low:g} samples a second is the highest rate found with p99 under {bound:g} ms"
-        if not low:
-            detail = f"no rate down to {high:g} a second keeps p99 under {bound:g} ms"
-        return gates.gate("highest-rate", bool(low), detail, rate=low or None)
+        return gates.highest_rate_gate(self._measured[len(asked) :], self._measured, bound)
 
     def _error_check(self, asked: Sequence[Json]) -> CheckResult:
         sent = sum(result["requests"] + result["errors"] for result in self._measured)

@@ -1,4 +1,4 @@
-"""One page with no script and no outside resource."""
+"""Render a report as one HTML page, with no script and no outside resource."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +15,7 @@ _SHARE = "error ÷ allowed"
 
 
 def render(report: Mapping[str, Any]) -> str:
+    """Return the page for a report, given as the contents of report.json."""
     environment = Environment(
         loader=PackageLoader("tritonproof.reports", "."),
         autoescape=True,
@@ -22,7 +23,11 @@ def render(report: Mapping[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"brief": brief, "metric": wording.metric_label}
+    environment.filters |= {
+        "brief": brief,
+        "metric": wording.metric_label,
+        "headroom": wording.headroom,
+    }
     page = environment.get_template("report.html.j2").render(
         report=report,
         title=wording.title(report),

@@ -1,4 +1,4 @@
-"""JUnit XML, with a test case for each check."""
+"""Render a report as JUnit XML, with a test case for each check and each replica."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,13 @@ _TAGS = {"fail": "failure", "inconclusive": "failure", "error": "error", "skippe
 
 
 def render(report: Mapping[str, Any]) -> str:
+    """Return the XML for a report, given as the contents of report.json."""
     checks = list(report["checks"])
+    if len(report["replicas"]) > 1:
+        checks += [
+            {"name": f"replica {each['url']}", "status": each["verdict"], "detail": each["summary"]}
+            for each in report["replicas"]
+        ]
     if report["verdict"] in _TAGS and all(c["status"] != report["verdict"] for c in checks):
         checks.append({"name": "run", "status": report["verdict"], "detail": report["summary"]})
     tags = [_TAGS.get(check["status"]) for check in checks]

@@ -13,7 +13,7 @@ BENCHMARK_ONLY = "benchmark-only mode: nothing is compared with a reference"
 CHECK_NAMES = (
     *("integrity", "load", "signature", "reference", "lengths", "padding", "look-alikes"),
     *("batch-sizes", "neighbours", "repeats", "batch-order", "concurrency", "vocabulary"),
-    *("values", "stages", "prompt-ids", "prefill", "decode", "text"),
+    *("values", "stages", "labels", "prompt-ids", "prefill", "decode", "text"),
     *("long-decode", "sampling", "stops", "bad-request", "rouge", "pass@k"),
     *("data", "quality", "teacher", "golden"),
 )
@@ -55,6 +55,7 @@ class Report:
     # Whether `check` published the version. None where nothing was to be published.
     published: bool | None = None
     report_dir: str | None = None
+    replicas: list[Json] = field(default_factory=list)  # One entry for each URL that was given.
     serving: Json | None = None  # What stays served, after a `check` that published nothing.
 
     @property

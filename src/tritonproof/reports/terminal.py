@@ -17,6 +17,7 @@ def render(report: Mapping[str, Any]) -> str:
 def _body(report: Mapping[str, Any]) -> Iterator[str]:
     if report["diagnosis"]:
         yield from wording.diagnosis_lines(report["diagnosis"])
+    yield from wording.replica_lines(report["replicas"])
     for side, scores in (report["metrics"] | {"between": report["agreement"]}).items():
         if scores:
             figures = (
@@ -53,14 +54,13 @@ def _benchmark_lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield from performance.table(report["benchmark"])
     for check in report["checks"]:
         if check.get("gate") and check["detail"] != report["summary"]:
-            yield f"{'Met' if check['status'] == 'pass' else 'Missed'}: {check['detail']}"
+            yield f"{wording.GATE_WORDS[check['status']]}: {check['detail']}"
 
 
 def _tolerance_lines(tolerances: Mapping[str, Any]) -> Iterator[str]:
     for output, tolerance in tolerances.items():
         if tolerance["error"] is not None:
-            margin = tolerance["margin"]
-            left = f", margin {brief(margin)}x" if margin and margin >= 1 else ""
+            left = f", {room}" if (room := wording.headroom(tolerance)) else ""
             yield (
                 f"{output}: error {brief(tolerance['error'])}, "
                 f"allowed {brief(tolerance['allowed'])} ({tolerance['reason']}){left}"

@@ -1,8 +1,10 @@
-"""Numbers and sentences that read the same in every report."""
+"""Word numbers and sentences so that they read the same in every form of a report."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+GATE_WORDS = {"pass": "Met", "fail": "Missed", "inconclusive": "Unsettled"}
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _METRIC_LABELS = {
@@ -15,7 +17,7 @@ _METRIC_LABELS = {
 
 
 def brief(number: float | None) -> str:
-    """Two digits: 2.8, 0.015, 4e-4."""
+    """Format a number to about two digits, such as 2.8, 0.015 or 4e-4."""
     if number is None:
         return "n/a"
     if number == 0 or 0.01 <= abs(number) < 10:
@@ -26,23 +28,46 @@ def brief(number: float | None) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return the count with its noun, in the plural where needed."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def printable(text: str) -> str:
-    """Users' text must not drive a terminal, nor break an XML file."""
+    """Replace the characters with which a user's text could drive a terminal or break XML."""
     return _CONTROLS.sub("\ufffd", text)
 
 
 def metric_label(name: str) -> str:
+    """Return the name under which a metric is shown to people."""
     return _METRIC_LABELS.get(name, name.replace("_", " "))
 
 
 def title(report: Mapping[str, Any]) -> str:
+    """Return the model's name, with its version if that is known."""
     return report["name"] + (f" v{report['version']}" if report["version"] else "")
 
 
+def headroom(tolerance: Mapping[str, Any]) -> str:
+    """Say how far an output's error stayed inside its tolerance, or how far it went past it."""
+    error = tolerance["error"]
+    allowed = tolerance["allowed"]
+    if not error or allowed is None:
+        return ""
+    if error <= allowed:
+        return f"margin {brief(allowed / error)}x"
+    excess = brief(error / allowed) if allowed else "1"
+    return "over the tolerance" if excess == "1" else f"{excess}x the tolerance"
+
+
+def replica_lines(replicas: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yield a line for each server, if there are several."""
+    for replica in replicas if len(replicas) > 1 else ():
+        version = f" v{replica['version']}" if replica["version"] else ""
+        yield f"Replica {replica['url']}{version}: {replica['verdict']} · {replica['summary']}"
+
+
 def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines that explain a failure, from its trigger to the command that replays it."""
     if diagnosis.get("trigger"):
         yield diagnosis["trigger"]
     yield f"Stage: {diagnosis['stage']}. {diagnosis['reason']}"
@@ -56,6 +81,7 @@ def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:
 
 
 def server_line(server: Mapping[str, Any]) -> str:
+    """Return the line that says which server answered, with its backends and device."""
     if server.get("protocol") == "openai":
         return f"Served by the OpenAI-compatible server at {server['url']}"
     where = server["url"] if server["launcher"] == "remote" else server["launcher"]

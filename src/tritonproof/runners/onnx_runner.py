@@ -1,4 +1,4 @@
-"""An ONNX file in this process, with no server in between."""
+"""Run ONNX files in this process, with no server in between."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from tritonproof.triton.graph_contract import optimisation_level, session_tensor
 
 
 class OnnxRunner:
+    """This runs one ONNX file on the CPU. It raises LoadRefused if ONNX Runtime rejects it."""
+
     def __init__(self, path: Path, level: int = 0, *, graph: bytes | None = None) -> None:
         """`level` is Triton's optimisation level. `graph` replaces the file but for its weights."""
         options = onnxruntime.SessionOptions()
@@ -42,7 +44,7 @@ class OnnxRunner:
 
 
 class OnnxChain:
-    """Graphs that run in turn, each on the inputs and on what the earlier ones gave."""
+    """This runs graphs in turn, each on the inputs and on what the earlier ones gave."""
 
     def __init__(self, stages: list[OnnxRunner]) -> None:
         self._stages = stages

@@ -204,6 +204,7 @@ class TensorTask(Task):
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    class_names: Mapping[str, Sequence[str]] = {}  # For each output whose last axis is classes.
 
     @abstractmethod
     def export_example(self) -> Arrays: ...

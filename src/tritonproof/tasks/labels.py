@@ -1,4 +1,4 @@
-"""A model's classes, and the names or numbers by which data refers to them."""
+"""Name a model's classes, and look up the names or numbers by which data refers to them."""
 
 import re
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ from tritonproof.data.records import Record, plain_name
 from tritonproof.errors import did_you_mean
 from tritonproof.tensors import Array
 
+_SHORTEST_ABBREVIATION = 3
+
 
 @dataclass(frozen=True)
 class Ranking:
-    """A prediction: the chosen classes, and the best few with the top score."""
+    """This is a classifier's prediction: the chosen classes, the best five and the top score."""
 
     text: str
     chosen: frozenset[int]
@@ -23,6 +25,8 @@ class Ranking:
 
 
 class Labels:
+    """This holds a model's class names in order, and finds a class by any of its spellings."""
+
     def __init__(self, names: list[str]) -> None:
         self.names = names
         self._numbers: dict[str, set[int]] = {}
@@ -33,13 +37,30 @@ class Labels:
 
     @classmethod
     def of(cls, config: Any) -> "Labels":
+        """Return the classes in the `id2label` of a transformers config."""
         return cls([str(config.id2label[number]) for number in range(config.num_labels)])
 
     def knows(self, name: str) -> bool:
+        """Say whether some class has this name, whatever its case and separators."""
         return plain_name(name) in self._numbers
 
+    def named(self, name: str) -> set[int]:
+        """Return the classes that have this name or synonym, whatever its case and separators."""
+        return set(self._numbers.get(plain_name(name), ()))
+
+    def abbreviated(self, name: str) -> set[int]:
+        """Return the classes with a name that starts with this one, or that this one extends."""
+        plain = plain_name(name)
+        return {
+            number
+            for spelling, numbers in self._numbers.items()
+            if min(len(plain), len(spelling)) >= _SHORTEST_ABBREVIATION
+            and (spelling.startswith(plain) or plain.startswith(spelling))
+            for number in numbers
+        }
+
     def number(self, value: object, record: Record, column: str) -> int | None:
-        """None for -1, which data sets use for "no label"."""
+        """Return the class that a record's label means, or None for -1, which means no label."""
         text = re.sub(r"^(-?\d+)[.,]0*$", r"\1", str(value).strip())
         own_names = record.class_names.get(column, [])
         if own_names and all(map(self.knows, own_names)) and text.isdecimal():
@@ -62,6 +83,7 @@ class Labels:
         raise record.mistake(" ".join([problem, *hints]))
 
     def ranking(self, logits: Array, several: bool = False) -> Ranking:
+        """Rank the classes by one row of logits. With `several`, choose each positive one."""
         order = (-logits.astype(float)).argsort(kind="stable").tolist()
         chosen = sorted(n for n in order if logits[n] > 0) if several else order[:1]
         text = ", ".join(self.names[number] for number in chosen)

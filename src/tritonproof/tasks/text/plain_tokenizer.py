@@ -1,4 +1,4 @@
-"""A tokenizer for a config that came without one, so that random weights can be tested on text."""
+"""Make a tokenizer for a config that has none, so that random weights can be tested on text."""
 
 import re
 from collections import Counter
@@ -12,7 +12,9 @@ _SPECIALS = ("[UNK]", "[CLS]", "[SEP]")
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Any:
-    tokenizer, config = checkpoint.tokenizer(), checkpoint.config
+    """Return the checkpoint's own tokenizer, or else a small one that fits its vocabulary."""
+    tokenizer = checkpoint.tokenizer()
+    config = checkpoint.config
     if tokenizer is not None:
         return tokenizer
     pad_id = getattr(config, "pad_token_id", None) or 0
@@ -20,7 +22,7 @@ def tokenizer_of(checkpoint: Checkpoint) -> Any:
 
 
 def _build_tokenizer(text: str, vocabulary_size: int, pad_id: int) -> Any:
-    """WordPiece with the characters of `text`, then as many of its words as there is room for."""
+    """Build WordPiece from the characters of `text`, and as many of its words as will fit."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 

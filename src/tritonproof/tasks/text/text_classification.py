@@ -1,4 +1,4 @@
-"""Classes of a text or a pair, and rerankers, which give one score."""
+"""Classify a text or a pair of texts, or give a pair one score as a reranker does."""
 
 import re
 from collections import defaultdict
@@ -23,6 +23,8 @@ _RELEVANCE = ["not relevant, false, no, negative", "relevant, true, yes, positiv
 
 
 class TextClassification(TextTask):
+    """This is the task of a sequence classifier. A model with one label counts as a reranker."""
+
     name = "text-classification"
     auto_class = "AutoModelForSequenceClassification"
     architecture_suffixes = ("ForSequenceClassification",)
@@ -34,6 +36,7 @@ class TextClassification(TextTask):
         self._several = config.problem_type == "multi_label_classification" and not self._reranker
         self._labels = Labels(_RELEVANCE) if self._reranker else Labels.of(config)
         self.outputs = (Port(LOGITS, "float", axes=(BATCH, config.num_labels)),)
+        self.class_names = {} if self._reranker else {LOGITS: self._labels.names}
 
     def sample_examples(self) -> Sequence[Text]:
         if self._reranker or self._labels.knows("entailment"):

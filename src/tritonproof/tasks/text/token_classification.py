@@ -1,4 +1,4 @@
-"""A tag for each word, scored by whole entities as CoNLL does."""
+"""Tag each word of a text, and score the tags by whole entities as CoNLL does."""
 
 import re
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ Entity = tuple[str, int, int]
 
 @dataclass(frozen=True)
 class Tagging:
+    """This is a tagger's prediction: the words of a text, and the entities among them."""
+
     words: Sequence[str]
     entities: frozenset[Entity]
 
@@ -33,7 +35,10 @@ class Tagging:
 
 
 def entities_of(tags: Sequence[str]) -> frozenset[Entity]:
-    """For IO, IOB1, IOB2 and IOBES tags. Without a prefix, each word is an entity of its own."""
+    """Return the entities that IO, IOB1, IOB2 or IOBES tags mark.
+
+    A tag with no prefix makes its word an entity of its own.
+    """
     entities: list[Entity] = []
     is_open = False
     for position, tag in enumerate(tags):
@@ -51,6 +56,8 @@ def _f1(shared: int, total: int) -> float:
 
 
 class TokenClassification(TextTask):
+    """This is the task of a model that tags words, such as one that finds named entities."""
+
     name = "token-classification"
     auto_class = "AutoModelForTokenClassification"
     architecture_suffixes = ("ForTokenClassification",)
@@ -63,6 +70,7 @@ class TokenClassification(TextTask):
             raise InputError("Tags need to know each token's word. Use a fast tokenizer.")
         self._labels = Labels.of(checkpoint.config)
         self.outputs = (Port("logits", "float", axes=(BATCH, LENGTH, len(self._labels.names))),)
+        self.class_names = {"logits": self._labels.names}
 
     def sample_examples(self) -> Sequence[Text]:
         tags = (f"{prefix}-{kind}" for prefix in "BI" for kind in ("PER", "ORG", "LOC"))
@@ -82,7 +90,8 @@ class TokenClassification(TextTask):
 
     def _example(self, record: Record, number: int) -> Text:
         column = record.find(*_TAGS)
-        words, tags = record.value(*_WORDS), record.value(*_TAGS)
+        words = record.value(*_WORDS)
+        tags = record.value(*_TAGS)
         if not isinstance(words, list):
             text = record.text(*_WORDS)
             words = text.split() if column else _split(text)
@@ -101,7 +110,8 @@ class TokenClassification(TextTask):
 
     def _tokenised(self, example: Text, length: int) -> list[Any]:
         """A long text goes on in further rows, so that no word is left untagged."""
-        words, encodings = _words(example), []
+        words = _words(example)
+        encodings = []
         while words:
             encoding = self._tokenizer(
                 words[:length],

@@ -1,4 +1,4 @@
-"""The class of a picture."""
+"""Classify pictures, and score them by top-1 and top-5 accuracy."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ _USUAL_SIZE = 224
 
 @dataclass(frozen=True)
 class Picture:
+    """This is one example: where its picture comes from, and its class if that is known."""
+
     id: str
     # A path, a file's bytes, or the seed of a made-up picture. It is opened when its turn comes.
     source: str | bytes | int
@@ -43,6 +45,7 @@ class Picture:
         return self.id
 
     def open(self) -> Any:
+        """Read or make up the picture, and return it as a PIL image."""
         if not isinstance(self.source, int):
             return open_picture(self.source, self.where)
         random = np.random.default_rng(self.source)
@@ -51,6 +54,8 @@ class Picture:
 
 
 class ImageClassification(PretrainedTask, TensorTask):
+    """This is the task of an image classifier that is served on prepared pixels."""
+
     name = "image-classification"
     auto_class = "AutoModelForImageClassification"
     architecture_suffixes = ("ForImageClassification",)
@@ -70,6 +75,7 @@ class ImageClassification(PretrainedTask, TensorTask):
         self._shape = self._prepared(made_up_picture(np.random.default_rng(0))).shape
         self.inputs = (Port(PIXELS, "float", axes=(BATCH, *self._shape)),)
         self.outputs = (Port("logits", "float", axes=(BATCH, len(self._labels.names))),)
+        self.class_names = {"logits": self._labels.names}
 
     def export_example(self) -> Arrays:
         return {PIXELS: np.zeros((2, *self._shape), np.float32)}
@@ -92,7 +98,8 @@ class ImageClassification(PretrainedTask, TensorTask):
         return [Picture(f"generated-{number}", seed) for number, seed in enumerate(seeds, 1)]
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
-        capacity, side = binding.capacity.within(self._spec.limits.max_batch_size), self._shape[-1]
+        capacity = binding.capacity.within(self._spec.limits.max_batch_size)
+        side = self._shape[-1]
         return ArrayCodec(
             capacity,
             lambda picture: {PIXELS: self._prepared(picture.open())},

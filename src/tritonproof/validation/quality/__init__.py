@@ -1,1 +1,1 @@
-"""Task metrics, and whether a model whose outputs may differ has kept its quality."""
+"""Compute task metrics, and judge the quality of a model whose outputs may rightly differ."""

@@ -1,4 +1,4 @@
-"""The check of quality, for a model whose outputs may rightly differ from the reference's."""
+"""Check the quality of a model whose outputs may rightly differ from the reference's."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from tritonproof.validation.checks import Check, CheckContext
 
 @dataclass
 class QualityCheck(Check):
-    """Judges the served task metric as a share of the reference's."""
+    """This check judges the served task metric as a share of the reference's."""
 
     # What it means if too much quality was lost.
     diagnosis: Diagnosis

@@ -1,5 +1,6 @@
-"""Task metrics for both sides, and whether a model that may differ kept its quality."""
+"""Compute both sides' task metrics, and judge whether a model that may differ kept its quality."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +13,13 @@ from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores
 from tritonproof.validation.target import ValidationTarget
 
 _MAX_DIFFERENCES = 100
+# An upper end past this share comes from dividing by a score near 0, and bounds nothing.
+_OPEN_ENDED = 2
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Both sides' predictions for the same examples, and what the task makes of them."""
+    """This scores both sides' predictions for the same examples, by the task's metrics."""
 
     task: Task
     examples: Sequence[Example]
@@ -51,7 +54,7 @@ class Scores:
 
     @cached_property
     def metrics(self) -> dict[str, dict[str, float]]:
-        """Each side's task metrics on the labelled examples, from 0 to 100."""
+        """Return each side's task metrics on the labelled examples, from 0 to 100."""
         return {
             "reference": self._of_reference._metrics(self.reference),
             "served": self._metrics(self.served),
@@ -59,7 +62,7 @@ class Scores:
 
     @property
     def agreement(self) -> dict[str, float]:
-        """How far the two sides agree on all examples, from 0 to 100."""
+        """Return how far the two sides agree on all examples, from 0 to 100."""
         return {name: 100 * fmean(values) for name, values in self._agreement.items()}
 
     @property
@@ -136,13 +139,14 @@ def parity_check(
     clusters = scores[2]
     parity = paired.parity(margin)
     label = metric_label(metric)
+    high = parity.high if parity.high <= _OPEN_ENDED else None
     needed = None
     if parity.ratio is None:
         detail = f"The {whose}'s {label} is 0 on this data, so there is no quality to keep"
     else:
         detail = (
             f"{label} is {parity.ratio:.3f} of the {whose}'s ({CONFIDENCE:.0%} interval "
-            f"{parity.low:.3f} to {parity.high:.3f}; margin {margin:g})"
+            f"{_interval(parity.low, high)}; margin {margin:g})"
         )
     if parity.ratio is not None and parity.verdict == "inconclusive":
         needed = paired.examples_needed(margin)
@@ -151,10 +155,18 @@ def parity_check(
     figures = {
         "metric": metric,
         "ratio": parity.ratio,
-        "interval": [parity.low, parity.high],
+        "interval": [parity.low, high],
         "margin": margin,
         "clusters": len(set(clusters)),
         "examples_needed": needed,
     }
     count = len(clusters)
     return CheckResult(name, parity.verdict, detail, count, count, figures, judges_quality=True)
+
+
+def _interval(low: float, high: float | None) -> str:
+    """Round outwards, so that the words never claim more than the figures do."""
+    start = f"{math.floor(low * 1000) / 1000:.3f}"
+    if high is None:
+        return f"from {start}, with no useful upper end"
+    return f"{start} to {math.ceil(round(high * 1000, 6)) / 1000:.3f}"

@@ -1,7 +1,7 @@
-"""An interval for served quality as a share of the reference's, on paired, clustered scores.
+"""Estimate served quality as a share of the reference's, from paired and clustered scores.
 
-It is a Bayesian bootstrap over clusters, with one imagined cluster added: for the lower end, one
-that only the reference gets right, and for the upper end, one that only the served model does.
+The interval is a Bayesian bootstrap over clusters, with one imagined cluster added: for the lower
+end, one that only the reference gets right, and for the upper, one that only the served model does.
 That cluster keeps the interval honest when nothing disagrees. For scores of 0 or 1 in clusters of
 one, with a perfect reference, the lower end is the exact Clopper-Pearson bound.
 """
@@ -23,7 +23,7 @@ _MAX_GROWTH = 4096
 
 @dataclass(frozen=True)
 class Parity:
-    """Served quality as a share of the reference's, with its interval and what that decides."""
+    """This holds served quality as a share of the reference's, its interval and its verdict."""
 
     # None when the reference scored nothing, so that there is nothing to be a share of.
     ratio: float | None
@@ -33,7 +33,7 @@ class Parity:
 
 
 class PairedScores:
-    """Both sides' scores on the same examples, summed over clusters."""
+    """This holds both sides' scores on the same examples, summed over clusters."""
 
     def __init__(
         self, reference: Sequence[float], served: Sequence[float], clusters: Sequence[Hashable]
@@ -43,6 +43,7 @@ class PairedScores:
             sums[cluster] += (*scores, 1)
         table = np.array(list(sums.values()))
         self._examples = len(clusters)
+        self._perfect_total = len(clusters) * max(1.0, *reference, *served)
         # Equal clusters share one draw, which keeps a large data set cheap.
         self._totals, self._counts = np.unique(table[:, :2].round(3), axis=0, return_counts=True)
         # The size of the cluster that a random example lies in.
@@ -61,12 +62,14 @@ class PairedScores:
         low = float(np.quantile(served / (reference + imagined), tail))
         high = float(np.quantile((served + imagined) / reference, 1 - tail))
         ratio = float(total_served / total_reference)
+        # No share can pass that of a perfect score. That is 1 or more, so no verdict turns on it.
+        high = min(high, max(float(self._perfect_total / total_reference), ratio, 1.0))
         if low >= margin:
             return Parity(ratio, low, high, "pass")
         return Parity(ratio, low, high, "fail" if high < margin else "inconclusive")
 
     def examples_needed(self, margin: float) -> int | None:
-        """Estimate how many such examples would decide it. None if it sits on the margin."""
+        """Estimate how many such examples would decide it, or None if it sits on the margin."""
         growth = 1.0
         while (growth := growth * _GROWTH_STEP) < _MAX_GROWTH:
             if self.parity(margin, growth).verdict != "inconclusive":

@@ -20,7 +20,7 @@ _TIMED_EXAMPLES = 8
 
 @dataclass(frozen=True)
 class Teacher:
-    """The model that a student was distilled from, with its own reading of the data."""
+    """This is the model that a student was distilled from, with its own reading of the data."""
 
     target: ValidationTarget
 
@@ -62,7 +62,7 @@ class Teacher:
 
 @dataclass
 class TeacherCheck(Check):
-    """Judges the served student's quality as a share of its teacher's."""
+    """This check judges the served student's quality as a share of its teacher's."""
 
     teacher: ValidationTarget
     predictions: Sequence[Prediction]

@@ -1,4 +1,4 @@
-"""Questions from SQuAD's nested JSON, from flat records, or made up from a seed."""
+"""Read questions from SQuAD's nested JSON or from flat records, or make them up from a seed."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ COLUMNS = ("question", "context", "answers", "answer", "is_impossible", "id")
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """This is one example: a question, the passage that it is about, and any known answers."""
+
     id: str
     question: str
     context: str
@@ -36,6 +38,7 @@ class Question:
 
 
 def read_questions(records: Iterable[Record]) -> list[Question]:
+    """Return the questions in the records. One with no answer marks them all as SQuAD v2."""
     questions: list[Question] = []
     version_2 = False
     for record in records:
@@ -88,11 +91,12 @@ def _answer_texts(value: object, record: Record, depth: int = 0) -> list[str]:
 
 @cache
 def sample_questions() -> list[Question]:
+    """Return the labelled questions that come with the package."""
     return read_questions(read_json(SAMPLES / "question-answering.json"))
 
 
 def generated_questions(count: int, random: Random) -> list[Question]:
-    """Unlabelled word salad, mostly short, with some that takes several windows."""
+    """Make up unlabelled questions of random words. A few are long enough for several windows."""
     sizes = (2 ** random.uniform(3, 9, count)).astype(int)
     return [
         Question(f"generated-{number}", f"{random_text(8, random)}?", random_text(size, random))

@@ -1,4 +1,4 @@
-"""Exact match and F1, by the rules of SQuAD's official scorers."""
+"""Score answers by exact match and F1, under the rules of SQuAD's official scorers."""
 
 import re
 import string
@@ -14,7 +14,10 @@ def _words(answer: str) -> list[str]:
 
 
 def score_answer(prediction: str, answers: Sequence[str], version_2: bool) -> dict[str, float]:
-    """The two scorers differ on answers with no words left: only v2 lets them earn F1."""
+    """Return the exact match and F1 of a prediction against the best of the right answers.
+
+    The two official scorers differ on answers with no words left: only v2 lets them earn F1.
+    """
     predicted = _words(prediction)
     truths = [_words(answer) for answer in answers]
     if version_2:

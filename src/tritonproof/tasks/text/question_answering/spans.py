@@ -1,4 +1,4 @@
-"""From start and end logits to an answer."""
+"""Turn start and end logits into an answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tritonproof.tasks.text.question_answering.windows import ContextWindow
 from tritonproof.tensors import Array, Arrays
 
-START, END = "start_logits", "end_logits"
+START = "start_logits"
+END = "end_logits"
 _MAX_TIES = 32
 
 
 @dataclass(frozen=True)
 class SpanPicker:
+    """This picks the span of the passage that the logits score highest, or no answer."""
+
     max_answer_length: int
     # "No answer" wins when its score passes the best span's by more than this.
     null_threshold: float
@@ -28,7 +31,7 @@ class SpanPicker:
         may_abstain: bool,
         tie: float = 0.0,
     ) -> list[str]:
-        """The best answer across windows, then any whose score is within `tie` of it."""
+        """Return the best answer across windows, and then any that score within `tie` of it."""
         candidates = []
         for window, logits in zip(windows, outputs, strict=True):
             scores = self._span_scores(window, logits)
@@ -50,7 +53,7 @@ class SpanPicker:
         return [text for score, text in candidates if not score < candidates[0][0] - tie]
 
     def _span_scores(self, window: ContextWindow, logits: Arrays) -> Array:
-        """[first token, further tokens], for spans inside the context."""
+        """Score each span inside the context, indexed by [first token, further tokens]."""
         inside = slice(window.first, window.first + len(window.offsets))
         starts, ends = (logits[name][inside].astype(np.float64) for name in (START, END))
         if not len(starts):

@@ -1,4 +1,4 @@
-"""The task itself: its options, its tensors, and the form that suits a deployment."""
+"""Define extractive question answering: its options, its tensors and its codecs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -33,6 +33,8 @@ from tritonproof.tensors import Arrays, Signature
 
 
 class QuestionAnsweringOptions(Section):
+    """These are the task's options, which docs/question-answering.md describes."""
+
     max_length: PositiveInt | None = None
     stride: NonNegativeInt | None = None
     max_answer_length: PositiveInt = 30
@@ -42,6 +44,8 @@ class QuestionAnsweringOptions(Section):
 
 
 class QuestionAnswering(TokenTask):
+    """This is the task of finding an answer in a passage, served on token ids or on raw text."""
+
     name = "question-answering"
     auto_class = "AutoModelForQuestionAnswering"
     architecture_suffixes = ("ForQuestionAnswering",)
@@ -78,7 +82,8 @@ class QuestionAnswering(TokenTask):
         return (Port(QUESTION, "text"), Port(CONTEXT, "text")), outputs
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
-        options, limits = self._settings, self._spec.limits
+        options = self._settings
+        limits = self._spec.limits
         picker = SpanPicker(
             options.max_answer_length, options.null_threshold, options.allow_no_answer
         )
@@ -95,7 +100,8 @@ class QuestionAnswering(TokenTask):
                 return picker.answers([row.detail for row in rows], outputs, example.version_2)[0]
 
             return TokenCodec(layout, encode, predict, per_token=True)
-        outputs, precision = tuple(binding.outputs), self._spec.precision or binding.precision
+        outputs = tuple(binding.outputs)
+        precision = self._spec.precision or binding.precision
         return RawTextCodec(
             self._layout,
             self._splitter(layout),

@@ -15,6 +15,8 @@ USUAL_STRIDE = 128
 
 @dataclass(frozen=True)
 class ContextWindow:
+    """This is one row for the model: the question with one stretch of its passage."""
+
     arrays: Arrays
     context: str
     # The position of the first context token, and the characters of each one from there on.
@@ -29,6 +31,8 @@ class ContextWindow:
 
 
 class WindowSplitter:
+    """This cuts passages into windows of at most `length` tokens, each with the question."""
+
     def __init__(self, tokenizer: Any, length: int, stride: int | None, typed: bool) -> None:
         """`stride` is the number of tokens that neighbouring windows share."""
         if not tokenizer.is_fast:
@@ -47,7 +51,7 @@ class WindowSplitter:
             )
 
     def windows(self, question: str, context: str, slack: int = 0) -> list[ContextWindow]:
-        """`slack` tokens of each window stay unused, once there is more than one."""
+        """Return the windows of a passage. If there are several, each leaves `slack` unused."""
         encoding = self._tokenizer(
             question,
             context,
@@ -60,7 +64,8 @@ class WindowSplitter:
         if self._typed:
             columns[TYPES] = np.array(encoding[TYPES], np.int64)
         offsets = np.array(encoding["offset_mapping"], np.int64)
-        asked, passage = np.flatnonzero(part == 0), np.flatnonzero(part == 1)
+        asked = np.flatnonzero(part == 0)
+        passage = np.flatnonzero(part == 1)
         if len(part) > self.length:
             asked = asked[: self._max_question]
         frame = np.union1d(np.flatnonzero(part < 0), asked)
