@@ -1,4 +1,4 @@
-"""The decode loop. A copy of this package goes into each exported version, and runs in Triton.
+"""This package is the decode loop. Each exported version has a copy, which runs in Triton.
 
 So it imports only itself, NumPy, ONNX Runtime and tokenizers.
 """

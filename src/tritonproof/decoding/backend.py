@@ -1,4 +1,4 @@
-"""The engine as a decoupled model of Triton's Python backend."""
+"""Serve the engine as a decoupled model of Triton's Python backend."""
 
 import json
 from dataclasses import dataclass
@@ -33,7 +33,10 @@ class _Reply:
 
 
 class TritonPythonModel:
+    """The model that Triton loads. It decodes the rows of all merged requests together."""
+
     def initialize(self, arguments: dict[str, str]) -> None:
+        """Open the version's graphs with the settings in the config's parameters."""
         config = json.loads(arguments["model_config"])
         given = {key: item["string_value"] for key, item in config["parameters"].items()}
         self._defaults = Settings().changed(json.loads(given.get(DEFAULTS_PARAMETER, "{}")))
@@ -45,6 +48,7 @@ class TritonPythonModel:
         )
 
     def execute(self, requests: list[Any]) -> None:
+        """Answer each request on its own stream. A bad request fails alone."""
         replies: dict[Row, _Reply] = {}
         for request in requests:
             reply = _Reply(request.get_response_sender(), [], 0)
@@ -66,7 +70,8 @@ class TritonPythonModel:
 
     def _rows(self, request: Any) -> list[Row]:
         tensors = {each.name(): each.as_numpy().ravel().tolist() for each in request.inputs()}
-        texts, rows = tensors["text_input"], list[Row]()
+        texts = tensors["text_input"]
+        rows = list[Row]()
         for text, raw in zip(
             texts, tensors.get("sampling_parameters", [b"{}"] * len(texts)), strict=True
         ):

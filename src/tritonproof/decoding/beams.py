@@ -1,4 +1,4 @@
-"""Beam search, which stops and ranks by the same rules as transformers' `generate`."""
+"""Search with beams, stopping and ranking by the same rules as transformers' `generate`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from .settings import Facts, Settings
 
 @dataclass(frozen=True)
 class Beam:
+    """One continuation of the prompt, and its score."""
+
     score: float
     tokens: tuple[int, ...] = ()
     logprobs: tuple[Any, ...] = ()
@@ -21,8 +23,10 @@ class Beam:
 def search(
     batch: Batch, logits: Any, prompt: Sequence[int], settings: Settings, facts: Facts
 ) -> Beam:
-    """`batch` holds one prompt, and `logits` are those that follow it."""
-    width, running, finished = settings.num_beams, [Beam(0.0)], list[Beam]()
+    """Return the best continuation. `batch` holds one prompt, and `logits` follow that prompt."""
+    width = settings.num_beams
+    running = [Beam(0.0)]
+    finished = list[Beam]()
     for length in range(1, settings.max_new_tokens + 1):
         logprobs = choosing.log_softmax(logits)
         totals = np.stack(
@@ -34,7 +38,8 @@ def search(
         )
         # So many, that enough go on even if every beam's best are end tokens.
         ranked = choosing.best(totals.ravel(), max(2, 1 + len(facts.end_ids)) * width)
-        parents, going = [], list[Beam]()
+        parents = []
+        going = list[Beam]()
         for rank, index in enumerate(ranked[np.isfinite(totals.ravel()[ranked])].tolist()):
             parent, token = divmod(index, totals.shape[1])
             ends = token in facts.end_ids or length == settings.max_new_tokens

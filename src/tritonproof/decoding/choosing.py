@@ -1,4 +1,4 @@
-"""From logits to the next token."""
+"""Choose the next token from a step's logits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,19 +9,20 @@ from .settings import Facts, Settings
 
 
 def log_softmax(logits: Any) -> Any:
+    """Return the log-probabilities over the last axis, in fp32."""
     shifted = logits.astype(np.float32) - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def best(scores: Any, count: int) -> Any:
-    """The indices of the highest, in falling order."""
+    """Return the indices of the highest scores, in falling order."""
     count = min(count, len(scores))
     some = np.argpartition(-scores, count - 1)[:count]
     return some[np.lexsort((some, -scores[some]))]
 
 
 def reported(logprobs: Any, token: int, count: int) -> list[list[Any]]:
-    """[id, logprob] of the token itself, and then of the best."""
+    """Return [id, logprob] for the token itself, and then for the `count` best tokens."""
     others = (index for index in best(logprobs, count).tolist() if index != token)
     return [[index, float(logprobs[index])] for index in (token, *others)]
 
@@ -29,10 +30,12 @@ def reported(logprobs: Any, token: int, count: int) -> list[list[Any]]:
 def constrained(
     scores: Any, prompt: Sequence[int], tokens: Sequence[int], settings: Settings, facts: Facts
 ) -> Any:
+    """Return the scores after the repetition penalty and the rules that ban or force tokens."""
     scores = scores.astype(np.float32)
     history = [*([facts.start_id or 0] if facts.has_encoder else prompt), *tokens]
     if settings.repetition_penalty != 1:
-        seen, penalty = scores[history], settings.repetition_penalty
+        seen = scores[history]
+        penalty = settings.repetition_penalty
         scores[history] = np.where(seen < 0, seen * penalty, seen / penalty)
     if size := settings.no_repeat_ngram_size:
         tail = history[len(history) - size + 1 :]
@@ -51,6 +54,7 @@ def constrained(
 
 
 def choose(scores: Any, settings: Settings, random: Any) -> int:
+    """Return the best token, or sample one if the settings have a temperature."""
     if not settings.temperature:
         return int(scores.argmax())
     order = best(scores, settings.top_k or len(scores))

@@ -1,4 +1,4 @@
-"""Prompts in, tokens out: batching, stopping and streaming."""
+"""Generate tokens from prompts, with batching, stopping and streaming."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ _BATCH_TOKENS = 16_384
 
 @dataclass(eq=False)
 class Row:
+    """One prompt, and what has been generated for it so far."""
+
     prompt: list[int]
     settings: Settings
     # Its place in its request, so that equal prompts with one seed give different samples.
@@ -39,13 +41,14 @@ class Row:
 
     @property
     def settled_text(self) -> str:
-        """Without an ending that may yet become a stop string, or a whole character."""
+        """The text without an ending that may yet become a stop string or a whole character."""
         text = self.text if self.finish_reason else self.text.rstrip("\ufffd")
         stops = () if self.finish_reason else self.settings.stop
         held = (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n]))
         return text[: len(text) - max(held, default=0)]
 
     def details(self) -> dict[str, Any]:
+        """Return the row's ids, logprobs and finish reason, for the `details` output."""
         return {
             "prompt_token_ids": self.prompt,
             "token_ids": self.tokens,
@@ -70,7 +73,7 @@ class Engine:
             self._tokenizer.enable_truncation(self._facts.max_input)
 
     def accept(self, prompt: object, settings: Settings, place: int = 0) -> Row:
-        """`prompt` is text or token ids. Raises BadRequest."""
+        """Return a row for a prompt, which is text or token ids. Raises BadRequest."""
         facts = self._facts
         ids: Any = (
             self._tokenizer.encode(facts.prefix + prompt).ids if isinstance(prompt, str) else prompt
@@ -88,7 +91,7 @@ class Engine:
         return row
 
     def run(self, rows: Sequence[Row]) -> Iterator[Row]:
-        """Yields a row whenever it has grown or ended."""
+        """Decode the rows, and yield each one whenever it has grown or ended."""
         for group in self._groups(rows):
             try:
                 yield from self._decode(group)
@@ -98,7 +101,8 @@ class Engine:
                         row.prompt_logprobs.clear()
                         yield from self.run([row])
                     else:
-                        row.finish_reason, row.text = "error", str(error)
+                        row.finish_reason = "error"
+                        row.text = str(error)
                         yield row
 
     def _groups(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
@@ -122,7 +126,8 @@ class Engine:
         if _searches(rows[0]):
             [row] = rows
             beam = beams.search(batch, logits, row.prompt, row.settings, self._facts)
-            row.tokens, row.logprobs = list(beam.tokens), list(beam.logprobs)
+            row.tokens = list(beam.tokens)
+            row.logprobs = list(beam.logprobs)
             self._settle(row)
             yield row
             return
@@ -153,7 +158,8 @@ class Engine:
     def _advance(self, row: Row, logits: Any) -> None:
         settings = row.settings
         if not np.isfinite(logits.max()):
-            row.finish_reason, row.text = "error", "the logits hold NaN or an infinity"
+            row.finish_reason = "error"
+            row.text = "the logits hold NaN or an infinity"
             return
         if settings.forced_token_ids:
             token = settings.forced_token_ids[len(row.tokens)]
@@ -171,7 +177,8 @@ class Engine:
         free = not row.settings.forced_token_ids
         row.text = self._facts.text_of(self._tokenizer.decode, row.prompt, row.tokens)
         if free and (cut := cut_at_stop(row.text, row.settings.stop)) is not None:
-            row.finish_reason, row.text = "stop", cut
+            row.finish_reason = "stop"
+            row.text = cut
         elif free and row.tokens[-1] in self._facts.end_ids:
             row.finish_reason = "end"
         elif len(row.tokens) == row.budget:

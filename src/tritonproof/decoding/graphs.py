@@ -1,4 +1,4 @@
-"""The ONNX graphs of a model, and the cache of one batch."""
+"""Run the ONNX graphs of a model, and keep the KV cache of one batch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,12 +8,14 @@ import numpy as np
 import onnxruntime
 
 ENCODER_FILE = "encoder.onnx"
-PAST, PRESENT = "past.", "present."
+PAST = "past."
+PRESENT = "present."
 # A prompt goes through in pieces of this many tokens, which bounds attention and logits.
 _PREFILL_TOKENS = 512
 
 
 def decoder_file(stage: int) -> str:
+    """Return the file name of a decoder stage. Stages count from 1."""
     return f"decoder-{stage}.onnx"
 
 
@@ -42,6 +44,7 @@ class Graph:
         self._outputs = [each.name for each in self._session.get_outputs()]
 
     def run(self, known: Mapping[str, Any]) -> dict[str, Any]:
+        """Run the graph on the tensors that it takes from `known`, and return its outputs."""
         values = self._session.run(self._outputs, {name: known[name] for name in self._names})
         return dict(zip(self._outputs, values, strict=True))
 
@@ -65,16 +68,19 @@ class Batch:
 
     def __init__(self, graphs: Graphs, prompts: Sequence[Sequence[int]], start: int | None) -> None:
         self._graphs = graphs
-        rows, width = len(prompts), max(map(len, prompts))
+        rows = len(prompts)
+        width = max(map(len, prompts))
         ids, real = np.zeros((2, rows, width), np.int64)
         for row, prompt in enumerate(prompts):
             place = slice(len(prompt)) if graphs.encoder else slice(width - len(prompt), width)
-            ids[row, place], real[row, place] = prompt, 1
+            ids[row, place] = prompt
+            real[row, place] = 1
         self._fixed: dict[str, Any] = {}
         if graphs.encoder:
             self._fixed = graphs.encoder.run({"input_ids": ids, "attention_mask": real})
             self._fixed["encoder_mask"] = real
-            ids, real = np.full((rows, 1), start, np.int64), np.ones((rows, 1), np.int64)
+            ids = np.full((rows, 1), start, np.int64)
+            real = np.ones((rows, 1), np.int64)
         self._prompts, self._real = ids, real
         self._mask = np.zeros((rows, 0), np.int64)
         self._cache = {
@@ -88,7 +94,7 @@ class Batch:
         }
 
     def prefill(self, every_position: bool) -> Iterator[tuple[Any, Any]]:
-        """For each piece: its logits, and which of them are not padding. The last ends it."""
+        """Run the prompts in pieces. Yield each piece's logits, and which are not padding."""
         step = max(_PREFILL_TOKENS // len(self._prompts), 32)
         for start in range(0, self._prompts.shape[1], step):
             ids, real = (array[:, start : start + step] for array in (self._prompts, self._real))
@@ -96,6 +102,7 @@ class Batch:
             yield self._forward(ids, real, keep), real[:, keep] == 1
 
     def step(self, tokens: Sequence[int]) -> Any:
+        """Add one token to each row, and return the logits that follow."""
         ids = np.array(tokens, np.int64)[:, None]
         return self._forward(ids, np.ones_like(ids), np.zeros(1, np.int64))[:, -1]
 

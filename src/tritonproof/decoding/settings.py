@@ -1,4 +1,4 @@
-"""What a request may ask for, and what is fixed for a model."""
+"""Define the settings that a request may ask for, and the facts that are fixed for a model."""
 
 import json
 import math
@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-FACTS_FILE, TOKENIZER_FILE = "generation.json", "tokenizer.json"
+FACTS_FILE = "generation.json"
+TOKENIZER_FILE = "tokenizer.json"
 FORMAT_VERSION = 1
 # The config's parameter that holds the settings for requests that give none.
 DEFAULTS_PARAMETER = "generation_defaults"
@@ -30,11 +31,15 @@ _BROKEN = "\ufffd"
 
 
 class BadRequest(ValueError):
+    """A request has a prompt or a setting that cannot be served."""
+
     pass
 
 
 @dataclass(frozen=True)
 class Settings:
+    """How one prompt is to be decoded."""
+
     max_new_tokens: int = 32
     min_new_tokens: int = 0
     # 0 is greedy.
@@ -56,6 +61,7 @@ class Settings:
     forced_token_ids: tuple[int, ...] = ()
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """Return these settings with checked changes. Raises BadRequest."""
         settings = replace(self, **{k: _checked(k, value) for k, value in changes.items()})
         if settings.num_beams > 1 and (settings.temperature or settings.stop):
             raise BadRequest("beam search takes no temperature and no stop strings")
@@ -83,11 +89,14 @@ def _checked(key: str, value: Any) -> Any:
 
 
 def is_list_of(kind: type, value: object) -> bool:
+    """Return whether `value` is a list or tuple whose items have exactly that type."""
     return isinstance(value, list | tuple) and all(type(item) is kind for item in value)
 
 
 @dataclass(frozen=True)
 class Facts:
+    """The limits and special tokens of a model, which a version stores in generation.json."""
+
     vocabulary: int
     # The most tokens that the decoder holds. For a causal model, that includes the prompt.
     context: int
@@ -104,11 +113,13 @@ class Facts:
         return self.start_id is not None
 
     def write(self, folder: Path) -> None:
+        """Write generation.json in a version's folder."""
         text = json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, indent=2)
         (folder / FACTS_FILE).write_text(text + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "Facts":
+        """Read generation.json from a version's folder."""
         values = json.loads((folder / FACTS_FILE).read_bytes())
         if values.pop("format_version") > FORMAT_VERSION:
             raise ValueError(f"{FACTS_FILE} is of a later format")
@@ -117,7 +128,7 @@ class Facts:
     def text_of(
         self, decode: Callable[[list[int]], str], prompt: Sequence[int], tokens: Sequence[int]
     ) -> str:
-        """Decoded alone, a continuation would lose its leading space."""
+        """Return the text of `tokens`. Decoded without the prompt, it would lose a first space."""
         # The few tokens before it must start with a whole character.
         tails = (list(prompt[-size:]) for size in range(8, 13))
         whole_tails = (tail for tail in tails if not decode(tail).startswith(_BROKEN))
@@ -137,11 +148,12 @@ def _decoded(decode: Callable[[list[int]], str], ids: list[int]) -> str:
 
 
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Return the length of the prefix that two sequences have in common."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def cut_at_stop(text: str, stops: Sequence[str]) -> str | None:
-    """None if no stop string is in it."""
+    """Return the text before the first stop string, or None if there is none in it."""
     places = [text.find(stop) for stop in stops if stop in text]
     return text[: min(places)] if places else None

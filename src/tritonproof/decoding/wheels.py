@@ -44,6 +44,7 @@ def _is_other_release(package: str, wheel: Path) -> bool:
 
 def _fits(wheel: Path) -> bool:
     python, abi, platforms = wheel.stem.split("-")[-3:]
-    built_for, running = int(python.removeprefix("cp3")), sys.version_info.minor
+    built_for = int(python.removeprefix("cp3"))
+    running = sys.version_info.minor
     loads = built_for <= running if abi == "abi3" else built_for == running
     return loads and platforms.endswith(platform.machine())

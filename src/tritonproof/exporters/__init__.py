@@ -1,4 +1,7 @@
-"""From a task's torch model to the files of one version. One module and one line for each."""
+"""Turn a task's torch model into the files of one version.
+
+To add an exporter, write its module and list it in `EXPORTERS`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,7 +24,7 @@ EXPORTERS = {
 
 @dataclass(frozen=True)
 class Serving:
-    """How a version's files are served."""
+    """The configs that serve a version's files."""
 
     config: Config
     # For an ensemble: the config of each stage, whose files are in `stage-1/` and so on.
@@ -31,28 +34,34 @@ class Serving:
 
 
 class Exporter(Protocol):
+    """Writes the files of a version in one format, and derives the config that serves them."""
+
     # Everything besides the model that decides what the files hold.
     settings: dict[str, Any]
     libraries: tuple[str, ...]
     precision: str
 
     def __init__(self, spec: Spec, task: Any) -> None:
-        """Refuses a plan that does not suit the model, before any weights are read."""
+        """Refuse a plan that does not suit the model, before any weights are read."""
 
     @staticmethod
     def preflight(spec: Spec) -> None:
-        """Refuses what it can before the model is fetched."""
+        """Refuse whatever can be seen to be wrong before the model is fetched."""
 
-    def write(self, files: Path) -> None: ...
+    def write(self, files: Path) -> None:
+        """Write the version's files into an empty folder."""
 
-    def serving(self, files: Path, name: str, version: int, overrides: Config) -> Serving: ...
+    def serving(self, files: Path, name: str, version: int, overrides: Config) -> Serving:
+        """Return the configs for those files, with the spec's `triton_config` applied."""
 
 
 def preflight(spec: Spec) -> None:
+    """Refuse a spec that its exporter cannot carry out, before the model is fetched."""
     _exporter_class(spec, "tensors").preflight(spec)
 
 
 def exporter_for(spec: Spec, task: Task) -> Exporter:
+    """Return the exporter for the spec's format and the kind of task."""
     return _exporter_class(spec, task.kind)(spec, task)
 
 

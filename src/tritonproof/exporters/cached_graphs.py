@@ -1,4 +1,4 @@
-"""Graphs of generating models, with the KV cache as flat inputs and outputs."""
+"""Trace the graphs of generating models, with the KV cache as flat inputs and outputs."""
 
 from collections.abc import Iterator
 from inspect import signature
@@ -16,10 +16,14 @@ from tritonproof.tensors import Arrays
 
 _CROSS = "cross."
 # All distinct, so that the tracer takes no two axes for one.
-_ROWS, _NEW, _PAST, _SOURCE = 2, 3, 5, 7
+_ROWS = 2
+_NEW = 3
+_PAST = 5
+_SOURCE = 7
 
 
 def causal(tracer: Tracer, module: Any) -> Any:
+    """Trace a causal model as one graph, which serves both the prompt and each later step."""
     past = _flat(PAST, _sample_cache(module))
     accepted = signature(module.forward).parameters
 
@@ -49,7 +53,7 @@ def causal(tracer: Tracer, module: Any) -> Any:
 
 
 def encoder(tracer: Tracer, module: Any) -> Any:
-    """It gives the keys and values that each decoder layer attends to, which never change."""
+    """Trace an encoder. It outputs the keys and values that each decoder layer attends to."""
 
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
@@ -63,13 +67,12 @@ def encoder(tracer: Tracer, module: Any) -> Any:
 
 
 def decoder(tracer: Tracer, module: Any) -> Any:
+    """Trace one step of an encoder-decoder model's decoder."""
     caches = _sample_cache(module)
 
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
-        mask, cache = (
-            given["encoder_mask"],
-            EncoderDecoderCache(_filled(PAST, given), _filled(_CROSS, given)),
-        )
+        mask = given["encoder_mask"]
+        cache = EncoderDecoderCache(_filled(PAST, given), _filled(_CROSS, given))
         # Only its shape is read, since the cross-attention cache is full.
         states = mask[..., None].to(model.dtype).expand(-1, -1, model.config.hidden_size)
         logits = _run(
@@ -103,14 +106,15 @@ def _ones(length: int) -> Any:
 
 
 def _run(model: Any, cache: Any, **inputs: Any) -> Any:
-    """The logits. The cache grows in place."""
+    """Run the model and return its logits. The cache grows in place."""
     accepted = signature(model.forward).parameters
     inputs["cache" if "cache" in accepted else "past_key_values"] = cache
     return model(**inputs, use_cache=True).logits
 
 
 def _sample_cache(module: Any) -> Any:
-    cache, inputs = DynamicCache(), {"input_ids": _ones(_PAST)}
+    cache = DynamicCache()
+    inputs = {"input_ids": _ones(_PAST)}
     if module.config.is_encoder_decoder:
         inputs = {"input_ids": _ones(_SOURCE), "decoder_input_ids": _ones(_PAST)}
         cache = EncoderDecoderCache(cache, DynamicCache())

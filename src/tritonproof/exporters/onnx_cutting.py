@@ -16,12 +16,14 @@ from tritonproof.tensors import AFTER, BEFORE
 
 
 def cut(model: Any, plan: StagePlan) -> Iterator[Any]:
+    """Yield one ONNX model for each stage of the plan."""
     graph = model.graph
     scopes = {node: module_scopes(node.metadata_props.get(SCOPES_KEY, "")) for node in graph}
     boundaries = [_boundary(scopes, str(plan.stack), end) for end in plan.ends[:-1]]
     waiting = list(graph.outputs)
     for index in range(plan.count):
-        entering, leaving = boundaries[max(index - 1, 0) : index], boundaries[index : index + 1]
+        entering = boundaries[max(index - 1, 0) : index]
+        leaving = boundaries[index : index + 1]
         # A layer's own outputs, such as its cache, leave from the stage that holds it.
         ahead = _needed(leaving, entering)[1]
         outputs = [v for v in waiting if not leaving or v.producer() in ahead]
@@ -69,8 +71,10 @@ def _boundary(scopes: dict[Any, set[str]], stack: str, layers_before: int) -> An
 
 
 def _needed(outputs: list[Any], given: list[Any]) -> tuple[set[Any], set[Any]]:
-    """The inputs and weights, and the nodes, from which `outputs` are computed."""
-    sources, nodes, pending = set(), set(), list(outputs)
+    """Return the inputs and weights, and the nodes, from which `outputs` are computed."""
+    sources = set()
+    nodes = set()
+    pending = list(outputs)
     while pending:
         value = pending.pop()
         node = value.producer()

@@ -1,4 +1,4 @@
-"""config.pbtxt, through Triton's own protobuf schema."""
+"""Read, write and derive config.pbtxt, through Triton's own protobuf schema."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +25,8 @@ _SCHEDULERS = ("sequence_batching", "ensemble_scheduling")
 
 
 class ConfigSyntaxError(InputError):
+    """A config.pbtxt does not parse."""
+
     def __init__(self, line: int | None, problem: str) -> None:
         super().__init__(f"{CONFIG_NAME}:{line or 1}: {problem}")
         self.line = line
@@ -32,7 +34,7 @@ class ConfigSyntaxError(InputError):
 
 
 def parse(text: str) -> Config:
-    """The JSON form, which is also how a server reports a config."""
+    """Return a config's text in its JSON form, which is also how a server reports a config."""
     try:
         message = text_format.Parse(text, model_config_pb2.ModelConfig())
     except text_format.ParseError as error:
@@ -44,11 +46,13 @@ def parse(text: str) -> Config:
 
 
 def render(config: Config) -> str:
+    """Return the text of config.pbtxt for a config in its JSON form."""
     message = json_format.ParseDict(config, model_config_pb2.ModelConfig())
     return text_format.MessageToString(message, use_short_repeated_primitives=True)
 
 
 def read_text(folder: Path) -> str | None:
+    """Return the text of a model's config, or None if it has none."""
     try:
         return (folder / CONFIG_NAME).read_text(encoding="utf-8", errors="replace")
     except (FileNotFoundError, NotADirectoryError):
@@ -56,7 +60,7 @@ def read_text(folder: Path) -> str | None:
 
 
 def read(folder: Path) -> Config:
-    """Empty if the model has no config or a broken one. Lint says which."""
+    """Return a model's config. It is empty if the file is missing or broken; lint says which."""
     try:
         return parse(read_text(folder) or "")
     except ConfigSyntaxError:
@@ -64,11 +68,12 @@ def read(folder: Path) -> Config:
 
 
 def pinned_to(config: Config, *versions: int) -> Config:
+    """Return the config with a version policy that serves exactly these versions."""
     return config | {"version_policy": {"specific": {"versions": list(versions)}}}
 
 
 def served_versions(config: Config, present: list[int]) -> list[int]:
-    """The versions that Triton would load, in rising order. A pinned one may be absent."""
+    """Return the versions that Triton would load, in rising order. A pinned one may be absent."""
     policy = config.get("version_policy", {})
     if "specific" in policy:
         return sorted(map(int, policy["specific"].get("versions", [])))
@@ -79,7 +84,10 @@ def served_versions(config: Config, present: list[int]) -> list[int]:
 
 
 def derive(name: str, base: Config, signature: Signature, overrides: Config) -> Config:
-    """`base` names the backend; `overrides` come from `checked_overrides`."""
+    """Return the config of a model with that signature.
+
+    `base` names the backend, and `overrides` come from `checked_overrides`.
+    """
     max_batch_size = overrides.get("max_batch_size", DEFAULT_MAX_BATCH_SIZE)
 
     def entries(side: str, tensors: tuple[TensorInfo, ...]) -> list[Config]:
@@ -115,7 +123,10 @@ def derive(name: str, base: Config, signature: Signature, overrides: Config) -> 
 
 
 def checked_overrides(spec: Spec) -> Config:
-    """The spec's `triton_config`, in the JSON form. A null removes a derived field."""
+    """Check the spec's `triton_config`, and return it in the JSON form.
+
+    A null in it removes a derived field.
+    """
     fields = model_config_pb2.ModelConfig.DESCRIPTOR
     overrides: Config = {}
     for key, value in spec.triton_config.items():

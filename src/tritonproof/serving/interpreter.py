@@ -30,12 +30,15 @@ _QUESTION = (
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python program, with its minor version and its shared libpython."""
+
     executable: Path
     version: str
     library: Path
 
 
 def require_platform() -> None:
+    """Refuse a machine on which the embedded Triton cannot run."""
     name, glibc = platform.libc_ver()
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         found = f"{platform.system()} on {platform.machine()}"
@@ -50,6 +53,7 @@ def require_platform() -> None:
 
 
 def find_interpreter() -> Interpreter:
+    """Return the Python that the user names, or one that is installed, or one that is fetched."""
     if chosen := os.environ.get(PYTHON_VARIABLE):
         if interpreter := _inspect(chosen):
             return interpreter
@@ -69,6 +73,7 @@ def find_interpreter() -> Interpreter:
 
 
 def installed_pythons() -> Iterator[str | Path]:
+    """Yield the places where a suitable Python may be, starting with the running one."""
     yield sys.executable
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     for version in VERSIONS:
@@ -77,7 +82,8 @@ def installed_pythons() -> Iterator[str | Path]:
 
 
 def _fetched_pythons() -> Iterator[str | Path]:
-    home, wanted = cache_folder("pythons"), VERSIONS[0]
+    home = cache_folder("pythons")
+    wanted = VERSIONS[0]
     conda = ["create", "--yes", "--prefix", str(home / "conda"), "--override-channels"]
     conda += ["--channel", "conda-forge", f"python={wanted}"]
     fetchers = {

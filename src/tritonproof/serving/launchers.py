@@ -1,4 +1,4 @@
-"""The one way to get a server. A launcher is one module and one line here."""
+"""Get a server for a spec. To add a launcher, write its module and list it in `LAUNCHERS`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -23,12 +23,14 @@ LAUNCHERS = {
 
 
 def launcher_for(server: ServerSpec) -> Launcher:
+    """Return the launcher that the spec chooses, ready to start a server."""
     if server.protocol == "openai":
         raise InputError("--protocol openai is for a running server. Give its --url.")
     return import_module(LAUNCHERS[server.chosen_launcher]).launcher(server)
 
 
 def open_server(spec: Spec, repository: Path) -> AbstractContextManager[Server]:
+    """Attach to the spec's URL, or else start a server on the repository for the `with` block."""
     if spec.url:
         return (openai.attach if spec.server.protocol == "openai" else attach)(
             spec.url, spec.server

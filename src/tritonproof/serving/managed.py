@@ -1,4 +1,4 @@
-"""A Triton that we started: readiness, loading, and explaining its end."""
+"""Start a Triton of our own, wait until it answers, and explain its end if it dies."""
 
 import re
 import time
@@ -24,6 +24,8 @@ _PORT_TAKEN = re.compile(r"already in use|port is already allocated", re.IGNOREC
 
 
 class ManagedServer(Server):
+    """A Triton that we started, and whose models we may therefore load and reload."""
+
     managed = True
 
     def __init__(
@@ -47,6 +49,7 @@ class ManagedServer(Server):
         spec: ServerSpec,
         mode: tuple[str, ...] = EXPLICIT,
     ) -> Iterator["ManagedServer"]:
+        """Run a server for the `with` block. `mode` holds its flags for model control."""
         process, ports = start_process(launcher, repository, spec, mode)
         try:
             server = cls(launcher, repository, ports, process.log, spec)
@@ -59,6 +62,7 @@ class ManagedServer(Server):
         self._loader.load(name, version)
 
     def ready_versions(self, name: str) -> list[int]:
+        """Return the versions of a model that the server has loaded."""
         return self._loader.ready_versions(name)
 
     def reset(self, name: str) -> bool:
@@ -88,7 +92,10 @@ def start_process(
     mode: tuple[str, ...] = EXPLICIT,
     shared_lease: Path | None = None,
 ) -> tuple[ServerProcess, Ports]:
-    """Another program can take a free port before Triton binds it, so that is tried again."""
+    """Start a server, and return its process and ports once it answers.
+
+    Another program can take a free port before Triton binds it, so that case is tried again.
+    """
     fixed = " and ".join(str(port) for port in (spec.grpc_port, spec.http_port) if port)
     protocols = ("grpc", "http") if launcher.has_http(repository) else ("grpc",)
     if spec.protocol not in protocols:
@@ -117,7 +124,7 @@ def start_process(
 def _comes_up(
     process: ServerProcess, ports: Ports, protocols: tuple[str, ...], timeout: float
 ) -> bool:
-    """False if a port was taken."""
+    """Wait until the server answers. Return False if it ended because a port was taken."""
     deadline = time.monotonic() + timeout
     while (status := process.exit_status()) is None:
         if _answers(ports, protocols, process.log):

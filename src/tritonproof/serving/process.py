@@ -1,4 +1,4 @@
-"""A server process under its supervisor: its lease, its log, and what dead runs leave."""
+"""Run a server under its supervisor, read its log, and clear what dead runs have left."""
 
 import fcntl
 import json
@@ -25,27 +25,31 @@ _HARMLESS = ("CudaDriverHelper", "NVML", "pinned system memory", "CUDA memory po
 
 
 def hold_lease(path: Path) -> int:
-    """The server runs while anyone has this descriptor open."""
+    """Lock the lease file. The server runs while anyone has the returned descriptor open."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     return descriptor
 
 
 class ServerLog:
+    """The log and the exit status that a supervisor writes in a server's run folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.path = folder / "triton.log"
 
     def exit_status(self) -> str | None:
-        """None while the server runs."""
+        """Return the server's exit status, or None while it runs."""
         with suppress(FileNotFoundError):
             return (self.folder / "status").read_text() or None
         return None if self.folder.exists() else "unknown"
 
     def size(self) -> int:
+        """Return the log's length in bytes, which `lines` takes as a place to start."""
         return self.path.stat().st_size if self.path.exists() else 0
 
     def lines(self, since: int = 0) -> list[str]:
+        """Return the latest lines after byte `since`, without the harmless ones about GPUs."""
         try:
             with self.path.open("rb") as file:
                 file.seek(max(since, self.size() - _LOG_TAIL_BYTES))
@@ -55,12 +59,15 @@ class ServerLog:
         return [line for line in lines if line.strip() and not any(s in line for s in _HARMLESS)]
 
     def tail(self, count: int = 10) -> str:
+        """Return the last lines, indented for an error message."""
         # Start-up prints tables of every option, which explain no failure.
         lines = [line for line in self.lines() if not line.startswith(("+-", "| "))]
         return "\n".join(f"  {line[:400]}" for line in lines[-count:])
 
 
 class ServerProcess:
+    """A server and the supervisor that ends it when its last user is gone."""
+
     def __init__(self, command_for: Callable[[Path], Command], shared_lease: Path | None) -> None:
         """With a `shared_lease`, which the caller holds, the server can outlive this process."""
         folder, alive = _new_run_folder()
@@ -86,13 +93,15 @@ class ServerProcess:
             os.close(alive)
 
     def exit_status(self) -> str | None:
+        """Return the server's exit status, or None while it and its supervisor run."""
         return self.log.exit_status() or (None if self._supervisor.poll() is None else "unknown")
 
     def disown(self) -> None:
-        """Leave its end to the shared lease."""
+        """Stop watching the server, which then ends when the shared lease is free."""
         threading.Thread(target=self._supervisor.wait, daemon=True).start()
 
     def stop(self) -> None:
+        """End the server, wait for it, and remove its folder and shared memory."""
         if self._lease is not None:
             os.close(self._lease)
             self._lease = None
@@ -103,6 +112,7 @@ class ServerProcess:
 
 
 def is_supervised(folder: Path) -> bool:
+    """Return whether the supervisor of a run folder is still alive."""
     try:
         os.close(_lock_alive(folder))
     except OSError as error:
@@ -111,7 +121,7 @@ def is_supervised(folder: Path) -> bool:
 
 
 def _new_run_folder() -> tuple[Path, int]:
-    """A folder, and a lock on it that the supervisor inherits to show that it lives."""
+    """Return a new folder, and a lock on it that the supervisor inherits to show that it lives."""
     runs = cache_folder("servers")
     with FileLock(runs / "sweep.lock"):
         for folder in runs.glob("tritonproof-*"):

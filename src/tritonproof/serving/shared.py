@@ -1,4 +1,4 @@
-"""One server for several processes. It lasts while any of them holds the lease."""
+"""Share one server among several processes. It lasts while any of them holds the lease."""
 
 import json
 import time
@@ -18,13 +18,16 @@ _STOP_SECONDS = 40
 
 
 class SharedServer(ManagedServer):
+    """A managed server that other processes, such as pytest's workers, may be using too."""
+
     _folder: Path
     _alone: bool
 
     @classmethod
     def join(cls, folder: Path, repository: Path, spec: ServerSpec, alone: bool) -> "SharedServer":
-        """Start it unless another has. The caller must already hold `folder / LEASE`."""
-        launcher, record = launcher_for(spec), folder / _RECORD
+        """Start the server unless another process has. The caller must hold `folder / LEASE`."""
+        launcher = launcher_for(spec)
+        record = folder / _RECORD
         with FileLock(folder / "start.lock"):
             if not record.exists():
                 process, ports = start_process(
@@ -34,7 +37,8 @@ class SharedServer(ManagedServer):
                 record.write_text(json.dumps([str(process.log.folder), vars(ports)]))
             run_folder, numbers = json.loads(record.read_text())
         server = cls(launcher, repository, Ports(**numbers), ServerLog(Path(run_folder)), spec)
-        server._folder, server._alone = folder, alone
+        server._folder = folder
+        server._alone = alone
         return server
 
     def load(self, name: str, version: int | None = None) -> None:
@@ -50,15 +54,17 @@ class SharedServer(ManagedServer):
             super().load(name, version)
 
     def unload(self, name: str) -> None:
+        """Unload a model, unless other processes share the server."""
         if self._alone and self.log.exit_status() is None:
             self._loader.unload(name)
 
     def reset(self, name: str) -> bool:
-        """Never while another process may be using the model."""
+        """Reload a model, unless another process may be using it."""
         return self._alone and super().reset(name)
 
 
 def wait_for_stop(folder: Path) -> None:
+    """Wait a short while for the shared server to end, once its lease is free."""
     if (folder / _RECORD).exists():
         run_folder = Path(json.loads((folder / _RECORD).read_text())[0])
         deadline = time.monotonic() + _STOP_SECONDS

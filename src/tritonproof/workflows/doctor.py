@@ -1,4 +1,4 @@
-"""`doctor`: what works on this machine, and how to mend what does not."""
+"""Find out, for `doctor`, what works on this machine and how to mend what does not."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -17,6 +17,8 @@ _MIN_SHARED_MEMORY = 64 << 20
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """The result of trying one thing that the toolkit can use."""
+
     name: str
     works: bool
     # Whether the main job needs it.
@@ -25,6 +27,7 @@ class Diagnostic:
 
 
 def examine(spec: Spec) -> Iterator[Diagnostic]:
+    """Try each library, server and device in turn, and say whether the spec needs it."""
     embedded = not (spec.url or spec.server.binary or spec.server.image or spec.server.launcher)
     probes: list[tuple[str, bool, Callable[[Spec], str]]] = [
         ("libraries", True, _libraries),

@@ -1,4 +1,4 @@
-"""`serve`: a managed Triton on a repository."""
+"""Run a managed Triton on a repository, for `serve`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +26,10 @@ class RunningServer:
 def host(
     spec: Spec, names: Sequence[str], poll: bool
 ) -> Iterator[tuple[RunningServer, ManagedServer]]:
+    """Serve the named models, or all that load, for the `with` block.
+
+    With `poll`, Triton watches the repository and takes up new versions by itself.
+    """
     root = spec.repository.absolute()
     wanted = [ModelFolder.existing(root, name).name for name in names] or top_models(root)
     if poll and names:

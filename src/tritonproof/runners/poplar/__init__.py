@@ -1,1 +1,1 @@
-"""The Poplar SDK, which is only ever spoken to through a worker under its own Python."""
+"""Use the Poplar SDK, always through a worker that runs under the SDK's own Python."""

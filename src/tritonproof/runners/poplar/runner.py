@@ -1,4 +1,4 @@
-"""A compiled executable on IPUs, through poptorch, as a runner."""
+"""Run a compiled executable on IPUs, through poptorch."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from tritonproof.tensors import Arrays, Capacity, row_count
 
 
 class PoptorchRunner:
-    """Holds the IPUs from its first run until it is released."""
+    """Runs a version's executable. It holds the IPUs from its first run until it is released."""
 
     def __init__(self, python: str, version: Path, save_weights: Callable[[Path], None]) -> None:
         self._python = python
@@ -24,7 +24,9 @@ class PoptorchRunner:
         self._worker: WorkerProcess | None = None
 
     def run(self, inputs: Arrays) -> Arrays:
-        worker, rows = self._worker or self._start(), row_count(inputs)
+        """Fill the batch up to the compiled size, run it, and return its own rows' outputs."""
+        worker = self._worker or self._start()
+        rows = row_count(inputs)
         path = self._folder / "arrays.npz"
         np.savez(
             path, allow_pickle=False, **Capacity(self._job["rows"], fixed_rows=True).fill(inputs)
@@ -34,6 +36,7 @@ class PoptorchRunner:
             return {name: outputs[name][:rows] for name in outputs}
 
     def release(self) -> None:
+        """End the worker, which frees the IPUs for the server."""
         self._resources.close()
         self._worker = None
 

@@ -25,11 +25,14 @@ _ADVICE = (
 
 
 class WorkerProcess:
+    """Our end of the pipes to a running worker."""
+
     def __init__(self, process: "subprocess.Popen[str]", log: IO[bytes]) -> None:
         self._process = process
         self._log = log
 
     def call(self, command: str, **arguments: Any) -> Any:
+        """Send one command and return its result, or raise the worker's error as one of ours."""
         assert self._process.stdout
         with suppress(BrokenPipeError):
             print(
@@ -49,6 +52,7 @@ class WorkerProcess:
 
 @contextmanager
 def running_worker(python: str) -> Iterator[WorkerProcess]:
+    """Run the worker under that Python for the `with` block."""
     # The IPU Model is a simulator, which cannot save an executable.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("POPTORCH_IPU_MODEL")}
     with tempfile.TemporaryFile() as log:
@@ -71,7 +75,7 @@ def running_worker(python: str) -> Iterator[WorkerProcess]:
 
 
 def find_python(given: Path | None) -> tuple[str, dict[str, str]]:
-    """A Python that has poptorch, and the versions of its libraries."""
+    """Return a Python that has poptorch, and the versions of its libraries."""
     if given is None and not os.environ.get(SDK_VARIABLE):
         raise EnvironmentProblem(f"PopEF needs the Poplar SDK, and none is enabled. {_ADVICE}")
     found = (shutil.which(name) for name in ("python3.8", "python3", "python"))

@@ -1,1 +1,1 @@
-"""Programs that run beside Triton or inside it. None of them imports tritonproof."""
+"""These programs run beside Triton or inside it. None of them imports tritonproof."""

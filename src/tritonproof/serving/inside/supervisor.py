@@ -21,6 +21,7 @@ _POLL_SECONDS = 0.02
 
 
 def clear_shared_memory(prefix: str) -> None:
+    """Remove the shared memory regions that a server's Python backend has left."""
     for path in Path("/dev/shm").glob(f"{prefix}*"):
         path.unlink(missing_ok=True)
 
@@ -47,6 +48,7 @@ def _is_free(lease: int) -> bool:
 
 
 def main(folder: Path) -> None:
+    """Run the job in a run folder until its lease is free, and then remove the folder."""
     job = json.loads((folder / "job.json").read_text())
     lease = os.open(job["lease"], os.O_RDWR)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
