@@ -12,6 +12,7 @@ from tests.support.native_cases import deploy_case
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.lint import lint
+from tritonproof.model_repository.onnx_graph import read_signature
 from tritonproof.model_repository.releases import release
 
 
@@ -183,6 +184,19 @@ def test_frozen_axis_is_blamed_on_the_export(root):
     [case] = [case for case in rules.RULES if case["name"] == "narrower_than_declared"]
     [finding] = findings_of(root, case)
     assert (finding.stage, finding.file) == ("export", "narrower_than_declared/1/model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("graph", "batch"),
+    [(rules.NEGATE.replace("3] y", "T] y"), 4), ("(float x) => (float y) { y = Neg(x) }", 0)],
+    ids=["narrower_than_declared", "scalar"],
+)
+def test_config_derived_from_a_graph_is_one_that_loads(root, graph, batch):
+    deploy_case(root, rules.model("qa", graph=graph))
+    signature = read_signature(root / "qa/1/model.onnx")
+    config = configs.derive("qa", {"backend": "onnxruntime"}, signature, {"max_batch_size": batch})
+    deploy.write_config(root / "qa", config)
+    assert lint(ModelFolder(root, "qa")) == []
 
 
 def test_config_that_a_script_may_complete_is_not_held_to_be_final(root):

@@ -166,6 +166,7 @@ RULES = [
         accelerator("gpu", "turbo") + "instance_group { kind: KIND_GPU }",
     ),
     _loaded("unknown_accelerator_unread", "with a GPU refuses", accelerator("gpu", "turbo")),
+    _loaded("gpu_by_number", None, "instance_group { gpus: [0] }"),
     _loaded("inferred_output_size", None, graph=NEGATE.replace("3] y", "T] y")),
     _loaded(
         "lenient_values",

@@ -51,7 +51,7 @@ def review_graph(path: Path, config: Config, release: Release | None = None) -> 
         if blamed and not any(f"'{name}'" in problem for problem in as_declared):
             in_config = [conflict for conflict in in_config if conflict not in blamed]
             problem = f"an axis of '{name}' is declared dynamic, but frozen in the graph"
-            fix = f"{blamed[0].fix}, or export it again so that the axis follows the input"
+            fix = f"{blamed[0].fix}. If the axis should vary, mend the export"
             in_file.append(Conflict(f"{problem}: {blamed[0].problem}", fix))
     return GraphReview(onnx_completion.completed(config, graph), graph, in_file, in_config)
 

@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,12 +136,19 @@ def inferred_signature(model: Any, path: Path, config: Config) -> GraphSignature
 
 
 def read_signature(path: Path) -> Signature:
-    """Return the inputs and outputs that an ONNX file declares. Triton serves a scalar as [1]."""
+    """Return the inputs and outputs that a config must list for an ONNX file.
 
-    def described(tensors: list[GraphTensor]) -> tuple[TensorInfo, ...]:
+    Triton serves a scalar as [1], and wants the output shapes that ONNX Runtime infers.
+    """
+
+    def described(tensors: Sequence[GraphTensor]) -> tuple[TensorInfo, ...]:
         return tuple(TensorInfo(t.name, t.data_type, t.shape or (1,)) for t in tensors)
 
-    graph = read_facts(path)
+    model = load_graph(path)
+    graph: GraphFacts | GraphSignature = facts_of(model)
+    # A file that does not load here may load on a GPU. Lint and the server say which.
+    with suppress(LoadRefused):
+        graph = inferred_signature(model, path, {})
     return Signature(described(graph.inputs), described(graph.outputs))
 
 

@@ -101,8 +101,7 @@ def conflicts(
                 continue
             yield from _type_conflicts(side, type_of(entry), by_name[name], release)
             yield from _entry_conflicts(side, entry, by_name[name], config)
-    yield from _control_conflicts(config, graph)
-    yield from _feeding_conflicts(config, graph)
+    yield from list(_control_conflicts(config, graph)) or _feeding_conflicts(config, graph)
     yield from _state_warnings(config, graph)
 
 
@@ -134,7 +133,7 @@ def _entry_conflicts(
     if entry.get("optional") and (is_batched(config) or ragged):
         yield Conflict(
             f"{what} is optional, which ONNX Runtime models allow only without batching",
-            "Set max_batch_size to 0 and drop allow_ragged_batch, or drop `optional`",
+            "Drop `optional`, or set max_batch_size to 0 and allow no ragged batches",
         )
     elif ragged:
         if tensor.shape != (-1,):
@@ -171,7 +170,7 @@ def _shape_conflicts(
     why = ""
     if fits(dims, wanted):
         why = "; an output's dims cannot fix a dynamic axis"
-    elif batched and len(dims) == len(wanted) + 1:
+    elif batched and wanted and len(dims) == len(wanted) + 1:
         why = "; the batch axis is implicit when max_batch_size is above 0"
     elif not batched and len(dims) == len(wanted) - 1:
         why = "; with max_batch_size 0, dims include the batch axis"
