@@ -101,6 +101,16 @@ def test_abandoned_sequence_leaves_nothing_behind(server, load):
     assert answer(server, "growing", request([7], 1, start=True))["y"] == [[1, 2], [0, 7]]
 
 
+def test_states_follow_the_config_with_a_note_where_triton_would_cross_them(server, load):
+    graph = """(float[N,3] x, float[N,3] h, float[N,3] c)
+        => (float[N,3] y, float[N,3] a, float[N,3] b) { y = Sub(h, c) a = Abs(x) b = Neg(x) }"""
+    states = state(source="h", target="a") + state(source="c", target="b")
+    load("two", f"sequence_batching {{ {states} }}", graph)
+    answer(server, "two", request([1, 2, 3], 1, start=True))
+    assert answer(server, "two", request([0, 0, 0], 1, end=True))["y"][1] == [2, 4, 6]
+    assert any("the state input 'c' gets the output 'a'" in note for note in server.notes)
+
+
 def test_ragged_requests_are_merged_and_scattered(server, load):
     kinds = {
         "BATCH_ELEMENT_COUNT": "K",
