@@ -4,7 +4,8 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from types import GenericAlias
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -196,7 +197,13 @@ LAUNCH: Group = (
 REMOTE: Group = (
     "Existing server",
     (
-        Flag("url", "url", "grpc://, grpcs://, http:// or https://.", "URL"),
+        Flag(
+            "url",
+            "url",
+            "grpc://, grpcs://, http:// or https://. validate takes several.",
+            "URL",
+            list[str],
+        ),
         Flag("model-version", "model_version", "A version other than the current one.", "N"),
         Flag(
             "header",
@@ -212,6 +219,17 @@ REMOTE: Group = (
     ),
 )
 
+# These say what is checked, or what it is held to. Keeping only the last of two values would pass a
+# model on less than the user asked for, so a second value is refused. Other flags keep their last.
+_ONCE_ONLY = frozenset(
+    {
+        *("spec", "repository", "model-version", "reference", "revision", "tokenizer", "teacher"),
+        *("golden", "data", "data-config", "data-split", "example-inputs", "seed", "precision"),
+        *("stages", "image", "triton-binary", "launcher", "protocol", "baseline", "length"),
+        *("clients", "request-type", "batch-size", "rate"),
+    }
+)
+
 Command = Callable[..., None]
 
 
@@ -225,13 +243,17 @@ def with_flags(*groups: Group) -> Callable[[Command], Command]:
             options: dict[str, Any] = {}
             for parameter, (_, flag) in flags.items():
                 value = arguments.pop(parameter)
+                value = _only_value(flag.name, value) if flag.name in _ONCE_ONLY else value
                 if value not in (None, False, []):
                     *sections, key = flag.key.split(".")
                     section = functools.reduce(lambda d, s: d.setdefault(s, {}), sections, options)
                     section[key] = flag.convert(value) if flag.convert else value
+            for name in _ONCE_ONLY & arguments.keys():
+                arguments[name] = _only_value(name, arguments[name])
             command(**arguments, options=options)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+        own = [_repeatable(p) if p.name in _ONCE_ONLY else p for p in own]
         added = [_parameter(name, *pair) for name, pair in flags.items()]
         wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
@@ -240,11 +262,29 @@ def with_flags(*groups: Group) -> Callable[[Command], Command]:
     return decorate
 
 
+def _only_value(name: str, values: Sequence[Any] | None) -> Any:
+    distinct = list(dict.fromkeys(values or ()))
+    if len(distinct) > 1:
+        raise InputError(
+            f"--{name} was given {len(distinct)} different values, and all but one would be "
+            "ignored. Give it once, and run the command again for each other value."
+        )
+    return distinct[0] if distinct else None
+
+
+def _repeatable(parameter: inspect.Parameter) -> inspect.Parameter:
+    """Have a command's own option of the type `X | None` collect every value that it is given."""
+    optional, option = get_args(parameter.annotation)
+    values = GenericAlias(list, get_args(optional)[0])
+    return parameter.replace(annotation=Annotated[values | None, option])
+
+
 def _parameter(name: str, panel: str, flag: Flag) -> inspect.Parameter:
     option = typer.Option(
         f"--{flag.name}", help=flag.help, metavar=flag.metavar, rich_help_panel=panel
     )
-    kind = bool if flag.type is bool else flag.type | None
+    values = list[str] if flag.name in _ONCE_ONLY else flag.type
+    kind = bool if flag.type is bool else values | None
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

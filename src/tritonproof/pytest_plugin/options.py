@@ -1,5 +1,6 @@
 """Declare the plugin's flags and ini keys, and resolve them into one frozen object."""
 
+import argparse
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,18 @@ from typing import Any
 import pytest
 
 PLAIN_FLAG = "--benchmark-only"
+
+
+class _OneUrl(argparse.Action):
+    """This stores a URL, and refuses a second one, since a session has only one server."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest, None) not in (None, values):
+            raise pytest.UsageError(
+                "--triton-url was given more than one URL, and a session has only one server. "
+                "Run pytest once for each, or give them all to `tritonproof validate`."
+            )
+        setattr(namespace, self.dest, values)
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -27,7 +40,12 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption(
         "--triton-grpc-port", dest="triton_grpc_port", metavar="PORT", help="Default: a free one."
     )
-    group.addoption("--triton-url", metavar="URL", help="An existing server. Nothing is exported.")
+    group.addoption(
+        "--triton-url",
+        action=_OneUrl,
+        metavar="URL",
+        help="An existing server. Nothing is exported.",
+    )
     group.addoption("--triton-report-dir", metavar="DIR", help="Gets a folder for each model.")
     group.addoption("--triton-update-golden", action="store_true", help="Record golden files.")
     group.addoption("--triton-checks", action="store_true", help="Add the ready-made checks.")

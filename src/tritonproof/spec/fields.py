@@ -2,13 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -41,6 +43,25 @@ def _model_name(name: str) -> str:
 
 
 ModelName = Annotated[Text, AfterValidator(_model_name)]
+
+
+def _urls(value: object) -> object:
+    if value is None:
+        return None
+    urls = list(value) if isinstance(value, list | tuple) else [value]
+    if urls == [""]:
+        return ""
+    if not urls or not all(isinstance(url, str) and len(url.split()) == 1 for url in urls):
+        raise ValueError("should be one URL, or a list with one URL in each entry")
+    return urls[0] if len(urls) == 1 else tuple(urls)
+
+
+# One URL is kept as text, and several as a tuple, which only `Spec.urls` gives out.
+Url = Annotated[
+    str | None,
+    PlainValidator(_urls, json_schema_input_type=str | list[str] | None),
+    PlainSerializer(lambda value: value),
+]
 
 
 class DataSpec(Section):
@@ -177,7 +198,7 @@ class Spec(Section):
     benchmark: BenchmarkSpec = BenchmarkSpec()
     tags: Annotated[tuple[Text, ...], CommaList] = ()
 
-    url: str | None = None
+    url: Url = None
     model_version: PositiveInt | None = None
     server: ServerSpec = ServerSpec()
 
@@ -187,6 +208,26 @@ class Spec(Section):
     @classmethod
     def _gather_pipeline(cls, values: Any) -> Any:
         return gather_pipeline(values) if isinstance(values, dict) else values
+
+    # Hidden from type checkers, which would otherwise accept any attribute of a spec.
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name):
+            """Refuse to give one `url` of several, so that no command can drop the others."""
+            value = super().__getattribute__(name)
+            if name == "url" and isinstance(value, tuple):
+                raise self.mistake(
+                    "url",
+                    f"{len(value)} URLs were given, and only `validate` takes more than one. "
+                    "Give one URL, and run this once for each.",
+                )
+            return value
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        """Return every URL that was given, in order. Reading `url` is refused for several."""
+        given = vars(self)["url"] or ()
+        return (given,) if isinstance(given, str) else given
 
     @property
     def runs_reference_first(self) -> bool:

@@ -35,6 +35,8 @@ class Request:
     inputs: tuple[WireTensor, ...]
     # Set if the batch was filled up: how many of its rows were asked for.
     rows: int | None = None
+    # Set to use the classification extension: an output, and how many of its classes to rank.
+    classify: tuple[str, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,9 @@ def encode_request(request: Request) -> Any:
     for tensor in request.inputs:
         message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         message.raw_input_contents.append(tensor.content)
+    if request.classify:
+        output, count = request.classify
+        message.outputs.add(name=output).parameters["classification"].int64_param = count
     return message
 
 

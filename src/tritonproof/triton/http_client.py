@@ -57,7 +57,15 @@ class HttpClient:
             }
             for tensor in request.inputs
         ]
-        header = {"id": request.id, "inputs": inputs, "parameters": {"binary_data_output": True}}
+        header: Json = {
+            "id": request.id,
+            "inputs": inputs,
+            "parameters": {"binary_data_output": True},
+        }
+        if request.classify:
+            name, count = request.classify
+            parameters = {"classification": count, "binary_data": True}
+            header["outputs"] = [{"name": name, "parameters": parameters}]
         parts = [json.dumps(header).encode(), *(tensor.content for tensor in request.inputs)]
         path = _model_path(request.model, request.version) + "/infer"
         reply, data = self._exchange(path, client.inference_error, parts)

@@ -1,14 +1,19 @@
 """Run one model on a Triton server, from named arrays to named arrays."""
 
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.tensors import DYNAMIC, Arrays, Capacity, Signature, TensorInfo, row_count
 from tritonproof.triton.client import Client, Json, Request, Response
 from tritonproof.triton.wire import pack, unpack
+
+# The classification extension gives each class as "score:number" or "score:number:name".
+_RANKED_CLASS = re.compile(r"[^:]+:(\d+)(?::(.*))?", re.DOTALL)
 
 
 def signature_of(config: Mapping[str, Any]) -> Signature:
@@ -32,6 +37,12 @@ def signature_of(config: Mapping[str, Any]) -> Signature:
 def ensemble_steps(config: Mapping[str, Any]) -> list[Json]:
     """Return the steps in an ensemble's config. Any other model has none."""
     return list(config.get("ensemble_scheduling", {}).get("step", []))
+
+
+def step_model(step: Json) -> tuple[str, str]:
+    """Return the model and version that an ensemble's step calls. The latest version is ''."""
+    version = int(step.get("model_version", -1))
+    return step["model_name"], str(version) if version > 0 else ""
 
 
 class TritonModel:
@@ -95,6 +106,23 @@ class TritonModel:
         outputs = {tensor.name: unpack(tensor) for tensor in response.outputs}
         return {name: a[: request.rows] for name, a in outputs.items()} if request.rows else outputs
 
+    def class_names(self, inputs: Arrays, output: str) -> dict[int, str]:
+        """Return the names in an output's label file, by class, as a client would get them.
+
+        Raises RequestFailed if the server cannot classify that output.
+        """
+        scores = self.run(inputs).get(output)
+        if scores is None or not scores.size:
+            raise RequestFailed("the output is missing")
+        # Triton ranks all the values of a row together, so only asking for all reaches each class.
+        count = scores[0].size if self.signature.max_batch_size else scores.size
+        request = replace(self.request(inputs), classify=(output, count))
+        tensors = [t for t in self.client.infer(request).outputs if t.name == output]
+        entries = [_RANKED_CLASS.fullmatch(str(e)) for t in tensors for e in unpack(t).ravel()]
+        if not entries or not all(entries):
+            raise RequestFailed("it does not answer as the classification extension does")
+        return {int(entry[1]): entry[2] or "" for entry in entries if entry}
+
     def member_configs(self) -> list[Json]:
         """Return the configs of the models that do the work: this one, or an ensemble's steps."""
         members = []
@@ -104,11 +132,9 @@ class TritonModel:
             steps = ensemble_steps(config)
             members += [] if steps else [config]
             for step in steps:
-                version = int(step.get("model_version", -1))
-                asked = str(version) if version > 0 else ""
                 # A gateway may show the ensemble and hide its steps.
                 with suppress(RequestFailed):
-                    pending.append(self.client.model_config(step["model_name"], asked))
+                    pending.append(self.client.model_config(*step_model(step)))
         return members
 
     def merged_requests(self) -> int | None:

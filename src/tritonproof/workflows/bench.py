@@ -1,5 +1,6 @@
-"""`bench`: measure a model under load, and unless told not to, check what it answers there."""
+"""Run `bench`, which measures a model under load and by default checks what it answers there."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,15 +8,17 @@ from tritonproof.benchmark import gates
 from tritonproof.benchmark.under_load import checks_under_load
 from tritonproof.benchmark.workload import Workload, workload_for
 from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
+from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.reports.building import build_report
 from tritonproof.reports.report import BENCHMARK_ONLY, Report
 from tritonproof.reports.results import CheckResult, Diagnosis, Json, decide
-from tritonproof.serving.launchers import OpenServer, open_server
+from tritonproof.serving.launchers import OpenServer
 from tritonproof.spec import Spec
 from tritonproof.tasks import load_examples, open_task
-from tritonproof.validation.run import Validation
+from tritonproof.validation.run import Outcome, Validation
 from tritonproof.validation.target import ValidationTarget
-from tritonproof.workflows import targets
+from tritonproof.workflows import replicas, targets
+from tritonproof.workflows.export_keys import unapplied_keys
 from tritonproof.workflows.reporting import deliver, reporting_errors
 
 
@@ -40,13 +43,17 @@ def run_bench(
 
 def _bench(
     name: str,
-    spec: Spec,
+    given: Spec,
     baseline: gates.Baseline | None,
     benchmark_only: bool,
     module: Any,
     server: OpenServer | None,
 ) -> Report:
-    spec, folder = targets.resolve(name, spec, module is not None)
+    spec, folder = targets.resolve(name, given, module is not None)
+    unapplied = unapplied_keys(name, given, folder)
+    # The figures would be taken for those of the model that the spec describes.
+    if wrong := next((each for each in unapplied if each.contradicted), None):
+        raise given.mistake(wrong.key, str(wrong))
     if length := spec.benchmark.length:
         limits = spec.limits.model_copy(update={"min_length": length, "max_length": length})
         spec = spec.model_copy(update={"limits": limits})
@@ -54,15 +61,25 @@ def _bench(
     if task is None and spec.data.source:
         raise InputError(f"Encoding data for '{name}' needs its tokenizer. Add --reference MODEL.")
     workload = workload_for(name, spec, task, load_examples(task, spec) if task else (), baseline)
-    start_server = server or (lambda: open_server(spec, spec.repository.absolute()))
+    start_server = replicas.server_opener(name, spec, server)
     if task is None or benchmark_only:
-        return deliver(_measure_only(workload, start_server), spec)
+        outcome = Outcome(_measure_only(workload, start_server), None, {})
+    else:
+        outcome = _measure_and_compare(workload, folder, start_server)
+    notes = [*outcome.report.notes, *map(str, unapplied)]
+    return deliver(replace(outcome.report, notes=notes), spec, outcome.case)
+
+
+def _measure_and_compare(
+    workload: Workload, folder: ModelFolder | None, start_server: OpenServer
+) -> Outcome:
+    spec = workload.spec
     # The reference runs beside the server here, which poptorch cannot do on the same IPUs.
     runtime = spec.reference_runtime.replace("poptorch", "torch")
     beside = {"golden_only": False, "reference_first": False, "reference_runtime": runtime}
-    target = ValidationTarget(name, spec.model_copy(update=beside), task, workload.examples, folder)
-    outcome = Validation(target, partial(checks_under_load, workload)).run(start_server)
-    return deliver(outcome.report, spec, outcome.case)
+    spec = spec.model_copy(update=beside)
+    target = ValidationTarget(workload.name, spec, workload.task, workload.examples, folder)
+    return Validation(target, partial(checks_under_load, workload)).run(start_server)
 
 
 def _measure_only(workload: Workload, start_server: OpenServer) -> Report:

@@ -1,4 +1,4 @@
-"""Get every outcome, errors too, into the report folder."""
+"""Write the outcome of every run into the report folder, even if that outcome is an error."""
 
 import platform
 import shlex
@@ -51,7 +51,7 @@ def reporting_errors(name: str, folder: Path | None) -> Iterator[None]:
     except TritonproofError as error:
         if folder:
             with suppress(OSError, TritonproofError):
-                report_folder.write(_error_report(name, error), folder)
+                report_folder.write(error_report(name, error), folder)
         raise
 
 
@@ -87,7 +87,8 @@ def deliver(
     return report
 
 
-def _error_report(name: str, error: TritonproofError) -> Report:
+def error_report(name: str, error: TritonproofError) -> Report:
+    """Return the report of a run that ended in this error."""
     libraries = library_versions()
     if not isinstance(error, ModelError):
         return Report(name, "error", str(error), libraries=libraries)

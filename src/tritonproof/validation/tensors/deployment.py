@@ -1,4 +1,4 @@
-"""A Triton model that takes and gives tensors, spoken to in the task's names."""
+"""Send rounds of tensor requests to a Triton model, under its own names or under a task's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,15 +13,21 @@ from tritonproof.spec import Spec
 from tritonproof.tasks.base import Codec, Example, TensorTask
 from tritonproof.tensors import Arrays
 from tritonproof.triton.model import TritonModel
+from tritonproof.triton.rollout import RolloutWatch
 from tritonproof.validation.deployment import Round, attempt
 
 Outcome = Arrays | RequestFailed
 
 
+def _too_busy(refusal: Outcome) -> ServerError:
+    return ServerError(f"Triton is too busy to validate: {refusal}. Try later.")
+
+
 class TritonDeployment:
-    """A model on a Triton server, spoken to in its own names."""
+    """This is a model on a Triton server, which is spoken to in its own names."""
 
     def __init__(self, server: Server, name: str, version: int | None) -> None:
+        self._watch = None if server.managed else RolloutWatch(server.client, name, version)
         self.model = TritonModel(server.client, name, version)
         self.version = self.model.version
         self.managed = server.managed
@@ -35,13 +41,23 @@ class TritonDeployment:
             partial(model.run, r) if round.mode == "sync" else model.submit(r) for r in requests
         ]
         outcomes = [attempt(call) for call in calls]
+        if self._watch and any(isinstance(outcome, RequestFailed) for outcome in outcomes):
+            self._watch.require_unchanged()
         for index, request in enumerate(requests):
             # Shedding load is no fault of the model, so the request is sent again alone.
             if isinstance(outcomes[index], QueueFull):
                 outcomes[index] = attempt(partial(model.run, request))
             if isinstance(outcomes[index], QueueFull):
-                raise ServerError(f"Triton is too busy to validate: {outcomes[index]}. Try later.")
+                raise _too_busy(outcomes[index])
         return [self.incoming(outcome) for outcome in outcomes]
+
+    def class_names(self, inputs: Arrays, output: str) -> dict[int, str]:
+        """Return the server's names for the classes of one of its outputs, by their numbers."""
+        request = self.outgoing(inputs)
+        try:
+            return self.model.class_names(request, output)
+        except QueueFull as error:
+            raise _too_busy(error) from error
 
     def outgoing(self, inputs: Arrays) -> Arrays:
         """Put a request into the server's names and types."""
@@ -53,7 +69,10 @@ class TritonDeployment:
 
 
 class TensorDeployment(TritonDeployment):
-    """The same, bound to a task. Binding raises SignatureMismatch when it is first needed."""
+    """This is a Triton model that is spoken to in a task's names.
+
+    Binding the names raises SignatureMismatch when it is first needed.
+    """
 
     def __init__(
         self, server: Server, name: str, spec: Spec, task: TensorTask, examples: Sequence[Example]
@@ -95,7 +114,7 @@ class TensorDeployment(TritonDeployment):
 
 @dataclass(frozen=True)
 class InProcess:
-    """A runner in the place of a deployment, for experiments on a model's files."""
+    """This puts a runner in the place of a deployment, for experiments on a model's files."""
 
     runner: Runner
 

@@ -21,6 +21,7 @@ from tritonproof.validation.tensors.artifact import OpenArtifact, find_artifact
 from tritonproof.validation.tensors.checks import ConcurrencyCheck, DataCheck
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
 from tritonproof.validation.tensors.deployment import TensorDeployment
+from tritonproof.validation.tensors.labels import LabelsCheck
 from tritonproof.validation.tensors.recording import TensorRecording
 from tritonproof.validation.tensors.setup import TensorSetup
 from tritonproof.validation.validator import Advance, DataComparison, Session
@@ -77,6 +78,8 @@ class TensorSession(Session):
         plan = self.setup.plan
         yield from (self.concurrency_check if c is plan.concurrency else c for c in plan.checks)
         yield DataCheck()
+        if self.task.class_names:
+            yield LabelsCheck(self.deployment, self.task.class_names, plan.alone)
         if self.precision.quantised:
             stage = "export" if self.artifact and self.artifact.file.whole else "unknown"
             reason = f"The {self.precision.name} model lost more quality than the margin allows."

@@ -1,0 +1,119 @@
+"""The names that a server gives for classes, which come from its label file."""
+
+import shutil
+
+import onnx
+import pytest
+
+import tritonproof
+from tests.support import deployments as deploy
+from tests.support import zoo
+from tests.support.stock import stock_triton
+from tritonproof.validation.tensors.labels import compare_names
+
+ANIMALS = ["cat", "dog, hound", "bird", "fish"]
+MOODS = ["NEGATIVE", "NEUTRAL", "POSITIVE"]
+PLACEHOLDERS = ["LABEL_0", "LABEL_1", "LABEL_2"]
+
+
+@pytest.mark.parametrize(
+    ("own", "served", "status"),
+    [
+        (ANIMALS, ANIMALS, "pass"),
+        (ANIMALS, ["\ufeffCAT\r", "Hound\r", "bird\r", "fish\r"], "pass"),
+        (ANIMALS, ["n01 cat", "n02 hound, dog", "n03 bird", "n04 fish"], "pass"),
+        (ANIMALS, ["0: 'cat',", "1: 'dog, hound',", "2: 'bird',", "3: 'fish',"], "pass"),
+        (ANIMALS, ["cat", "puppy", "bird", "fish"], "pass"),
+        (MOODS, ["neg", "neu", "pos"], "pass"),
+        (["crane", "crane", "stork"], ["crane", "crane", "stork"], "pass"),
+        (["1 star", "2 stars"], ["1_star", "2_stars"], "pass"),
+        (["bow", "bow tie", "wreck"], ["bow", "bowtie", "wreck"], "pass"),
+        (ANIMALS, ["background", "cat", "dog", "bird"], "fail"),
+        (ANIMALS, ["", "cat", "dog", "bird"], "fail"),
+        (ANIMALS, ["dog", "bird", "fish", ""], "fail"),
+        (ANIMALS, ["cat", "dog", "bird", ""], "fail"),
+        (ANIMALS, ["cat", "dog", "fish", "bird"], "fail"),
+        (ANIMALS, ["cat", "cat", "bird", "fish"], "fail"),
+        (ANIMALS, ["n02 hound, dog", "n01 cat", "n03 bird", "n04 fish"], "fail"),
+        (MOODS, ["pos", "neu", "neg"], "fail"),
+        (["a", "A", "b"], ["A", "a", "b"], "fail"),
+        (["O", "B-PER", "I-PER"], ["O", "I-PER", "B-PER"], "fail"),
+        (PLACEHOLDERS, ["LABEL_1", "LABEL_2", "LABEL_3"], "fail"),
+        (ANIMALS, ["car", "lorry", "ship", "plane"], "inconclusive"),
+        (PLACEHOLDERS, MOODS, "skipped"),
+        (MOODS, PLACEHOLDERS, "skipped"),
+        (MOODS, ["0", "1", "2"], "skipped"),
+        (MOODS, ["", "", ""], "skipped"),
+    ],
+)
+def test_name_is_wrong_only_if_missing_or_another_classes(own, served, status):
+    assert compare_names(own, served).status == status
+
+
+def serve_with_labels(workshop, root, kind, name, content, **changes):
+    graph = onnx.load(workshop.export_of(kind) / "m/1/model.onnx")
+    deploy.onnx_model(root, graph, name, **changes)
+    config = root / name / "config.pbtxt"
+    text = config.read_text().replace('"logits"', '"logits" label_filename: "labels.txt"')
+    config.write_text(text)
+    (root / name / "labels.txt").write_bytes(content.encode())
+
+
+def names_of(kind):
+    return list(zoo.KINDS[kind][1]["id2label"].values())
+
+
+def labels_status(report):
+    return next(check["status"] for check in report.checks if check["name"] == "labels")
+
+
+def test_label_file_shifted_by_a_line_fails(workshop, root, cli):
+    lines = ["background", *names_of("sentiment")]
+    serve_with_labels(workshop, root, "sentiment", "m", "\n".join(lines))
+    result = cli("validate", "m", "--reference", workshop.tiny("sentiment"))
+    assert result.code == 1
+    assert "class 1, 'POSITIVE', is served as 'NEGATIVE'" in result.out
+    assert ("Stage: config" in result.out, "1 line too many" in result.out) == (True, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "protocol", "changes"),
+    [("vit", "http", {}), ("tagger", "grpc", {}), ("tagger", "http", {"max_batch_size": 0})],
+)
+def test_names_are_read_from_a_running_server(workshop, root, kind, protocol, changes):
+    *first, second_last, last = names_of(kind)
+    right = "\ufeff" + "\r\n".join(names_of(kind)).upper()
+    serve_with_labels(workshop, root, kind, "right", right, **changes)
+    serve_with_labels(
+        workshop, root, kind, "wrong", "\n".join([*first, last, second_last]), **changes
+    )
+    with stock_triton(root) as server:
+        url = f"{protocol}://127.0.0.1:{getattr(server.ports, protocol)}"
+        reports = [
+            tritonproof.validate(name, url=url, reference=workshop.tiny(kind))
+            for name in ("right", "wrong")
+        ]
+    assert [(r.verdict, labels_status(r)) for r in reports] == [("pass", "pass"), ("fail", "fail")]
+
+
+@pytest.mark.slow
+def test_ensemble_is_held_to_the_label_file_of_its_step(workshop, root):
+    serve_with_labels(workshop, root, "sentiment", "inner", "positive\nnegative\n")
+    config = {
+        "platform": "ensemble",
+        "max_batch_size": 8,
+        "input": deploy.entries(deploy.TOKENS, "INT64"),
+        "output": deploy.entries(["logits"], "FP32", [2]),
+        "ensemble_scheduling": {"step": [deploy.step("inner", deploy.TOKENS, ["logits"])]},
+    }
+    deploy.write_config(root / "m", config)
+    report = tritonproof.validate("m", reference=workshop.tiny("sentiment"))
+    assert (report.verdict, labels_status(report)) == ("fail", "fail")
+
+
+@pytest.mark.slow
+def test_model_with_no_label_file_passes_with_the_check_skipped(workshop, root):
+    shutil.copytree(workshop.export_of("sentiment"), root)
+    report = tritonproof.validate("m")
+    assert (report.verdict, labels_status(report)) == ("pass", "skipped")
