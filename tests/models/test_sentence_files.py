@@ -6,6 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 import tritonproof
 from tritonproof import InputError
@@ -18,21 +20,15 @@ PROMPT = {"prompts": {"query": "Find The text: "}, "default_prompt_name": "query
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 
-@pytest.fixture(scope="module")
-def library():
-    return pytest.importorskip("sentence_transformers")
-
-
 @pytest.fixture
-def save(library, workshop, tmp_path):
+def save(workshop, tmp_path):
     """Saves a tiny model with the library itself. `steps` makes the modules after the pooling."""
-    from sentence_transformers.sentence_transformer import modules
 
     def run(kind="embedder", pooling=(), steps=lambda m: [], encoder=(), safe=True, **options):
         torch.manual_seed(0)
         first = modules.Transformer(str(workshop.tiny(kind)), **dict(encoder))
         pool = modules.Pooling(first.get_embedding_dimension(), **dict(pooling))
-        model = library.SentenceTransformer(modules=[first, pool, *steps(modules)], **options)
+        model = SentenceTransformer(modules=[first, pool, *steps(modules)], **options)
         for weight in (weight for step in list(model)[2:] for weight in step.parameters()):
             torch.nn.init.normal_(weight, std=0.3)
         model.save(str(tmp_path / "model"), create_model_card=False, safe_serialization=safe)
@@ -50,13 +46,13 @@ def batch_of(task):
     return codec.collate(codec.encode([Text(str(n), text) for n, text in enumerate(TEXTS)]))
 
 
-def assert_same_vectors(library, folder, **options):
+def assert_same_vectors(folder, **options):
     task = open_task(load_spec(folder, options))
     assert task.name == "feature-extraction"
     with torch.no_grad():
         inputs = {name: torch.tensor(array) for name, array in batch_of(task).items()}
         ours = task.load()(**inputs)["sentence_embedding"].numpy()
-    theirs = library.SentenceTransformer(str(folder), device="cpu").encode(TEXTS, batch_size=1)
+    theirs = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, batch_size=1)
     np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=1e-4)
 
 
@@ -82,26 +78,26 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_vector_is_the_librarys(library, save, case):
-    assert_same_vectors(library, save(**CASES[case]))
+def test_vector_is_the_librarys(save, case):
+    assert_same_vectors(save(**CASES[case]))
 
 
-def test_older_file_name_is_read_and_lower_casing_reaches_the_prompt(library, save):
+def test_older_file_name_is_read_and_lower_casing_reaches_the_prompt(save):
     folder = save(**PROMPT)
     (folder / "sentence_bert_config.json").unlink()
     settings = {"max_seq_length": 20, "do_lower_case": True}
     (folder / "sentence_roberta_config.json").write_text(json.dumps(settings))
-    assert_same_vectors(library, folder)
+    assert_same_vectors(folder)
 
 
-def test_causal_model_with_no_files_pools_its_last_token(library, workshop):
-    assert_same_vectors(library, workshop.tiny("llama"), task="feature-extraction")
+def test_causal_model_with_no_files_pools_its_last_token(workshop):
+    assert_same_vectors(workshop.tiny("llama"), task="feature-extraction")
 
 
-def test_embedding_model_with_a_language_models_config_is_not_taken_for_a_generator(library, save):
+def test_embedding_model_with_a_language_models_config_is_not_taken_for_a_generator(save):
     folder = save("llama", {"pooling_mode": "lasttoken"})
     change(folder / "config.json", architectures=["LlamaForCausalLM"])
-    assert_same_vectors(library, folder)
+    assert_same_vectors(folder)
 
 
 def test_left_padding_does_not_move_the_prompt_or_the_weights(save):
@@ -120,6 +116,11 @@ def test_setting_that_changes_the_graph_changes_the_identity(save):
         change(folder / "config_sentence_transformers.json", **values)
         seen.add(open_task(load_spec(folder, {})).identity)
     assert len(seen) == 3
+
+
+def test_loaded_model_is_told_to_give_its_folder(save):
+    with pytest.raises(InputError, match="give its folder"):
+        tritonproof.export(SentenceTransformer(str(save()), device="cpu"))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def test_setting_that_is_not_rebuilt_is_refused(workshop, tmp_path, file, values
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_published_graph_gives_the_librarys_vectors(library, save, root, precision):
+def test_published_graph_gives_the_librarys_vectors(save, root, precision):
     import onnxruntime
 
     folder = save(
@@ -162,5 +163,5 @@ def test_published_graph_gives_the_librarys_vectors(library, save, root, precisi
     assert "default prompt 'Find The text: '" in str(report)
     session = onnxruntime.InferenceSession(root / "model/1/model.onnx")
     [ours] = session.run(None, batch_of(open_task(load_spec(folder, {}))))
-    theirs = library.SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
+    theirs = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
     np.testing.assert_allclose(ours, theirs, atol=1e-4 if precision == "fp32" else 2e-2)

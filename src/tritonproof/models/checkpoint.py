@@ -48,6 +48,12 @@ class Checkpoint:
         self._lacking: dict[str, list[str]] = {}
         if module is not None:
             self.label = f"the given {type(module).__name__}"
+            if not hasattr(module, "name_or_path"):
+                raise InputError(
+                    f"Cannot use {self.label}, which is not a transformers model. Save a "
+                    "SentenceTransformer and give its folder; for any other module, give "
+                    "'example_inputs'."
+                )
             if is_adapted(module):
                 module = merged(copy.deepcopy(module), f"The adapter of {self.label}")
             self.config = module.config

@@ -90,7 +90,7 @@ class SentenceConfig:
         except _Unsupported as error:
             raise InputError(
                 f"Cannot rebuild the sentence-transformers model {checkpoint.label}: {error}. "
-                "Check it as a torch module, from a factory that loads it with that library."
+                "Wrap it in a torch module that takes tensors, and check that module."
             ) from error
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise InputError(

@@ -39,7 +39,8 @@ class FeatureExtraction(TextTask):
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
-        config = self._config = SentenceConfig.read(checkpoint)
+        config = SentenceConfig.read(checkpoint)
+        self._config = config
         self._max_length = self._max_length or config.max_length or self._tokenizer.model_max_length
         if config.lower_case:
             _add_lower_casing(self._tokenizer)
