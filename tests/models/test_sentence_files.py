@@ -42,8 +42,9 @@ def change(path, **values):
 
 
 def batch_of(task):
-    codec = task.own_codec()
-    return codec.collate(codec.encode([Text(str(n), text) for n, text in enumerate(TEXTS)]))
+    examples = [Text(str(number), text) for number, text in enumerate(TEXTS)]
+    codec = task.own_codec(examples)
+    return codec.collate(codec.encode(examples))
 
 
 def assert_same_vectors(folder, **options):
