@@ -35,6 +35,10 @@ RUN python3 -m venv /opt/tritonproof/venv \
       --constraint /opt/tritonproof/source/requirements.txt /opt/tritonproof/source \
  && ln -s /opt/tritonproof/venv/bin/tritonproof /usr/local/bin/tritonproof
 
+# A generating model carries these wheels. With them in the cache, its export needs no network.
+RUN /opt/tritonproof/venv/bin/python -c \
+      "from tritonproof.serving.wheels import fetch_wheels; fetch_wheels()"
+
 WORKDIR /job
 ENTRYPOINT ["tritonproof"]
 CMD ["--help"]

@@ -73,6 +73,6 @@ def test_export_with_no_index_warns_and_goes_on(workshop, root, cli, monkeypatch
 @pytest.mark.parametrize(("minor", "fitting"), [(10, 1), (11, 2), (12, 2), (13, 1)])
 def test_each_python_takes_only_wheels_that_it_can_load(monkeypatch, minor, fitting):
     """NVIDIA's image has Ubuntu 24.04's Python 3.12 from r24.11 on, by the server's build.py."""
-    carried = fetch_wheels(wheels.CARRIED)
+    carried = fetch_wheels()
     monkeypatch.setattr(wheels, "sys", SimpleNamespace(version_info=SimpleNamespace(minor=minor)))
     assert sum(map(wheels._fits, carried)) == fitting

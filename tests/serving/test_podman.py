@@ -61,8 +61,8 @@ def serving(podman, *flags, program=("-m", "tritonproof")):
             process.terminate()
 
 
-def test_export_passes_in_a_container(podman, exported):
-    code, text = finish(podman, "validate", "qa", "--image", IMAGE)
+def test_check_passes_in_a_container(podman, workshop, exported):
+    code, text = finish(podman, "check", workshop.model(), "--name", "qa", "--image", IMAGE)
     assert (code, f"docker {IMAGE}" in text) == (0, True), text
 
 

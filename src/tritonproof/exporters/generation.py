@@ -121,7 +121,7 @@ def _wheels_to_carry(spec: Spec) -> list[Path]:
     if release < _FIRST_THAT_FITS_THE_WHEELS:
         log.warning("The model's wheels do not fit the Python of Triton %s. %s", release, advice)
     try:
-        return fetch_wheels(CARRIED)
+        return fetch_wheels()
     except EnvironmentProblem as error:
         log.warning("The model will carry no wheels, because pip failed:\n%s\n%s", error, advice)
         return []
