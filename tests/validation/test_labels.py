@@ -50,8 +50,8 @@ def test_name_is_wrong_only_if_missing_or_another_classes(own, served, status):
     assert compare_names(own, served).status == status
 
 
-def serve_with_labels(workshop, root, kind, name, content, **changes):
-    graph = onnx.load(workshop.export_of(kind) / "m/1/model.onnx")
+def serve_with_labels(workshop, root, kind, name, content, graph=None, **changes):
+    graph = graph or onnx.load(workshop.export_of(kind) / "m/1/model.onnx")
     deploy.onnx_model(root, graph, name, **changes)
     config = root / name / "config.pbtxt"
     text = config.read_text().replace('"logits"', '"logits" label_filename: "labels.txt"')
@@ -110,6 +110,20 @@ def test_ensemble_is_held_to_the_label_file_of_its_step(workshop, root):
     deploy.write_config(root / "m", config)
     report = tritonproof.validate("m", reference=workshop.tiny("sentiment"))
     assert (report.verdict, labels_status(report)) == ("fail", "fail")
+
+
+@pytest.mark.slow
+def test_output_that_triton_cannot_classify_is_noted_and_fails_nothing(workshop, root):
+    graph = onnx.load(workshop.export_of("sentiment") / "m/1/model.onnx")
+    [last] = [node for node in graph.graph.node if "logits" in node.output]
+    last.output[0] = "wide"
+    half = onnx.TensorProto.FLOAT16
+    graph.graph.node.append(onnx.helper.make_node("Cast", ["wide"], ["logits"], to=half))
+    graph.graph.output[0].type.tensor_type.elem_type = half
+    serve_with_labels(workshop, root, "sentiment", "m", "negative\npositive\n", graph)
+    report = tritonproof.validate("m", reference=workshop.tiny("sentiment"))
+    assert (report.verdict, labels_status(report)) == ("pass", "skipped")
+    assert "The label file is untested" in str(report)
 
 
 @pytest.mark.slow

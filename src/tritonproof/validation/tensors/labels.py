@@ -67,7 +67,8 @@ def compare_names(own: Sequence[str], served: Sequence[str]) -> CheckResult:
     meant = _classes_meant(own, served)
     wrong = [n for n, name in enumerate(served) if n not in meant[n] and (meant[n] or not name)]
     if wrong := [n for n in wrong if own[n].strip()]:
-        problem = f"{_contrast(wrong[0], own, served)}; {len(wrong)} of {len(own)} names are wrong"
+        share = f"at least {len(wrong)} of {len(own)} classes"
+        problem = f"the label file is wrong for {share}: {_contrast(wrong[0], own, served)}"
         diagnosis = Diagnosis(
             "config", "The label file does not list the model's classes in order."
         )
