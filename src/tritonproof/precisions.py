@@ -16,6 +16,8 @@ class Precision:
     # The least and the greatest tolerance, as shares of the output's magnitude.
     floor: float
     ceiling: float
+    # The least tolerance of a value near zero, in an output whose values reach 1.
+    epsilon: float
     # Two answers whose scores are this close may rightly come out in either order.
     near_tie: float
     # A quantised model is far from its reference by design. It is held tightly to its own file
@@ -33,12 +35,16 @@ class Precision:
 
 
 # The multiples were chosen with benchmarks/calibration.py; docs/benchmarks.md has its table.
-_FP32 = Precision("fp32", "fp32", "fp64", 16, 4e-6, 2e-3, near_tie=1e-3)
+_FP32 = Precision("fp32", "fp32", "fp64", 16, 4e-6, 2e-3, epsilon=2.5e-7, near_tie=1e-3)
 PRECISIONS = {
     "fp32": _FP32,
-    "tf32": Precision("tf32", "tf32", "fp32", 8, 1e-3, 0.1, near_tie=0.1),
-    "fp16": Precision("fp16", "fp16", "fp32", 4, 2e-3, 0.1, near_tie=0.1),
-    "bf16": Precision("bf16", "bf16", "fp32", 4, 1.6e-2, 0.5, near_tie=0.5),
+    "tf32": Precision("tf32", "tf32", "fp32", 8, 1e-3, 0.1, epsilon=1e-3, near_tie=0.1),
+    "fp16": Precision("fp16", "fp16", "fp32", 4, 2e-3, 0.1, epsilon=1e-3, near_tie=0.1),
+    "bf16": Precision("bf16", "bf16", "fp32", 4, 1.6e-2, 0.5, epsilon=8e-3, near_tie=0.5),
     # Served int8 is compared with the same file in process, which should be the same arithmetic.
     "int8": replace(_FP32, name="int8", near_tie=0.5, quantised=True),
 }
+# How far a quantised model may be from its reference: a multiple of the gap between the reference
+# and a quantised copy of it. `runners.torch_modes.Quantised` describes the two schemes.
+OWN_QUANTISATION = Precision("int8", "int8", "fp32", 4, 2e-3, 4, epsilon=1e-3, near_tie=0.5)
+ANY_QUANTISATION = replace(OWN_QUANTISATION, rough="coarse int8", floor=0.03, epsilon=0.03)

@@ -21,6 +21,10 @@ ALSO_FAILING = {
     "position_table_frozen": ["lengths"],
     "one_changed_weight": ["vocabulary", "concurrency"],
 }
+CUTTING = """
+_accept = Engine.accept
+Engine.accept = lambda self, p, *more: _accept(self, p if p == str(p) else p[:390], *more)
+"""
 QUICK = {"long_prompt_tokens": 0, "probed_token_ids": 0}
 
 
@@ -89,8 +93,7 @@ def test_changed_weight_is_reported_as_its_stage(workshop, root, stage):
 def test_engine_that_cuts_an_over_long_prompt_fails_only_that_check(workshop, root):
     folder, options = unsealed(workshop, root)
     engine = folder / "1/decoding/engine.py"
-    cutting = "_accept = Engine.accept\nEngine.accept = lambda s, p, *a: _accept(s, p[:300], *a)\n"
-    engine.write_text(engine.read_text() + cutting)
+    engine.write_text(engine.read_text() + CUTTING)
     report = tritonproof.validate("m", task_options=QUICK, **options)
     assert [name for name, status in statuses(report).items() if status == "fail"] == [
         "bad-request"

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tritonproof.tasks.base import Codec, Example
+from tritonproof.tasks.base import Example
+from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Signature, numpy_type
 
 MAX_PAYLOADS = 32

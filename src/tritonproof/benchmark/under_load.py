@@ -32,7 +32,7 @@ class UnderLoadCheck(Check):
     def run(self, context: CheckContext) -> Iterator[CheckResult]:
         session = context.session
         everything = [request for each in self.requests.values() for request in each]
-        comparator = session.comparator.prepared(everything)
+        comparator = session.comparator_for(self.name).prepared(everything)
         # The reference must not share the machine with what is measured.
         context.validator.reference.source.release()
         tally = Tally()

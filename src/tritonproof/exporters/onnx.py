@@ -27,6 +27,7 @@ class OnnxExporter:
 
     def __init__(self, spec: Spec, task: TensorTask) -> None:
         self._spec = spec
+        task.require_exportable()
         self._task = task
         self._tracer = Tracer(spec)
         self._plan = plan_for(spec, task)

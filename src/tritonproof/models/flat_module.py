@@ -46,3 +46,16 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
                 name += "_out"
             outputs[name] = tensor
         return outputs
+
+
+class RowByRow(torch.nn.Module):  # type: ignore[misc]
+    """Gives a batch axis to a flat module that takes one example at a time."""
+
+    def __init__(self, module: Flat) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, **inputs: Any) -> dict[str, Any]:
+        rows = zip(*inputs.values(), strict=True)
+        results = [self.module(**dict(zip(inputs, row, strict=True))) for row in rows]
+        return {name: torch.stack([each[name] for each in results]) for name in results[0]}

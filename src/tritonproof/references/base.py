@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tritonproof.runners import Runner
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Task
 from tritonproof.tensors import Arrays
@@ -35,6 +36,15 @@ class Reference(ABC):
         that has one precision measures no rounding, and so is held to that precision's floor.
         """
         return self.run(inputs)
+
+    def second_opinion(self) -> Runner | None:
+        """Return another honest implementation. Where the two disagree, an input is undefined."""
+        return None
+
+    @property
+    def notes(self) -> list[str]:
+        """What the report should say of how the reference has behaved."""
+        return []
 
     def torch_runner(self, precision: str) -> "TorchRunner | None":
         """Expose the torch modules, which naming a wrong layer and scoring generated text need."""

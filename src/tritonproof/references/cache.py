@@ -127,6 +127,17 @@ class CachedReference:
 
         return self.remembering(run, [precision, list(outputs), draw])
 
+    def second_opinion(self, outputs: Sequence[str]) -> Runner | None:
+        """Return a runner that gives those outputs of the reference's other implementation."""
+        other = self.source.second_opinion()
+        if other is None:
+            return None
+
+        def run(inputs: Arrays) -> Arrays:
+            return {name: array for name, array in other.run(inputs).items() if name in outputs}
+
+        return self.remembering(run, ["second opinion", list(outputs)])
+
     def remembering(self, run: Callable[[Arrays], Arrays], settings: object) -> Runner:
         """Cache any computation on the reference. `settings` must tell it from all others."""
         runner: Runner = FunctionRunner(run)

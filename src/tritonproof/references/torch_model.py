@@ -1,7 +1,7 @@
 """The task's torch model, run in this process, as the reference."""
 
 import platform
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +12,9 @@ from tritonproof.runners.torch_runner import TorchRunner, require_device
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Task
 from tritonproof.tensors import Arrays
+
+# Raise this when a change should make cached outputs out of date.
+_REVISION = 2
 
 
 class TorchReference(Reference):
@@ -35,11 +38,27 @@ class TorchReference(Reference):
             )
         return self._runners[precision]
 
+    def second_opinion(self) -> TorchRunner | None:
+        """The library's default attention kernel and its eager one differ on fully masked rows."""
+        if not self.task.has_attention_kernels or self.spec.attention:
+            return None
+        eager = TorchRunner(partial(self.task.load, "eager"), None, "fp32", self.spec.device)
+        return self._runners.setdefault("eager", eager)
+
+    @property
+    def notes(self) -> list[str]:
+        changed = sorted({name for runner in self._runners.values() for name in runner.changed})
+        shown = min(changed, key=len, default="")
+        note = (
+            f"The reference changes itself when it runs ({shown}), so it was reset for each input."
+        )
+        return [note] if changed else []
+
     @cached_property
     def cache_key(self) -> object:
         libraries = [version(name) for name in ("torch", "transformers", "tritonproof")]
         identity = self.task.identity
-        return identity and [identity, self.task.name, self._hardware(), libraries]
+        return identity and [identity, self.task.name, self._hardware(), libraries, _REVISION]
 
     def release(self, keep: str | None = None) -> None:
         for precision, runner in self._runners.items():

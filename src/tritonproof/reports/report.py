@@ -13,7 +13,8 @@ BENCHMARK_ONLY = "benchmark-only mode: nothing is compared with a reference"
 CHECK_NAMES = (
     *("integrity", "load", "signature", "reference", "lengths", "padding", "look-alikes"),
     *("batch-sizes", "neighbours", "repeats", "batch-order", "concurrency", "vocabulary"),
-    *("values", "stages", "labels", "prompt-ids", "prefill", "decode", "text"),
+    *("values", "tables", "extremes", "weights"),
+    *("stages", "labels", "prompt-ids", "prefill", "decode", "text"),
     *("long-decode", "sampling", "stops", "bad-request", "rouge", "pass@k"),
     *("data", "quality", "teacher", "golden"),
 )
@@ -55,8 +56,12 @@ class Report:
     # Whether `check` published the version. None where nothing was to be published.
     published: bool | None = None
     report_dir: str | None = None
-    replicas: list[Json] = field(default_factory=list)  # One entry for each URL that was given.
-    serving: Json | None = None  # What stays served, after a `check` that published nothing.
+    # One entry for each URL that was given.
+    replicas: list[Json] = field(default_factory=list)
+    # What stays served, after a `check` that published nothing.
+    serving: Json | None = None
+    # What was exercised, against what the deployment accepts.
+    coverage: Json = field(default_factory=dict)
 
     @property
     def exit_code(self) -> int:

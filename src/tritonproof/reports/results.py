@@ -49,6 +49,8 @@ class CheckResult:
     # More files for the report folder, by name.
     files: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    # What it could not test, as phrases for the report's `coverage`.
+    untested: tuple[str, ...] = ()
     # The report's summary, if nothing fails and no later check offers one.
     headline: str | None = None
     # Whether it measures task quality, and so may stand as the report's `quality`.

@@ -10,6 +10,7 @@ _INDENT = " " * 6
 
 
 def render(report: Mapping[str, Any]) -> str:
+    """Return the verdict's line, and below it the diagnosis, figures and notes."""
     head = f"{report['verdict'].upper()}  {wording.title(report)} · {report['summary']}"
     return wording.printable("\n".join([head, *_body(report)]).replace("\n", f"\n{_INDENT}"))
 
@@ -31,12 +32,7 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"Both sides: {', '.join(f'{k} {v!r}' for k, v in report['generation'].items())}"
     yield from _benchmark_lines(report)
     yield from _tolerance_lines(report["tolerances"])
-    if report["limits"]:
-        limits = (
-            f"{key} {(', '.join(value) or 'none') if isinstance(value, list) else value}"
-            for key, value in report["limits"].items()
-        )
-        yield f"Probed only within the declared limits: {'; '.join(limits)}"
+    yield from _scope_lines(report)
     if report["server"].get("launcher"):
         yield wording.server_line(report["server"])
     yield from (f"Note: {note}" for note in report["notes"])
@@ -47,6 +43,17 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
     yield from [report["serving"]["detail"]] if report.get("serving") else []
     if report["report_dir"]:
         yield f"Reports: {report['report_dir']}"
+
+
+def _scope_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    if report["limits"]:
+        limits = (
+            f"{key} {(', '.join(value) or 'none') if isinstance(value, list) else value}"
+            for key, value in report["limits"].items()
+        )
+        yield f"Probed only within the declared limits: {'; '.join(limits)}"
+    if report["verdict"] == "pass" and report["coverage"]:
+        yield f"Not tested: {'; '.join(report['coverage']['untested'])}"
 
 
 def _benchmark_lines(report: Mapping[str, Any]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Match a task's tensors to a deployment's: by name, and never by position."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -42,7 +42,7 @@ class Port:
 
 @dataclass(frozen=True)
 class Binding:
-    """Task names to the deployment's tensors."""
+    """Says which of the deployment's tensors carries each of the task's."""
 
     inputs: Mapping[str, TensorInfo]
     outputs: Mapping[str, TensorInfo]
@@ -51,6 +51,10 @@ class Binding:
     notes: tuple[str, ...]
     # What the task expects of each output.
     output_ports: tuple[Port, ...]
+    # The deployment's outputs that the task has nothing to compare with.
+    spare_outputs: tuple[str, ...] = ()
+    # Whether the deployment takes one example with no batch axis, which is then added here.
+    unbatched: bool = False
 
     @property
     def precision(self) -> str:
@@ -59,19 +63,25 @@ class Binding:
         return "bf16" if "BF16" in types else "fp16" if "FP16" in types else "fp32"
 
     def outgoing(self, arrays: Arrays) -> Arrays:
+        """Put a batch into the deployment's names and types."""
         sent = {}
         for name, info in self.inputs.items():
             array = self.fillers[name](arrays) if name in self.fillers else arrays[name]
             if array.ndim == 1:
                 array = array.reshape(-1, *[1] * (len(info.shape) - 1))
+            array = array[0] if self.unbatched else array
             sent[info.name] = array.astype(numpy_type(info.datatype), copy=False)
         return sent
 
     def incoming(self, arrays: Arrays) -> Arrays:
-        return {name: arrays[i.name] for name, i in self.outputs.items() if i.name in arrays}
+        """Put a response into the task's names."""
+        given = {name: arrays[i.name] for name, i in self.outputs.items() if i.name in arrays}
+        return {name: array[None] for name, array in given.items()} if self.unbatched else given
 
 
 class BoundRunner:
+    """Makes a runner of a deployment's tensors take and give the task's."""
+
     def __init__(self, inner: Runner, binding: Binding) -> None:
         self._inner = inner
         self.binding = binding
@@ -81,6 +91,8 @@ class BoundRunner:
 
 
 def signature_for(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signature:
+    """Return the signature of a deployment that has exactly the task's tensors."""
+
     def described(ports: Sequence[Port]) -> tuple[TensorInfo, ...]:
         return tuple(
             TensorInfo(
@@ -98,11 +110,21 @@ def signature_for(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signature:
 def bind(
     inputs: Sequence[Port], outputs: Sequence[Port], offered: Signature, name_map: Mapping[str, str]
 ) -> Binding:
-    """`name_map` leads from the task's names to the deployment's, or the other way."""
+    """Match the ports to the signature. Raises SignatureMismatch, or InputError if in doubt.
+
+    `name_map` leads from the task's names to the deployment's, or the other way.
+    """
     names = _oriented(name_map, [*inputs, *outputs], offered)
     notes: list[str] = []
     bound_inputs = _bind_inputs(inputs, offered.inputs, names, notes)
     bound_outputs = _bind_outputs(outputs, offered.outputs, names, notes)
+    spare = tuple(info.name for info in offered.outputs if info not in bound_outputs.values())
+    unbatched = not offered.max_batch_size and _lacks_batch_axis(inputs, bound_inputs)
+    if unbatched:
+        bound_inputs, bound_outputs = (
+            {name: replace(info, shape=(1, *info.shape)) for name, info in side.items()}
+            for side in (bound_inputs, bound_outputs)
+        )
     for port in [*inputs, *outputs]:
         if info := (bound_inputs | bound_outputs).get(port.name):
             _require_fit(port, info, offered.max_batch_size)
@@ -110,7 +132,23 @@ def bind(
     notes += [f"The deployment has no input for {name}." for name in sorted(absent)]
     fillers = {port.name: port.filler for port in inputs if port.filler}
     capacity = _capacity(inputs, bound_inputs, offered.max_batch_size, absent)
-    return Binding(bound_inputs, bound_outputs, fillers, capacity, tuple(notes), tuple(outputs))
+    return Binding(
+        bound_inputs,
+        bound_outputs,
+        fillers,
+        capacity,
+        tuple(notes),
+        tuple(outputs),
+        spare,
+        unbatched,
+    )
+
+
+def _lacks_batch_axis(ports: Sequence[Port], bound: Mapping[str, TensorInfo]) -> bool:
+    sent = [(port, bound[port.name]) for port in ports if port.name in bound]
+    return all(
+        port.kind != "text" and len(info.shape) == len(port.axes) - 1 > 0 for port, info in sent
+    )
 
 
 def _oriented(name_map: Mapping[str, str], ports: list[Port], offered: Signature) -> dict[str, str]:

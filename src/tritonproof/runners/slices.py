@@ -13,6 +13,8 @@ _SLICE_VALUES = 1024
 
 @dataclass(frozen=True)
 class InSlices:
+    """A runner that cuts each batch into slices, and joins their outputs."""
+
     inner: Runner
 
     def run(self, inputs: Arrays) -> Arrays:

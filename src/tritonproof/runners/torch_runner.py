@@ -1,16 +1,16 @@
 """A torch module as a runner, at any precision."""
 
 import gc
-import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from tritonproof.errors import EnvironmentProblem, RequestFailed, first_line
+from tritonproof.runners import torch_modes
+from tritonproof.runners.torch_state import StateGuard
 from tritonproof.tensors import AFTER, BEFORE, Array, Arrays
 
 DTYPES = {
@@ -19,20 +19,13 @@ DTYPES = {
     "tf32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
-}
-_PRODUCTS = {
-    functional.linear: 2,
-    functional.conv2d: 2,
-    functional.scaled_dot_product_attention: 3,
-    functional.conv1d: 2,
-    torch.matmul: 2,
-    torch.addmm: 3,
-    torch.bmm: 2,
-    torch.Tensor.matmul: 2,
+    "int8": torch.float32,
+    "coarse int8": torch.float32,
 }
 
 
 def require_device(device: str) -> None:
+    """Refuse a device that torch cannot see."""
     if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
         raise EnvironmentProblem(
             f"torch {torch.__version__} sees no device '{device}'. "
@@ -41,6 +34,7 @@ def require_device(device: str) -> None:
 
 
 def as_tensors(arrays: Arrays, precision: str, device: str = "cpu") -> dict[str, Any]:
+    """Copy arrays to a device, with their floats at that precision."""
     return {
         name: torch.tensor(
             a, dtype=DTYPES[precision] if a.dtype.kind == "f" else None, device=device
@@ -50,7 +44,7 @@ def as_tensors(arrays: Arrays, precision: str, device: str = "cpu") -> dict[str,
 
 
 class TorchRunner:
-    """Loads on first use, so that a run served from the cache loads nothing."""
+    """Runs a module at one precision. It loads on first use, so a cached run loads nothing."""
 
     def __init__(
         self, load: Callable[[], Any], outputs: Sequence[str] | None, precision: str, device: str
@@ -58,33 +52,39 @@ class TorchRunner:
         self._load = load
         self._outputs = outputs
         self._precision = precision
-        self._device = device
+        self.device = device
         self._module: Any = None
+        self._guard: StateGuard | None = None
+        # The attributes that the module changes when it runs, which are put back each time.
+        self.changed: set[str] = set()
 
     @property
     def module(self) -> Any:
+        """The module itself, on its device and at its precision."""
         if self._module is None:
-            self._module = self._load().to(self._device, DTYPES[self._precision])
+            self._module = self._load().to(self.device, DTYPES[self._precision])
+            self._guard = StateGuard(self._module, self.changed)
         return self._module
 
     def release(self) -> None:
+        """Free the module's memory. It is loaded again if it is needed."""
         if self._module is not None:
-            self._module = None
+            self._module = self._guard = None
             gc.collect()
-            if self._device != "cpu":
+            if self.device != "cpu":
                 torch.cuda.empty_cache()
 
     def run(self, inputs: Arrays, draw: int = 0) -> Arrays:
-        """Each `draw` above 0 rounds differently, as another honest kernel might."""
+        """Run a batch. Each `draw` above 0 rounds differently, as another honest kernel might."""
         module = self.module
-        tensors = as_tensors(inputs, self._precision, self._device)
+        tensors = as_tensors(inputs, self._precision, self.device)
         try:
             with self.running(draw):
                 result = module(**tensors)
         except Exception as error:  # The module may be anyone's code.
             if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error):
                 raise EnvironmentProblem(
-                    f"The reference ran out of memory on {self._device}. Use --reference-first, "
+                    f"The reference ran out of memory on {self.device}. Use --reference-first, "
                     "or lower 'limits.max_batch_size'."
                 ) from error
             raise RequestFailed(first_line(error)) from error
@@ -92,7 +92,7 @@ class TorchRunner:
         return {name: _to_array(result[name]) for name in names}
 
     def trace(self, inputs: Arrays) -> Arrays:
-        """The output of each module that ran once, in the order in which they finished."""
+        """Return the output of each module that ran once, in the order in which they finished."""
         calls: dict[str, list[Array]] = {}
 
         def keeper(name: str) -> Callable[[Any, Any, Any], None]:
@@ -110,7 +110,7 @@ class TorchRunner:
         return {name: outputs[0] for name, outputs in calls.items() if len(outputs) == 1}
 
     def tap(self, inputs: Arrays, boundaries: Sequence[str]) -> Arrays:
-        """The tensors between the stages of a pipeline."""
+        """Return the tensors between the stages of a pipeline."""
         tapped: Arrays = {}
 
         def keep(name: str, _module: Any, *values: Any) -> None:
@@ -134,103 +134,29 @@ class TorchRunner:
 
     @contextmanager
     def running(self, draw: int = 0) -> Iterator[None]:
-        """The arithmetic of this precision, for any call of the module."""
+        """Give any call of the module this precision's arithmetic, and undo what it changes."""
         with ExitStack() as modes:
             modes.enter_context(torch.inference_mode())
-            if self._device != "cpu":
-                modes.enter_context(_without_hardware_tf32())
-            elif self._precision == "fp32" and _OneDnnLinear.available():
-                modes.enter_context(_OneDnnLinear())
+            modes.enter_context(self.restoring())
+            if self.device != "cpu":
+                modes.enter_context(torch_modes.without_hardware_tf32())
             elif self._precision in ("fp16", "bf16"):
-                modes.enter_context(_SummedInFp32())
+                modes.enter_context(torch_modes.SummedInFp32())
+            elif self._precision not in ("fp64", "tf32") and torch_modes.OneDnnLinear.available():
+                modes.enter_context(torch_modes.OneDnnLinear())
             if self._precision == "tf32":
-                modes.enter_context(_RoundedToTf32())
-            if draw:
-                modes.enter_context(_Redrawn(draw))
+                modes.enter_context(torch_modes.RoundedToTf32())
+            if self._precision.endswith("int8"):
+                modes.enter_context(torch_modes.Quantised(self._precision != "int8", draw))
+            elif draw:
+                modes.enter_context(torch_modes.Redrawn(draw))
             yield
+
+    def restoring(self) -> AbstractContextManager[None]:
+        """Undo whatever the module changes in itself during the block."""
+        return self._guard.restoring() if self._guard else nullcontext()
 
 
 def _to_array(tensor: Any) -> Array:
     narrow = tensor.dtype in (torch.float16, torch.bfloat16)
     return (tensor.float() if narrow else tensor).cpu().numpy()
-
-
-@contextmanager
-def _without_hardware_tf32() -> Iterator[None]:
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield
-    finally:
-        for backend, setting in zip(backends, before, strict=True):
-            backend.fp32_precision = setting
-
-
-class _OneDnnLinear(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Linear layers through torch's oneDNN kernel: the same fp32, and faster on AMD than MKL."""
-
-    @staticmethod
-    def available() -> bool:
-        return (
-            platform.machine() == "x86_64"
-            and torch.backends.mkldnn.is_available()
-            and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        )
-
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        plain = func is functional.linear and len(args) == 3 and args[0].ndim > 1
-        if plain and args[0].dtype == torch.float32 and args[0].numel():
-            values, weight, bias = args
-            return torch.ops.mkldnn._linear_pointwise(
-                values.contiguous(), weight, bias, "none", [], ""
-            )
-        return func(*args, **(kwargs or {}))
-
-
-class _SummedInFp32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Half products sum in fp32 and round once. Most CPUs do that far faster when told to."""
-
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        halves = [getattr(arg, "dtype", None) in (torch.float16, torch.bfloat16) for arg in args]
-        if (
-            func not in _PRODUCTS
-            or func is functional.scaled_dot_product_attention
-            or kwargs
-            or not halves[0]
-        ):
-            return func(*args, **(kwargs or {}))
-        widened = (arg.float() if half else arg for arg, half in zip(args, halves, strict=True))
-        return func(*widened).to(args[0].dtype)
-
-
-class _RoundedToTf32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """TF32 on any device: the factors of each product keep 10 bits, and sums stay fp32."""
-
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        factors = _PRODUCTS.get(func, 0)
-        rounded = [
-            ((factor.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-            if factor.dtype == torch.float32
-            else factor
-            for factor in args[:factors]
-        ]
-        return func(*rounded, *args[factors:], **(kwargs or {}))
-
-
-class _Redrawn(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Rounds half of each product's values the other way, which reshuffles all later rounding."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._random = torch.Generator().manual_seed(seed)
-
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in _PRODUCTS:
-            return result
-        towards = torch.tensor([-torch.inf, torch.inf], dtype=result.dtype)
-        choice = torch.randint(4, result.shape, generator=self._random)
-        moved = torch.nextafter(result, towards[choice % 2].to(result.device))
-        return torch.where(choice.to(result.device) < 2, moved, result)

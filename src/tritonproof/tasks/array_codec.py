@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from tritonproof.runners import Runner
-from tritonproof.tasks.base import BatchTraits, EncodedRow, InputSpace, Prediction, Random
+from tritonproof.tasks.codec import BatchTraits, EncodedRow, InputSpace, Prediction, Random
 from tritonproof.tensors import Array, Arrays, Capacity, row_count
 
 
 @dataclass
 class ArrayCodec:
+    """Stacks each example's arrays into a batch. Every position of an output counts."""
+
     capacity: Capacity
     # From an example to its arrays, with no batch axis.
     encode_one: Callable[[Any], Arrays]
@@ -59,4 +61,5 @@ class ArrayCodec:
 
 
 def stacked(rows: Sequence[Arrays]) -> Arrays:
+    """Join rows of equal shapes into a batch."""
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

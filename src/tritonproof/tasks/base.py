@@ -1,126 +1,38 @@
-"""What the rest of the package needs of a task."""
+"""What the rest of the package needs of a task: a model, its examples, and its metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
-
-import numpy as np
 
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.runners import Runner
 from tritonproof.runners.binding import Binding, Port, bind, signature_for
 from tritonproof.spec import Spec
 from tritonproof.spec.section import AnySection, parse_section
-from tritonproof.tensors import Array, Arrays, Capacity, Signature
-
-Random = np.random.Generator
-# Whatever the task scores. Its str() is what a report shows and a golden file holds.
-Prediction = Any
+from tritonproof.tasks.codec import Codec, Prediction, Random
+from tritonproof.tensors import Arrays, Signature
 
 
 class Example(Protocol):
+    """One item of the user's data."""
+
     @property
     def id(self) -> str: ...
 
     @property
-    def labelled(self) -> bool: ...
+    def labelled(self) -> bool:
+        """Whether it has a right answer to be scored against."""
 
     @property
     def cluster(self) -> str:
         """Examples that share this are not independent of one another."""
 
     @property
-    def summary(self) -> str: ...
-
-
-@dataclass(frozen=True)
-class EncodedRow:
-    """One row of a batch. A long example makes several."""
-
-    example: int
-    size: int
-    arrays: Arrays
-    # What the task needs to turn outputs back into a prediction.
-    detail: Any = None
-    # Its place among its example's rows, which batching by length takes apart.
-    part: int = 0
-
-
-@dataclass(frozen=True)
-class Probe:
-    label: str
-    inputs: Arrays
-
-
-@dataclass(frozen=True)
-class BatchTraits:
-    """What a batch is like, for finding what triggers a failure."""
-
-    rows: int
-    length: int
-    padding: frozenset[str] = frozenset()
-    unit: str = "tokens"
-
-
-class InputSpace(Protocol):
-    """Seeded inputs that reach beyond any data. Each call gives rows that were not given before."""
-
-    # The name of the check that `coverage_probes` make.
-    coverage_check: ClassVar[str]
-
-    def batch(self, rows: int, length: int) -> Arrays:
-        """Distinct rows, as near to `length` as the deployment allows."""
-
-    def varied_batch(self, rows: int, length: int) -> Arrays:
-        """Like `batch`, with rows that differ in every input, for requests that may be merged."""
-
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
-        """By the name of the check. An empty list is a check that the limits rule out."""
-
-    def coverage_probes(self) -> tuple[list[Probe], str]:
-        """Probes for the values that all earlier ones missed, and what has then been covered."""
-
-    @property
-    def max_length(self) -> int: ...
-
-
-class Codec(Protocol):
-    """How one deployment is spoken to: with token ids, say, or with raw text."""
-
-    capacity: Capacity
-    # Whether rows of unequal size can share a batch.
-    can_pad: bool
-    # Whether the server chooses the padding, so that its outputs may be longer than ours.
-    server_pads: bool
-
-    def encode(self, examples: Sequence[Any]) -> list[EncodedRow]: ...
-
-    def collate(self, rows: Sequence[EncodedRow]) -> Arrays: ...
-
-    def significant(self, inputs: Arrays) -> Array:
-        """True for each [row, position] of the outputs that is not padding; or for each [row]."""
-
-    def predict(
-        self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
-    ) -> Prediction: ...
-
-    def adapt(self, runner: Runner) -> Runner:
-        """Make a runner of the task's own tensors speak this codec."""
-
-    def space(self, random: Random) -> InputSpace: ...
-
-    def traits(self, inputs: Arrays) -> BatchTraits: ...
-
-    def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
-        """Shorter rows that still fail."""
-
-    def culprit(self, inputs: Arrays) -> str | None:
-        """The value to blame, if a shrunk input is no more than one value."""
+    def summary(self) -> str:
+        """What a report shows of it."""
 
 
 class Source(Protocol):
@@ -143,7 +55,10 @@ class Task(ABC):
     name: ClassVar[str]
     # How it is spoken to: "tensors" in and out, or "generation" from prompts.
     kind: ClassVar[str]
+    # The metric that a margin applies to.
     quality_metric: ClassVar[str]
+    # Whether `load` can choose among attention kernels.
+    has_attention_kernels: ClassVar[bool] = False
     # The fields of a record that it reads.
     columns: tuple[str, ...] = ()
 
@@ -154,52 +69,58 @@ class Task(ABC):
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
-        """Whether the model's own files imply this task."""
+        """Say whether the model's own files imply this task."""
         return False
 
     @property
     def identity(self) -> str | None:
+        """A hash of all that decides the outputs, or None where that cannot be known."""
         return self.checkpoint.identity
 
     @abstractmethod
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
-        """A new copy of the torch module. It takes its inputs, and gives its outputs, by name."""
+        """Return a new copy of the torch module, which takes and gives its tensors by name."""
 
     @abstractmethod
     def skeleton(self) -> Any:
-        """That module's structure, for which no weights need be read."""
+        """Return that module's structure, for which no weights need be read."""
 
     def save(self, folder: Path) -> None:
         """Write the model in the format of transformers, for another Python to load."""
         raise InputError(f"{self.checkpoint.label} is no transformers model. Use torch instead.")
 
     @abstractmethod
-    def read_examples(self, records: Iterable[Record]) -> Sequence[Example]: ...
+    def read_examples(self, records: Iterable[Record]) -> Sequence[Example]:
+        """Turn the records of a data set into examples, or raise InputError at a bad one."""
 
     @abstractmethod
-    def sample_examples(self) -> Sequence[Example]: ...
+    def sample_examples(self) -> Sequence[Example]:
+        """Return the bundled examples, which serve when the user gives no data."""
 
     @abstractmethod
-    def generated_examples(self, count: int, random: Random) -> Sequence[Example]: ...
+    def generated_examples(self, count: int, random: Random) -> Sequence[Example]:
+        """Make up that many examples, with no labels."""
 
     def score(self, example: Any, prediction: Prediction) -> dict[str, float]:
-        """Metrics of one labelled example, from 0 to 1."""
+        """Return the metrics of one labelled example, from 0 to 1."""
         return {}
 
     def pooled_metrics(
         self, examples: Sequence[Any], predictions: Sequence[Prediction | None]
     ) -> dict[str, float]:
-        """Those metrics of labelled examples that are not the mean of their scores."""
+        """Return those metrics that are not the mean of the examples' scores."""
         return {}
 
     def agreement(
         self, examples: Sequence[Any], ours: Sequence[Prediction], theirs: Sequence[Prediction]
     ) -> dict[str, list[float]]:
-        """Measures that need no labels. The first has a value for each example, from 0 to 1."""
+        """Return measures from 0 to 1 that need no labels. The first covers every example."""
         return {"agreement": [float(str(a) == str(b)) for a, b in zip(ours, theirs, strict=True)]}
 
 
 class TensorTask(Task):
+    """A task whose model takes and gives tensors."""
+
     kind = "tensors"
 
     inputs: tuple[Port, ...]
@@ -207,7 +128,11 @@ class TensorTask(Task):
     class_names: Mapping[str, Sequence[str]] = {}  # For each output whose last axis is classes.
 
     @abstractmethod
-    def export_example(self) -> Arrays: ...
+    def export_example(self) -> Arrays:
+        """Return a small batch for the exporter to trace."""
+
+    def require_exportable(self) -> None:
+        """Refuse a model that can be a reference, and cannot be exported."""
 
     @abstractmethod
     def codec(self, binding: Binding, examples: Sequence[Example]) -> Codec:
@@ -232,8 +157,9 @@ class TensorTask(Task):
 
 
 class PretrainedTask(Task):
-    """One whose model transformers loads."""
+    """A task whose model transformers loads."""
 
+    has_attention_kernels = True
     # The class that loads it, and the endings of the architectures that imply it.
     auto_class: ClassVar[str]
     architecture_suffixes: ClassVar[tuple[str, ...]] = ()

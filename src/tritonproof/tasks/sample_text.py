@@ -4,7 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-from tritonproof.tasks.base import Random
+from tritonproof.tasks.codec import Random
 
 SAMPLES = Path(__file__).with_name("samples")
 

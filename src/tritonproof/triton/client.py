@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tritonproof.errors import QueueFull, RequestFailed, ServerError, TritonproofError
+from tritonproof.triton.config_fields import OUR_LIMIT
 from tritonproof.triton.endpoint import Endpoint
 from tritonproof.triton.wire import WireTensor
 
@@ -12,6 +13,7 @@ Json = dict[str, Any]
 
 _SHED = ("Exceeds maximum queue size", "Request timeout expired")
 _SERVER_TROUBLE = (
+    OUR_LIMIT,
     "Stub process",
     "is not at ready state",
     "Server not ready",

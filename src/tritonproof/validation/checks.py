@@ -90,8 +90,14 @@ class CheckContext:
         total = sum(len(round.requests) for round in rounds)
         with progress.counting(f"Probing {name}", total, "requests", announce=False) as advance:
             comparisons = self.session.exchange(name, rounds, self.log, advance)
-        if rounds and all(each.is_empty for each in comparisons):
+        if rounds and not comparisons:
+            about = "the reference refuses these probes"
+        elif rounds and all(each.is_empty for each in comparisons):
             about = "no answer held anything that could be compared"
+        elif len(comparisons) < total:
+            about += (
+                f"; {total - len(comparisons)} more were dropped, as the reference refuses them"
+            )
         return Tally.of(comparisons).result(name, about, self.session.unit)
 
 

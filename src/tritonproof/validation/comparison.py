@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from tritonproof.errors import RequestFailed
 from tritonproof.reports.results import CheckResult, Diagnosis
-from tritonproof.tasks.base import BatchTraits
+from tritonproof.tasks.codec import BatchTraits
 from tritonproof.validation.deployment import Round
 from tritonproof.validation.tolerances import Tolerances
 
@@ -17,7 +17,10 @@ class ReferenceFailed(Exception):
 
     def result(self) -> CheckResult:
         """Return the failed check that this amounts to."""
-        reason = "Nothing can be proved against it. Check its weights, and that it is in eval()."
+        reason = (
+            "Nothing can be proved against it. Check that it takes these inputs, "
+            "that its weights are finite, and that it is in eval()."
+        )
         detail = f"the reference is unsound: {self}"
         return CheckResult("reference", "fail", detail, 1, diagnosis=Diagnosis("reference", reason))
 
@@ -41,6 +44,11 @@ class Difference:
     near_tie: bool = False
     # True for a match that proves nothing alone, such as a prompt that was tokenised rightly.
     supporting: bool = False
+    # The size of the expected value, and where its tolerance came from.
+    magnitude: float = 0.0
+    reason: str | None = None
+    # How many times the usual tolerance was allowed, because this input magnifies rounding.
+    widened: float = 1.0
 
     @classmethod
     def fault(cls, part: str, message: str) -> "Difference":
@@ -75,6 +83,8 @@ class Comparison:
     caveat: str | None = None
     # True if the answer differs in a way that only the quality of many such answers can judge.
     needs_quality: bool = False
+    # How many rows were left out, because honest references disagree on them.
+    undefined_rows: int = 0
 
     @property
     def is_empty(self) -> bool:
@@ -96,14 +106,17 @@ class Comparison:
 class Comparator(Protocol):
     """Holds answers to the reference. What it finds never depends on what it saw before."""
 
-    @property
-    def tolerances(self) -> Tolerances: ...
+    tolerances: Tolerances
 
     def prepared(self, requests: Sequence[Any]) -> "Comparator":
         """Run the reference on these requests now, and return a comparator that has the results.
 
         The reference and the server slow each other down when they take turns.
         """
+
+    def accepts(self, request: Any) -> bool:
+        """Say whether the reference takes this request. A probe that it refuses is dropped."""
+        return True
 
     def compare(self, round: Round, outcomes: Sequence[Any]) -> list[Comparison]:
         """Compare what came back for each request of the round."""

@@ -21,8 +21,9 @@ from tritonproof.spec.text import read_text
 from tritonproof.tasks.base import Example
 from tritonproof.tensors import Array
 from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.tolerances import ToleranceCurve
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 64 << 20
 MAX_EXAMPLES = 500
 MAX_VALUES = 128
@@ -89,7 +90,14 @@ class Golden(BaseModel):
     # A hash of the examples.
     data: str
     allowed: dict[str, float]
+    # Tighter tolerances for small values: pairs of a magnitude and the tolerance up to it.
+    # Version 1 has none.
+    allowed_below: dict[str, list[tuple[float, float]]] = {}
     examples: list[Entry]
+
+    def curve(self, name: str) -> ToleranceCurve:
+        """Return the tolerances for one output's values."""
+        return ToleranceCurve((*self.allowed_below.get(name, ()), (0, self.allowed.get(name, 0))))
 
 
 def require_golden_settings(spec: Spec) -> None:
@@ -139,20 +147,28 @@ def require_same_data(golden: Golden, spec: Spec, examples: Sequence[Example]) -
 
 
 def write(
-    target: ValidationTarget, precision: str, allowed: Mapping[str, float], entries: list[Entry]
+    target: ValidationTarget,
+    precision: str,
+    curves: Mapping[str, ToleranceCurve],
+    entries: list[Entry],
 ) -> None:
     """Write the spec's golden file, so that a reader never sees a part of it."""
     spec = target.spec
     settings = spec.model_dump(
         mode="json", include={*SOURCE_KEYS, "task_options"}, exclude_defaults=True
     )
+    steps = {
+        name: [(top, float(f"{allowed:.2g}")) for top, allowed in curve.steps]
+        for name, curve in curves.items()
+    }
     golden = Golden(
         format="tritonproof-golden",
         format_version=FORMAT_VERSION,
         precision=precision,
         spec=settings | {"task": target.task.name},
         data=_data_key(target.examples),
-        allowed={name: float(f"{value:.2g}") for name, value in allowed.items()},
+        allowed={name: own[-1][1] for name, own in steps.items()},
+        allowed_below={name: own[:-1] for name, own in steps.items() if own[:-1]},
         examples=entries,
     )
     text = json.dumps(golden.model_dump(exclude_defaults=True), indent=1, ensure_ascii=False)
@@ -171,7 +187,7 @@ def compare(golden: Golden, entries: Sequence[Entry]) -> CheckResult:
     diff: list[str] = []
     differing = 0
     for old, new in zip(golden.examples, entries, strict=True):
-        if lines := list(_differences(old, new, golden.allowed)):
+        if lines := list(_differences(old, new, golden)):
             diff += [f"@@ {old.id}: {' '.join(old.input.split()):.80}", *lines]
             differing += 1
     total = counted(len(entries), "example")
@@ -186,16 +202,18 @@ def compare(golden: Golden, entries: Sequence[Entry]) -> CheckResult:
     return CheckResult("golden", "fail", detail, len(entries), figures=figures)
 
 
-def _differences(old: Entry, new: Entry, allowed: Mapping[str, float]) -> Iterator[str]:
+def _differences(old: Entry, new: Entry, golden: Golden) -> Iterator[str]:
     tie = old.tie_taken_by(new)
     shared = tie.step if tie else None
     if old.prediction != new.prediction and not tie:
         before, after = (each.prediction.split("\n") for each in (old, new))
         yield from (f"{line:.200}" for line in difflib.ndiff(before, after) if line[0] in "+-")
         return
-    for name, recorded in old.values.items():
-        if name not in new.values:
-            continue
+    # An engine may give text with no numbers. Any numbers that come must be the recorded ones.
+    if old.values and new.values and old.values.keys() - new.values.keys():
+        yield from (f"- outputs {', '.join(old.values)}", f"+ outputs {', '.join(new.values)}")
+        return
+    for name, recorded in old.values.items() if new.values else ():
         want, got = (np.array(values[:shared], float) for values in (recorded, new.values[name]))
         if want.shape != got.shape:
             yield from (f"- {name}: {len(want)} values", f"+ {name}: {len(got)} values")
@@ -203,10 +221,11 @@ def _differences(old: Entry, new: Entry, allowed: Mapping[str, float]) -> Iterat
         gaps = np.where(
             np.isnan(want) & np.isnan(got), 0, np.nan_to_num(abs(want - got), nan=np.inf)
         )
-        if gaps.max(initial=0) > allowed.get(name, 0):
-            at = int(gaps.argmax())
+        allowed = golden.curve(name).at(np.nan_to_num(want))
+        if (gaps > allowed).any():
+            at = int(np.where(gaps > allowed, gaps, 0).argmax())
             yield f"- {name}[{at}] = {want[at]:.6g}"
-            yield f"+ {name}[{at}] = {got[at]:.6g} (allowed {brief(allowed.get(name, 0))})"
+            yield f"+ {name}[{at}] = {got[at]:.6g} (allowed {brief(allowed[at])})"
 
 
 def _data_key(examples: Sequence[Example]) -> str:

@@ -56,11 +56,13 @@ class GoldenRecording(Check):
         verdict = decide(context.results)
         if not (verdict == "pass" or (verdict == "inconclusive" and spec.accept_inconclusive)):
             return CheckResult(self.name, "skipped", "only a model that passes is recorded")
-        table = context.log.tolerance_table(context.session.comparator.tolerances)
+        applied = context.log.applied_curves(context.session.comparator.tolerances)
         # Two right exports can each be a whole tolerance from the reference, on opposite sides.
-        allowed = {part: 2 * row["allowed"] for part, row in table.items()}
-        entries = _served_entries(context, tie=allowed.get("decode", 0))
-        golden.write(context.target, context.session.precision.name, allowed, entries)
+        curves = {part: curve.times(2) for part, curve in applied.items()}
+        entries = _served_entries(
+            context, tie=max((c.steps[-1][1] for c in curves.values()), default=0)
+        )
+        golden.write(context.target, context.session.precision.name, curves, entries)
         detail = f"{len(entries)} examples were recorded in {golden.path_of(spec)}"
         return CheckResult(self.name, "pass", detail, len(entries), notes=(f"{detail}.",))
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from tritonproof.reports.results import CheckResult, Json, pass_if
 from tritonproof.reports.wording import counted
-from tritonproof.tasks.base import BatchTraits
+from tritonproof.tasks.codec import BatchTraits
 from tritonproof.validation.comparison import Comparison, Difference
 from tritonproof.validation.deployment import Round
-from tritonproof.validation.tolerances import Tolerances
+from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 _HISTORY_ROUNDS = 400
 _MAX_REPORTED = 1500
@@ -127,13 +127,17 @@ class RequestLog:
         # The failure that will be easiest to explain.
         self.failure: Failure | None = None
         self.history: deque[Round] = deque(history, maxlen=_HISTORY_ROUNDS)
+        # Probes that the reference refuses, and rows on which honest references disagree.
+        self.dropped: list[Any] = []
+        self.undefined_rows = 0
         self._closest: dict[str, Difference] = {}
         self._largest: dict[str, Difference] = {}
 
     def record(self, check: str, round: Round, comparisons: Sequence[Comparison]) -> None:
         """Add a round that a check has sent, with what became of it."""
         self.total += Tally.of(comparisons)
-        for comparison in comparisons:
+        self.undefined_rows += sum(each.undefined_rows for each in comparisons)
+        for comparison in (each for each in comparisons if each.differences):
             self.observations.append(Observation.of(check, comparison, round.concurrent))
             self._note_errors(comparison.differences)
             if not comparison.passed:
@@ -144,6 +148,8 @@ class RequestLog:
         """Take in the log of a chunk, which was started from this one's history."""
         self.observations += later.observations
         self.total += later.total
+        self.dropped += later.dropped
+        self.undefined_rows += later.undefined_rows
         self.history = later.history
         self._note_errors([*later._closest.values(), *later._largest.values()])
         if later.failure:
@@ -159,11 +165,20 @@ class RequestLog:
                 "error": closest and closest.error,
                 "allowed": allowed,
                 "margin": allowed / closest.error if closest and closest.error else None,
-                "reason": tolerances.reason(part, allowed),
+                "reason": (closest and closest.reason) or tolerances.reason(part, allowed),
                 "reference_rounding": rounding.error,
                 "largest_error": self._largest[part].error if closest else None,
             }
         return table
+
+    def applied_curves(self, tolerances: Tolerances) -> dict[str, ToleranceCurve]:
+        """Return each part's tolerances, widened as far as its closest answer needed."""
+        curves = {}
+        for part, curve in tolerances.curves.items():
+            closest = self._closest.get(part, Difference(part))
+            beyond = closest.allowed / tolerances.allowed(part) if tolerances.allowed(part) else 1
+            curves[part] = curve.times(max(closest.widened, beyond))
+        return curves
 
     def observation_table(self) -> list[Json]:
         """List every probe, and an even share of a long data check."""

@@ -19,6 +19,7 @@ from tritonproof.validation.checks import (
     run_check,
 )
 from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.coverage import coverage_of
 from tritonproof.validation.diagnosis.refusals import explain_load
 from tritonproof.validation.golden_checks import golden_checks
 from tritonproof.validation.quality.teacher import Teacher
@@ -124,7 +125,7 @@ def _explain_stop(context: CheckContext, error: Exception) -> CheckResult:
     if isinstance(error, ReferenceFailed):
         return error.result()
     if isinstance(error, SignatureMismatch):
-        diagnosis = context.validator.explain_signature(error)
+        diagnosis = context.validator.explain_signature(error, context.deployment)
         return CheckResult("signature", "fail", str(error), 1, diagnosis=diagnosis)
     assert target.folder
     diagnosis = explain_load(target.folder, target.version)
@@ -152,11 +153,16 @@ def _conclude(context: CheckContext) -> Outcome:
         context.results,
         investigation=investigation,
         caveat=getattr(checkpoint, "caveat", None),
-        notes=[*checkpoint.warnings, *context.server.notes],
+        notes=[
+            *checkpoint.warnings,
+            *context.validator.reference.source.notes,
+            *context.server.notes,
+        ],
         version=context.deployment.version if context.deployment else target.version,
         precision=session and session.precision.name,
         tolerances=log.tolerance_table(session.comparator.tolerances) if session else {},
         observations=log.observation_table(),
+        coverage=coverage_of(context),
         limits=target.spec.limits.model_dump(mode="json", exclude_defaults=True),
         server=server,
         reference={} if target.spec.golden_only else context.validator.reference.source.describe(),

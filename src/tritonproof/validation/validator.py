@@ -12,7 +12,8 @@ from tritonproof.references.cache import CachedReference
 from tritonproof.reports.results import CheckResult, Diagnosis, Json
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.serving.server import Server
-from tritonproof.tasks.base import Example, Prediction
+from tritonproof.tasks.base import Example
+from tritonproof.tasks.codec import Prediction
 from tritonproof.validation import golden
 from tritonproof.validation.comparison import Comparator, Comparison
 from tritonproof.validation.deployment import Deployment, Round
@@ -22,9 +23,12 @@ from tritonproof.validation.target import ValidationTarget
 
 if TYPE_CHECKING:
     from tritonproof.validation.checks import Check, CheckContext
+    from tritonproof.validation.coverage import Reach
 
 # Only one chunk's tensors are in memory at a time.
 CHUNK_EXAMPLES = 256
+# The name under which the user's own examples are logged.
+DATA = "data"
 
 Advance = Callable[[int], object]
 
@@ -90,18 +94,34 @@ class Session(ABC):
     def investigate(self, log: RequestLog) -> tuple[Diagnosis, SavedCase]:
         """Explain the log's failure, and return a small case that shows it."""
 
+    @abstractmethod
+    def reach(self, log: RequestLog) -> "Reach":
+        """Say what the deployment accepts, and which ids and outputs the log's probes covered."""
+
     def exchange(
-        self, check: str, rounds: Sequence[Round], log: RequestLog, advance: Advance = int
+        self, check: str, rounds: Sequence[Round], log: RequestLog, advance: Advance
     ) -> list[Comparison]:
-        """Send the rounds in order, compare each answer, and record all of it in the log."""
-        comparator = self.comparator.prepared([r for round in rounds for r in round.requests])
+        """Send the rounds in order, compare each answer, and record all of it in the log.
+
+        A probe that the reference refuses is dropped. The user's own data never is.
+        """
+        requests = [request for round in rounds for request in round.requests]
+        comparator = self.comparator_for(check).prepared(requests)
         found = []
-        for round in rounds:
-            comparisons = comparator.compare(round, self.deployment.send(round))
-            log.record(check, round, comparisons)
-            found += comparisons
-            advance(len(round.requests))
+        for whole in rounds:
+            kept = [each for each in whole.requests if check == DATA or comparator.accepts(each)]
+            log.dropped.extend(each for each in whole.requests if not any(each is k for k in kept))
+            if kept:
+                round = Round(kept, whole.mode)
+                comparisons = comparator.compare(round, self.deployment.send(round))
+                log.record(check, round, comparisons)
+                found += comparisons
+            advance(len(whole.requests))
         return found
+
+    def comparator_for(self, check: str) -> Comparator:
+        """Return the comparator that this check's answers are held to."""
+        return self.comparator
 
     def compare_data(self, log: RequestLog) -> DataComparison:
         """Run all the examples through both sides, a chunk at a time, and merge the chunks."""
@@ -150,6 +170,6 @@ class Validator(ABC):
     def golden_entry(self, deployment: Any, example: Example, tie: float) -> golden.Entry:
         """Return what the deployment gives for one example. Scores within `tie` are near-ties."""
 
-    def explain_signature(self, error: SignatureMismatch) -> Diagnosis:
+    def explain_signature(self, error: SignatureMismatch, deployment: Any) -> Diagnosis:
         """Name the stage that gave the deployment a signature that does not fit the task."""
         return Diagnosis(error.stage, "That is the signature that the server reports.")

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from tritonproof.data.records import Record
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec.section import CommaList
-from tritonproof.tasks.base import Random
+from tritonproof.tasks.codec import Random
 from tritonproof.tasks.generation.task import GenerationOptions, PromptExample, TextGeneration
 
 COLUMNS = ("task_id", "prompt", "test", "entry_point")

@@ -16,7 +16,8 @@ from tritonproof.models.checkpoint import Checkpoint, usable_length
 from tritonproof.runners.generation import Generation, GenerationDefaults, Prompt
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
-from tritonproof.tasks.base import PretrainedTask, Random
+from tritonproof.tasks.base import PretrainedTask
+from tritonproof.tasks.codec import Random
 from tritonproof.tasks.generation.rouge import likeness, rouge
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of

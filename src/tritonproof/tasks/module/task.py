@@ -2,26 +2,32 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tritonproof.data.records import Record, plain_name
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
-from tritonproof.models.flat_module import Flat
+from tritonproof.models.flat_module import Flat, RowByRow
 from tritonproof.models.module_source import ModuleSource
+from tritonproof.precisions import PRECISIONS
 from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
-from tritonproof.tasks.base import Codec, Random, TensorTask
+from tritonproof.tasks.base import TensorTask
+from tritonproof.tasks.codec import Codec, Random
 from tritonproof.tasks.module import probes
+from tritonproof.tasks.module.domains import Domain, Interval, Unchanged
+from tritonproof.tasks.module.inspection import Inspector
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Capacity, row_count
 
 
 @dataclass(frozen=True)
 class ArrayRow:
+    """An example for a plain module: one row of each input."""
+
     id: str
     arrays: Arrays
     labelled: bool = False
@@ -37,6 +43,8 @@ class ArrayRow:
 
 @dataclass(frozen=True)
 class Outputs:
+    """A plain module's prediction: the shapes of its outputs, and a sample of their values."""
+
     shapes: str
     values: list[Array]
 
@@ -45,6 +53,8 @@ class Outputs:
 
 
 class ModuleTask(TensorTask):
+    """Learns a module's inputs and outputs by running it on its example inputs."""
+
     name = "module"
     quality_metric = "closeness"
 
@@ -60,19 +70,28 @@ class ModuleTask(TensorTask):
         for name in spec.dynamic_axes.keys() - self._examples.keys():
             hint = did_you_mean(name, self._examples)
             raise spec.mistake(f"dynamic_axes.{name}", f"there is no input '{name}'. {hint}")
-        self.inputs = tuple(self._input(name, array) for name, array in self._examples.items())
-        self._runner = TorchRunner(self.load, None, "fp32", "cpu")
-        self.outputs = self._find_outputs()
-        if not any(map(np.ptp, (array.astype(float) for array in self._examples.values()))):
-            checkpoint.warnings.append(
-                "The example inputs are constant, so probes cannot vary them."
-            )
+        # Says why the module takes no batch, if it takes its example inputs only as one whole.
+        self._no_batch: InputError | None = None
+        try:
+            self._inspect()
+        except InputError as error:
+            self._no_batch = error
+            self._examples = {name: array[None] for name, array in self._examples.items()}
+            if spec.dynamic_axes or not Inspector(self._runner(), self._examples).takes(
+                self._examples
+            ):
+                raise
+            self._inspect()
 
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
-        return Flat(copy.deepcopy(self.checkpoint.module), self._by_position)
+        return self._wrapped(copy.deepcopy(self.checkpoint.module))
 
     def skeleton(self) -> Any:
-        return Flat(self.checkpoint.module, self._by_position)
+        return self._wrapped(self.checkpoint.module)
+
+    def require_exportable(self) -> None:
+        if self._no_batch:
+            raise self._no_batch
 
     def export_example(self) -> Arrays:
         # torch takes a size of 1 for a constant.
@@ -88,31 +107,43 @@ class ModuleTask(TensorTask):
     def generated_examples(self, count: int, random: Random) -> Sequence[ArrayRow]:
         sizes = probes.axis_sizes(self.inputs, self._examples)
         accepted = {axis: [size] for axis, size in sizes.items()}
-        space = probes.ModuleSpace(self.inputs, self._examples, accepted, Capacity(count), random)
+        domains = self._domains
+        space = probes.ModuleSpace(
+            self.inputs, self._examples, domains, accepted, Capacity(count), random
+        )
         return _rows_of(space.batch(count, 1))
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
-        capacity = binding.capacity.within(self._spec.limits.max_batch_size)
+        limits = self._spec.limits
+        capacity = binding.capacity.within(limits.max_batch_size)
         served = {name: info.shape for name, info in binding.inputs.items()}
+        inspector = Inspector(self._runner(), self._examples)
+        ports = inspector.with_free_axes(self.inputs, served)
         fixed = {
             axis: size
-            for port in self.inputs
+            for port in ports
             for axis, size in zip(port.axes, served[port.name], strict=False)
             if size != DYNAMIC
         }
+        sizes = probes.axis_sizes(ports, self._examples)
         accepted = {
-            axis: [fixed[axis]] if axis in fixed else self._accepted_sizes(axis, size)
-            for axis, size in probes.axis_sizes(self.inputs, self._examples).items()
+            axis: [fixed[axis]]
+            if axis in fixed
+            else inspector.accepted_sizes(ports, axis, size, limits)
+            for axis, size in sizes.items()
         }
-        self._runner.release()
+        # Half precision has little room, so only fp32 is taken past the range of the examples.
+        widen = PRECISIONS[self._spec.precision or binding.precision].is_full
+        domains = {port.name: self._probed_domain(port, widen) for port in ports}
+        open_ended = bool(sizes.keys() - fixed.keys())
         return ArrayCodec(
             capacity,
             lambda row: row.arrays,
             _prediction,
             lambda random: probes.ModuleSpace(
-                self.inputs, self._examples, accepted, capacity, random
+                ports, self._examples, domains, accepted, capacity, random, open_ended
             ),
-            lambda inputs: max(probes.axis_sizes(self.inputs, inputs).values(), default=1),
+            lambda inputs: max(probes.axis_sizes(ports, inputs).values(), default=1),
             "elements",
         )
 
@@ -128,6 +159,37 @@ class ModuleTask(TensorTask):
         pairs = (zip(a.values, b.values, strict=False) for a, b in zip(ours, theirs, strict=True))
         return {"closeness": [min(closeness(*pair) for pair in each) for each in pairs]}
 
+    def _runner(self) -> TorchRunner:
+        return TorchRunner(self.load, None, "fp32", "cpu")
+
+    def _wrapped(self, module: Any) -> Any:
+        flat = Flat(module, self._by_position)
+        return RowByRow(flat) if self._no_batch else flat
+
+    def _inspect(self) -> None:
+        runner = self._runner()
+        self.inputs = tuple(self._input(name, array) for name, array in self._examples.items())
+        self.outputs = self._find_outputs(runner)
+        inspector = Inspector(runner, self._examples)
+        self._domains = {port.name: inspector.domain(port) for port in self.inputs}
+        # The deployment's type must hold every id that the module takes.
+        self.inputs = tuple(
+            replace(port, largest=int(domain.high.max()))
+            if isinstance(domain := self._domains[port.name], Interval) and domain.are_ids
+            else port
+            for port in self.inputs
+        )
+
+    def _probed_domain(self, port: Port, widen: bool) -> Domain:
+        domain = self._domains[port.name]
+        if not isinstance(domain, Interval):
+            return domain if "holes" in self._spec.limits.padding else Unchanged()
+        if len(port.axes) == 2 and isinstance(port.axes[1], str):
+            # Columns that may come in any number cannot each have their own range.
+            high = domain.high.min() if domain.are_ids else domain.high.max()
+            domain = replace(domain, low=np.array(domain.low.min()), high=np.array(high))
+        return domain.widened() if widen and port.kind == "float" else domain
+
     def _input(self, name: str, array: Array) -> Port:
         named = {axis: word for axis, word in self._spec.dynamic_axes.get(name, {}).items() if axis}
         if max(named, default=0) >= array.ndim or BATCH in named.values():
@@ -140,10 +202,10 @@ class ModuleTask(TensorTask):
             return Port(name, "float", axes=axes)
         return Port(name, "integer", int(array.max()), axes=axes)
 
-    def _find_outputs(self) -> tuple[Port, ...]:
+    def _find_outputs(self, runner: TorchRunner) -> tuple[Port, ...]:
         label = self.checkpoint.label
         try:
-            runs = {rows: self._runner.run(self._shaped(rows, {})) for rows in (2, 3)}
+            runs = {rows: runner.run(self._shaped(rows, {})) for rows in (2, 3)}
         except RequestFailed as error:
             raise InputError(
                 f"{label} fails on its example inputs ({', '.join(self._examples)}): {error}. "
@@ -166,21 +228,6 @@ class ModuleTask(TensorTask):
             )
             for name, array in runs[2].items()
         )
-
-    def _accepted_sizes(self, axis: str, usual: int) -> list[int]:
-        """Only the module can tell how short or long its inputs may be."""
-        limits = self._spec.limits
-        longest = limits.max_length or max(2 * usual, min(8 * usual, 513))
-        edges = (2**power + step for power in range(14) for step in (0, 1))
-        sizes = {limits.min_length, usual - 1, usual, usual + 1, longest, *edges}
-        accepted = []
-        for size in sorted(n for n in sizes if limits.min_length <= n <= longest):
-            try:
-                outputs = self._runner.run(self._shaped(1, {axis: size}))
-            except RequestFailed:
-                continue
-            accepted += [size] if all(np.isfinite(a).all() for a in outputs.values()) else []
-        return accepted or [usual]
 
     def _shaped(self, rows: int, sizes: probes.Sizes) -> Arrays:
         picks = [row % row_count(self._examples) for row in range(rows)]

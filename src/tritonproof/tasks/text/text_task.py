@@ -13,7 +13,7 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
-from tritonproof.tasks.base import Codec, EncodedRow, Prediction, Random
+from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, Random
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
@@ -25,11 +25,15 @@ LABEL = ("label", "labels", "class", "target")
 
 
 class TextOptions(Section):
+    """The `task_options` of a task that reads one text or a pair."""
+
     max_length: PositiveInt | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """An example that is a text, or a pair of texts."""
+
     id: str
     # Or the words of one, for a task that labels words.
     text: str | tuple[str, ...]
@@ -66,11 +70,11 @@ class TextTask(TokenTask):
         )
 
     def predict(self, outputs: Arrays) -> Prediction:
-        """From one example's outputs, with no batch axis and no padding."""
+        """Return the prediction for one example's outputs, with no batch axis and no padding."""
         return np.argmax(next(iter(outputs.values())), axis=-1).tolist()
 
     def measure(self, label: Any, prediction: Prediction) -> dict[str, float]:
-        """Metrics from 0 to 1. `label` is as the data has it."""
+        """Return metrics from 0 to 1. `label` is as the data has it."""
         return {"accuracy": float(str(label) == str(prediction))}
 
     def score(self, example: Text, prediction: Prediction) -> dict[str, float]:

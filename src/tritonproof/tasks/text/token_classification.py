@@ -10,7 +10,7 @@ from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import EncodedRow
+from tritonproof.tasks.codec import EncodedRow
 from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
 from tritonproof.tensors import Arrays

@@ -1,11 +1,11 @@
 """Random token batches of every shape that the deployment allows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from tritonproof.tasks.base import Probe, Random
+from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES, TokenLayout
 from tritonproof.tensors import Array, Arrays
 
@@ -14,10 +14,14 @@ MAX_SWEPT_IDS = 65_536
 _END_IDS = 1024
 _SWEEP_LENGTH = 48
 _SWEEP_ROWS = 16
+# Attention needs memory with the square of the length. This is 32 rows of 512 tokens.
+_ATTENTION_CELLS = 32 * 512**2
+# Longer rows cost too much to pad in every way.
+_LONGEST_PADDED = 1024
 _PADDING_LABELS = {"right": "right padding", "left": "left padding", "holes": "holes in the mask"}
 
 
-class TokenSpace:
+class TokenSpace(InputSpace):
     """Ids are dealt from one shuffled deck, so that every probe helps to cover the vocabulary."""
 
     coverage_check: ClassVar[str] = "vocabulary"
@@ -27,7 +31,8 @@ class TokenSpace:
         self._random = random
         self._dealt = 0
         # The padding id is never a real token: a server may derive its mask from it.
-        ids = np.delete(np.arange(layout.vocabulary), layout.pad_id)
+        self._reserved = {n for n in (layout.pad_id, layout.end_id) if n is not None}
+        ids = np.delete(np.arange(layout.vocabulary), list(self._reserved))
         if len(ids) > MAX_SWEPT_IDS:
             middle = random.choice(ids[_END_IDS:-_END_IDS], MAX_SWEPT_IDS - 2 * _END_IDS, False)
             ids = np.concatenate([ids[:_END_IDS], middle, ids[-_END_IDS:]])
@@ -36,6 +41,17 @@ class TokenSpace:
     @property
     def max_length(self) -> int:
         return self._layout.capacity.fixed_length or self._layout.max_length
+
+    @property
+    def longest_accepted(self) -> int | None:
+        return self._layout.uncut_length or self.max_length
+
+    @property
+    def bounds(self) -> Bounds:
+        return {}
+
+    def rows_within(self, length: int, tokens: int) -> int:
+        return max(min(super().rows_within(length, tokens), _ATTENTION_CELLS // length**2), 1)
 
     def batch(self, rows: int, length: int) -> Arrays:
         return self._masked(np.ones((self._rows(rows), self._length(length)), bool))
@@ -52,9 +68,13 @@ class TokenSpace:
         edges = [edge + step for edge in (8, 16, 32, 64, 128, 256) for step in (-1, 0, 1)]
         past_edges = [384, 385, *(2**power + 1 for power in range(9, 20))]
         ends = [*range(layout.min_length, layout.min_length + 5), layout.max_length - 1]
-        anywhere = self._random.integers(1, layout.max_length + 1, 3).tolist()
-        lengths = sorted({self._length(size) for size in (*edges, *past_edges, *ends, *anywhere)})
-        widths = sorted({self._length(size) for size in (12, 100, layout.max_length)} - {1, 2})
+        anywhere = self._random.integers(
+            1, min(layout.max_length, 4 * _LONGEST_PADDED) + 1, 3
+        ).tolist()
+        switches = [size + step for size in layout.thresholds for step in (0, 1, 2, size // 2)]
+        sizes = (*edges, *past_edges, *ends, *anywhere, *switches)
+        lengths = sorted({self._length(size) for size in sizes})
+        widths = sorted({self._length(size) for size in (12, 100, _LONGEST_PADDED)} - {1, 2})
         return {
             "lengths": [Probe(f"length {size}", self.batch(1, size)) for size in lengths],
             "padding": [
@@ -69,16 +89,41 @@ class TokenSpace:
     def coverage_probes(self) -> tuple[list[Probe], str]:
         probes: list[Probe] = []
         length = self._layout.capacity.fixed_length or _SWEEP_LENGTH
-        while not probes or self._dealt < len(self._deck):
+        # A row of one token that must be the end token can take no id from the deck.
+        has_room = self._layout.max_length > (self._layout.end_id is not None)
+        while not probes or (has_room and self._dealt < len(self._deck)):
             probes.append(Probe("vocabulary sweep", self.batch(_SWEEP_ROWS, length)))
         total = self._layout.vocabulary
-        if len(self._deck) + 1 < total:
+        if len(self._deck) + len(self._reserved) < total:
             return probes, f"{len(self._deck):,} of {total:,} token ids, both ends included"
         return probes, f"all {total:,} token ids but padding"
 
+    def table_probes(self, size: int, rows: Sequence[int]) -> list[Probe]:
+        layout = self._layout
+        ids = (
+            [row for row in rows if row not in self._reserved] if size == layout.vocabulary else []
+        )
+        probes = []
+        while ids:
+            # A row that holds nothing else shows its id the most.
+            batch = self.batch(min(len(ids), _SWEEP_ROWS), 4)
+            own = np.resize(ids, len(batch[IDS]))[:, None]
+            batch[IDS] = np.where(np.isin(batch[IDS], list(self._reserved)), batch[IDS], own)
+            probes.append(Probe("changed rows of the table", batch))
+            ids = ids[len(own) :]
+        return probes
+
+    def id_coverage(self, requests: Sequence[Arrays]) -> dict[str, tuple[int, int]]:
+        seen = np.unique(np.concatenate([each[IDS][each[MASK] == 1] for each in requests]))
+        # The padding id is never a real token.
+        return {
+            "token ids": (int((seen != self._layout.pad_id).sum()), self._layout.vocabulary - 1)
+        }
+
     def _look_alikes(self) -> list[Probe]:
         """Each differs from the one before in one way, which a careless cache would overlook."""
-        layout, absent = self._layout, self._layout.capacity.absent
+        layout = self._layout
+        absent = layout.capacity.absent
         first = self.batch(1, 24)
         row = {name: array[0, first[MASK][0] == 1] for name, array in first.items()}
         probes = [Probe("a plain row", layout.collate([row]))]
@@ -87,8 +132,10 @@ class TokenSpace:
             row[name] = values
             probes.append(Probe(label, layout.collate([row])))
 
-        change("another last token", IDS, np.append(row[IDS][:-1], self._deal(1)))
-        change("the same ids in another order", IDS, np.roll(row[IDS], 1))
+        body, end = np.split(row[IDS], [len(row[IDS]) - (layout.end_id is not None)])
+        body = np.append(body[:-1], self._deal(1))[: len(body)]
+        change("another last token", IDS, np.append(body, end))
+        change("the same ids in another order", IDS, np.append(np.roll(body, 1), end))
         if layout.type_count and TYPES not in absent:
             change("other token types", TYPES, (row[TYPES] + 1) % layout.type_count)
         if "right" in layout.padding and MASK not in absent and len(row[MASK]) > 1:
@@ -104,7 +151,7 @@ class TokenSpace:
     def _padded(self, kind: str, width: int) -> Iterator[Arrays]:
         # Hidden tokens cover no vocabulary, so only short rows are mostly padding.
         cases = (width // 2, 1, width - 1, 0) if width < 32 else (min(width // 2, 70), 1)
-        rows = self._rows(len(cases))
+        rows = self._rows(min(len(cases), self.rows_within(width, len(cases) * width)))
         for start in range(0, len(cases), rows):
             real = np.ones((rows, width), bool)
             for row, hidden in zip(real, cases[start:], strict=False):
@@ -117,11 +164,17 @@ class TokenSpace:
 
     def _masked(self, real: Array, decoys: bool = False) -> Arrays:
         """With `decoys`, masked positions hold real ids, which only the mask can hide."""
-        layout, absent = self._layout, self._layout.capacity.absent
+        layout = self._layout
+        absent = layout.capacity.absent
         ids = np.full(real.shape, layout.pad_id, np.int64)
         if decoys and MASK not in absent:
             ids[:] = self._random.choice(self._deck, real.shape)
-        ids[real] = self._deal(int(real.sum()))
+        dealt = real.copy()
+        if layout.end_id is not None:
+            ends = (np.arange(len(real)), real.shape[1] - 1 - real[:, ::-1].argmax(axis=1))
+            ids[ends] = layout.end_id
+            dealt[ends] = False
+        ids[dealt] = self._deal(int(dealt.sum()))
         arrays = {IDS: ids, MASK: real.astype(np.int64)}
         if layout.type_count:
             kinds = 1 if TYPES in absent else layout.type_count

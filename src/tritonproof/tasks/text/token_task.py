@@ -9,15 +9,8 @@ import numpy as np
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners import Runner
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import (
-    BatchTraits,
-    EncodedRow,
-    InputSpace,
-    Prediction,
-    PretrainedTask,
-    Random,
-    TensorTask,
-)
+from tritonproof.tasks.base import PretrainedTask, TensorTask
+from tritonproof.tasks.codec import BatchTraits, EncodedRow, InputSpace, Prediction, Random
 from tritonproof.tasks.text import tokens
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
 from tritonproof.tasks.text.token_probes import TokenSpace
@@ -25,6 +18,8 @@ from tritonproof.tensors import Array, Arrays, row_count
 
 
 class TokenTask(PretrainedTask, TensorTask):
+    """The base of every task whose model reads token ids."""
+
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
         skeleton = checkpoint.skeleton(self.auto_class)
@@ -45,6 +40,8 @@ class TokenTask(PretrainedTask, TensorTask):
 
 @dataclass
 class TokenCodec:
+    """Speaks to a deployment in padded batches of token ids."""
+
     layout: tokens.TokenLayout
     # From an example to the arrays of each of its rows, and what `predict` needs of that row.
     encode_one: Callable[[Any], list[tuple[Arrays, object]]]

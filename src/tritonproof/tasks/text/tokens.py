@@ -11,7 +11,8 @@ from tritonproof.errors import InputError, SignatureMismatch
 from tritonproof.models.checkpoint import takes_input, usable_length
 from tritonproof.runners.binding import Port
 from tritonproof.spec import Limits
-from tritonproof.tasks.base import BatchTraits
+from tritonproof.tasks.codec import BatchTraits
+from tritonproof.tasks.thresholds import length_thresholds
 from tritonproof.tensors import Array, Arrays, Capacity
 
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
@@ -19,6 +20,8 @@ IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
 
 @dataclass(frozen=True)
 class TokenLayout:
+    """The ids, lengths and padding that a model and its deployment take."""
+
     vocabulary: int
     pad_id: int
     # 0 for a model that takes no token types.
@@ -27,9 +30,16 @@ class TokenLayout:
     min_length: int = 1
     padding: tuple[str, ...] = ("right", "left", "holes")
     capacity: Capacity = Capacity(max_rows=8)  # noqa: RUF009 (frozen)
+    # The id that must end each row, for a model that reads its answer there.
+    end_id: int | None = None
+    # The lengths past which the model computes differently.
+    thresholds: tuple[int, ...] = ()
+    # The longest input before `limits` cut it, if they did.
+    uncut_length: int | None = None
 
     @classmethod
     def of(cls, skeleton: Any, tokenizer: Any) -> "TokenLayout":
+        """Read the layout from a model's structure and its tokenizer."""
         config = skeleton.config
         if len(tokenizer) > config.vocab_size:
             raise InputError(
@@ -39,10 +49,18 @@ class TokenLayout:
         types = getattr(config, "type_vocab_size", 0)
         typed = types > 1 and takes_input(skeleton, TYPES) and TYPES in tokenizer.model_input_names
         pad_id = tokenizer.pad_token_id or 0
-        return cls(config.vocab_size, pad_id, types if typed else 0, usable_length(skeleton))
+        return cls(
+            config.vocab_size,
+            pad_id,
+            types if typed else 0,
+            usable_length(skeleton),
+            end_id=config.eos_token_id if getattr(config, "is_encoder_decoder", False) else None,
+            thresholds=tuple(length_thresholds(config)),
+        )
 
     @property
     def ports(self) -> tuple[Port, ...]:
+        """The inputs that the model takes."""
         types = Port(TYPES, "integer", self.type_count - 1, dispensable=True)
         unused_types = Port(TYPES, "integer", filler=lambda arrays: np.zeros_like(arrays[IDS]))
         return (
@@ -52,6 +70,7 @@ class TokenLayout:
         )
 
     def within(self, limits: Limits, capacity: Capacity) -> "TokenLayout":
+        """Narrow the layout to the user's declared limits and the deployment's shapes."""
         fixed = capacity.fixed_length
         if fixed and fixed > self.max_length:
             raise SignatureMismatch(
@@ -67,12 +86,14 @@ class TokenLayout:
         return replace(
             self,
             max_length=longest,
+            uncut_length=fixed or self.max_length,
             min_length=limits.min_length,
             padding=limits.padding,
             capacity=capacity.within(limits.max_batch_size),
         )
 
     def export_example(self) -> Arrays:
+        """Return a small batch for the exporter to trace."""
         # Axes of distinct sizes and some padding, so that the tracer assumes nothing of either.
         ids = np.random.default_rng(0).integers(self.vocabulary, size=(3, 7))
         example = {IDS: ids, MASK: np.ones_like(ids)}
@@ -84,6 +105,7 @@ class TokenLayout:
         return "right" in self.padding or "left" in self.padding
 
     def collate(self, rows: Sequence[Arrays]) -> Arrays:
+        """Pad rows into one batch, on the side that the limits allow."""
         longest = max(len(row[IDS]) for row in rows)
         width = self.capacity.fixed_length or max(longest, self.min_length)
         batch = {
@@ -98,6 +120,7 @@ class TokenLayout:
         return self.capacity.fill(batch)
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
+        """Drop the padding and cut both ends, as far as the batch still fails."""
         real = significant(inputs)
         if self.can_pad or len(real) == 1:
             rows = [{n: a[i, real[i]] for n, a in inputs.items()} for i in range(len(real))]
@@ -119,10 +142,12 @@ class TokenLayout:
 
 
 def significant(inputs: Arrays) -> Array:
+    """Mark the positions that are not padding."""
     return inputs[MASK].astype(bool)
 
 
 def traits(inputs: Arrays) -> BatchTraits:
+    """Describe a batch's size, its longest row, and its kinds of padding."""
     real = significant(inputs)
     runs = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(axis=1)
     kinds = {"left": not real[:, 0].all(), "right": not real[:, -1].all(), "holes": runs.max() > 1}
@@ -131,5 +156,6 @@ def traits(inputs: Arrays) -> BatchTraits:
 
 
 def lone_token(inputs: Arrays) -> str | None:
+    """Name the token id of a batch that holds only one."""
     ids = inputs[IDS][significant(inputs)]
     return f"token id {ids[0]}" if len(set(ids.tolist())) == 1 else None

@@ -12,7 +12,8 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
-from tritonproof.tasks.base import Codec, PretrainedTask, Random, TensorTask
+from tritonproof.tasks.base import PretrainedTask, TensorTask
+from tritonproof.tasks.codec import Codec, Random
 from tritonproof.tasks.labels import Labels, Ranking
 from tritonproof.tasks.text.text_task import LABEL
 from tritonproof.tasks.vision.images import PIXELS, ImageSpace, made_up_picture, open_picture

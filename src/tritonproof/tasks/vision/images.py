@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tritonproof.errors import InputError, first_line
-from tritonproof.tasks.base import Probe, Random
+from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
 from tritonproof.tensors import Array, Arrays, Capacity
 
 PIXELS = "pixel_values"
@@ -18,7 +18,7 @@ MAX_PIXELS = 120_000_000
 
 
 def open_picture(source: str | bytes, where: str) -> Any:
-    """Upright and in RGB, as a viewer shows it."""
+    """Open a file or its bytes, upright and in RGB, as a viewer shows it."""
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
@@ -38,7 +38,7 @@ def open_picture(source: str | bytes, where: str) -> Any:
 
 
 def made_up_picture(random: Random, width: int = 160, height: int = 120) -> Any:
-    """Coloured blobs at several scales, since a trained model sees little in plain noise."""
+    """Return coloured blobs at several scales, since a trained model sees little in noise."""
     layers = [
         Image.fromarray(random.integers(256, size=(cells, cells, 3), dtype=np.uint8)).resize(
             (width, height), Image.Resampling.BICUBIC
@@ -60,20 +60,28 @@ _EXTREMES: Mapping[str, Callable[[Array], Array]] = {
 
 
 @dataclass(frozen=True)
-class ImageSpace:
+class ImageSpace(InputSpace):
+    """Made-up pictures, put through the model's own processor."""
+
     coverage_check: ClassVar[str] = "values"
 
     prepare: Callable[[Any], Array]
     capacity: Capacity
-    max_length: int
+    side: int
     random: Random
+
+    @property
+    def max_length(self) -> int:
+        return self.side
+
+    @property
+    def bounds(self) -> Bounds:
+        ends = [self.prepare(Image.new("RGB", (64, 64), shade)) for shade in ("black", "white")]
+        return {PIXELS: (np.minimum(*ends), np.maximum(*ends))}
 
     def batch(self, rows: int, length: int) -> Arrays:
         pictures = [made_up_picture(self.random) for _ in range(self.capacity.rows_for(rows))]
         return {PIXELS: np.stack([self.prepare(picture) for picture in pictures])}
-
-    def varied_batch(self, rows: int, length: int) -> Arrays:
-        return self.batch(rows, length)
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:
         first = self.batch(1, 0)[PIXELS]

@@ -44,10 +44,15 @@ class Investigation(ABC):
     def blame_server(self) -> Explanation:
         """Explain a failure that one request shows every time, and the files do not."""
 
+    def blame_instances(self) -> Explanation | None:
+        """Explain a failure that only some instances of the model show, if that can be told."""
+        return None
+
     def explain(self) -> Explanation:
         """Return the diagnosis, and the smallest rounds that were found to show the failure."""
         return (
             self.blame_files()
+            or self.blame_instances()
             or self._blame_concurrency()
             or self._blame_history()
             or self.blame_server()

@@ -7,8 +7,20 @@ from tritonproof.model_repository.onnx_graph import read_facts
 from tritonproof.reports.results import Diagnosis
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tensors import DYNAMIC
+from tritonproof.triton.model import TritonModel
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.tensors.artifact import candidates, members
+
+AUTO_COMPLETION = (
+    "The config gives no max_batch_size, so Triton's auto-completion took the first axis for the "
+    "batch. If it is not one, set max_batch_size to 0 and give the dims of each tensor."
+)
+
+
+def batching_was_guessed(target: ValidationTarget, model: TritonModel) -> bool:
+    """Say whether Triton batches a model whose own config does not ask for that."""
+    written = target.folder.config() if target.folder else model.config
+    return bool(model.signature.max_batch_size and not written.get("max_batch_size"))
 
 
 def explain_load(folder: ModelFolder, version: int | None) -> Diagnosis:

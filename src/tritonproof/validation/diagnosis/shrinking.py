@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from tritonproof.tasks.base import Codec
+from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Arrays, row_count, take_rows
 
 

@@ -1,5 +1,6 @@
 """From a failed tensor request to a stage, a trigger, a module and a small case."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,9 +16,10 @@ from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.deployment import Round
 from tritonproof.validation.diagnosis import modules
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
+from tritonproof.validation.diagnosis.patterns import value_hints
 from tritonproof.validation.diagnosis.shrinking import shrink_input
 from tritonproof.validation.diagnosis.swaps import find_swap
-from tritonproof.validation.diagnosis.triggers import describe_trigger
+from tritonproof.validation.diagnosis.triggers import describe_trigger, limit_hints
 from tritonproof.validation.request_log import Observation, RequestLog
 from tritonproof.validation.tensors.artifact import NO_OPTIMISATION, Artifact, OpenArtifact
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
@@ -27,6 +29,7 @@ from tritonproof.validation.tensors.outputs import compare_outputs
 if TYPE_CHECKING:
     from tritonproof.validation.tensors.session import TensorSession
 
+_TRIES_FOR_EACH_INSTANCE = 6
 _OPTIMISER_HINT = (
     "It is right with ONNX Runtime's graph optimisations off. "
     "Set optimization.graph.level to 2 in the config, or change the runtime's version."
@@ -45,12 +48,16 @@ class TensorInvestigation(Investigation):
         self._failed = cast(TensorComparison, log.failure.comparison)
         self._session = session
         self._codec = session.comparator.codec
-        comparator = session.comparator.fixed_at(self._failed.tolerances)
-        super().__init__(log, session.deployment, comparator, reset)
+        super().__init__(log, session.deployment, self._failed.standard, reset)
 
     def explain(self) -> Explanation:
         diagnosis, rounds = super().explain()
-        return self._with_swap(diagnosis).hinting(*self._precision_hints()), rounds
+        hints = [
+            *value_hints(self._failed),
+            *limit_hints(self.log.observations),
+            *self._precision_hints(),
+        ]
+        return self._with_swap(diagnosis).hinting(*hints), rounds
 
     def concurrency_trigger(self) -> str:
         merged = self._session.deployment.model.merged_requests()
@@ -75,6 +82,26 @@ class TensorInvestigation(Investigation):
         if runner is artifact.runner and not self._session.precision.quantised:
             found = self._with_layers(found, artifact, inputs)
         return found, rounds
+
+    def blame_instances(self) -> Explanation | None:
+        configs = self._session.deployment.model.member_configs()
+        count = max(
+            sum(int(g.get("count", 1)) for g in c.get("instance_group", [{}])) for c in configs
+        )
+        if count < 2:
+            return None
+        # One at a time, so that no two are merged. Idle instances take turns.
+        request = self._failed.request
+        round = Round([request] * _TRIES_FOR_EACH_INSTANCE * count)
+        comparisons = self.comparator.compare(round, self.deployment.send(round))
+        errors = [0.0 if each.passed else each.worst.error for each in comparisons]
+        answers = Counter(float(f"{error:.3g}") for error in errors)
+        # Dropout would give a new answer every time, and stale state would settle on one.
+        if not 1 < len(answers) <= count or min(answers.values()) < 2:
+            return None
+        reason = f"Its {count} instances differ: one request got {len(answers)} distinct answers."
+        trigger = "It depends on which instance answers."
+        return Diagnosis("serving", reason, trigger=trigger), [round]
 
     def blame_server(self) -> Explanation:
         artifact = self._session.artifact

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from tritonproof.tasks.base import BatchTraits
+from tritonproof.tasks.codec import BatchTraits
 from tritonproof.validation.request_log import Observation
 
 # Of the requests that meet a condition, this share must fail. Small errors can slip under.
 _PRECISION = 0.8
+# Nobody would cut their inputs shorter than this to get a pass.
+_USEFUL_LENGTH = 32
 _PADDINGS = {"left": "left padding", "holes": "holes in the mask", "right": "right padding"}
 _SUBJECTS = ("length", "batch size", "padding")
 
@@ -27,6 +29,15 @@ def describe_trigger(observations: Sequence[Observation], culprit: str | None) -
     """
     failing = [seen.traits for seen in observations if not seen.passed]
     share = len(failing) / len(observations)
+    right_at = {seen.traits.length for seen in observations if seen.passed}
+    wrong_at = {traits.length for traits in failing}
+    if (
+        len(right_at) == 1
+        and len(wrong_at) > 2
+        and min(wrong_at) < min(right_at)
+        and not right_at & wrong_at
+    ):
+        return f"It is right only at a length of {min(right_at)}, as if that were frozen in it."
     if share >= 0.9:
         return f"On {'every' if share == 1 else 'nearly every'} input."
 
@@ -45,6 +56,18 @@ def describe_trigger(observations: Sequence[Observation], culprit: str | None) -
     if culprit and share < 0.5:
         return f"Only with certain values, such as {culprit}."
     return f"On {share:.0%} of the inputs, with no pattern in length, batch size or padding."
+
+
+def limit_hints(observations: Sequence[Observation]) -> Iterator[str]:
+    """Suggest the `limits` that would rule out every failure, if the clients keep to them."""
+    failing = [seen.traits for seen in observations if not seen.passed]
+    passing = [seen.traits for seen in observations if seen.passed]
+    shortest = min(traits.length for traits in failing)
+    if all(traits.padding - {"right"} for traits in failing):
+        yield "If your clients pad only on the right, put in a spec: 'limits: {padding: [right]}'."
+    elif passing and max(traits.length for traits in passing) < shortest > _USEFUL_LENGTH:
+        longest = max(traits.length for traits in passing)
+        yield f"If no input is longer, say so in a spec: 'limits: {{max_length: {longest}}}'."
 
 
 def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:

@@ -9,8 +9,8 @@ from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
 from tritonproof.reports.wording import brief
 from tritonproof.runners.generation import EngineFeatures, Generation, Prompt
-from tritonproof.tasks.base import BatchTraits
-from tritonproof.validation.comparison import Comparison, Difference, describe_failure
+from tritonproof.tasks.codec import BatchTraits
+from tritonproof.validation.comparison import Comparator, Comparison, Difference, describe_failure
 from tritonproof.validation.deployment import Round
 from tritonproof.validation.generation.deployment import (
     GenerationDeployment,
@@ -44,7 +44,7 @@ def refusal_difference(request: GenerationRequest, outcome: Outcome) -> Differen
 
 
 @dataclass(frozen=True)
-class GenerationComparator:
+class GenerationComparator(Comparator):
     """Gives one comparison for each prompt of each request."""
 
     reference: GenerationReference

@@ -14,6 +14,7 @@ from tritonproof.runners.generation import LocalGenerator
 from tritonproof.serving.server import Server
 from tritonproof.tasks.generation.task import PromptExample
 from tritonproof.validation.checks import Check, CheckContext
+from tritonproof.validation.coverage import Reach
 from tritonproof.validation.deployment import ProbeLimits, in_turn
 from tritonproof.validation.diagnosis.generation import GenerationInvestigation
 from tritonproof.validation.generation import checks
@@ -21,7 +22,7 @@ from tritonproof.validation.generation.comparator import GenerationComparator, o
 from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
 from tritonproof.validation.generation.probes import GenerationProbes
 from tritonproof.validation.generation.recording import GenerationRecording
-from tritonproof.validation.generation.reference import TEXT, GenerationReference
+from tritonproof.validation.generation.reference import PREFILL, TEXT, GenerationReference
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.target import ValidationTarget
@@ -114,6 +115,15 @@ class GenerationSession(Session):
         diagnosis, rounds = investigation.explain()
         recording = GenerationRecording.of(log.failure, rounds, self.comparator)
         return diagnosis, SavedCase(name, diagnosis.stage, recording)
+
+    def reach(self, log: RequestLog) -> Reach:
+        facts = self.task.facts
+        sent = self.task.options.probed_token_ids * self.comparator.features.token_prompts
+        ids = {"token ids": (min(sent, facts.vocabulary), facts.vocabulary)}
+        compared = {part for seen in log.observations for part in seen.parts}
+        parts = [part for part in checks.PARTS if not (part == PREFILL and facts.has_encoder)]
+        longest = facts.max_input or facts.context - self.task.settings.max_new_tokens
+        return Reach(longest, None, ids, {part: part in compared for part in parts})
 
     def _notes(self) -> Iterator[str]:
         if self.target.spec.runs_reference_first:

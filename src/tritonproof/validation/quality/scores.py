@@ -8,7 +8,8 @@ from statistics import fmean
 
 from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import counted, metric_label
-from tritonproof.tasks.base import Example, Prediction, Task
+from tritonproof.tasks.base import Example, Task
+from tritonproof.tasks.codec import Prediction
 from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores
 from tritonproof.validation.target import ValidationTarget
 

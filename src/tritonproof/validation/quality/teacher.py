@@ -9,7 +9,8 @@ from tritonproof.references import open_reference
 from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.spec.loading import reference_of
 from tritonproof.tasks import load_examples, open_task
-from tritonproof.tasks.base import Prediction, Task
+from tritonproof.tasks.base import Task
+from tritonproof.tasks.codec import Prediction
 from tritonproof.validation.checks import Check, CheckContext
 from tritonproof.validation.quality.scores import Scores
 from tritonproof.validation.target import ValidationTarget

@@ -18,7 +18,7 @@ class ConcurrencyCheck(Check):
 
     def run(self, context: CheckContext) -> CheckResult:
         if not self.probes.rounds:
-            return self.probes.run(context)
+            return replace(self.probes.run(context), untested=("concurrent requests",))
         before = self.model.merged_requests()
         result = self.probes.run(context)
         after = self.model.merged_requests()
@@ -29,12 +29,16 @@ class ConcurrencyCheck(Check):
             detail=f"{result.detail}. {remark}" if result.status == "pass" else result.detail,
             figures={**result.figures, "merged": merged},
             notes=() if merged else (remark,),
+            untested=("merged requests",) if not merged and self._may_merge() else (),
         )
+
+    def _may_merge(self) -> bool:
+        return any("dynamic_batching" in config for config in self.model.member_configs())
 
     def _why_none(self, merged: int | None) -> str:
         if merged is None:
             return "The server gives no statistics, so it is unknown whether requests were merged."
-        if any("dynamic_batching" in config for config in self.model.member_configs()):
+        if self._may_merge():
             return "The batcher merged none of the concurrent requests, so merging is untested."
         return "The model has no dynamic batching, so no requests were merged."
 

@@ -1,6 +1,8 @@
 """Hold tensor responses to the reference, within tolerances that are measured on it."""
 
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,9 +10,10 @@ import numpy as np
 from tritonproof.errors import RequestFailed
 from tritonproof.runners import Runner
 from tritonproof.runners.binding import Port
-from tritonproof.tasks.base import Codec
+from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Array, Arrays, is_text, take_rows
 from tritonproof.validation.comparison import (
+    Comparator,
     Comparison,
     Difference,
     ReferenceFailed,
@@ -29,16 +32,21 @@ from tritonproof.validation.tensors.rounding import RoundingMeter
 from tritonproof.validation.tolerances import DRAWS, Tolerances
 
 # A response that uses more of its tolerance than this gets one that is measured on its own input.
-_MEASURED_SHARE = 1 / 3
+_MEASURED_SHARE = 1 / 2
 _LOOSE = "no tolerance applied, only shape, finiteness and mixed-up rows"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorComparison(Comparison):
-    """A comparison, with what was expected and the tolerances that were applied."""
+    """A comparison, with what was expected and the means to repeat it."""
 
     expected: Expectation
-    tolerances: Tolerances
+    # Holds any response to the same baseline, at the very tolerances that were applied here.
+    standard: "TensorComparator"
+
+    @property
+    def tolerances(self) -> Tolerances:
+        return self.standard.tolerances
 
 
 def output_errors(
@@ -55,7 +63,7 @@ def output_errors(
 
 
 @dataclass(frozen=True)
-class TensorComparator:
+class TensorComparator(Comparator):
     """Compares each response with what the baseline gives for the same request."""
 
     codec: Codec
@@ -65,66 +73,128 @@ class TensorComparator:
     tolerances: Tolerances
     # Without one, every response is held to `tolerances` as they are.
     meter: RoundingMeter | None
+    # Another honest implementation of the reference. Where the two disagree, a row is undefined.
+    second_opinion: Runner | None = None
     # Whether the numbers must match, for a request that is alone and for one that may be merged.
     tight_alone: bool = True
     tight_merged: bool = True
     # What `prepared` has worked out, by the id of each request.
-    known: Mapping[int, tuple[Arrays, Expectation]] = field(default_factory=dict)
+    known: Mapping[int, tuple[Arrays, Expectation | ReferenceFailed]] = field(default_factory=dict)
 
     def expect(self, inputs: Arrays) -> Expectation:
         """Return what the baseline gives, or raise ReferenceFailed if that is unusable."""
-        if id(inputs) in self.known:
-            return self.known[id(inputs)][1]
+        found = self.known[id(inputs)][1] if id(inputs) in self.known else self._run(inputs)
+        if isinstance(found, ReferenceFailed):
+            raise found
+        return found
+
+    def defined_part(self, inputs: Arrays) -> Expectation:
+        """Return what the baseline gives, with its undefined rows marked as not significant."""
+        own = self.expect(inputs)
+        significant = np.zeros_like(own.significant)
+        defined = self._defined_rows(inputs, own)
+        significant[defined] = own.significant[defined]
+        return replace(own, significant=significant)
+
+    def prepared(self, requests: Sequence[Arrays]) -> "TensorComparator":
+        distinct = {id(inputs): inputs for inputs in requests}
+        known = {key: (inputs, self._run(inputs)) for key, inputs in distinct.items()}
+        return replace(self, known=known)
+
+    def accepts(self, request: Arrays) -> bool:
+        with suppress(ReferenceFailed):
+            return bool(self.expect(request))
+        return False
+
+    def compare(self, round: Round, outcomes: Sequence[Outcome]) -> list[Comparison]:
+        tight = self.tight_merged if round.concurrent else self.tight_alone
+        expected = [self.expect(inputs) for inputs in round.requests]
+        return [
+            self._compare(inputs, own, output_errors(own, outcome, expected, tight), tight)
+            for inputs, own, outcome in zip(round.requests, expected, outcomes, strict=True)
+        ]
+
+    def _run(self, inputs: Arrays) -> Expectation | ReferenceFailed:
         try:
             outputs = self.baseline.run(inputs)
         except RequestFailed as error:
-            raise ReferenceFailed(str(error)) from error
+            return ReferenceFailed(str(error))
         significant = self.codec.significant(inputs)
         pads = self.codec.server_pads
         # The baseline may be the model under test, so its outputs must have the right form too.
         blank = {port.name: _blank(port, significant, outputs) for port in self.outputs}
         form = compare_outputs(Expectation(blank, significant, pads), outputs, exact_text=False)
         if form.problem and not (form.served and _only_under_padding(form.served, significant)):
-            raise ReferenceFailed(form.problem)
+            return ReferenceFailed(form.problem)
         return Expectation(outputs | form.served, significant, pads)
 
-    def prepared(self, requests: Sequence[Arrays]) -> "TensorComparator":
-        distinct = {id(inputs): inputs for inputs in requests}
-        known = {key: (inputs, self.expect(inputs)) for key, inputs in distinct.items()}
-        return replace(self, known=known)
+    def _compare(
+        self, inputs: Arrays, own: Expectation, errors: OutputErrors, tight: bool
+    ) -> TensorComparison:
+        answer = errors.served or None
+        differences = errors.differences(self.tolerances)
+        rows = list(range(len(own.significant)))
+        defined = rows
+        if tight and answer and not all(each.passed for each in differences):
+            defined = self._defined_rows(inputs, own)
+        if answer and defined != rows:
+            errors = compare_outputs(own.rows(defined), take_rows(answer, defined))
+            differences = errors.differences(self.tolerances)
+        tolerances = self.tolerances
+        if self.meter and self._needs_measuring(differences):
+            tolerances = self._measured_on(inputs, defined, errors, self.meter)
+            differences = errors.differences(tolerances)
+        described = tuple(self._described(each, tolerances) for each in differences)
+        return TensorComparison(
+            inputs,
+            answer,
+            self.codec.traits(inputs),
+            (described or (Difference(RESPONSE),)) if defined else (),
+            None if tight else _LOOSE,
+            undefined_rows=len(rows) - len(defined),
+            expected=own,
+            standard=replace(self, tolerances=tolerances, meter=None, known={}),
+        )
 
-    def fixed_at(self, tolerances: Tolerances) -> "TensorComparator":
-        """Return a comparator for experiments, which keeps to the tolerances of one failure."""
-        return replace(self, tolerances=tolerances, meter=None)
+    def _defined_rows(self, inputs: Arrays, own: Expectation) -> list[int]:
+        """The rows on which a second implementation of the reference agrees with the first."""
+        undefined = np.zeros(len(own.significant), bool)
+        with suppress(RequestFailed):
+            other = self.second_opinion.run(inputs) if self.second_opinion else {}
+            for shares in compare_outputs(own, other).row_shares(self.tolerances):
+                undefined |= shares > 1
+        return np.flatnonzero(~undefined).tolist()
 
-    def compare(self, round: Round, outcomes: Sequence[Outcome]) -> list[Comparison]:
-        tight = self.tight_merged if round.concurrent else self.tight_alone
-        expected = [self.expect(inputs) for inputs in round.requests]
-        comparisons: list[Comparison] = []
-        for inputs, own, outcome in zip(round.requests, expected, outcomes, strict=True):
-            errors = output_errors(own, outcome, expected, tight)
-            tolerances = self._tolerances_for(inputs, errors)
-            comparison = TensorComparison(
-                inputs,
-                errors.served or None,
-                self.codec.traits(inputs),
-                errors.differences(tolerances) or (Difference(RESPONSE),),
-                None if tight else _LOOSE,
-                expected=own,
-                tolerances=tolerances,
-            )
-            comparisons.append(comparison)
-        return comparisons
-
-    def _tolerances_for(self, inputs: Arrays, errors: OutputErrors) -> Tolerances:
+    def _needs_measuring(self, differences: Sequence[Difference]) -> bool:
         """Some inputs magnify rounding. Measuring is slow, so it is done only where it matters."""
-        usual = self.tolerances
-        if self.meter is None or errors.problem or errors.ratio(usual) <= _MEASURED_SHARE:
-            return usual
-        if not all(usual.could_excuse(name, error) for name, error in errors.errors.items()):
-            return usual
-        rows = sorted({int(np.argmax(each)) for each in errors.row_errors.values()})
-        return usual.including(self.meter.measure(take_rows(inputs, rows), DRAWS))
+        return any(each.ratio > _MEASURED_SHARE for each in differences) and all(
+            each.part != RESPONSE
+            and self.tolerances.could_excuse(each.part, each.error, each.magnitude)
+            for each in differences
+        )
+
+    def _measured_on(
+        self, inputs: Arrays, rows: list[int], errors: OutputErrors, meter: RoundingMeter
+    ) -> Tolerances:
+        """Measure each output's worst row. Only if that excuses it are other failing rows tried."""
+        worst = sorted({int(each.argmax()) for each in errors.row_shares(self.tolerances)})
+        measured = meter.measure_rows(inputs, [rows[n] for n in worst], DRAWS)
+        tolerances = self.tolerances.including(measured)
+        failing = np.flatnonzero(np.max(errors.row_shares(tolerances), axis=0) > 1).tolist()
+        if not failing or set(failing) & set(worst) or meter.whole_batch:
+            return tolerances
+        return tolerances.including(meter.measure_rows(inputs, [rows[n] for n in failing], DRAWS))
+
+    def _described(self, difference: Difference, applied: Tolerances) -> Difference:
+        """Add where the tolerance came from."""
+        part = difference.part
+        if part == RESPONSE:
+            return difference
+        usual = float(self.tolerances.curves[part].at(np.array(difference.magnitude)))
+        if not difference.allowed > usual > 0:
+            return replace(difference, reason=applied.reason(part, difference.allowed))
+        reason = self.tolerances.reason(part, math.inf)
+        return replace(difference, reason=reason, widened=difference.allowed / usual)
 
 
 def _only_under_padding(outputs: Arrays, significant: Array) -> bool:

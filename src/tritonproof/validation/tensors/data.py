@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tritonproof.runners import Runner
-from tritonproof.tasks.base import Codec, EncodedRow, Example, Prediction
+from tritonproof.tasks.base import Example
+from tritonproof.tasks.codec import Codec, EncodedRow, Prediction
 from tritonproof.tensors import Array, Arrays, is_text
 from tritonproof.validation.deployment import Round, in_turn
 from tritonproof.validation.validator import Advance

@@ -10,7 +10,8 @@ from tritonproof.runners import Runner
 from tritonproof.runners.binding import Binding, bind
 from tritonproof.serving.server import Server
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Codec, Example, TensorTask
+from tritonproof.tasks.base import Example, TensorTask
+from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Arrays
 from tritonproof.triton.model import TritonModel
 from tritonproof.triton.rollout import RolloutWatch

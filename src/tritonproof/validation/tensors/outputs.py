@@ -7,7 +7,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tritonproof.reports.wording import brief
-from tritonproof.tensors import ALTERNATIVES_SUFFIX, Array, Arrays, alternatives_of, is_text
+from tritonproof.tensors import (
+    ALTERNATIVES_SUFFIX,
+    Array,
+    Arrays,
+    alternatives_of,
+    is_text,
+    take_rows,
+)
 from tritonproof.validation.comparison import Difference
 from tritonproof.validation.tolerances import Tolerances
 
@@ -33,29 +40,49 @@ class Expectation:
         """Return the same outputs under other names."""
         return replace(self, outputs={names[name]: array for name, array in self.outputs.items()})
 
+    def rows(self, rows: list[int]) -> "Expectation":
+        """Return what is expected of those rows alone."""
+        return Expectation(take_rows(self.outputs, rows), self.significant[rows], self.server_pads)
+
 
 @dataclass(frozen=True)
 class OutputErrors:
     """The errors of one response, before any tolerance is applied."""
 
-    # For each numeric output, the largest absolute difference in each row.
-    row_errors: Mapping[str, Array] = field(default_factory=dict)
+    # For each numeric output, the absolute error of every value. It is 0 under the padding.
+    gaps: Arrays = field(default_factory=dict)
+    expected: Arrays = field(default_factory=dict)
     # What is wrong beyond any tolerance.
     problem: str | None = None
     # The served outputs, in the expected shapes. Empty if they could not be.
     served: Arrays = field(default_factory=dict)
 
-    @property
-    def errors(self) -> dict[str, float]:
-        return {name: float(rows.max()) for name, rows in self.row_errors.items()}
+    def shares(self, tolerances: Tolerances) -> Arrays:
+        """Return each value's error as a share of its own tolerance."""
+        shares = {}
+        for name, gaps in self.gaps.items():
+            with np.errstate(divide="ignore", invalid="ignore"):
+                share = gaps / tolerances.curves[name].at(self.expected[name])
+            shares[name] = np.where(gaps == 0, 0, np.nan_to_num(share, nan=np.inf, posinf=np.inf))
+        return shares
+
+    def row_shares(self, tolerances: Tolerances) -> list[Array]:
+        """Return, for each numeric output, the largest share in each row."""
+        shares = self.shares(tolerances).values()
+        return [each.reshape(len(each), -1).max(axis=1, initial=0) for each in shares]
 
     def differences(self, tolerances: Tolerances) -> tuple[Difference, ...]:
-        """Apply the tolerances, and return the differences with the worst first."""
+        """Apply the tolerances, and return each output's worst value, with the worst first."""
         found = [Difference.fault(RESPONSE, self.problem)] if self.problem else []
-        for name, error in self.errors.items():
-            allowed = tolerances.allowed(name)
-            message = f"{name} differs by {brief(error)} (allowed {brief(allowed)})"
-            found.append(Difference(name, message, error, allowed))
+        for name, shares in self.shares(tolerances).items():
+            if shares.size:
+                # Where no error is allowed, all shares are infinite, and the largest error leads.
+                at = int(np.where(shares == shares.max(), self.gaps[name], -1).argmax())
+                error = float(self.gaps[name].flat[at])
+                value = self.expected[name].flat[at]
+                allowed = float(tolerances.curves[name].at(value))
+                message = f"{name} differs by {brief(error)} (allowed {brief(allowed)})"
+                found.append(Difference(name, message, error, allowed, magnitude=abs(float(value))))
         return tuple(sorted(found, key=lambda each: -each.ratio))
 
     def worst(self, tolerances: Tolerances) -> Difference:
@@ -70,7 +97,7 @@ class OutputErrors:
 def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = True) -> OutputErrors:
     """Check each output's presence, type, shape and finiteness, and measure its errors."""
     usable = {}
-    row_errors = {}
+    gaps = {}
     problems = []
     for name, want in expected.outputs.items():
         if name.endswith(ALTERNATIVES_SUFFIX):
@@ -89,8 +116,8 @@ def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = Tr
             problems.append(_text_problem(name, got, expected.outputs) if exact_text else None)
         else:
             problems.append(_finiteness_problem(name, got, want, expected.significant))
-            row_errors[name] = _distances(got, want, expected.significant).max(axis=1, initial=0)
-    return OutputErrors(row_errors, next(filter(None, problems), None), usable)
+            gaps[name] = _distances(got, want, expected.significant)
+    return OutputErrors(gaps, expected.outputs, next(filter(None, problems), None), usable)
 
 
 def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation]) -> str | None:
@@ -131,7 +158,7 @@ def _distances(got: Array, want: Array, significant: Array) -> Array:
         gaps = np.abs(got.astype(np.float64) - want)
     gaps[got == want] = 0
     gaps[~significant] = 0
-    return gaps.reshape(len(gaps), -1)
+    return gaps
 
 
 def _finiteness_problem(name: str, got: Array, want: Array, significant: Array) -> str | None:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tritonproof.tasks.base import Codec, InputSpace, Probe, Random
+from tritonproof.tasks.codec import Codec, InputSpace, Probe, Random
 from tritonproof.tensors import Arrays, Capacity, row_count, take_rows
 from tritonproof.validation.checks import ProbeCheck
 from tritonproof.validation.deployment import FULL_LOAD, ProbeLimits, Round, in_turn
 
 _SHORT = 8
 _MEDIUM = 24
+_SMALL_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class ProbePlan:
     # One batch, and its first row alone.
     together: Arrays
     alone: Arrays
+    space: InputSpace
 
     def requests(self) -> Iterator[Arrays]:
         """Yield the inputs of every probe."""
@@ -54,17 +56,25 @@ def make_plan(codec: Codec, seed: int, load: ProbeLimits) -> ProbePlan:
     # A long row costs the most in fp64, and gets its own measurement if it comes near the limit.
     lengths = shapes.get("lengths") or probes
     calibration = [together, lengths[0].inputs, lengths[len(lengths) // 2].inputs]
+    # Small rows cost little, and more of them show more of the outputs' magnitudes.
+    calibration += [probe.inputs for probe in probes[:2] if _size(probe.inputs) <= _SMALL_BATCH]
     alone = capacity.fill(take_rows(together, [0]))
-    return ProbePlan(checks, concurrency, calibration, together, alone)
+    return ProbePlan(checks, concurrency, calibration, together, alone, space)
 
 
 def _in_turn(name: str, about: str, probes: Sequence[Probe]) -> ProbeCheck:
     return ProbeCheck(name, about, in_turn([probe.inputs for probe in probes]))
 
 
+def _size(inputs: Arrays) -> int:
+    return sum(array.size for array in inputs.values())
+
+
 def _span(probes: Sequence[Probe]) -> str:
     if not probes:
         return "the declared limits rule these out"
+    if probes[0].label == probes[-1].label:
+        return probes[0].label
     return f'from "{probes[0].label}" to "{probes[-1].label}"'
 
 
@@ -82,7 +92,7 @@ def _batch_sizes(space: InputSpace, codec: Codec, load: ProbeLimits) -> ProbeChe
     if codec.capacity.fixed_rows:
         sizes = [largest]
     probes = [Probe(f"{size} rows", space.batch(size, _SHORT)) for size in sizes]
-    rows = min(largest, max(load.tokens // space.max_length, 2))
+    rows = min(largest, space.rows_within(space.max_length, load.tokens))
     probes.append(Probe(f"{rows} full rows", space.batch(rows, space.max_length)))
     return _in_turn(
         "batch-sizes",

@@ -16,19 +16,20 @@ from tritonproof.validation.deployment import Deployment, Round
 from tritonproof.validation.request_log import Failure
 from tritonproof.validation.saved_case import Put
 from tritonproof.validation.tensors.comparator import (
-    TensorComparator,
     TensorComparison,
     output_errors,
 )
 from tritonproof.validation.tensors.deployment import TritonDeployment
 from tritonproof.validation.tensors.outputs import Expectation
-from tritonproof.validation.tolerances import Tolerances
+from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 
 class _TensorIndex(BaseModel):
     """Maps the names of tensors to the entries of the file that hold them."""
 
     allowed: dict[str, float]
+    # Tighter tolerances for small values, as in a golden file. Version 1 has none.
+    allowed_below: dict[str, list[tuple[float, float]]] = {}
     tight: bool
     server_pads: bool
     rounds: list[list[dict[str, str]]]
@@ -44,7 +45,7 @@ class TensorRecording:
 
     rounds: Sequence[Sequence[Arrays]]
     expected: Sequence[Expectation]
-    allowed: Mapping[str, float]
+    curves: Mapping[str, ToleranceCurve]
     tight: bool
 
     @classmethod
@@ -52,18 +53,19 @@ class TensorRecording:
         cls,
         failure: Failure,
         rounds: Sequence[Round],
-        comparator: TensorComparator,
         binding: Binding,
     ) -> "TensorRecording":
         """Record rounds that show the failure, at the tolerances that it was judged by."""
         comparison = cast(TensorComparison, failure.comparison)
-        tolerances = comparison.tolerances
         names = {name: info.name for name, info in binding.outputs.items()}
         names |= {alternatives_of(ours): alternatives_of(theirs) for ours, theirs in names.items()}
         return cls(
             [[binding.outgoing(inputs) for inputs in round.requests] for round in rounds],
-            [comparator.expect(inputs).renamed(names) for inputs in rounds[-1].requests],
-            {names[name]: tolerances.allowed(name) for name in tolerances.rounding},
+            [
+                comparison.standard.defined_part(inputs).renamed(names)
+                for inputs in rounds[-1].requests
+            ],
+            {names[name]: curve for name, curve in comparison.tolerances.curves.items()},
             comparison.caveat is None,
         )
 
@@ -72,7 +74,8 @@ class TensorRecording:
             return {name: put(array) for name, array in arrays.items()}
 
         return _TensorIndex(
-            allowed=dict(self.allowed),
+            allowed={name: curve.steps[-1][1] for name, curve in self.curves.items()},
+            allowed_below={name: list(curve.steps[:-1]) for name, curve in self.curves.items()},
             tight=self.tight,
             server_pads=self.expected[0].server_pads,
             rounds=[[put_all(inputs) for inputs in requests] for requests in self.rounds],
@@ -93,7 +96,11 @@ class TensorRecording:
             for keys, mask in zip(stored.expected, stored.significant, strict=True)
         ]
         rounds = [[get_all(keys) for keys in requests] for requests in stored.rounds]
-        return cls(rounds, expected, stored.allowed, stored.tight)
+        curves = {
+            name: ToleranceCurve((*stored.allowed_below.get(name, ()), (0, allowed)))
+            for name, allowed in stored.allowed.items()
+        }
+        return cls(rounds, expected, curves, stored.tight)
 
     def connect(self, server: Server, model: str, version: int | None) -> Deployment:
         return TritonDeployment(server, model, version)
@@ -101,7 +108,7 @@ class TensorRecording:
     def replay(self, deployment: Deployment) -> Difference:
         for requests in self.rounds:
             outcomes = deployment.send(Round.together(requests))
-        tolerances = Tolerances(PRECISIONS["fp32"], self.allowed)
+        tolerances = Tolerances(PRECISIONS["fp32"], self.curves)
         differences = (
             output_errors(own, outcome, self.expected, self.tight).worst(tolerances)
             for own, outcome in zip(self.expected, outcomes, strict=True)

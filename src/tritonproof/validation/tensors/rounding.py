@@ -1,6 +1,5 @@
 """Measure a reference's own rounding error on given inputs."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,8 +7,8 @@ import numpy as np
 
 from tritonproof.precisions import Precision
 from tritonproof.references.cache import CachedReference
-from tritonproof.tasks.base import Codec
-from tritonproof.tensors import Arrays, is_text
+from tritonproof.tasks.codec import Codec
+from tritonproof.tensors import Arrays, is_text, take_rows
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
 from tritonproof.validation.tolerances import Rounding
 
@@ -22,12 +21,17 @@ class RoundingMeter:
     outputs: Sequence[str]
     codec: Codec
     precision: Precision
+    whole_batch: bool = False
 
     def measure(self, inputs: Arrays, draws: int) -> dict[str, Rounding]:
         """Return each numeric output's rounding, over `draws` runs that round differently."""
         rough = [self._run(inputs, self.precision.rough, draw) for draw in range(draws)]
         fine = self._run(inputs, self.precision.fine, 0)
         return rounding_between(rough, Expectation(fine, self.codec.significant(inputs)))
+
+    def measure_rows(self, inputs: Arrays, rows: list[int], draws: int) -> dict[str, Rounding]:
+        """Measure on those rows of a batch, or on all if a row's rounding depends on the others."""
+        return self.measure(inputs if self.whole_batch else take_rows(inputs, rows), draws)
 
     def _run(self, inputs: Arrays, precision: str, draw: int) -> Arrays:
         outputs = self.codec.adapt(self.reference.runner(self.outputs, precision, draw)).run(inputs)
@@ -36,13 +40,15 @@ class RoundingMeter:
 
 def rounding_between(rough: Sequence[Arrays], fine: Expectation) -> dict[str, Rounding]:
     """Return how far outputs at a lower precision lie from those at a higher one."""
-    errors = [compare_outputs(fine, outputs).errors for outputs in rough]
+    gaps = [compare_outputs(fine, outputs).gaps for outputs in rough]
     measured = {}
     for name, array in fine.outputs.items():
-        values = np.abs(array[fine.significant].astype(np.float64))
-        # Ids and classes have no rounding, so they must be equal.
-        scale = float(values[np.isfinite(values)].max(initial=0)) * (array.dtype.kind == "f")
+        values = array[fine.significant]
+        errors = np.max([each[name][fine.significant] for each in gaps], axis=0)
         # A reference that overflows at this precision says nothing about honest rounding.
-        finite = [each[name] for each in errors if math.isfinite(each[name])]
-        measured[name] = Rounding(max(finite, default=0.0), scale)
+        errors = np.nan_to_num(errors, posinf=0)
+        finite = np.isfinite(values)
+        # Ids and classes have no rounding, so they must be equal.
+        exact = array.dtype.kind != "f"
+        measured[name] = Rounding() if exact else Rounding.of(values[finite], errors[finite])
     return measured

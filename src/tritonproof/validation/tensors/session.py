@@ -7,12 +7,14 @@ from typing import cast
 from tritonproof.references.cache import CachedReference
 from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.serving.server import Server
+from tritonproof.spec import Limits
 from tritonproof.tasks.base import Example, TensorTask
 from tritonproof.tensors import Arrays
 from tritonproof.validation.checks import Check, CheckContext
+from tritonproof.validation.comparison import Comparator
+from tritonproof.validation.coverage import Reach
 from tritonproof.validation.deployment import ProbeLimits
 from tritonproof.validation.diagnosis.tensors import TensorInvestigation
-from tritonproof.validation.quality.checks import QualityCheck
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.target import ValidationTarget
@@ -83,10 +85,45 @@ class TensorSession(Session):
         if self.precision.quantised:
             stage = "export" if self.artifact and self.artifact.file.whole else "unknown"
             reason = f"The {self.precision.name} model lost more quality than the margin allows."
-            yield QualityCheck(Diagnosis(stage, reason))
+            yield quantised.QuantisedQualityCheck(Diagnosis(stage, reason))
         model = self.deployment.model
         if stages.boundaries_of(model.config):
             yield stages.StagesCheck(model, self.reference, self.setup.comparator, plan.together)
+
+    def comparator_for(self, check: str) -> Comparator:
+        noise = self.setup.noise
+        if noise is None or check in self.setup.beyond_noise:
+            return self.comparator
+        return quantised.QuantisedComparator(self.comparator, noise, self.comparator.tolerances)
+
+    def reach(self, log: RequestLog) -> Reach:
+        plan = self.setup.plan
+        binding = self.setup.binding
+        dropped = {id(request) for request in log.dropped}
+        checks = {seen.check for seen in log.observations}
+        rounds = [round for check in plan.checks if check.name in checks for round in check.rounds]
+        sent = [each for round in rounds for each in round.requests if id(each) not in dropped]
+        outputs = {info.name: True for info in binding.outputs.values()}
+        capacity = binding.capacity
+        stated = capacity.fixed_rows or self.deployment.model.signature.max_batch_size
+        return Reach(
+            plan.space.longest_accepted,
+            capacity.max_rows if stated else None,
+            plan.space.id_coverage(sent or [plan.together]),
+            outputs | dict.fromkeys(binding.spare_outputs, False),
+            tuple(self._gaps()),
+        )
+
+    def _gaps(self) -> Iterator[str]:
+        left_out = [
+            kind for kind in Limits().padding if kind not in self.target.spec.limits.padding
+        ]
+        if left_out:
+            yield f"the padding that the limits rule out ({', '.join(left_out)})"
+        if not self.setup.comparator.tight_merged:
+            yield "the values of merged requests, since the reference's rows depend on their batch"
+        if self.setup.noise:
+            yield f"errors within the noise of {self.precision.name}, on inputs unlike the data"
 
     def requests_for(self, examples: Sequence[Example]) -> list[Arrays]:
         return [batch.inputs for batch in data.batches_of(self.comparator.codec, examples)]
@@ -115,7 +152,7 @@ class TensorSession(Session):
         name = self.target.name
         investigation = TensorInvestigation(log, self, partial(self.server.reset, name))
         diagnosis, rounds = investigation.explain()
-        recording = TensorRecording.of(log.failure, rounds, self.comparator, self.setup.binding)
+        recording = TensorRecording.of(log.failure, rounds, self.setup.binding)
         return diagnosis, SavedCase(name, diagnosis.stage, recording)
 
     def _reference_outputs(self, comparison: TensorComparison) -> Arrays:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tritonproof import progress
 from tritonproof.errors import RequestFailed, did_you_mean
@@ -11,18 +12,22 @@ from tritonproof.runners.binding import Binding, Port, bind
 from tritonproof.runners.slices import InSlices
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import TensorTask
-from tritonproof.tensors import Signature, take_rows
+from tritonproof.tensors import Arrays, Signature, take_rows
 from tritonproof.validation.comparison import ReferenceFailed
-from tritonproof.validation.deployment import ProbeLimits
+from tritonproof.validation.deployment import ProbeLimits, attempt
 from tritonproof.validation.target import ValidationTarget
-from tritonproof.validation.tensors.comparator import TensorComparator
+from tritonproof.validation.tensors.comparator import TensorComparator, output_errors
 from tritonproof.validation.tensors.data import batches_of
-from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
+from tritonproof.validation.tensors.directed import directed_checks
+from tritonproof.validation.tensors.outputs import compare_outputs
 from tritonproof.validation.tensors.probes import ProbePlan, make_plan
+from tritonproof.validation.tensors.quantised import quantisation_of
 from tritonproof.validation.tensors.rounding import RoundingMeter
 from tritonproof.validation.tolerances import STEADY_SHARE, Tolerances
+from tritonproof.validation.validator import DATA
 
 _CALIBRATION_EXAMPLES = 4
+_STEADY = replace(PRECISIONS["fp32"], multiple=0, floor=STEADY_SHARE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class TensorSetup:
     model_outputs: Sequence[Port]
     plan: ProbePlan
     comparator: TensorComparator
+    # For a quantised model: holds answers to the reference, at the noise of quantisation.
+    noise: TensorComparator | None
+    # The checks whose probes are left to the serving comparison alone.
+    beyond_noise: frozenset[str]
 
 
 def set_up(
@@ -59,31 +68,57 @@ def set_up(
     comparator = TensorComparator(
         codec, binding.output_ports, codec.adapt(runner), tolerances, meter
     )
-    together = comparator.expect(plan.together)
     examples = batches_of(codec, target.examples[:_CALIBRATION_EXAMPLES])[0].inputs
-    try:
-        for inputs in (*plan.calibration, examples):
-            tolerances = tolerances.including(meter.measure(inputs, draws=1))
-        again = codec.adapt(reference.uncached.runner(names)).run(plan.together)
-    except RequestFailed as error:
-        raise ReferenceFailed(str(error)) from error
-    reference.source.release(keep="fp32")
+    comparator.expect(examples)
+    if not comparator.accepts(plan.together):
+        first_row = codec.capacity.fill(take_rows(examples, [0]))
+        plan = replace(plan, together=examples, alone=first_row)
+    together = comparator.expect(plan.together)
+    calibration = [*filter(comparator.accepts, plan.calibration), examples]
+    plan = replace(plan, checks=[*plan.checks, *directed_checks(target, reference, codec)])
+    tolerances = _calibrated(tolerances, meter, calibration)
+    again = attempt(partial(codec.adapt(reference.uncached.runner(names)).run, plan.together))
 
     # Rounding was measured on this same reference, so only a fixed bound can expose its noise.
-    bounds = {name: STEADY_SHARE * each.scale for name, each in tolerances.rounding.items()}
-    steady = replace(tolerances, overrides=bounds)
-    if not (repeat := compare_outputs(together, again).worst(steady)).passed:
+    steady = Tolerances(_STEADY, {}, tolerances.rounding)
+    if not (repeat := output_errors(together, again, (), tight=True).worst(steady)).passed:
         raise ReferenceFailed(f"it changes from run to run: {repeat.message}")
-    first = Expectation(take_rows(together.outputs, [0]), together.significant[:1], True)
-    alone = take_rows(comparator.expect(plan.alone).outputs, [0])
-    independent = codec.server_pads or compare_outputs(first, alone).worst(steady).passed
+    first = replace(together.rows([0]), server_pads=True)
+    alone = compare_outputs(first, comparator.expect(plan.alone).rows([0]).outputs)
+    bounds = {name: STEADY_SHARE * each.scale for name, each in tolerances.rounding.items()}
+    within = (replace(tolerances, overrides={}), replace(tolerances, overrides=bounds))
+    independent = (
+        codec.server_pads or alone.ratio(steady) <= 1 or all(alone.ratio(t) <= 1 for t in within)
+    )
+    other = reference.second_opinion(names)
     comparator = replace(
         comparator,
         baseline=codec.adapt(InSlices(runner) if independent else runner),
         tolerances=tolerances,
+        second_opinion=other and codec.adapt(InSlices(other) if independent else other),
         tight_merged=independent,
     )
-    return TensorSetup(signature, binding, model_outputs, plan, comparator)
+    noise = None
+    beyond_noise = {DATA}
+    if precision.quantised:
+        scheme = quantisation_of(target)
+        meter = replace(meter, precision=scheme.noise, whole_batch=True)
+        measured = _calibrated(Tolerances(scheme.noise, {}), meter, calibration)
+        noise = replace(comparator, tolerances=measured, meter=meter)
+        beyond_noise |= {"values", "extremes", "weights"} if scheme.may_clip else set()
+    reference.source.release(keep="fp32")
+    return TensorSetup(
+        signature, binding, model_outputs, plan, comparator, noise, frozenset(beyond_noise)
+    )
+
+
+def _calibrated(tolerances: Tolerances, meter: RoundingMeter, batches: list[Arrays]) -> Tolerances:
+    try:
+        for inputs in batches:
+            tolerances = tolerances.including(meter.measure(inputs, draws=1))
+    except RequestFailed as error:
+        raise ReferenceFailed(str(error)) from error
+    return tolerances
 
 
 def _overrides(spec: Spec, binding: Binding) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -13,7 +14,8 @@ from tritonproof.references.cache import CachedReference
 from tritonproof.reports.results import Diagnosis
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.serving.server import Server
-from tritonproof.tasks.base import Example, Prediction, TensorTask
+from tritonproof.tasks.base import Example, TensorTask
+from tritonproof.tasks.codec import Prediction
 from tritonproof.tensors import Signature, is_text
 from tritonproof.triton.model import TritonModel, signature_of
 from tritonproof.validation import golden
@@ -41,13 +43,11 @@ class TensorValidator(Validator):
             config = self._config_ahead(start_server)
             setup = self._set_up(signature_of(config))
             comparator = setup.comparator
-            # A quantised model's probes are held to its own file.
             precision = comparator.tolerances.precision
-            if not precision.quantised:
-                if names := stages.boundaries_of(config):
-                    stages.tap_reference(self.reference, precision, names, setup.plan.together)
-                for inputs in setup.plan.requests():
-                    comparator.expect(inputs)
+            if (names := stages.boundaries_of(config)) and not precision.quantised:
+                stages.tap_reference(self.reference, precision, names, setup.plan.together)
+            for inputs in setup.plan.requests():
+                comparator.accepts(inputs)
             examples = self.target.examples
             with progress.counting("Running the reference", len(examples), "examples") as advance:
                 for chunk in chunks_of(examples):
@@ -67,6 +67,12 @@ class TensorValidator(Validator):
 
     def open_session(self, server: Server, deployment: TensorDeployment) -> TensorSession:
         setup = self._set_up(deployment.model.signature)
+        if not setup.comparator.tight_merged and refusals.batching_was_guessed(
+            self.target, deployment.model
+        ):
+            raise SignatureMismatch(
+                "the reference mixes its first axis, which is served as the batch", "config"
+            )
         return TensorSession(self.target, self._task, self.reference, server, deployment, setup)
 
     def golden_entry(
@@ -77,9 +83,14 @@ class TensorValidator(Validator):
         values = {name: np.concatenate([np.ravel(row[name]) for row in rows]) for name in numeric}
         return golden.Entry.of(example, prediction, values)
 
-    def explain_signature(self, error: SignatureMismatch) -> Diagnosis:
+    def explain_signature(
+        self, error: SignatureMismatch, deployment: TensorDeployment
+    ) -> Diagnosis:
         found = refusals.explain_signature(self.target, self._task)
-        return found or super().explain_signature(error)
+        found = found or super().explain_signature(error, deployment)
+        if refusals.batching_was_guessed(self.target, deployment.model):
+            return replace(found, stage="config", reason=refusals.AUTO_COMPLETION)
+        return found
 
     def _config_ahead(self, start_server: OpenServer) -> configs.Config:
         """From the repository if it is complete there. Otherwise only the server can tell."""

@@ -6,7 +6,7 @@ from functools import cache
 
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
-from tritonproof.tasks.base import Random
+from tritonproof.tasks.codec import Random
 from tritonproof.tasks.sample_text import SAMPLES, random_text
 
 COLUMNS = ("question", "context", "answers", "answer", "is_impossible", "id")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tritonproof.precisions import PRECISIONS
 from tritonproof.runners import Runner
-from tritonproof.tasks.base import BatchTraits, EncodedRow, InputSpace, Probe, Random
+from tritonproof.tasks.codec import BatchTraits, EncodedRow, InputSpace, Probe, Random
 from tritonproof.tasks.sample_text import random_text
 from tritonproof.tasks.text.question_answering.examples import Question
 from tritonproof.tasks.text.question_answering.spans import END, START, SpanPicker
@@ -34,7 +34,10 @@ _ODDITIES: Mapping[str, Callable[[str], str]] = {
 
 @dataclass
 class RawTextCodec:
-    """With logits, each window's text is a row of its own: a server's truncation is its secret."""
+    """Sends the question and its context as text.
+
+    With logits, each window's text is a row of its own, since a server's truncation is its secret.
+    """
 
     layout: TokenLayout
     splitter: WindowSplitter
@@ -96,6 +99,7 @@ class RawTextCodec:
         return None
 
     def windows(self, inputs: Arrays) -> list[list[ContextWindow]]:
+        """Return the windows that the reference makes of each row."""
         pairs = zip(inputs[QUESTION].tolist(), inputs[CONTEXT].tolist(), strict=True)
         kept = 1 if START in self.outputs else None
         return [self.splitter.windows(*pair)[:kept] for pair in pairs]
@@ -136,7 +140,7 @@ class _RawTextRunner:
 
 
 @dataclass(frozen=True)
-class _RawTextSpace:
+class _RawTextSpace(InputSpace):
     coverage_check: ClassVar[str] = "vocabulary"
     codec: RawTextCodec
     random: Random
@@ -155,8 +159,9 @@ class _RawTextSpace:
         ]
         return self.codec.collate([self.codec.encode([question])[0] for question in questions])
 
-    def varied_batch(self, rows: int, length: int) -> Arrays:
-        return self.batch(rows, length)
+    @property
+    def longest_accepted(self) -> int | None:
+        return None if self.codec.unbounded else self.max_length
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:
         longest = self.max_length * (3 if self.codec.unbounded else 1)

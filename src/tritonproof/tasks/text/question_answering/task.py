@@ -10,7 +10,7 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners.binding import Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
-from tritonproof.tasks.base import Codec, EncodedRow, Random
+from tritonproof.tasks.codec import Codec, EncodedRow, Random
 from tritonproof.tasks.text.question_answering.examples import (
     COLUMNS,
     Question,

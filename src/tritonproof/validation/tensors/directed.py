@@ -1,0 +1,113 @@
+"""Probes that are aimed by looking inside the reference and the exported file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tritonproof.errors import ModelError
+from tritonproof.references.cache import CachedReference
+from tritonproof.reports.results import CheckResult
+from tritonproof.reports.wording import counted
+from tritonproof.runners.torch_runner import TorchRunner
+from tritonproof.tasks.codec import Codec, InputSpace
+from tritonproof.tensors import Arrays, row_count, take_rows
+from tritonproof.validation.checks import CheckContext, ProbeCheck
+from tritonproof.validation.deployment import in_turn
+from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.tensors.artifact import candidates
+from tritonproof.validation.tensors.steering import Aim, steered_rows
+from tritonproof.validation.tensors.weights import WeightAudit, audit_weights
+
+_MAX_AIMED_WEIGHTS = 8
+_ROWS_IN_A_PROBE = 16
+
+
+@dataclass
+class WeightsCheck(ProbeCheck):
+    """Sends the probes that the audit asked for. Only a differing output fails the model."""
+
+    audit: WeightAudit
+
+    def run(self, context: CheckContext) -> CheckResult:
+        audit = self.audit
+        about = f"{audit.found} of the reference's {counted(audit.total, 'weight')} are in the file"
+        if not audit.changed:
+            if not audit.found:
+                return CheckResult(self.name, "skipped", "no weight could be matched by value")
+            return CheckResult(self.name, "pass", f"{about}, with the same values", audit.found)
+        names = ", ".join(each.module for each in audit.changed[:3])
+        differ = f"{names}{' and more' * (len(audit.changed) > 3)}"
+        about = f"{about}; probes were aimed at those that differ, in {differ}"
+        result = context.compare_rounds(self.name, about, self.rounds)
+        if context.log.failure:
+            return replace(result, notes=(f"The file's weights differ in {differ}.",))
+        gap = f"whether the file's other weights in {differ} matter on inputs that were not tried"
+        return replace(result, untested=(gap,))
+
+
+def directed_checks(
+    target: ValidationTarget, reference: CachedReference, codec: Codec
+) -> Iterator[ProbeCheck]:
+    """Yield the `extremes` and `weights` checks, where the reference and the file allow them."""
+    # A space of their own, so that these draws leave no gap in the sweep of the vocabulary.
+    space = codec.space(np.random.default_rng([target.spec.seed, 1]))
+    runner = reference.source.torch_runner("fp32")
+    if runner is None or space.bounds is None:
+        return
+    seed = target.spec.seed
+
+    def steer(aims: Sequence[Aim]) -> list[Arrays]:
+        def search(_: Arrays) -> Arrays:
+            # The module may be anyone's code, and need not have gradients or take these rows.
+            with suppress(Exception):
+                return steered_rows(runner, space, aims, np.random.default_rng([seed, 2]))
+            return {}
+
+        key = ["steered", [vars(aim) for aim in aims], seed, repr(space.bounds)]
+        rows = reference.remembering(search, key).run(
+            codec.space(np.random.default_rng(0)).batch(1, 1)
+        )
+        return _in_batches(rows, codec)
+
+    extremes = steer(())
+    about = "inputs that were steered to the extremes of the layers' activations"
+    yield ProbeCheck(
+        "extremes", about if extremes else "no layer can be steered", in_turn(extremes)
+    )
+    if audit := _audit(target, runner):
+        aims = list(_aims(audit))
+        requests = [*_table_probes(audit, space), *(steer(aims) if aims else ())]
+        yield WeightsCheck("weights", "", in_turn(requests), audit)
+
+
+def _audit(target: ValidationTarget, runner: TorchRunner) -> WeightAudit | None:
+    files = candidates(target.folder, target.version) if target.folder else ()
+    # A file that cannot be read is for the load check to report.
+    with suppress(ModelError, OSError, ValueError):
+        paths = [path for artifact in files for path in artifact.paths]
+        return audit_weights(runner.module, paths) if paths else None
+    return None
+
+
+def _table_probes(audit: WeightAudit, space: InputSpace) -> Iterator[Arrays]:
+    for table in (each for each in audit.changed if each.is_table):
+        rows = [row for row, _ in table.places]
+        yield from (probe.inputs for probe in space.table_probes(table.row_count, rows))
+
+
+def _aims(audit: WeightAudit) -> Iterator[Aim]:
+    """A changed weight shows when its input is large, and its unit is not switched off."""
+    for weight in [each for each in audit.changed if not each.is_table][:_MAX_AIMED_WEIGHTS]:
+        for unit, source in weight.places[:2]:
+            for sign in (1, -1):
+                yield Aim(weight.module, sign, unit)
+                yield Aim(weight.module, sign, source, entering=True)
+
+
+def _in_batches(rows: Arrays, codec: Codec) -> list[Arrays]:
+    capacity = codec.capacity
+    size = capacity.rows_for(_ROWS_IN_A_PROBE)
+    numbers = list(range(row_count(rows))) if rows else []
+    return [capacity.fill(take_rows(rows, numbers[at : at + size])) for at in numbers[::size]]

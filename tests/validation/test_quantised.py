@@ -1,0 +1,88 @@
+"""An int8 model is held to its reference at the noise of quantisation, and not only to itself."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import tritonproof
+from tests.support import deployments as deploy
+from tests.support import surgery
+from tests.support.modules import failed, graph_of, normal, validate
+from tritonproof import InputError
+
+CLASSIFIER = """
+def infer(self, feed):
+    return {"logits": self.session.run(None, feed)[0]}
+"""
+REVERSED = """
+def answer_all(self, feeds):
+    answers = [self.answer(feed) for feed in feeds]
+    alike = [n for n, answer in enumerate(answers) if len(answer["logits"]) == 1]
+    return [answers[dict(zip(alike, alike[::-1])).get(n, n)] for n in range(len(answers))]
+"""
+
+
+@pytest.fixture
+def graph(workshop):
+    return onnx.load(workshop.export_of("sentiment", precision="int8") / "m/1/model.onnx")
+
+
+@pytest.fixture
+def judge(workshop):
+    options = {"reference": workshop.tiny("sentiment"), "precision": "int8", "margin": 0.5}
+    return lambda command=tritonproof.validate, **more: command("m", **options | more)
+
+
+def test_positions_frozen_past_the_data_fail_and_the_honest_file_passes(root, graph, judge):
+    def frozen(table):
+        table[40:] = table[39]
+        return table
+
+    deploy.onnx_model(root, graph, "m")
+    report = judge()
+    assert report.verdict == "pass", str(report)
+    deploy.onnx_model(root, surgery.change_tensor(graph, "position_embeddings.weight", frozen), "m")
+    report = judge(limit=2)
+    assert ("data" not in failed(report), report.diagnosis["stage"]) == (True, "export")
+    assert "noise of a quantised reference" in str(report)
+    assert tritonproof.replay("tritonproof-reports/m/case-1.npz").verdict == "fail"
+
+
+@pytest.mark.slow
+def test_swapped_responses_of_a_classifier_fail(root, graph, judge):
+    output = deploy.entries(["logits"], "FP32", [2])
+    deploy.python_model(root, graph, CLASSIFIER, REVERSED, name="m", output=output)
+    assert "concurrency" in failed(judge())
+
+
+@pytest.mark.slow
+def test_bench_holds_int8_to_the_reference_and_not_only_to_its_own_file(
+    workshop, root, graph, judge
+):
+    deploy.onnx_model(root, graph, "m")
+    load = {"clients": 1, "request_types": "sync", "window": 0.05, "max_windows": 3}
+    assert judge(tritonproof.bench, benchmark=load).verdict == "pass"
+    other = workshop.tiny("sentiment", seed=1)
+    assert "under-load" in failed(judge(tritonproof.bench, benchmark=load, reference=other))
+
+
+def test_file_that_is_not_quantised_is_refused(deploy, judge):
+    deploy("sentiment")
+    with pytest.raises(InputError, match="is not quantised"):
+        judge()
+
+
+@pytest.mark.slow
+def test_loss_that_comes_from_batching_is_named(root, tmp_path):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(16, 32), torch.nn.LayerNorm(32), torch.nn.Linear(32, 16)]
+    module = torch.nn.Sequential(*layers)
+    rows = normal(200, 16) * np.where(np.arange(200) % 8, 1, 50)[:, None]
+    graph = graph_of(module, rows, tmp_path / "own", precision="int8")
+    deploy.onnx_model(root, graph, "m")
+    report = validate(module, rows, precision="int8", margin=0.97)
+    assert ("quality" in failed(report), "comes from batching" in str(report)) == (True, True)
+    deploy.onnx_model(root, graph, "m", max_batch_size=1, dynamic_batching=None)
+    report = validate(module, rows, precision="int8", margin=0.95)
+    assert report.verdict == "pass", str(report)
