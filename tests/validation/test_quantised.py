@@ -8,7 +8,7 @@ import torch
 import tritonproof
 from tests.support import deployments as deploy
 from tests.support import surgery
-from tests.support.modules import failed, graph_of, normal, validate
+from tests.support.modules import failed, graph_of, normal, statuses, validate
 from tritonproof import InputError
 
 CLASSIFIER = """
@@ -41,12 +41,24 @@ def test_positions_frozen_past_the_data_fail_and_the_honest_file_passes(root, gr
 
     deploy.onnx_model(root, graph, "m")
     report = judge()
-    assert report.verdict == "pass", str(report)
+    assert (report.verdict, statuses(report)["dequantised"]) == ("pass", "pass"), str(report)
     deploy.onnx_model(root, surgery.change_tensor(graph, "position_embeddings.weight", frozen), "m")
     report = judge(limit=2)
-    assert ("data" not in failed(report), report.diagnosis["stage"]) == (True, "export")
-    assert "noise of a quantised reference" in str(report)
-    assert tritonproof.replay("tritonproof-reports/m/case-1.npz").verdict == "fail"
+    assert (failed(report), report.diagnosis["stage"]) == ({"dequantised"}, "export")
+    assert report.diagnosis["trigger"].startswith("Only past 4")
+
+
+@pytest.mark.slow
+def test_wrong_weights_with_no_file_at_hand_fail_at_the_noise_and_replay(
+    workshop, root, graph, judge
+):
+    deploy.onnx_model(root, graph, "m")
+    with tritonproof.serve() as server:
+        url = f"grpc://{server.grpc_address}"
+        assert judge(url=url).verdict == "pass"
+        report = judge(url=url, reference=workshop.tiny("sentiment", seed=1))
+        assert ("lengths" in failed(report), "noise of a quantised" in str(report)) == (True, True)
+        assert tritonproof.replay("tritonproof-reports/m/case-1.npz", url=url).verdict == "fail"
 
 
 @pytest.mark.slow

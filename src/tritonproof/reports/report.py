@@ -13,7 +13,7 @@ BENCHMARK_ONLY = "benchmark-only mode: nothing is compared with a reference"
 CHECK_NAMES = (
     *("integrity", "load", "signature", "reference", "lengths", "padding", "look-alikes"),
     *("batch-sizes", "neighbours", "repeats", "batch-order", "concurrency", "vocabulary"),
-    *("values", "tables", "extremes", "weights"),
+    *("values", "tables", "extremes", "weights", "dequantised"),
     *("stages", "labels", "prompt-ids", "prefill", "decode", "text"),
     *("long-decode", "sampling", "stops", "bad-request", "rouge", "pass@k"),
     *("data", "quality", "teacher", "golden"),

@@ -23,6 +23,7 @@ from tritonproof.validation.tensors.artifact import OpenArtifact, find_artifact
 from tritonproof.validation.tensors.checks import ConcurrencyCheck, DataCheck
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
 from tritonproof.validation.tensors.deployment import TensorDeployment
+from tritonproof.validation.tensors.dequantised import DequantisedCheck
 from tritonproof.validation.tensors.labels import LabelsCheck
 from tritonproof.validation.tensors.recording import TensorRecording
 from tritonproof.validation.tensors.setup import TensorSetup
@@ -79,6 +80,9 @@ class TensorSession(Session):
     def checks(self, context: CheckContext) -> Iterator[Check]:
         plan = self.setup.plan
         yield from (self.concurrency_check if c is plan.concurrency else c for c in plan.checks)
+        if self.setup.unrounded and self.artifact:
+            requests = list({id(each): each for each in plan.requests()}.values())
+            yield DequantisedCheck(self.artifact, self.setup.unrounded, requests)
         yield DataCheck()
         if self.task.class_names:
             yield LabelsCheck(self.deployment, self.task.class_names, plan.alone)
@@ -122,8 +126,8 @@ class TensorSession(Session):
             yield f"the padding that the limits rule out ({', '.join(left_out)})"
         if not self.setup.comparator.tight_merged:
             yield "the values of merged requests, since the reference's rows depend on their batch"
-        if self.setup.noise:
-            yield f"errors within the noise of {self.precision.name}, on inputs unlike the data"
+        if self.setup.noise and not self.artifact:
+            yield f"errors within the noise of {self.precision.name}, off the data"
 
     def requests_for(self, examples: Sequence[Example]) -> list[Arrays]:
         return [batch.inputs for batch in data.batches_of(self.comparator.codec, examples)]

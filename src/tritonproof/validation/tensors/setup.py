@@ -6,7 +6,7 @@ from functools import partial
 
 from tritonproof import progress
 from tritonproof.errors import RequestFailed, did_you_mean
-from tritonproof.precisions import PRECISIONS
+from tritonproof.precisions import PRECISIONS, Precision
 from tritonproof.references.cache import CachedReference
 from tritonproof.runners.binding import Binding, Port, bind
 from tritonproof.runners.slices import InSlices
@@ -42,6 +42,8 @@ class TensorSetup:
     comparator: TensorComparator
     # For a quantised model: holds answers to the reference, at the noise of quantisation.
     noise: TensorComparator | None
+    # For a quantised model: holds its file to the reference, once the rounding is undone.
+    unrounded: TensorComparator | None
     # The checks whose probes are left to the serving comparison alone.
     beyond_noise: frozenset[str]
 
@@ -98,17 +100,30 @@ def set_up(
         second_opinion=other and codec.adapt(InSlices(other) if independent else other),
         tight_merged=independent,
     )
-    noise = None
+
+    def at(other: Precision, whole_batch: bool) -> TensorComparator:
+        own = replace(meter, precision=other, whole_batch=whole_batch)
+        measured = _calibrated(Tolerances(other, {}), own, calibration)
+        return replace(comparator, tolerances=measured, meter=own)
+
+    noise = unrounded = None
     beyond_noise = {DATA}
     if precision.quantised:
         scheme = quantisation_of(target)
-        meter = replace(meter, precision=scheme.noise, whole_batch=True)
-        measured = _calibrated(Tolerances(scheme.noise, {}), meter, calibration)
-        noise = replace(comparator, tolerances=measured, meter=meter)
+        noise = at(scheme.noise, whole_batch=True)
+        # Whoever quantises a model may approximate its activations too, as fp16 would hide.
+        unrounded = at(PRECISIONS["fp16"], whole_batch=False)
         beyond_noise |= {"values", "extremes", "weights"} if scheme.may_clip else set()
     reference.source.release(keep="fp32")
     return TensorSetup(
-        signature, binding, model_outputs, plan, comparator, noise, frozenset(beyond_noise)
+        signature,
+        binding,
+        model_outputs,
+        plan,
+        comparator,
+        noise,
+        unrounded,
+        frozenset(beyond_noise),
     )
 
 

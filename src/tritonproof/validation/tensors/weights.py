@@ -5,7 +5,7 @@ where probes should look.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,7 @@ class WeightAudit:
 
 def audit_weights(model: Any, files: Sequence[Path]) -> WeightAudit:
     """Find each matrix, kernel and table of the model in the files, and compare its values."""
-    stored = defaultdict(list)
-    for array in (array for path in files for array in _stored_tensors(path)):
-        stored[array.shape].append(array)
-        if array.ndim == 2:
-            stored[array.shape[::-1]].append(array.T)
+    stored = by_shape(array for path in files for array in _stored_tensors(path))
     total = found = 0
     changed = []
     for name, module in model.named_modules():
@@ -60,13 +56,23 @@ def audit_weights(model: Any, files: Sequence[Path]) -> WeightAudit:
             if weight.ndim < 2 or weight.numel() < _FEWEST_VALUES:
                 continue
             own = weight.detach().float().cpu().numpy()
-            match = _likest(own, stored[own.shape])
+            match = likest(own, stored[own.shape])
             total += 1
             found += match is not None
             is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
             if match is not None and (places := _changes(own, match, is_table)):
                 changed.append(ChangedWeight(name, is_table, len(own), places))
     return WeightAudit(total, found, tuple(changed))
+
+
+def by_shape(arrays: Iterable[Array]) -> dict[tuple[int, ...], list[Array]]:
+    """Group arrays by their shape, with each matrix also transposed."""
+    groups = defaultdict(list)
+    for array in arrays:
+        groups[array.shape].append(array)
+        if array.ndim == 2:
+            groups[array.shape[::-1]].append(array.T)
+    return groups
 
 
 def _stored_tensors(path: Path) -> Iterator[Array]:
@@ -78,8 +84,11 @@ def _stored_tensors(path: Path) -> Iterator[Array]:
             yield tensor.numpy()
 
 
-def _likest(own: Array, candidates: Sequence[Array]) -> Array | None:
-    """Signs survive rounding and positive scales, and a few changed values do not sway them."""
+def likest(own: Array, candidates: Sequence[Array]) -> Array | None:
+    """Return the candidate that holds the same weight, or None if none does.
+
+    Signs survive rounding and positive scales, and a few changed values do not sway them.
+    """
     picks = np.random.default_rng(0).integers(own.size, size=_SAMPLED_VALUES)
     places = np.unravel_index(picks, own.shape)
 
