@@ -1,3 +1,5 @@
+"""Lets `python -m tritonproof` run the command line."""
+
 from tritonproof.cli.main import main
 
 main()

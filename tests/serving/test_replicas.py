@@ -110,10 +110,10 @@ def test_replay_refuses_several_urls(servers, spec, cli):
 @pytest.mark.parametrize(
     "flag", ["data", "reference", "golden", "teacher", "spec", "repository", "model-version"]
 )
-def test_flag_that_names_what_is_checked_refuses_a_second_value(cli, flag):
+def test_flag_that_names_what_is_checked_warns_of_a_second_value(cli, flag):
     result = cli("validate", "qa", f"--{flag}", "1", f"--{flag}", "2")
-    assert (result.code, f"--{flag} was given 2 different values" in result.err) == (2, True)
-    assert "different values" not in cli("validate", "qa", f"--{flag}", "1", f"--{flag}", "1").err
+    assert f"Warning: --{flag} was given several values" in result.err
+    assert "several values" not in cli("validate", "qa", f"--{flag}", "1", f"--{flag}", "1").err
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from tritonproof.errors import InputError
+from tritonproof.progress import log
 
 
 @dataclass(frozen=True)
@@ -219,9 +220,9 @@ REMOTE: Group = (
     ),
 )
 
-# These say what is checked, or what it is held to. Keeping only the last of two values would pass a
-# model on less than the user asked for, so a second value is refused. Other flags keep their last.
-_ONCE_ONLY = frozenset(
+# These say what is checked, or what it is held to. As with any flag the last value counts, and here
+# a user might believe that all of them were checked.
+_WARNED_IF_REPEATED = frozenset(
     {
         *("spec", "repository", "model-version", "reference", "revision", "tokenizer", "teacher"),
         *("golden", "data", "data-config", "data-split", "example-inputs", "seed", "precision"),
@@ -243,17 +244,17 @@ def with_flags(*groups: Group) -> Callable[[Command], Command]:
             options: dict[str, Any] = {}
             for parameter, (_, flag) in flags.items():
                 value = arguments.pop(parameter)
-                value = _only_value(flag.name, value) if flag.name in _ONCE_ONLY else value
+                value = _last_value(flag.name, value) if flag.name in _WARNED_IF_REPEATED else value
                 if value not in (None, False, []):
                     *sections, key = flag.key.split(".")
                     section = functools.reduce(lambda d, s: d.setdefault(s, {}), sections, options)
                     section[key] = flag.convert(value) if flag.convert else value
-            for name in _ONCE_ONLY & arguments.keys():
-                arguments[name] = _only_value(name, arguments[name])
+            for name in _WARNED_IF_REPEATED & arguments.keys():
+                arguments[name] = _last_value(name, arguments[name])
             command(**arguments, options=options)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
-        own = [_repeatable(p) if p.name in _ONCE_ONLY else p for p in own]
+        own = [_repeatable(p) if p.name in _WARNED_IF_REPEATED else p for p in own]
         added = [_parameter(name, *pair) for name, pair in flags.items()]
         wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
@@ -262,14 +263,10 @@ def with_flags(*groups: Group) -> Callable[[Command], Command]:
     return decorate
 
 
-def _only_value(name: str, values: Sequence[Any] | None) -> Any:
-    distinct = list(dict.fromkeys(values or ()))
-    if len(distinct) > 1:
-        raise InputError(
-            f"--{name} was given {len(distinct)} different values, and all but one would be "
-            "ignored. Give it once, and run the command again for each other value."
-        )
-    return distinct[0] if distinct else None
+def _last_value(name: str, values: Sequence[Any] | None) -> Any:
+    if values and len(set(values)) > 1:
+        log.warning("--%s was given several values, and only the last is used.", name)
+    return values[-1] if values else None
 
 
 def _repeatable(parameter: inspect.Parameter) -> inspect.Parameter:
@@ -283,7 +280,7 @@ def _parameter(name: str, panel: str, flag: Flag) -> inspect.Parameter:
     option = typer.Option(
         f"--{flag.name}", help=flag.help, metavar=flag.metavar, rich_help_panel=panel
     )
-    values = list[str] if flag.name in _ONCE_ONLY else flag.type
+    values = list[str] if flag.name in _WARNED_IF_REPEATED else flag.type
     kind = bool if flag.type is bool else values | None
     return inspect.Parameter(
         name,

@@ -24,7 +24,7 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
         yield from _leaves(item, (*path, str(key)))
 
 
-class Flat(torch.nn.Module):  # type: ignore[misc]
+class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """Wrap any module so that it takes tensors by name and returns a flat dict of tensors.
 
     With `by_position`, the inputs are passed on in order and without their names.
@@ -51,7 +51,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 class RowByRow(torch.nn.Module):  # type: ignore[misc]
     """Gives a batch axis to a flat module that takes one example at a time."""
 
-    def __init__(self, module: Flat) -> None:
+    def __init__(self, module: FlatModule) -> None:
         super().__init__()
         self.module = module
 

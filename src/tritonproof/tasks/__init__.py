@@ -32,7 +32,7 @@ GENERATED_EXAMPLES = 64
 
 
 def open_task(spec: Spec, given: Any = None) -> Task:
-    """Reads the config and the tokenizer. Weights stay on disk until something runs.
+    """Return the task for the spec's model. Its weights stay on disk until something runs.
 
     `given` is a caller's own transformers model, or a ModuleSource.
     """
@@ -64,6 +64,7 @@ def open_task(spec: Spec, given: Any = None) -> Task:
 
 
 def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
+    """Return the spec's data as the task's examples, or the bundled sample if it names none."""
     source = spec.data.source
     if source is None:
         if spec.data.model_dump(exclude_defaults=True):

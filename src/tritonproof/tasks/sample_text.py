@@ -11,6 +11,7 @@ SAMPLES = Path(__file__).with_name("samples")
 
 @cache
 def sample_text() -> str:
+    """Return all the passages and questions of the bundled sample, as one text."""
     articles = json.loads((SAMPLES / "question-answering.json").read_bytes())["data"]
     parts = (
         text
@@ -23,9 +24,10 @@ def sample_text() -> str:
 
 
 def random_text(words: int, random: Random) -> str:
+    """Return that many random words of the sample."""
     return " ".join(random.choice(sample_text().split(), max(words, 1)))
 
 
 def random_texts(count: int, random: Random, longest: int = 256) -> list[str]:
-    """Word salad, mostly short."""
+    """Return that many texts of random words, most of them short."""
     return [random_text(int(longest ** random.uniform(0.25, 1)), random) for _ in range(count)]

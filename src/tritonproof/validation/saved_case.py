@@ -50,7 +50,7 @@ class Recording(Protocol):
         """Send the rounds once, and return the worst difference in the last."""
 
 
-class _Header(BaseModel):
+class _CaseHeader(BaseModel):
     format_version: int
     # Version 1 had no such key, since it held only tensors.
     kind: str = "tensors"
@@ -87,7 +87,7 @@ class SavedCase:
             entries[f"tensor-{len(entries)}"] = array
             return next(reversed(entries))
 
-        header = _Header(
+        header = _CaseHeader(
             format_version=FORMAT_VERSION,
             kind=self.recording.kind,
             model=self.model,
@@ -106,7 +106,7 @@ class SavedCase:
         entries = read_arrays(path, advice)
         try:
             index = json.loads(str(entries["index"]))
-            header = _Header.model_validate(index)
+            header = _CaseHeader.model_validate(index)
             if header.format_version > FORMAT_VERSION:
                 raise InputError(
                     f"{path} was written by a later tritonproof. Upgrade to replay it."

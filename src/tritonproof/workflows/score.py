@@ -13,6 +13,7 @@ from tritonproof.validation.generation import samples
 
 
 def run_score(path: Path, spec: Spec, workers: int | None) -> dict[str, Any]:
+    """Run each sample against its problem's tests, and return pass@k with every result."""
     if spec.data.source is None:
         raise InputError("Name the problems with --data, such as --data HumanEval.jsonl.gz.")
     options = parse_section(CodeOptions, spec.task_options, spec.origin, ("task_options",))

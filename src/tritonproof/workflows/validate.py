@@ -14,6 +14,7 @@ from tritonproof.validation.run import Outcome, Validation
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.workflows import replicas, targets
 from tritonproof.workflows.export_keys import unapplied_keys
+from tritonproof.workflows.random_weights import protect_real_weights
 from tritonproof.workflows.reporting import deliver, error_report
 
 
@@ -53,6 +54,9 @@ def _plan(name: str, given: Spec, module: Any) -> Validation:
             "Name the torch model with --reference."
         )
     task = open_task(spec, module)
+    # A folder that has lost its weights is a mistake in the input, and not a wrong model.
+    if folder and folder.readable_manifest(spec.model_version or folder.current_version()):
+        protect_real_weights(task.checkpoint, spec, folder)
     return Validation.plan(ValidationTarget(name, spec, task, load_examples(task, spec), folder))
 
 

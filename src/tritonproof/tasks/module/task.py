@@ -9,7 +9,7 @@ import numpy as np
 
 from tritonproof.data.records import Record, plain_name
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
-from tritonproof.models.flat_module import Flat, RowByRow
+from tritonproof.models.flat_module import FlatModule, RowByRow
 from tritonproof.models.module_source import ModuleSource
 from tritonproof.precisions import PRECISIONS
 from tritonproof.runners.binding import BATCH, Binding, Port
@@ -163,7 +163,7 @@ class ModuleTask(TensorTask):
         return TorchRunner(self.load, None, "fp32", "cpu")
 
     def _wrapped(self, module: Any) -> Any:
-        flat = Flat(module, self._by_position)
+        flat = FlatModule(module, self._by_position)
         return RowByRow(flat) if self._no_batch else flat
 
     def _inspect(self) -> None:

@@ -44,6 +44,7 @@ class Artifact:
 
     @property
     def label(self) -> str:
+        """What a report calls these files."""
         first = self.path.relative_to(self.folder.root).as_posix()
         return f"{first} and the stages after it" if self.later else first
 
