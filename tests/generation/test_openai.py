@@ -1,4 +1,4 @@
-"""Other engines: the shapes of their replies, and behind `big`, two real ones."""
+"""Engines that speak OpenAI's protocol: stand-ins that follow their source, and two real ones."""
 
 import json
 import shutil
@@ -7,98 +7,174 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import torch
 
 import tritonproof
+from tests.support.openai_engines import Refusal, Sglang, TextOnly, TritonFrontend, Vllm, serving
 from tests.support.stock import wait_until
-from tritonproof.decoding.settings import Settings
-from tritonproof.runners.generation import LocalGenerator
 from tritonproof.serving.launch import Ports
-from tritonproof.serving.openai import OpenAiServer
 from tritonproof.spec import ServerSpec
-from tritonproof.spec.loading import load_spec
-from tritonproof.tasks import open_task
-from tritonproof.triton.endpoint import Endpoint
-from tritonproof.workflows.validate import run_validate
 
-QUICK = {"long_prompt_tokens": 0, "max_new_tokens": 8}
+slow = pytest.mark.slow
+CASE = "tritonproof-reports/m/case-1.npz"
 
 
-class Replies:
-    """Stands for the HTTP layer: a real model's output, in the shape that an engine gives it."""
+@pytest.fixture
+def validate(workshop):
+    def run(engine, kind="gpt2", data=None, **task_options):
+        task_options = {"max_new_tokens": 8} | task_options
+        given = {"reference": workshop.tiny(kind), "task_options": task_options}
+        with serving(engine) as options:
+            return tritonproof.validate("m", **given, **options, **({"data": data} if data else {}))
 
-    endpoint = Endpoint("http", "engine.invalid", 80)
-
-    def __init__(self, engine, version, tokenizer):
-        self.engine, self.model, self.tokenizer = engine, LocalGenerator(version), tokenizer
-
-    @contextmanager
-    def open(self, _path, body, _headers):
-        request = json.loads(body)
-        refused = self.engine == "text only" and "logprobs" in request
-        data = b"unexpected field" if refused else self.reply(request)
-        chunks = iter([b"data: " + data + b"\n\ndata: [DONE]\n\n", b""])
-        yield SimpleNamespace(
-            status=422 if refused else 200, read=lambda: data, read1=lambda _: next(chunks)
-        )
-
-    def reply(self, request):
-        shared = {key: request[key] for key in request.keys() & vars(Settings())}
-        shared["top_k"] = max(shared.get("top_k", 0), 0)
-        settings = Settings().changed(
-            shared | {"max_new_tokens": request["max_tokens"], "prompt_logprobs": True}
-        )
-        [made] = self.model.generate([request["prompt"]], settings)
-        choice, ids, steps = {"text": made.text}, made.tokens, made.logprobs
-        if request.get("echo"):
-            choice["text"] = request["prompt"] + made.text
-            ids, steps = made.prompt_ids + ids, [{}, *(made.prompt_logprobs or []), *steps]
-        spell = "token_id:{}".format if self.engine == "vLLM" else self.tokenizer.decode
-        if "logprobs" in request:
-            choice["logprobs"] = {
-                "tokens": list(map(spell, ids)),
-                "token_logprobs": [step.get(token) for token, step in zip(ids, steps, strict=True)],
-                "top_logprobs": [{spell(i): v for i, v in step.items()} or None for step in steps],
-            }
-        usage = {"prompt_tokens": made.prompt_count, "completion_tokens": made.token_count}
-        return json.dumps({"choices": [choice], "usage": usage}).encode()
+    return run
 
 
-def statuses(report):
+def replay(engine):
+    with serving(engine) as options:
+        return tritonproof.replay(CASE, **options).verdict
+
+
+def statuses(report, names=("prompt-ids", "prefill", "decode", "text")):
     by_name = {check["name"]: check["status"] for check in report.checks}
-    return [by_name[name] for name in ("prompt-ids", "prefill", "decode", "text")]
+    return [by_name[name] for name in names]
+
+
+def with_changed_weight(engine, change):
+    engine.model.transformer.h[1].mlp.c_proj.weight.data[3, 5] += change
+    return engine
 
 
 @pytest.mark.parametrize(
-    ("engine", "logprobs"), [("vLLM", "pass"), ("SGLang", "pass"), ("text only", "skipped")]
+    ("kind", "options", "prefill", "decode"),
+    [
+        pytest.param(Vllm, {"repetition_penalty": 1.3}, "pass", "pass", marks=slow),
+        pytest.param(Sglang, {}, "pass", "pass", marks=slow),
+        (Sglang, {"repetition_penalty": 1.3}, "pass", "pass"),
+        (TritonFrontend, {"top_logprobs": 10}, "skipped", "pass"),
+        pytest.param(TextOnly, {}, "skipped", "skipped", marks=slow),
+    ],
 )
-def test_what_an_engine_returns_is_checked_and_the_rest_is_skipped(workshop, engine, logprobs):
-    tokenizer = open_task(load_spec(workshop.tiny("gpt2"), {})).tokenizer
-    server = OpenAiServer(Replies(engine, workshop.export_of("gpt2") / "m/1", tokenizer))
+def test_right_engine_passes_on_all_that_it_returns_and_a_changed_weight_fails(
+    workshop, validate, kind, options, prefill, decode
+):
+    right = kind(workshop.tiny("gpt2"))
+    report = validate(right, **options)
+    assert report.verdict == "pass", str(report)
+    assert statuses(report) == ["pass", prefill, decode, "pass"]
+    assert report.agreement["exact_match"] == 100
+    spares_prompt = kind is Sglang and "repetition_penalty" in options
+    assert ("spares the prompt" in str(report)) == spares_prompt
 
-    def validate(seed):
-        options = {
-            "url": "engine.invalid",
-            "reference": workshop.tiny("gpt2", seed),
-            "task_options": QUICK,
-        }
-        return run_validate(
-            "m", load_spec(None, options), server=contextmanager(lambda: (yield server))
-        )
+    wrong = with_changed_weight(kind(workshop.tiny("gpt2")), 0.02 if decode == "pass" else 3)
+    report = validate(wrong, **options)
+    assert (report.exit_code, statuses(report)[2]) == (1, decode.replace("pass", "fail"))
+    assert [replay(wrong), replay(right)] == ["fail", "pass"]
 
-    report = validate(0)
-    assert (report.verdict, statuses(report)[:2], statuses(report)[3]) == (
-        "pass",
-        ["pass", logprobs],
-        "pass",
-    ), str(report)
-    assert (
-        engine == "SGLang"
-        or {c["name"]: c["status"] for c in report.checks}["sampling"] == logprobs
+
+@slow
+@pytest.mark.parametrize("kind", [Sglang, TritonFrontend])
+def test_samples_are_judged_where_their_text_tells_their_tokens(workshop, validate, kind):
+    class Unbounded(kind):
+        def decode(self, ids, request):
+            return super().decode(ids, request | {"top_p": 1, "top_k": -1})
+
+    right, wrong = (validate(each(workshop.tiny("llama")), "llama") for each in (kind, Unbounded))
+    assert statuses(right, ["sampling"]) == [right.verdict] == ["pass"], str(right)
+    assert statuses(wrong, ["sampling"]) == ["fail"]
+
+
+@slow
+def test_engine_that_ignores_the_penalty_does_not_pass_for_one_that_spares_the_prompt(
+    workshop, validate
+):
+    class Unpenalised(Sglang):
+        def decode(self, ids, request):
+            return super().decode(ids, request | {"repetition_penalty": 1})
+
+    assert validate(Unpenalised(workshop.tiny("gpt2")), repetition_penalty=1.3).exit_code == 1
+
+
+@slow
+def test_answer_that_starts_like_its_prompt_is_not_taken_for_an_echo(workshop, validate):
+    engine = Vllm(workshop.tiny("gpt2"))
+    words = (engine.tokenizer.decode([token]) for token in range(3, 500))
+    request = {"max_tokens": 1, "temperature": 0}
+    word = next(
+        word
+        for word in words
+        if word.isascii()
+        and word.strip()
+        and engine.complete(request | {"prompt": word})["choices"][0]["text"] == word
     )
-    assert validate(1).verdict == "fail"
+    Path("data.jsonl").write_text(json.dumps({"prompt": word}))
+    report = validate(engine, data="data.jsonl")
+    assert report.verdict == "pass", str(report)
+
+
+@pytest.mark.parametrize("kind", [Vllm, pytest.param(TritonFrontend, marks=slow)])
+def test_probes_and_data_keep_within_max_model_len(workshop, validate, kind):
+    prompts = ["A short one", "far too long " * 30]
+    Path("data.jsonl").write_text("\n".join(json.dumps({"prompt": each}) for each in prompts))
+    report = validate(kind(workshop.tiny("gpt2"), max_model_len=60), data="data.jsonl")
+    assert (report.verdict, report.examples) == ("pass", 1), str(report)
+    assert "The engine holds 60 of the model's 400 tokens." in report.notes
+    assert "Left out as too long for the engine: 1 prompt." in report.notes
+    with pytest.raises(tritonproof.InputError, match="holds only 12 tokens"):
+        validate(kind(workshop.tiny("gpt2"), max_model_len=12), data="data.jsonl")
+
+
+@pytest.mark.parametrize("status", [500, 502])
+def test_engine_that_dies_during_a_run_is_an_outage(workshop, validate, status):
+    class Dying(Vllm):
+        def admit(self, request, size):
+            if len(self.requests) > 20:
+                raise Refusal(status, "EngineCore encountered an issue")
+
+    with pytest.raises(tritonproof.TritonproofError, match="EngineCore") as raised:
+        validate(Dying(workshop.tiny("gpt2")))
+    assert raised.value.exit_code == 3
+
+
+def test_stream_that_is_cut_short_is_an_outage(workshop, validate):
+    with pytest.raises(tritonproof.TritonproofError, match="cut short") as raised:
+        validate(Vllm(workshop.tiny("gpt2"), ends_streams=False))
+    assert raised.value.exit_code == 3
+
+
+@slow
+def test_live_engine_that_fails_on_long_prompts_and_names_no_limit_fails(workshop, validate):
+    class Fragile(Vllm):
+        def admit(self, request, size):
+            if size > 256:
+                raise Refusal(500, "index out of range")
+
+    report = validate(Fragile(workshop.tiny("gpt2")))
+    assert (report.exit_code, statuses(report, ["lengths"])) == (1, ["fail"])
+
+
+@pytest.mark.parametrize("mask", [-1e9, pytest.param(-torch.inf, marks=slow)])
+def test_masked_logits_do_not_widen_the_tolerance(workshop, tmp_path, mask):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes |= {"vocab_size": 500, "num_hidden_layers": 1, "max_position_embeddings": 64}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("phi", initializer_range=0.2, eos_token_id=2, **sizes)
+    model = AutoModelForCausalLM.from_config(config)
+    model.lm_head.bias.data[100:] = mask
+    model.save_pretrained("masked")
+    AutoTokenizer.from_pretrained(workshop.tiny("gpt2")).save_pretrained("masked")
+    engine = Vllm("masked")
+    given = {"reference": tmp_path / "masked", "task_options": {"max_new_tokens": 4}}
+    with serving(engine) as options:
+        right = tritonproof.validate("m", **given, **options)
+        engine.model.lm_head.bias.data[50] += 0.002
+        wrong = tritonproof.validate("m", **given, **options)
+    assert (right.verdict, wrong.verdict) == ("pass", "fail"), str(right)
+    assert right.tolerances["decode"]["allowed"] < 5e-4
 
 
 @contextmanager

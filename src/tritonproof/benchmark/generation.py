@@ -1,4 +1,6 @@
-"""The workload of a model that generates text."""
+"""Builds and measures the benchmark's requests for a model that generates text."""
+
+from dataclasses import replace
 
 from tritonproof.benchmark.streaming import StreamingLoad
 from tritonproof.benchmark.sweep import Inspect, Sweep, batch_sizes
@@ -21,12 +23,11 @@ class GenerationWorkload(Workload):
 
     def requests(self, deployment: GenerationDeployment) -> Requests:
         prompts = [example.prompt for example in self.examples]
+        streamed = replace(self.task.greedy, stream=True)
 
         def request(number: int, rows: int) -> GenerationRequest:
             picks = range(number * rows, (number + 1) * rows)
-            return GenerationRequest(
-                tuple(prompts[n % len(prompts)] for n in picks), self.task.greedy
-            )
+            return GenerationRequest(tuple(prompts[n % len(prompts)] for n in picks), streamed)
 
         sizes = batch_sizes(self.spec.benchmark, Capacity(_MAX_ROWS))
         return {rows: [request(number, rows) for number in range(_PAYLOADS)] for rows in sizes}

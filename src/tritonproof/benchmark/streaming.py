@@ -1,4 +1,4 @@
-"""Load for a generating model: time to the first token, time between tokens, tokens a second."""
+"""Puts load on a generating model, and times its first token, later tokens and whole answers."""
 
 import itertools
 import threading
@@ -43,7 +43,7 @@ class _Run:
 
 
 class StreamingLoad:
-    """Threads suffice here, since a token takes far longer to make than to read."""
+    """Streams prompts from threads, which suffice since a token is far slower to make than read."""
 
     def __init__(
         self,
@@ -58,21 +58,24 @@ class StreamingLoad:
         self._spec = spec
 
     def measure(self, level: Level) -> Measurement:
+        """Warm up with one request, and then hold that level of load until it is steady."""
         model = getattr(self._generator, "model", None)
         self._send(_Run(self._windows(level)), level, 0, time.perf_counter())
         counters = server_times.read_counters(model) if model else Counter()
-        run, cpu = _Run(self._windows(level)), time.process_time()
+        run = _Run(self._windows(level))
+        cpu = time.process_time()
         run.windows.begin(run.started)
         self._drive(run, level)
         seconds = time.perf_counter() - run.started
         busy = (time.process_time() - cpu) / seconds
         rows = [(late, row) for _, late, _, made in run.answers for row in made]
+        streams = "stream" not in self._generator.features.lacks
         disagreement = run.windows.disagreement(bool(level.rate))
         result = {
             "throughput": len(rows) / seconds,
             "latency_ms": latency_figures([latency for _, _, latency, _ in run.answers]),
             "first_token_ms": latency_figures(
-                [late + row.arrivals[0] for late, row in rows if row.arrivals]
+                [late + row.arrivals[0] for late, row in rows if row.arrivals and streams]
             ),
             "between_tokens_ms": latency_figures(
                 [float(gap) for _, row in rows for gap in np.diff(row.arrivals)]
@@ -119,7 +122,8 @@ class StreamingLoad:
         with ThreadPoolExecutor(level.clients or _MAX_IN_FLIGHT) as threads:
             try:
                 futures = [threads.submit(closed_loop) for _ in range(level.clients or 0)]
-                due, random = run.started, np.random.default_rng(self._spec.seed)
+                due = run.started
+                random = np.random.default_rng(self._spec.seed)
                 while level.rate and not run.over.wait(max(due - time.perf_counter(), 0)):
                     futures = [each for each in futures if not each.done() or each.result()]
                     futures.append(threads.submit(self._send, run, level, next(numbers), due))
@@ -133,7 +137,8 @@ class StreamingLoad:
                 run.over.set()
 
     def _send(self, run: _Run, level: Level, number: int, due: float) -> None:
-        payload, late = number % len(self._payloads), time.perf_counter() - due
+        payload = number % len(self._payloads)
+        late = time.perf_counter() - due
         try:
             made = self._generator.generate(self._payloads[payload], self._settings)
         except RequestFailed as error:

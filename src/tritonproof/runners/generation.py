@@ -1,17 +1,34 @@
-"""The second kind of runner: from prompts to generations."""
+"""What every engine that generates text has in common: prompts, answers and features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from tritonproof.decoding.settings import BadRequest, Settings
+from tritonproof.decoding.settings import BadRequest, Facts, Settings
 from tritonproof.errors import LoadRefused, RequestFailed, first_line
 
-# Text, or token ids.
+# A prompt is text, or token ids.
 Prompt = str | tuple[int, ...]
 # For each position, the logprobs of some tokens by id.
 Steps = list[dict[int, float]]
+
+# A token this unlikely is masked. Whether by -1e9, -9999 or -inf makes no difference to any text.
+LEAST_LOGPROB = -200.0
+# No request asks for the logprobs of more tokens at a position.
+MOST_LOGPROBS = 20
+
+_IGNORED_CHARACTERS = dict.fromkeys(map(ord, "\ufffd\0"))
+
+
+def step_of(logprobs: Iterable[tuple[int, float]]) -> dict[int, float]:
+    """Return one position's logprobs by token id, with every masked token at one value."""
+    return {token: max(float(logprob), LEAST_LOGPROB) for token, logprob in logprobs}
+
+
+def comparable(text: str) -> str:
+    """Return the text without half characters and NULs, which engines each treat differently."""
+    return text.translate(_IGNORED_CHARACTERS)
 
 
 @dataclass(frozen=True)
@@ -23,13 +40,15 @@ class Generation:
     prompt_ids: list[int] | None = None
     prompt_count: int | None = None
     logprobs: Steps | None = None
-    # From the prompt's second token on.
+    # These start at the prompt's second token.
     prompt_logprobs: Steps | None = None
     # Whether every one of the best tokens could be told by its id.
     whole_lists: bool = True
     token_count: int | None = None
-    # Seconds from the request to each piece of the answer.
+    # The seconds from the request to each piece of the answer.
     arrivals: Sequence[float] = field(default=(), compare=False)
+    # The logprob of each generated token, from an engine that does not say which tokens they were.
+    chosen_logprobs: list[float] | None = None
 
     def __str__(self) -> str:
         return self.text
@@ -38,20 +57,31 @@ class Generation:
     def of(
         cls, text: str, details: Mapping[str, Any], arrivals: Sequence[float] = ()
     ) -> "Generation":
-        """Build one from the details that our own decode loop reports."""
-        steps = (
-            details[key] and list(map(dict, details[key]))
-            for key in ("logprobs", "prompt_logprobs")
-        )
-        tokens, prompt = details["token_ids"], details["prompt_token_ids"]
+        """Build a generation from the details that our own decode loop reports."""
+
+        def steps(key: str) -> Steps | None:
+            return details[key] and list(map(step_of, details[key]))
+
         return cls(
-            text, tokens, prompt, len(prompt), next(steps), next(steps), True, len(tokens), arrivals
+            text,
+            tokens=details["token_ids"],
+            prompt_ids=details["prompt_token_ids"],
+            prompt_count=len(details["prompt_token_ids"]),
+            logprobs=steps("logprobs"),
+            prompt_logprobs=steps("prompt_logprobs"),
+            token_count=len(details["token_ids"]),
+            arrivals=arrivals,
         )
+
+    def steps_along(self, tokens: Sequence[int]) -> Steps:
+        """Return the logprobs of the first steps, given that these were the tokens chosen there."""
+        chosen = zip(tokens, self.chosen_logprobs or (), strict=False)
+        return (self.logprobs or [step_of([pair]) for pair in chosen])[: len(tokens)]
 
 
 @dataclass(frozen=True)
 class EngineFeatures:
-    """What an engine can be asked for, beyond continuing a text."""
+    """What an engine can be asked for beyond continuing a text, and where it has its own ways."""
 
     # It takes a prompt as token ids.
     token_prompts: bool = False
@@ -61,9 +91,30 @@ class EngineFeatures:
     promises_logprobs: bool = False
     # Each row of a request has its own stream of randomness, which a seed repeats exactly.
     exact_seeds: bool = False
+    # Its logprobs are always the model's own, from before any penalty or temperature.
+    raw_logprobs: bool = False
+    # It holds all of the model's context. Any other engine may have been given a shorter one.
+    whole_context: bool = False
+    # The most tokens that it holds, prompt included, if it is known to have a limit of its own.
+    context: int | None = None
+    # How many of the best tokens it lists at a position, at most.
+    most_logprobs: int = MOST_LOGPROBS
+    # The fields of `Settings` that it cannot be told.
+    lacks: frozenset[str] = frozenset()
+    # Its repetition penalty falls on the prompt's tokens too, as in transformers.
+    penalises_prompt: bool = True
+    # In a stream it spells each token alone, which can lose spaces and break characters.
+    streams_tokens_alone: bool = False
 
 
-DECODE_LOOP_FEATURES = EngineFeatures(True, True, True, True)
+DECODE_LOOP_FEATURES = EngineFeatures(
+    token_prompts=True,
+    forced_tokens=True,
+    promises_logprobs=True,
+    exact_seeds=True,
+    raw_logprobs=True,
+    whole_context=True,
+)
 
 
 @dataclass(frozen=True)
@@ -77,10 +128,11 @@ class GenerationDefaults:
     stated: frozenset[str]
     # A `tokenizers.Tokenizer`, for engines that name tokens by their text.
     tokenizer: Any
+    facts: Facts
 
     @property
     def stating_all(self) -> "GenerationDefaults":
-        """The same, with no setting left to the server."""
+        """The same defaults, with no setting left to the server."""
         return replace(self, stated=frozenset(vars(self.settings)))
 
 

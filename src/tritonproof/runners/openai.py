@@ -1,106 +1,106 @@
-"""Any server with OpenAI's /v1/completions: vLLM, SGLang, llama.cpp, `transformers serve`."""
+"""Asks any server with OpenAI's /v1/completions for text, such as vLLM, SGLang or llama.cpp."""
 
 import json
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from tritonproof.decoding.settings import Settings, cut_at_stop
-from tritonproof.errors import InputError, RequestFailed
+from tritonproof.decoding.settings import Settings
+from tritonproof.errors import RequestFailed, ServerError
+from tritonproof.runners.external_engine import TRIAL_PROMPT, TRIAL_SETTINGS, ExternalGenerator
 from tritonproof.runners.generation import (
+    MOST_LOGPROBS,
     EngineFeatures,
     Generation,
     GenerationDefaults,
-    Prompt,
-    Steps,
 )
+from tritonproof.runners.openai_logprobs import LogprobReader, own_ids, steps_of
 from tritonproof.triton.client import unreachable
-from tritonproof.triton.http import Http, events
+from tritonproof.triton.http import END_OF_STREAM, Http, events
 
 Json = dict[str, Any]
 
-_IN_FLIGHT = 4
-_UNSUPPORTED = ("num_beams", "no_repeat_ngram_size")
-_TRIAL_PROMPT = "Hello there"
-# Fields that some engine refuses. Each is tried once, with this value.
+# Some engine refuses each of these fields, so each is tried once, with this value.
 _OPTIONAL: Json = {
-    "logprobs": 1,
     "return_token_ids": True,
     "return_tokens_as_token_ids": True,
     "top_k": -1,
     "min_p": 0.0,
     "min_tokens": 0,
     "repetition_penalty": 1.0,
-    # llama.cpp's name for it, and how far it looks back.
+    # These are llama.cpp's name for that penalty, and how far it looks back.
     "repeat_penalty": 1.0,
     "repeat_last_n": -1,
 }
+_SETTING_OF_FIELD = {
+    "top_k": "top_k",
+    "min_tokens": "min_new_tokens",
+    "repetition_penalty": "repetition_penalty",
+}
+# OpenAI's own limit, which Triton's frontend keeps, is 5.
+_LOGPROB_LIMITS = (MOST_LOGPROBS, 5, 1)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
-class OpenAiGenerator:
+class OpenAiGenerator(ExternalGenerator):
     """Asks an engine for completions, with those optional fields that it turns out to take."""
 
-    features = EngineFeatures()
-
     def __init__(self, http: Http, model: str, defaults: GenerationDefaults) -> None:
-        settings = defaults.settings
+        super().__init__(model, defaults)
         self._http = http
-        self._model = model
-        self._tokenizer = defaults.tokenizer
+        self._reader = LogprobReader(defaults)
+        self._root = http.endpoint.path.removesuffix("/completions").removesuffix("/v1") + "/v1"
         self._states_penalty = (
-            "repetition_penalty" in defaults.stated or settings.repetition_penalty != 1
+            "repetition_penalty" in defaults.stated or defaults.settings.repetition_penalty != 1
         )
-        self._path = (
-            f"{http.endpoint.path.removesuffix('/completions').removesuffix('/v1')}/v1/completions"
-        )
-        plain = self._try({})
-        if isinstance(plain, RequestFailed):
-            raise InputError(
-                f"{http.endpoint.url} gives no completion for '{model}': {plain}. Check the name."
-            )
-        self._refused = {
-            k for k, v in _OPTIONAL.items() if isinstance(self._try({k: v}), RequestFailed)
-        }
-        # An echo is of use only if the prompt's logprobs can be told from the rest.
-        ids = {
-            key: True for key in _OPTIONAL if key.startswith("return") and key not in self._refused
-        }
-        if not getattr(self._try({"echo": True, "logprobs": 1, **ids}), "prompt_logprobs", None):
-            self._refused.add("echo")
-        if isinstance(
-            self._try({"stream": True, "stream_options": {"include_usage": True}}), RequestFailed
-        ):
+        self._refused = set(_OPTIONAL)
+        self._echoes_text = False
+        self._first_answer()
+        self._refused = {key for key, value in _OPTIONAL.items() if not self._takes({key: value})}
+        if not self._takes({"stream": True, "stream_options": {"include_usage": True}}):
             self._refused.add("stream_options")
-        lacking = {*_UNSUPPORTED, *(self._refused & {"repetition_penalty"})}
-        for key in sorted(
-            key for key in lacking if getattr(settings, key) != getattr(Settings(), key)
-        ):
-            raise InputError(f"This engine takes no '{key}'. Turn it off under 'task_options'.")
-
-    def generate(self, prompts: Sequence[Prompt], settings: Settings) -> list[Generation]:
-        with ThreadPoolExecutor(_IN_FLIGHT) as threads:
-            made = list(
-                threads.map(lambda prompt: self._complete(self._body(prompt, settings)), prompts)
+        lacks = {setting for key, setting in _SETTING_OF_FIELD.items() if key in self._refused}
+        most = next((count for count in _LOGPROB_LIMITS if self._takes({"logprobs": count})), 0)
+        self._adopt(
+            EngineFeatures(
+                context=self._stated_context(), most_logprobs=most, lacks=frozenset(lacks)
             )
-        # Some engines leave the stop string in.
-        cuts = (cut_at_stop(each.text, settings.stop) for each in made)
-        return [
-            g if cut is None else replace(g, text=cut) for g, cut in zip(made, cuts, strict=True)
-        ]
+        )
+        self._try_echo()
 
-    def _try(self, fields: Json) -> Generation | RequestFailed:
-        body = {"model": self._model, "prompt": _TRIAL_PROMPT, "max_tokens": 1, "temperature": 0}
+    def _takes(self, fields: Json) -> bool:
         try:
-            return self._complete(body | fields)
-        except RequestFailed as error:
-            return error
+            self._post(self._body(TRIAL_PROMPT, TRIAL_SETTINGS) | fields)
+        except RequestFailed:
+            return False
+        return True
 
-    def _body(self, prompt: Prompt, settings: Settings) -> Json:
-        body: Json = {"model": self._model, "prompt": prompt, "max_tokens": settings.max_new_tokens}
+    def _try_echo(self) -> None:
+        """An echo is of use only if the prompt's logprobs can be told from the rest."""
+        made = self._try(replace(TRIAL_SETTINGS, logprobs=1, prompt_logprobs=True))
+        if isinstance(made, RequestFailed) or not made.prompt_logprobs:
+            self._refused.add("echo")
+        else:
+            # vLLM leaves the prompt's text out of an echo when it is asked for token ids.
+            self._echoes_text = TRIAL_PROMPT in made.text
+
+    def _stated_context(self) -> int | None:
+        """vLLM and SGLang list their limit with each model. A gateway may hide that list."""
+        with (
+            suppress(ServerError, *_MALFORMED),
+            self._http.open(f"{self._root}/models", None, {}) as reply,
+        ):
+            cards = {card["id"]: card for card in json.loads(reply.read())["data"]}
+            return int(cards[self._name]["max_model_len"])
+        return None
+
+    def _complete(self, prompt: str, settings: Settings) -> Generation:
+        return self._post(self._body(prompt, settings))
+
+    def _body(self, prompt: str, settings: Settings) -> Json:
+        body: Json = {"model": self._name, "prompt": prompt, "max_tokens": settings.max_new_tokens}
         body |= {"temperature": settings.temperature, "stream": settings.stream}
         body |= {"stop": settings.stop} if settings.stop else {}
         body |= {"min_tokens": settings.min_new_tokens} if settings.min_new_tokens else {}
@@ -118,110 +118,75 @@ class OpenAiGenerator:
             body["repeat_last_n"] = -1
         if settings.stream:
             body["stream_options"] = {"include_usage": True}
-        elif settings.logprobs:
+        elif count := min(settings.logprobs, self.features.most_logprobs):
             body |= {
-                "logprobs": settings.logprobs,
+                "logprobs": count,
                 "return_token_ids": True,
                 "return_tokens_as_token_ids": True,
             }
             body |= {"echo": True} if settings.prompt_logprobs else {}
         return {key: value for key, value in body.items() if key not in self._refused}
 
-    def _complete(self, body: Json) -> Generation:
+    def _post(self, body: Json) -> Generation:
         started = time.perf_counter()
         headers = {"content-type": "application/json"}
-        with self._http.open(self._path, json.dumps(body).encode(), headers) as reply:
+        path = f"{self._root}/completions"
+        with self._http.open(path, json.dumps(body).encode(), headers) as reply:
             if reply.status != 200:
-                reason = (
-                    f"HTTP {reply.status}: "
-                    f"{self._http.endpoint.redact(reply.read().decode(errors='replace')):.300}"
-                )
-                busy = reply.status in (429, 502, 503, 504)
-                raise unreachable(self._http.endpoint, reason) if busy else RequestFailed(reason)
+                text = self._http.endpoint.redact(reply.read().decode(errors="replace"))
+                raise RequestFailed(f"HTTP {reply.status}: {text:.300}")
             try:
-                if body.get("stream"):
-                    return _streamed(events(reply), started)
+                if body["stream"]:
+                    return self._streamed(events(reply), started)
                 answer = json.loads(reply.read())
                 made = self._read(answer["choices"][0], answer.get("usage") or {}, body)
                 return replace(made, arrivals=[time.perf_counter() - started])
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
+            except _MALFORMED as error:
                 raise RequestFailed(f"the reply is not a completion ({error!r:.80})") from error
 
     def _read(self, choice: Json, usage: Json, body: Json) -> Generation:
-        count, made = usage.get("prompt_tokens"), usage.get("completion_tokens")
-        tokens, steps, whole = self._steps(choice.get("logprobs") or {})
-        text, prompt_ids, prompt_steps = choice["text"], choice.get("prompt_token_ids"), None
+        count = usage.get("prompt_tokens")
+        made = usage.get("completion_tokens")
+        positions = self._reader.positions(choice.get("logprobs") or {})
+        # Nothing predicts the first token of an echoed prompt, so it has no list.
+        listed = positions[1:] if body.get("echo") else positions
+        whole = all(len(p) > 1 and None not in (token.id for token in p) for p in listed)
+        text = choice["text"]
+        prompt_ids = choice.get("prompt_token_ids")
+        prompt_steps = None
         # Some engines ignore `echo`, and some leave the end token out.
-        if (
-            body.get("echo")
-            and count
-            and made is not None
-            and len(tokens) - count in (made, made - 1)
-        ):
-            prompt_ids = prompt_ids or _all_known(tokens[:count])
-            prompt_steps, tokens, steps = steps[1:count], tokens[count:], steps[count:]
-            text = self._without_prompt(text, body["prompt"], prompt_ids)
-        known = choice.get("token_ids") or (_all_known(tokens) if len(tokens) == made else None)
-        scored = steps if known and len(steps) == len(known) else None
-        return Generation(text, known, prompt_ids, count, scored, prompt_steps, whole, made)
+        if body.get("echo") and count and made and len(positions) - count in (made, made - 1):
+            prompt_ids = prompt_ids or own_ids(positions[:count])
+            prompt_steps = steps_of(positions[1:count])
+            positions = positions[count:]
+            text = self._without_prompt(text, body["prompt"]) if self._echoes_text else text
+        tokens = choice.get("token_ids")
+        if not tokens and len(positions) == made:
+            tokens = self._reader.chosen(positions, text)
+        aligned = len(positions) == (len(tokens) if tokens else made)
+        steps = steps_of(positions) if aligned and positions else None
+        return Generation(text, tokens, prompt_ids, count, steps, prompt_steps, whole, made)
 
-    def _without_prompt(self, text: str, prompt: Prompt, ids: list[int] | None) -> str:
-        ids = ids or (None if isinstance(prompt, str) else list(prompt))
-        spelt = (
-            self._tokenizer.decode(ids, skip_special_tokens=skip) for skip in (False, True) if ids
-        )
-        echoes = [*spelt, *([prompt] if isinstance(prompt, str) else [])]
+    def _without_prompt(self, text: str, prompt: str) -> str:
+        tokenizer = self._defaults.tokenizer
+        ids = tokenizer.encode(prompt).ids
+        echoes = [prompt, *(tokenizer.decode(ids, skip) for skip in (False, True))]
         return text.removeprefix(next((echo for echo in echoes if text.startswith(echo)), ""))
 
-    def _steps(self, logprobs: Json) -> tuple[list[int | None], Steps, bool]:
-        """The id of each token, the logprobs at each position, and whether all ids are known."""
-        if "content" in logprobs:
-            rows = [
-                [(e.get("id", e["token"]), e["logprob"]) for e in (item, *item["top_logprobs"])]
-                for item in logprobs["content"] or []
-            ]
-        else:
-            chosen = zip(
-                logprobs.get("tokens", []), logprobs.get("token_logprobs", []), strict=True
-            )
-            tops = logprobs.get("top_logprobs") or []
-            rows = [
-                [own, *((tops[n] or {}) if n < len(tops) else {}).items()]
-                for n, own in enumerate(chosen)
-            ]
-        by_id = [[(self._id(token), value) for token, value in row] for row in rows]
-        steps = [{i: float(v) for i, v in row if i is not None and v is not None} for row in by_id]
-        whole = all(len(row) > 1 for row in by_id[1:]) and all(
-            i is not None for row in by_id for i, _ in row
-        )
-        return [row[0][0] for row in by_id], steps, whole
-
-    def _id(self, token: str | int) -> int | None:
-        if isinstance(token, int) or token.startswith("token_id:"):
-            return int(str(token).removeprefix("token_id:"))
-        ids = self._spellings.get(token, [])
-        return ids[0] if len(ids) == 1 else None
-
-    @cached_property
-    def _spellings(self) -> dict[str, list[int]]:
-        """SGLang names a token only by its text, which several tokens may share."""
-        spellings = defaultdict(list)
-        for number in range(self._tokenizer.get_vocab_size()):
-            spellings[self._tokenizer.decode([number], False)].append(number)
-        return spellings
-
-
-def _all_known(ids: list[int | None]) -> list[int] | None:
-    return None if None in ids or not ids else [token for token in ids if token is not None]
-
-
-def _streamed(chunks: Iterable[Json], started: float) -> Generation:
-    text, arrivals, count = "", [], None
-    for chunk in chunks:
-        if "error" in chunk:
-            raise RequestFailed(str(chunk["error"])[:300])
-        count = (chunk.get("usage") or {}).get("completion_tokens", count)
-        if piece := "".join(choice["text"] for choice in chunk["choices"]):
-            text += piece
-            arrivals.append(time.perf_counter() - started)
-    return Generation(text, token_count=count, arrivals=arrivals)
+    def _streamed(self, chunks: Iterable[Json], started: float) -> Generation:
+        text = ""
+        arrivals = []
+        count = None
+        ended = False
+        for chunk in chunks:
+            if "error" in chunk:
+                raise RequestFailed(f"{self._http.endpoint.redact(str(chunk['error'])):.300}")
+            choices = chunk.get("choices") or []
+            ended |= chunk is END_OF_STREAM or any(each.get("finish_reason") for each in choices)
+            count = (chunk.get("usage") or {}).get("completion_tokens", count)
+            if piece := "".join(choice["text"] for choice in choices):
+                text += piece
+                arrivals.append(time.perf_counter() - started)
+        if not ended:
+            raise unreachable(self._http.endpoint, "a stream was cut short")
+        return Generation(text, token_count=count, arrivals=arrivals)

@@ -1,7 +1,9 @@
-"""A transformers model that generates, and that scores tokens in one pass with no cache."""
+"""Generates with a transformers model, and scores any tokens with it in passes with no cache."""
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 import transformers
 
 from tritonproof.decoding.settings import Facts, Settings
+from tritonproof.runners.generation import LEAST_LOGPROB
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.tensors import Arrays
 
@@ -16,15 +19,30 @@ from tritonproof.tensors import Arrays
 _TOP_P_SLACK = 0.02
 
 
+@dataclass(frozen=True)
+class DecodingRules:
+    """Everything besides the weights that decides what follows a prompt."""
+
+    facts: Facts
+    settings: Settings
+    # How many tokens at the start of the sequence the repetition penalty passes over.
+    unpenalised: int = 0
+    # Whether logprobs are taken after the penalties, as some engines report them.
+    penalised_logprobs: bool = False
+    # The length past which the model encodes every position anew, the earlier ones too.
+    rope_switch: int | None = None
+
+
 def generate(
     runner: TorchRunner,
-    facts: Facts,
-    settings: Settings,
+    rules: DecodingRules,
     prompt: Sequence[int],
     stops: Callable[[list[int]], bool],
     count: int = 1,
 ) -> Arrays:
-    """`count` samples, as rows that are filled up with -1; and the seconds that they took."""
+    """Return `count` samples as rows that are filled up with -1, and the seconds that they took."""
+    facts = rules.facts
+    settings = rules.settings
     model = runner.module
     # Whatever the settings leave unsaid must not come from the model's own config.
     model.generation_config = transformers.GenerationConfig()
@@ -40,7 +58,10 @@ def generate(
         sequences = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            generation_config=_config(facts, settings, count),
+            generation_config=_config(rules, count),
+            logits_processor=transformers.LogitsProcessorList(
+                _repetition_penalty(rules) if rules.unpenalised else []
+            ),
             stopping_criteria=transformers.StoppingCriteriaList([stopped] if settings.stop else []),
         )
     tokens = sequences[:, start:].cpu().numpy().copy()
@@ -54,15 +75,12 @@ def generate(
     return {"tokens": tokens, "seconds": np.array(time.perf_counter() - started)}
 
 
-def _config(facts: Facts, settings: Settings, count: int) -> Any:
-    shared = (
-        "max_new_tokens",
-        "min_new_tokens",
-        "repetition_penalty",
-        "no_repeat_ngram_size",
-        "num_beams",
-    )
-    keys = [*shared, *(("length_penalty", "early_stopping") if settings.num_beams > 1 else ())]
+def _config(rules: DecodingRules, count: int) -> Any:
+    facts = rules.facts
+    settings = rules.settings
+    keys = ["max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "num_beams"]
+    keys += [] if rules.unpenalised else ["repetition_penalty"]
+    keys += ["length_penalty", "early_stopping"] if settings.num_beams > 1 else []
     keys += ["temperature", "top_k", "top_p"] if settings.temperature else []
     return transformers.GenerationConfig(
         **{key: getattr(settings, key) for key in keys},
@@ -76,13 +94,15 @@ def _config(facts: Facts, settings: Settings, count: int) -> Any:
     )
 
 
-def score(
-    runner: TorchRunner, facts: Facts, settings: Settings, draw: int, inputs: Arrays
-) -> Arrays:
-    """For `prompt` and `tokens`: the logprobs of `wanted`, which are ids for the last positions.
+def score(runner: TorchRunner, rules: DecodingRules, draw: int, inputs: Arrays) -> Arrays:
+    """Score `tokens` as the continuation of `prompt`.
 
-    Also the best logprobs there, and for each of `tokens`, how it stands after any penalties.
+    `wanted` holds token ids for each of the last positions. The result has their logprobs, the
+    best logprobs there, the magnitude of the logits, and how each of `tokens` stands among its
+    rivals after any penalties.
     """
+    facts = rules.facts
+    settings = rules.settings
     model = runner.module
     prompt, tokens, wanted = (
         torch.tensor(inputs[n], device=model.device) for n in ("prompt", "tokens", "wanted")
@@ -90,58 +110,91 @@ def score(
     before = torch.tensor([facts.start_id], device=model.device) if facts.has_encoder else prompt
     sequence = torch.cat([before, tokens])[None]
     with runner.running(draw):
-        given = (
-            {"input_ids": prompt[None], "decoder_input_ids": sequence[:, :-1]}
-            if facts.has_encoder
-            else {"input_ids": sequence[:, :-1]}
-        )
-        logits = model(**given, use_cache=False).logits[0, -len(wanted) :]
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = _logits(model, rules, prompt, sequence[:, :-1], len(wanted))
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    logits = logits.to(wide, copy=rules.penalised_logprobs)
+    scale = _scale(logits)
+    standings = []
+    for n in range(0 if settings.forced_token_ids else len(tokens)):
+        row = logits[len(wanted) - len(tokens) + n]
+        history = sequence[:, : len(before) + n]
+        # Beam search applies its penalties to logprobs, and the other searches to logits.
+        scores = (row.log_softmax(0) if settings.num_beams > 1 else row.clone())[None]
+        for processor in _penalties(rules, len(before)):
+            scores = processor(history, scores)
+        standings.append(_standing(rules, history, int(tokens[n]), scores))
+        if rules.penalised_logprobs:
+            row.copy_(scores[0])
     totals = logits.logsumexp(dim=1, keepdim=True)
     top = logits.topk(min(wanted.shape[1], logits.shape[1]), dim=1)
     results = {
-        "wanted": logits.gather(1, wanted) - totals,
-        "top": top.values - totals,
+        "wanted": (logits.gather(1, wanted) - totals).clamp(min=LEAST_LOGPROB),
+        "top": (top.values - totals).clamp(min=LEAST_LOGPROB),
         "top_ids": top.indices,
-        "scale": top.values.abs().max().maximum(logits.mean(dim=1).abs().max()),
+        "scale": scale,
     }
-    # Beam search applies its penalties to logprobs, and the other searches to logits.
-    steps = (logits - totals if settings.num_beams > 1 else logits)[len(wanted) - len(tokens) :]
-    standings = [
-        _standing(facts, settings, len(before), sequence[:, : len(before) + n + 1], scores)
-        for n, scores in enumerate(steps if not settings.forced_token_ids else ())
-    ]
     arrays = {name: tensor.cpu().numpy() for name, tensor in results.items()}
     table = np.array(standings, float).reshape(-1, 4)
     return arrays | dict(zip(("own", "least", "best", "best_id"), table.T, strict=True))
 
 
-def _standing(
-    facts: Facts, settings: Settings, start: int, sequence: Any, scores: Any
-) -> list[float]:
-    """The last token's score, the least that could be chosen, and the best with its id."""
-    history, token, scores = sequence[:, :-1], int(sequence[0, -1]), scores[None].clone()
-    for processor in _penalties(facts, settings, start):
-        scores = processor(history, scores)
+def _logits(model: Any, rules: DecodingRules, prompt: Any, fed: Any, count: int) -> Any:
+    """Return the logits at the last `count` positions of `fed`, as decoding meets them."""
+    if rules.facts.has_encoder:
+        output = model(input_ids=prompt[None], decoder_input_ids=fed, use_cache=False)
+        return output.logits[0, -count:]
+    # The logits of a whole long prompt would take gigabytes.
+    can_keep = "logits_to_keep" in signature(model.forward).parameters
+
+    def last(ids: Any, kept: int) -> Any:
+        keep = {"logits_to_keep": kept} if can_keep else {}
+        return model(input_ids=ids, use_cache=False, **keep).logits[0, -kept:]
+
+    switch = rules.rope_switch
+    if switch is None or not len(prompt) <= switch < fed.shape[1]:
+        return last(fed, count)
+    # The steps before the switch were decoded while the sequence was still short.
+    late = fed.shape[1] - switch
+    return torch.cat([last(fed[:, :switch], count - late), last(fed, late)])
+
+
+def _scale(logits: Any) -> Any:
+    """Return the magnitude of the logits. Masked ones are left out, since they are not rounded."""
+    sizes = []
+    for rows in logits.split(64):
+        best = rows.amax(dim=1, keepdim=True)
+        live = rows.where(rows > best + LEAST_LOGPROB, torch.nan)
+        sizes += [best.abs().max(), live.nanmean(dim=1).abs().max()]
+    return torch.stack(sizes).max()
+
+
+def _standing(rules: DecodingRules, history: Any, token: int, scores: Any) -> list[float]:
+    """Return the token's score, the least that could be chosen, and the best with its id."""
+    settings = rules.settings
+    ends = rules.facts.end_ids
     kept = scores / (settings.temperature or 1)
     if settings.top_k or not settings.temperature:
-        kept = transformers.TopKLogitsWarper(settings.top_k if settings.temperature else 1)(
-            history, kept
-        )
+        count = settings.top_k if settings.temperature else 1
+        kept = transformers.TopKLogitsWarper(count)(history, kept)
     if settings.temperature and settings.top_p + _TOP_P_SLACK < 1:
         kept = transformers.TopPLogitsWarper(settings.top_p + _TOP_P_SLACK)(history, kept)
     # An engine that leaves the end token out does not say which of them it was.
-    own = scores[0, list(facts.end_ids) if token in facts.end_ids else [token]].max()
+    own = scores[0, list(ends) if token in ends else [token]].max()
     least = scores[kept.isfinite()].min() if kept.isfinite().any() else torch.nan
     return [float(own), float(least), float(scores.max()), int(scores.argmax())]
 
 
-def _penalties(facts: Facts, settings: Settings, start: int) -> list[Any]:
-    processors = []
-    if settings.repetition_penalty != 1:
-        processors.append(
-            transformers.RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty))
-        )
+def _repetition_penalty(rules: DecodingRules) -> list[Any]:
+    penalty = float(rules.settings.repetition_penalty)
+    if penalty == 1:
+        return []
+    return [transformers.RepetitionPenaltyLogitsProcessor(penalty, rules.unpenalised or None)]
+
+
+def _penalties(rules: DecodingRules, start: int) -> list[Any]:
+    facts = rules.facts
+    settings = rules.settings
+    processors = _repetition_penalty(rules)
     if settings.no_repeat_ngram_size:
         processors.append(transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram_size))
     if settings.min_new_tokens and facts.end_ids:

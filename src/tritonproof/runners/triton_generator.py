@@ -1,4 +1,4 @@
-"""One of our generating models on a Triton server."""
+"""Asks a model on a Triton server for text, in whichever known signature it has."""
 
 import json
 import time
@@ -13,8 +13,10 @@ from tritonproof.runners.generation import (
     DECODE_LOOP_FEATURES,
     Generation,
     GenerationDefaults,
+    Generator,
     Prompt,
 )
+from tritonproof.runners.triton_engines import TensorRtLlmGenerator, VllmGenerator
 from tritonproof.tensors import Signature, TensorInfo
 from tritonproof.triton.model import TritonModel
 
@@ -28,18 +30,30 @@ SIGNATURE = Signature(
 )
 
 
+def open_generator(model: TritonModel, defaults: GenerationDefaults) -> Generator:
+    """Return the client that speaks the model's signature, or raise InputError if none does."""
+    inputs = {info.name for info in model.signature.inputs}
+    outputs = {info.name for info in model.signature.outputs}
+    if "text_input" in inputs and "text_output" in outputs:
+        if "sampling_parameters" in inputs:
+            kind = TritonGenerator if "details" in outputs else VllmGenerator
+            return kind(model, defaults)
+        if "max_tokens" in inputs:
+            return TensorRtLlmGenerator(model, defaults)
+    raise InputError(
+        f"'{model.name}' takes {', '.join(sorted(inputs)):.200}. A model that generates text must "
+        "give text_output, and take text_input with sampling_parameters (our exports and vLLM) or "
+        "with max_tokens (TensorRT-LLM). Name the ensemble if this is one of its steps, or give an "
+        "OpenAI endpoint with --url and --protocol openai."
+    )
+
+
 class TritonGenerator:
     """Asks a model that we exported for text, over a stream."""
 
     features = DECODE_LOOP_FEATURES
 
     def __init__(self, model: TritonModel, defaults: GenerationDefaults) -> None:
-        if set(SIGNATURE.outputs) - set(model.signature.outputs):
-            raise InputError(
-                f"'{model.name}' lacks the outputs text_output and details, which our exports "
-                "have. For another engine, give its OpenAI endpoint with --url and --protocol "
-                "openai."
-            )
         self.model = model
         self._assumed = {
             key: value
@@ -66,7 +80,8 @@ class TritonGenerator:
                 "sampling_parameters": np.array([[json.dumps(each)] for each in parameters]),
             }
         )
-        texts, done = [""] * len(prompts), {}
+        texts = [""] * len(prompts)
+        done = {}
         arrivals: list[list[float]] = [[] for _ in prompts]
         started = time.perf_counter()
         for response in self.model.client.stream(request):

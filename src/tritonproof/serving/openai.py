@@ -1,4 +1,4 @@
-"""A running server that speaks OpenAI's completions protocol."""
+"""Gives access to a running server that speaks OpenAI's completions protocol."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager

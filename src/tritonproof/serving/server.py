@@ -1,4 +1,4 @@
-"""A running Triton, whoever started it."""
+"""Gives access to a running Triton, whoever started it."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -6,7 +6,7 @@ from typing import Any
 
 from tritonproof.errors import RequestFailed
 from tritonproof.runners.generation import GenerationDefaults, Generator
-from tritonproof.runners.triton_generator import TritonGenerator
+from tritonproof.runners.triton_generator import open_generator
 from tritonproof.spec import ServerSpec
 from tritonproof.triton import connect
 from tritonproof.triton.client import Client, unreachable
@@ -33,7 +33,7 @@ class Server:
 
     @property
     def url(self) -> str:
-        """The address, with no credentials."""
+        """The server's address, with no credentials."""
         return self.client.endpoint.url
 
     def load(self, name: str, version: int | None = None) -> None:
@@ -52,7 +52,7 @@ class Server:
     ) -> tuple[Generator, dict[str, Any], int | None]:
         """Return a client for a generating model, the server's description, and the version."""
         model = TritonModel(self.client, name, version)
-        generator = TritonGenerator(model, defaults)
+        generator = open_generator(model, defaults)
         return generator, self.describe(model), model.version
 
     def describe(self, model: TritonModel) -> dict[str, Any]:

@@ -51,6 +51,12 @@ def length_thresholds(config: Any) -> list[int]:
     return sorted({n for n in _thresholds(config.to_dict()) if n > 1})
 
 
+def rope_switch(config: Any) -> int | None:
+    """Return the length past which LongRoPE encodes every position anew, if the model uses it."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
 def _thresholds(settings: Mapping[str, Any]) -> Iterator[int]:
     for name, value in settings.items():
         if isinstance(value, Mapping):

@@ -1,19 +1,31 @@
-"""HTTP with an endpoint's TLS settings and headers, for whichever protocol runs on it."""
+"""Sends HTTP requests with an endpoint's TLS settings and headers, for any protocol on top."""
 
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from time import sleep
 from typing import Any
 
 import urllib3
 
+from tritonproof.errors import QueueFull, RequestFailed
 from tritonproof.triton import client
 from tritonproof.triton.endpoint import Endpoint
 
 MAX_CONNECTIONS = 1024
+# The seconds to wait before each new try of a request that a busy server turned away.
+RETRY_PAUSES = (0.25, 0.5, 1.0, 2.0)
+# What `events` yields for the line with which OpenAI's protocol ends a stream.
+END_OF_STREAM: Mapping[str, Any] = {"done": True}
+
+_BUSY = (429, 503)
+_OUTAGE = (*_BUSY, 408, 502, 504)
+_LONGEST_RETRY_AFTER = 20
 
 
 class Http:
+    """A pool of connections to one endpoint. Threads may share it."""
+
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint = endpoint
         self._timeout = timeout
@@ -28,20 +40,18 @@ class Http:
         )
 
     def close(self) -> None:
+        """Close every connection."""
         self._pool.close()
 
     @contextmanager
     def open(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Iterator[Any]:
-        """The reply, not yet read. `path` starts at the host."""
+        """Send a request, and yield its reply unread. `path` starts at the host.
+
+        A request that gets 429 or 503 is tried again a few times. An outage raises ServerError, so
+        no caller can take it for the model's answer.
+        """
         try:
-            reply = self._pool.urlopen(
-                "GET" if body is None else "POST",
-                path,
-                body,
-                self.endpoint.headers | dict(headers),
-                redirect=False,
-                preload_content=False,
-            )
+            reply = self._send(path, body, self.endpoint.headers | dict(headers))
             try:
                 if reply.status in (401, 403):
                     raise client.refused(self.endpoint, f"HTTP {reply.status}")
@@ -57,11 +67,34 @@ class Http:
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise client.unreachable(self.endpoint, str(error)) from None
 
+    def _send(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Any:
+        method = "GET" if body is None else "POST"
+        pauses = iter(RETRY_PAUSES)
+        while True:
+            reply = self._pool.urlopen(
+                method, path, body, headers, redirect=False, preload_content=False
+            )
+            if reply.status not in _OUTAGE:
+                return reply
+            text = self.endpoint.redact(" ".join(reply.read().decode(errors="replace").split()))
+            reply.release_conn()
+            reason = f"HTTP {reply.status}: {text:.300}"
+            error = client.inference_error(reason)
+            pause = next(pauses, None)
+            # A benchmark must count what Triton's scheduler sheds, so that is left to the caller.
+            if isinstance(error, QueueFull):
+                raise error
+            if reply.status not in _BUSY or pause is None:
+                is_explained = not isinstance(error, RequestFailed)
+                raise error if is_explained else client.unreachable(self.endpoint, reason)
+            asked = reply.headers.get("retry-after", "")
+            sleep(max(pause, min(int(asked), _LONGEST_RETRY_AFTER) if asked.isdecimal() else 0))
+
 
 def events(reply: Any) -> Iterator[Any]:
-    """The JSON of each server-sent event, as it arrives."""
+    """Yield the JSON of each server-sent event as it arrives."""
     rest = b""
     while chunk := reply.read1(1 << 16):
         *lines, rest = (rest + chunk).split(b"\n")
         data = (line[5:].strip() for line in lines if line.startswith(b"data:"))
-        yield from (json.loads(item) for item in data if item != b"[DONE]")
+        yield from (END_OF_STREAM if item == b"[DONE]" else json.loads(item) for item in data)

@@ -1,4 +1,4 @@
-"""Problems in HumanEval's format, which are scored by running their tests."""
+"""Defines code generation on problems in HumanEval's format, which are scored by their tests."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,6 +19,8 @@ _STOPS = ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
 
 
 class CodeOptions(GenerationOptions):
+    """The `task_options` of code generation, which add sampling and the sandbox's limits."""
+
     samples: PositiveInt = 20
     k: Annotated[tuple[PositiveInt, ...], CommaList] = (1, 10, 100)
     timeout: PositiveFloat = 3.0
@@ -27,14 +29,18 @@ class CodeOptions(GenerationOptions):
 
 @dataclass(frozen=True, slots=True)
 class Problem(PromptExample):
+    """The start of a function, with the tests that its completion must pass."""
+
     test: str = ""
     entry_point: str = ""
 
     def program(self, completion: str) -> str:
+        """Return a program that runs the tests on that completion."""
         return f"{self.prompt}{completion}\n{self.test}\ncheck({self.entry_point})\n"
 
 
 def read_problem(record: Record, number: int) -> Problem:
+    """Return the problem in one row of a data file."""
     prompt, test, entry_point = map(record.text, COLUMNS[1:])
     if not entry_point.isidentifier():
         raise record.mistake("'entry_point' must be the name of a function.")
@@ -42,6 +48,7 @@ def read_problem(record: Record, number: int) -> Problem:
 
 
 def unique_problems(records: Iterable[Record]) -> dict[str, Problem]:
+    """Return the problems by their ids, and refuse an id that is used twice."""
     problems: dict[str, Problem] = {}
     for number, record in enumerate(records, 1):
         problem = read_problem(record, number)
@@ -51,11 +58,13 @@ def unique_problems(records: Iterable[Record]) -> dict[str, Problem]:
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of the samples, drawn with no return, hold one that passed."""
+    """Return the chance that k of the samples, drawn without replacement, hold one that passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 class CodeGeneration(TextGeneration):
+    """Completes functions with a causal model. It is chosen only when it is asked for by name."""
+
     name = "code-generation"
     kind = "code"
     options_class = CodeOptions

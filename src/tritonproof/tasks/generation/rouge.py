@@ -1,4 +1,4 @@
-"""ROUGE in any script. On English text it equals the usual scorer with stemming."""
+"""Computes ROUGE in any script. On English text it equals the usual scorer with stemming."""
 
 import unicodedata
 from functools import cache
@@ -40,10 +40,10 @@ def _scorer() -> Any:
 
 
 def rouge(target: str, text: str) -> dict[str, float]:
-    """F-measures from 0 to 1."""
+    """Return the F-measures of ROUGE-1, ROUGE-2 and ROUGE-L, from 0 to 1."""
     return {name: float(each.fmeasure) for name, each in _scorer().score(target, text).items()}
 
 
 def likeness(one: str, other: str) -> float:
-    """ROUGE-L, which would give 0 for equal texts that hold no word."""
+    """Return ROUGE-L, but 1 for equal texts, to which it gives 0 if they hold no word."""
     return 1.0 if one == other else rouge(one, other)["rougeL"]

@@ -1,4 +1,4 @@
-"""Summaries from an encoder-decoder model, under the model's own generation config."""
+"""Defines summarisation with an encoder-decoder model, under its own generation config."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,11 +11,15 @@ _USUAL_NEW_TOKENS = 128
 
 
 class SummaryOptions(GenerationOptions):
+    """The `task_options` of summarisation, which add the text that goes before each source."""
+
     prefix: str | None = None
     probed_token_ids: int = 1024
 
 
 class Summarization(GenerationTask):
+    """Summarises a source text with a model such as T5 or BART."""
+
     name = "summarization"
     auto_class = "AutoModelForSeq2SeqLM"
     architecture_suffixes = ("ForConditionalGeneration", "WithLMHeadModel")
@@ -48,7 +52,8 @@ class Summarization(GenerationTask):
         return lengths | super()._own_settings(own)
 
     def _facts(self, own: dict[str, Any]) -> Facts:
-        facts, last = super()._facts(own), own.get("forced_eos_token_id")
+        facts = super()._facts(own)
+        last = own.get("forced_eos_token_id")
         return replace(
             facts,
             start_id=own.get(

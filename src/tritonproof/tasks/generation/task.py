@@ -1,4 +1,4 @@
-"""Text generation with a causal model, and what the other generating tasks share with it."""
+"""Defines text generation with a causal model, and what all generating tasks share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -42,6 +42,8 @@ _NOT_HONOURED = (
 
 
 class GenerationOptions(Section):
+    """The `task_options` of a generating task. A setting left at None is the model's own."""
+
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
     temperature: float | None = None
@@ -56,13 +58,16 @@ class GenerationOptions(Section):
 
     top_logprobs: Annotated[int, Field(ge=2, le=20)] = 5
     min_rouge_l: Annotated[float, Field(ge=0, le=1)] | None = None
-    # 0 leaves long prompts out.
+    # The longest probe. 0 leaves long prompts out. While this is not set, probes go further if
+    # that takes them past a length that the model's config names.
     long_prompt_tokens: NonNegativeInt = 2048
     probed_token_ids: NonNegativeInt = 2048
 
 
 @dataclass(frozen=True, slots=True)
 class PromptExample:
+    """A prompt, with the text that should follow it if the data has one."""
+
     id: str
     prompt: str
     target: str | None = None
@@ -81,6 +86,8 @@ class PromptExample:
 
 
 class GenerationTask(PretrainedTask):
+    """The base of the tasks that turn a prompt into text under one generation config."""
+
     kind = "generation"
     quality_metric = "rougeL"
     options_class: ClassVar[type[GenerationOptions]] = GenerationOptions
@@ -115,6 +122,7 @@ class GenerationTask(PretrainedTask):
             checkpoint.warnings.append(f"Neither side applies the model's {', '.join(ignored)}.")
 
     def encode(self, prompt: Prompt) -> list[int]:
+        """Return the token ids that the model is given for a prompt."""
         if not isinstance(prompt, str):
             return list(prompt)
         limit = (
@@ -123,6 +131,8 @@ class GenerationTask(PretrainedTask):
         return list(self.tokenizer(self.facts.prefix + prompt, verbose=False, **limit)["input_ids"])
 
     def text_of(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+        """Return the text that these tokens add after the prompt."""
+
         def decode(ids: list[int]) -> str:
             return self.tokenizer.decode(
                 ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -139,15 +149,18 @@ class GenerationTask(PretrainedTask):
     def defaults(self) -> GenerationDefaults:
         """What a client must know of this model to ask an engine for text."""
         stated = frozenset(self.stated)
-        return GenerationDefaults(self.settings, stated, self.tokenizer.backend_tokenizer)
+        return GenerationDefaults(
+            self.settings, stated, self.tokenizer.backend_tokenizer, self.facts
+        )
 
     @cached_property
     def tokenizer_key(self) -> str:
+        """A hash of the tokenizer, for cache keys."""
         return fingerprint(self.tokenizer.backend_tokenizer.to_str())
 
     @property
     def longest_prompt(self) -> int:
-        """That leaves room for the usual answer."""
+        """The length of the longest prompt that leaves room for a whole answer."""
         room = self.facts.max_input or self.facts.context - self.settings.max_new_tokens
         return min(room, self._spec.limits.max_length or room)
 
@@ -212,12 +225,15 @@ class GenerationTask(PretrainedTask):
         return {}
 
     def _facts(self, own: dict[str, Any]) -> Facts:
-        ends, size = own.get("eos_token_id", []), self.checkpoint.config.vocab_size
+        size = self.checkpoint.config.vocab_size
+        ends = own.get("eos_token_id", [])
         ends = [token for token in (ends if isinstance(ends, list) else [ends]) if token < size]
         return Facts(size, usable_length(self.skeleton()), ends)
 
 
 class TextGeneration(GenerationTask):
+    """Continues a prompt with a causal language model."""
+
     name = "text-generation"
     auto_class = "AutoModelForCausalLM"
     architecture_suffixes = ("ForCausalLM", "LMHeadModel")

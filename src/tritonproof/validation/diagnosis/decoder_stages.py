@@ -1,4 +1,4 @@
-"""Find the first wrong stage of a decoder that was cut into several graphs."""
+"""Finds the first wrong stage of a decoder that was cut into several graphs."""
 
 from itertools import count, takewhile
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Which stage made a generation wrong, and when it shows."""
+"""Finds which stage made a generation wrong, and when the fault shows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ from tritonproof.reports.results import Diagnosis
 from tritonproof.validation.diagnosis.decoder_stages import first_wrong_stage
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
 from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
+from tritonproof.validation.generation.probes import CROSSING, SHORT_PARTNER
 from tritonproof.validation.generation.reference import DECODE, PREFILL, PROMPT_IDS, TEXT
 from tritonproof.validation.request_log import Observation, RequestLog
 
@@ -64,7 +65,7 @@ class GenerationInvestigation(Investigation):
         return self.failure.comparison.request
 
     def _explanation(self, stage: str, reason: str) -> Explanation:
-        trigger = _trigger(self.log.observations)
+        trigger = _trigger(self.log.observations, self._session.probes.thresholds)
         return Diagnosis(stage, reason, trigger=trigger), [self.failure.alone]
 
     def _wrong_stage(self, local: GenerationDeployment) -> tuple[int, str] | None:
@@ -80,7 +81,7 @@ class GenerationInvestigation(Investigation):
         return None
 
 
-def _trigger(seen: Sequence[Observation]) -> str:
+def _trigger(seen: Sequence[Observation], thresholds: Sequence[int]) -> str:
     failures = [each for each in seen if not each.passed]
     compared = {part for each in seen for part in each.parts}
     parts = {part for each in failures for part in each.failed_parts}
@@ -88,12 +89,27 @@ def _trigger(seen: Sequence[Observation]) -> str:
         return f"Requests go wrong for {len(failures)} of {len(seen)} prompts."
     if PROMPT_IDS in parts:
         return "It starts in tokenising, before the model runs."
+    if any(each.check == "thresholds" for each in failures) and (
+        threshold := _first_threshold(failures, thresholds)
+    ):
+        return f"Only past {threshold:,} tokens, where the model's config changes how it computes."
     if all(each.traits.rows > 1 or each.concurrent for each in failures):
         return "Only in a batch of unequal prompts. Each prompt alone is right."
-    if {each.check for each in failures} <= {"lengths", "long-decode"}:
+    if {each.check for each in failures} <= {"lengths", "long-decode", "thresholds"}:
         return "Only in long sequences."
     if parts == {TEXT} and DECODE in compared:
         return "The logprobs are right, and the choice of tokens is not: see penalties and stops."
     if DECODE in parts and PREFILL in compared - parts:
         return "Only in cached steps. The prompt's own logprobs are right."
     return f"On {len(failures)} of {len(seen)} prompts."
+
+
+def _first_threshold(failures: Sequence[Observation], thresholds: Sequence[int]) -> int | None:
+    """Return the last threshold that every failed request reached, if there is one."""
+    # The short prompt that goes with a long one says nothing of where the fault starts.
+    lengths = [
+        each.traits.length
+        for each in failures
+        if each.check != "thresholds" or each.traits.length > SHORT_PARTNER
+    ]
+    return max((n for n in thresholds if n <= min(lengths, default=0) + 2 * CROSSING), default=None)

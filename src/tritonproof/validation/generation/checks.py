@@ -1,4 +1,4 @@
-"""The checks of generating models that need the data, or the reference's own text."""
+"""Holds those checks of generating models that need the data, or the reference's own text."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tritonproof.decoding.settings import Settings
 from tritonproof.reports.results import CheckResult, Diagnosis, pass_if
 from tritonproof.reports.wording import counted
+from tritonproof.runners.generation import comparable
 from tritonproof.validation.checks import Check, CheckContext
 from tritonproof.validation.deployment import Round
 from tritonproof.validation.generation import figures
@@ -35,16 +36,21 @@ class StopsCheck(Check):
     def run(self, context: CheckContext) -> CheckResult:
         prompt = self.session.examples[0].prompt
         plain = _short(self.session.scored, 16)
-        text = self.session.reference.generate(prompt, plain)[0].text.replace("\ufffd", "")
+        text = comparable(self.session.reference.generate(prompt, plain)[0].text)
         stop = (text[len(text) // 2 :][:3] or "\n",)
-        changes: list[dict[str, object]] = [
-            {"max_new_tokens": 1},
-            {"stream": True},
-            {"stop": stop, "stream": True},
-            {"stop": stop},
-        ]
-        requests = [GenerationRequest((prompt,), plain.changed(each)) for each in changes]
-        return context.compare(self.name, "the token limit, a stop string, and streaming", requests)
+        features = self.session.comparator.features
+        changes: dict[str, dict[str, object]] = {
+            "the token limit": {"max_new_tokens": 1},
+            "streaming": {"stream": True},
+            "a stop string": {"stop": stop},
+        }
+        changes = {name: each for name, each in changes.items() if not each.keys() & features.lacks}
+        tried = list(changes.values())
+        # A stop string may not be found in pieces that were spelt alone.
+        if not ({"stop", "stream"} & features.lacks or features.streams_tokens_alone):
+            tried.append({"stop": stop, "stream": True})
+        requests = [GenerationRequest((prompt,), plain.changed(each)) for each in tried]
+        return context.compare(self.name, ", ".join(changes), requests)
 
 
 @dataclass
@@ -58,6 +64,8 @@ class BadRequestCheck(Check):
     name: str = "bad-request"
 
     def run(self, context: CheckContext) -> CheckResult:
+        if not self.session.comparator.features.whole_context:
+            return CheckResult(self.name, "skipped", "the engine sets its own limit on prompts")
         good = GenerationRequest((self.probes.prompt(6),), _short(self.session.scored, 2))
         too_long = (0,) * (self.session.task.facts.context + 1)
         bad = GenerationRequest((too_long,), good.settings, must_fail=True)

@@ -1,4 +1,4 @@
-"""Code generation: parity on a few prompts, and then pass@k from both sides' samples."""
+"""Validates code generation by parity on a few prompts, and then by pass@k on both sides."""
 
 import uuid
 from collections.abc import Iterator
@@ -123,12 +123,12 @@ class PassAtKCheck(Check):
 
     def _served(self, problem: Problem) -> list[str]:
         task = self.session.task
-        generator = self.session.deployment.generator
-        size = task.options.samples if generator.features.exact_seeds else 1
+        deployment = self.session.deployment
+        size = task.options.samples if deployment.generator.features.exact_seeds else 1
         return [
             each.text
             for start in range(0, task.options.samples, size)
-            for each in generator.generate(
+            for each in deployment.generate(
                 [problem.prompt] * size, replace(task.settings, seed=self._seed(problem, start))
             )
         ]

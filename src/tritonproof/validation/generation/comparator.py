@@ -1,4 +1,4 @@
-"""Hold the answers of a generating model to the reference, a round at a time."""
+"""Holds the answers of a generating model to the reference, a round at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ _OTHER_BEAM = "beam search gave other texts, which only their quality can judge"
 
 
 def refusal_difference(request: GenerationRequest, outcome: Outcome) -> Difference | None:
-    """Judge a request that failed or should have. None if there are generations to compare."""
+    """Judge a request that failed or should have. Return None if there is text to compare."""
     if isinstance(outcome, RequestFailed):
         failed = Difference.fault(TEXT, describe_failure(outcome))
         return Difference(TEXT) if request.must_fail else failed
@@ -97,7 +97,8 @@ class GenerationComparator(Comparator):
         precision = self.tolerances.precision
         found = list(prompt_differences(ids, served))
         if all(each.passed for each in found):
-            found += TokenScorer(self.reference, self.tolerances).compare(ids, settings, served)
+            scorer = TokenScorer(self.reference, self.tolerances, self.features)
+            found += scorer.compare(ids, settings, served)
         found += self._missing(settings, served) if self.features.promises_logprobs else []
         found += self._against_twin(served, twin) if twin else []
         caveat = None

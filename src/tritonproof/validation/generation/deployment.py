@@ -1,6 +1,7 @@
-"""An engine that generates text, and the requests that it is sent."""
+"""Sends requests to an engine that generates text."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from tritonproof.decoding.settings import Settings
 from tritonproof.errors import QueueFull, RequestFailed, ServerError
 from tritonproof.runners.generation import Generation, GenerationDefaults, Generator, Prompt
 from tritonproof.serving.server import Server
+from tritonproof.triton.http import RETRY_PAUSES
 from tritonproof.validation.deployment import Round
 
 
@@ -46,9 +48,21 @@ class GenerationDeployment:
 
     def ask(self, request: GenerationRequest) -> Outcome:
         """Return a generation for each prompt, or the error that the engine answered with."""
-        try:
-            return self.generator.generate(request.prompts, request.settings)
-        except QueueFull as error:
-            raise ServerError(f"The server is too busy to validate: {error}. Try later.") from error
-        except RequestFailed as error:
-            return error
+        pauses = iter(RETRY_PAUSES)
+        while True:
+            try:
+                return self.generator.generate(request.prompts, request.settings)
+            except QueueFull as error:
+                if (pause := next(pauses, None)) is None:
+                    reason = f"The server is too busy to validate: {error}. Try later."
+                    raise ServerError(reason) from error
+                time.sleep(pause)
+            except RequestFailed as error:
+                return error
+
+    def generate(self, prompts: Sequence[Prompt], settings: Settings) -> list[Generation]:
+        """Return a generation for each prompt, or raise the error that the engine answered with."""
+        outcome = self.ask(GenerationRequest(tuple(prompts), settings))
+        if isinstance(outcome, RequestFailed):
+            raise outcome
+        return outcome

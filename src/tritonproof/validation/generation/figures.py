@@ -1,4 +1,4 @@
-"""What a report says of each side's generations, beyond the task's own metrics."""
+"""Measures what a report says of each side's generations, beyond the task's own metrics."""
 
 import json
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def with_figures(
 def _losses(
     reference: GenerationReference, generator: Generator, examples: Sequence[PromptExample]
 ) -> dict[str, list[float]]:
-    """The negative logprob of each token of the targets."""
+    """Return each side's negative logprob for each token of the targets."""
     task = reference.task
     losses: dict[str, list[float]] = {"reference": [], "served": []}
     for example in (each for each in examples if each.target):
@@ -86,7 +86,7 @@ def token_agreement(
 ) -> CheckResult | None:
     """Judge how often a served token is the reference's choice, given the tokens before it.
 
-    None for beam search, and for an engine that gives no token ids.
+    Return None for beam search, and for an engine that gives no token ids.
     """
     agreed = []
     for example, made in zip(examples, served, strict=True):

@@ -1,4 +1,4 @@
-"""The prompts of a saved case, with enough of the reference's answers to replay without it."""
+"""Keeps the prompts of a saved case, with enough of the reference's answers to replay alone."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,10 +9,17 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import Tokenizer
 
-from tritonproof.decoding.settings import Settings, shared_start
+from tritonproof.decoding.settings import Facts, Settings, shared_start
 from tritonproof.reports.results import Json
 from tritonproof.reports.wording import brief
-from tritonproof.runners.generation import Generation, GenerationDefaults, Prompt, Steps
+from tritonproof.runners.generation import (
+    EngineFeatures,
+    Generation,
+    GenerationDefaults,
+    Prompt,
+    Steps,
+    comparable,
+)
 from tritonproof.serving.server import Server
 from tritonproof.tensors import Array
 from tritonproof.validation.comparison import Difference
@@ -22,6 +29,7 @@ from tritonproof.validation.generation.deployment import GenerationDeployment, G
 from tritonproof.validation.generation.reference import DECODE, PREFILL, TEXT
 from tritonproof.validation.generation.sampling import sampling_problems
 from tritonproof.validation.generation.scoring import prompt_differences
+from tritonproof.validation.generation.text_only import TextFollower
 from tritonproof.validation.request_log import Failure
 from tritonproof.validation.saved_case import Put
 
@@ -42,24 +50,49 @@ class _ExpectedAnswer(BaseModel):
     near_ties: list[str] = []
     prompt_logprobs: Steps = []
     logprobs: Steps = []
+    # The same steps after the penalties, which is how some engines report them.
+    penalised_logprobs: Steps = []
+    # How many of the tokens an engine must have chosen if it gives this text.
+    certain: int = 0
+    # The text with each token spelt alone, as some engines stream it.
+    piecewise_text: str | None = None
     # The text that was served when the case failed, if it was the text that was wrong.
     wrong_text: str | None = None
 
-    def differences(self, served: Generation, allowed: Mapping[str, float]) -> Iterator[Difference]:
+    def differences(
+        self,
+        served: Generation,
+        settings: Settings,
+        features: EngineFeatures,
+        allowed: Mapping[str, float],
+    ) -> Iterator[Difference]:
         """Compare a new answer with this one, as far as the two follow the same tokens."""
         yield from prompt_differences(self.prompt_ids, served)
-        shared = shared_start(self.tokens, served.tokens or []) + 1
-        pairs = {
-            PREFILL: (self.prompt_logprobs, served.prompt_logprobs),
-            DECODE: (self.logprobs[:shared], served.logprobs),
+        text = comparable(served.text)
+        # An engine that decodes the continuation alone loses its leading space.
+        if self.text and self.text[0] == " " != text[:1] and not served.tokens:
+            text = f" {text}"
+        if settings.temperature and not features.raw_logprobs:
+            steps = []
+        elif served.tokens:
+            steps = (served.logprobs or [])[: shared_start(self.tokens, served.tokens) + 1]
+        else:
+            steps = served.steps_along(self.tokens[: self.certain] if text == self.text else [])
+        views = (
+            [self.logprobs] if features.raw_logprobs else [self.logprobs, self.penalised_logprobs]
+        )
+        errors = {
+            PREFILL: _largest_error(self.prompt_logprobs, served.prompt_logprobs or []),
+            DECODE: min((_largest_error(view, steps) for view in views if view), default=0.0),
         }
-        for part, (recorded, given) in pairs.items():
-            error = max(map(_step_error, recorded, given or ()), default=0.0)
+        for part, error in errors.items():
             message = f"{part} logprobs differ by {brief(error)} (allowed {brief(allowed[part])})"
             yield Difference(part, message, error, allowed[part])
-        text = _plain(served.text)
+        piecewise = settings.stream and features.streams_tokens_alone
         if served.text == self.wrong_text:
             yield Difference.fault(TEXT, f"it gives {served.text!r:.80}, which was ruled out")
+        elif piecewise and comparable(served.text) == self.piecewise_text:
+            return
         elif self.text not in (None, text) and not text.startswith(tuple(self.near_ties)):
             yield Difference.fault(TEXT, f"its text is {text!r:.80}, not {self.text!r:.80}")
 
@@ -72,6 +105,7 @@ class _StoredRound(BaseModel):
 class _GenerationIndex(BaseModel):
     settings: Settings
     stated: list[str]
+    facts: Facts
     # The entry of the file that holds the tokenizer, as UTF-8 JSON.
     tokenizer: str
     allowed: dict[str, float]
@@ -115,6 +149,7 @@ class GenerationRecording:
         return _GenerationIndex(
             settings=self.defaults.settings,
             stated=sorted(self.defaults.stated),
+            facts=self.defaults.facts,
             tokenizer=put(tokenizer),
             allowed=self.allowed,
             rounds=[_StoredRound(requests=list(r.requests), mode=r.mode) for r in self.rounds],
@@ -128,7 +163,9 @@ class GenerationRecording:
         if list(map(len, stored.expected)) != wanted or stored.allowed.keys() != {PREFILL, DECODE}:
             raise ValueError("it lacks an expected answer or a tolerance")
         tokenizer = Tokenizer.from_buffer(entries[stored.tokenizer].tobytes())
-        defaults = GenerationDefaults(stored.settings, frozenset(stored.stated), tokenizer)
+        defaults = GenerationDefaults(
+            stored.settings, frozenset(stored.stated), tokenizer, stored.facts
+        )
         rounds = [Round(each.requests, each.mode) for each in stored.rounds]
         return cls(defaults, rounds, stored.expected, stored.allowed)
 
@@ -139,14 +176,15 @@ class GenerationRecording:
         assert isinstance(deployment, GenerationDeployment)
         for round in self.rounds:
             outcomes = deployment.send(round)
-        problems = sampling_problems(round.requests, outcomes, deployment.generator.features)
+        features = deployment.generator.features
+        problems = sampling_problems(round.requests, outcomes, features)
         found = [Difference.fault(TEXT, problem) for problem in problems]
         for request, expected, outcome in zip(round.requests, self.expected, outcomes, strict=True):
             if refusal := refusal_difference(request, outcome):
                 found.append(refusal)
             elif isinstance(outcome, list):
                 for own, served in zip(expected, outcome, strict=True):
-                    found += own.differences(served, self.allowed)
+                    found += own.differences(served, request.settings, features, self.allowed)
         return max(found, key=lambda each: each.ratio)
 
 
@@ -166,7 +204,7 @@ def _expect(
         _ExpectedAnswer(
             prompt_ids=task.encode(prompt),
             tokens=twin.tokens or [],
-            text=_plain(twin.text),
+            text=comparable(twin.text),
             prompt_logprobs=twin.prompt_logprobs or [],
             logprobs=twin.logprobs or [],
         )
@@ -182,21 +220,27 @@ def _from_reference(
     ids = task.encode(prompt)
     greedy = replace(settings, temperature=0.0)
     tokens = list(settings.forced_token_ids) or reference.generate(prompt, greedy)[0].tokens or [0]
-    own = reference.own_tokens(ids, tokens, whole=True)[:, :1]
-    scores = reference.score(ids, tokens, own.repeat(_RECORDED_LOGPROBS, axis=1), greedy)
-    columns = (scores["top_ids"], scores["top"], own[:, 0], scores["wanted"][:, 0])
-    steps = [
-        {**dict(zip(best, logprobs, strict=True)), token: logprob}
-        for best, logprobs, token, logprob in zip(*(c.tolist() for c in columns), strict=True)
-    ]
+    own = reference.own_tokens(ids, tokens, whole=settings.prompt_logprobs)[:, :1]
+
+    def recorded(penalised: bool) -> Steps:
+        wanted = own.repeat(_RECORDED_LOGPROBS, axis=1)
+        scores = reference.score(ids, tokens, wanted, greedy, penalised=penalised)
+        columns = (scores["top_ids"], scores["top"], own[:, 0], scores["wanted"][:, 0])
+        return [
+            {**dict(zip(best, logprobs, strict=True)), token: logprob}
+            for best, logprobs, token, logprob in zip(*(c.tolist() for c in columns), strict=True)
+        ]
+
+    steps = recorded(penalised=False)
+    penalised = recorded(penalised=True)[-len(tokens) :]
     decoded = steps[-len(tokens) :]
     near_ties = [
-        _plain(task.text_of(ids, [*tokens[:at], other]))
-        for at, (token, step) in enumerate(zip(tokens, decoded, strict=True))
+        comparable(task.text_of(ids, [*tokens[:at], other]))
+        for at, (token, step) in enumerate(zip(tokens, penalised, strict=True))
         for other, logprob in step.items()
         if other != token and abs(logprob - step[token]) <= tie
     ]
-    text = _plain(reference.text(ids, tokens, settings))
+    text = comparable(reference.text(ids, tokens, settings))
     beams_may_differ = settings.num_beams > 1 and not comparator.tolerances.precision.is_full
     return _ExpectedAnswer(
         prompt_ids=ids,
@@ -205,7 +249,14 @@ def _from_reference(
         near_ties=[each for each in near_ties if not text.startswith(each)],
         prompt_logprobs=steps[: -len(tokens)],
         logprobs=decoded,
+        penalised_logprobs=penalised if penalised != decoded else [],
+        certain=len(TextFollower(reference, ids, greedy, tie).certain(tokens, text)),
+        piecewise_text=comparable("".join(task.text_of([], [token]) for token in tokens)),
     )
+
+
+def _largest_error(recorded: Steps, served: Steps) -> float:
+    return max(map(_step_error, recorded, served), default=0.0)
 
 
 def _step_error(recorded: Mapping[int, float], served: Mapping[int, float]) -> float:
@@ -216,8 +267,3 @@ def _step_error(recorded: Mapping[int, float], served: Mapping[int, float]) -> f
         for token, logprob in served.items()
     )
     return max((math.inf if math.isnan(error) else error for error in errors), default=0.0)
-
-
-def _plain(text: str) -> str:
-    """Engines differ in what they make of half a character."""
-    return text.replace("\ufffd", "")

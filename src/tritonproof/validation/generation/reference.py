@@ -1,7 +1,7 @@
-"""The reference as a generator and a scorer, behind the cache, and its measured rounding."""
+"""Uses the reference as a generator and a scorer, behind the cache, and measures its rounding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,14 +11,19 @@ from tritonproof.precisions import Precision
 from tritonproof.references.cache import CachedReference
 from tritonproof.runners import torch_generator
 from tritonproof.runners.generation import Generation, Prompt
+from tritonproof.runners.torch_generator import DecodingRules
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.tasks.generation.task import GenerationTask
+from tritonproof.tasks.thresholds import rope_switch
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.tolerances import Rounding
 
 # The parts of a generation that are compared.
-PROMPT_IDS, PREFILL, DECODE, TEXT = "prompt-ids", "prefill", "decode", "text"
+PROMPT_IDS = "prompt-ids"
+PREFILL = "prefill"
+DECODE = "decode"
+TEXT = "text"
 
 
 @dataclass(frozen=True)
@@ -27,32 +32,34 @@ class GenerationReference:
 
     task: GenerationTask
     cached: CachedReference
+    # False to follow an engine whose repetition penalty falls on generated tokens alone.
+    penalises_prompt: bool = True
 
     @property
     def uncached(self) -> "GenerationReference":
         """The same reference, computed anew for every prompt."""
         return replace(self, cached=self.cached.uncached)
 
-    def generate(self, prompt: Prompt, settings: Settings, count: int = 1) -> list[Generation]:
-        """Return `count` continuations of the prompt, as transformers generates them."""
+    def generate(
+        self, prompt: Prompt, settings: Settings, count: int = 1, begun: Sequence[int] = ()
+    ) -> list[Generation]:
+        """Return `count` continuations of the prompt, as transformers generates them.
+
+        With `begun`, they go on after those tokens, which count as generated already.
+        """
         task = self.task
         ids = task.encode(prompt)
         settings = _as_decoded(settings)
+        rules = self._rules(settings, ids)
+        ids += begun
 
         def stops(tokens: list[int]) -> bool:
             return cut_at_stop(task.text_of(ids, tokens), settings.stop) is not None
 
         def run(_: Arrays) -> Arrays:
-            runner = self._runner("fp32")
-            return torch_generator.generate(runner, task.facts, settings, ids, stops, count)
+            return torch_generator.generate(self._runner("fp32"), rules, ids, stops, count)
 
-        key = [
-            "generate",
-            vars(settings),
-            vars(task.facts),
-            count,
-            settings.stop and task.tokenizer_key,
-        ]
+        key = ["generate", asdict(rules), count, settings.stop and task.tokenizer_key]
         inputs = {"prompt": np.array(ids)}
         made = self.cached.remembering(run, key).run(inputs)
         rows = ([token for token in row if token >= 0] for row in made["tokens"].tolist())
@@ -78,18 +85,17 @@ class GenerationReference:
         settings: Settings,
         precision: str = "fp32",
         draw: int = 0,
+        penalised: bool = False,
     ) -> Arrays:
-        """Return the logprobs of the ids in `wanted`, and how each of `tokens` stands."""
+        """Return the logprobs of the ids in `wanted`, and how each of `tokens` stands.
+
+        With `penalised`, the logprobs of the generated steps are those after the penalties.
+        """
         settings = replace(_as_decoded(settings), seed=None, stop=())
-        run = partial(
-            torch_generator.score,
-            self._runner(precision),
-            self.task.facts,
-            settings,
-            draw,
-        )
+        rules = replace(self._rules(settings, prompt), penalised_logprobs=penalised)
+        run = partial(torch_generator.score, self._runner(precision), rules, draw)
         inputs = {"prompt": np.array(prompt), "tokens": np.array(tokens), "wanted": wanted}
-        key = ["score", precision, draw, vars(settings), vars(self.task.facts)]
+        key = ["score", precision, draw, asdict(rules)]
         scores = self.cached.remembering(run, key).run(inputs)
         if precision == "fp32" and np.isnan(scores["top"]).any():
             raise ReferenceFailed("its logits hold NaN")
@@ -114,11 +120,16 @@ class GenerationReference:
         return f"{self.task.tokenizer.decode([token])!r} ({token})"
 
     def rounding(
-        self, prompt: Sequence[int], tokens: Sequence[int], precision: Precision, draws: int
+        self,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        precision: Precision,
+        draws: int,
+        whole: bool = True,
     ) -> dict[str, Rounding]:
         """Measure the rounding of the best logprobs, over `draws` runs that round differently."""
         forced = Settings(forced_token_ids=(0,))
-        own = self.own_tokens(prompt, tokens, whole=True)
+        own = self.own_tokens(prompt, tokens, whole)
         wanted = np.hstack([own[:, :1], self.score(prompt, tokens, own, forced)["top_ids"]])
         fine = self.score(prompt, tokens, wanted, forced, precision.fine)
         rough = (
@@ -128,6 +139,12 @@ class GenerationReference:
         # A reference that overflows at this precision says nothing about honest rounding.
         error = max((error for error in errors if np.isfinite(error)), default=0.0)
         return dict.fromkeys((PREFILL, DECODE), Rounding(error, float(fine["scale"])))
+
+    def _rules(self, settings: Settings, prompt: Sequence[int]) -> DecodingRules:
+        task = self.task
+        spared = not (self.penalises_prompt or task.facts.has_encoder)
+        switch = rope_switch(task.checkpoint.config)
+        return DecodingRules(task.facts, settings, len(prompt) * spared, rope_switch=switch)
 
     def _runner(self, precision: str) -> TorchRunner:
         source = self.cached.source
@@ -140,5 +157,5 @@ class GenerationReference:
 
 
 def _as_decoded(settings: Settings) -> Settings:
-    """Without what only changes how a result is reported."""
+    """Return the settings without those that only change how a result is reported."""
     return replace(settings, logprobs=0, prompt_logprobs=False, stream=False)

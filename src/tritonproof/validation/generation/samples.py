@@ -1,4 +1,4 @@
-"""Files of sampled completions, as the public HumanEval harness reads them, and their scores."""
+"""Writes, reads and scores files of completions, in the format of HumanEval's own harness."""
 
 import json
 import os
@@ -30,7 +30,8 @@ def read_samples(path: Path, problems: Mapping[str, Problem]) -> Samples:
     """Read a file of completions, by the id of their problem."""
     samples: Samples = defaultdict(list)
     for record in read_json(path):
-        name, completion = str(record.fields.get("task_id")), record.fields.get("completion")
+        name = str(record.fields.get("task_id"))
+        completion = record.fields.get("completion")
         if name not in problems:
             raise record.mistake(
                 f"no problem has the task_id '{name}'. {did_you_mean(name, list(problems)[:20])}"

@@ -1,4 +1,4 @@
-"""Faults that show only in several samples together."""
+"""Finds the faults that show only in several samples together."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ def sampling_problems(
 
 
 def _chance_of_greedy(made: Generation, settings: Settings) -> float | None:
-    """A bound on the chance of a sample in which every token was the best. None for any other."""
+    """Bound the chance of a sample in which every token was the best. Return None for others."""
     chance = 1.0
     for token, step in zip(made.tokens or (), made.logprobs or (), strict=False):
         best, second, *_ = [*sorted(step.values(), reverse=True), -math.inf]

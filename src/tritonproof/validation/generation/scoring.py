@@ -1,4 +1,4 @@
-"""Hold one generation to the reference, which scores the served tokens in one pass."""
+"""Holds one generation to the reference, which scores the served tokens in one pass."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 
 from tritonproof.decoding.settings import Settings, cut_at_stop, shared_start
 from tritonproof.reports.wording import brief
-from tritonproof.runners.generation import Generation, Steps
+from tritonproof.runners.generation import EngineFeatures, Generation, Steps, comparable
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import Difference
 from tritonproof.validation.generation.reference import (
@@ -18,7 +18,7 @@ from tritonproof.validation.generation.reference import (
     TEXT,
     GenerationReference,
 )
-from tritonproof.validation.generation.text_only import follow_text
+from tritonproof.validation.generation.text_only import TextFollower
 from tritonproof.validation.tolerances import DRAWS, Tolerances
 
 # The greatest tolerance for a prompt that was measured itself, as a share of the largest logit.
@@ -47,13 +47,17 @@ class TokenScorer:
 
     reference: GenerationReference
     tolerances: Tolerances
+    features: EngineFeatures
 
     def compare(self, ids: list[int], settings: Settings, served: Generation) -> list[Difference]:
         """Return a difference for each part that the engine gave for the prompt `ids`."""
         # A quantised model's numbers rightly differ, so only its form is held to the reference.
         form_only = self.tolerances.precision.quantised
+        if settings.temperature and not self.features.raw_logprobs:
+            # Engines differ in how much of the sampling they apply to logprobs, but not to choices.
+            served = replace(served, logprobs=None)
         if not served.tokens:
-            return [] if form_only else list(self._without_tokens(ids, settings, served))
+            return [] if form_only else self._without_tokens(ids, settings, served)
         tokens = self._with_end(ids, served.tokens, settings)
         if problem := self._shape_problem(ids, tokens, settings, served):
             return [Difference.fault(TEXT, problem)]
@@ -61,19 +65,54 @@ class TokenScorer:
 
     def _without_tokens(
         self, ids: list[int], settings: Settings, served: Generation
-    ) -> Iterator[Difference]:
-        if served.prompt_logprobs:
-            # Any token will do to have the prompt scored.
-            yield from self._numbers(ids, [0], replace(settings, forced_token_ids=(0,)), served)
+    ) -> list[Difference]:
+        """Find the tokens from the text, and compare the logprobs as far as they are certain."""
+        texts = []
+        tokens: list[int] = []
         if not settings.temperature:
             tie = 2 * self.tolerances.allowed(DECODE)
-            yield follow_text(self.reference, ids, settings, served.text, tie)
+            follower = TextFollower(self.reference, ids, settings, tie)
+            text, path = follower.follow(served.text)
+            if not text.passed and settings.stream and self.features.streams_tokens_alone:
+                text, path = replace(follower, piecewise=True).follow(served.text)
+            texts.append(text)
+            if path and (served.logprobs or served.chosen_logprobs):
+                tokens = follower.certain(path, served.text)
+        steps = served.steps_along(tokens)
+        if not (steps or served.prompt_logprobs):
+            return texts
+        # With no steps, any token will do to have the prompt scored.
+        tokens = tokens[: len(steps)] or [0]
+        known = replace(served, tokens=tokens, logprobs=steps)
+        if problem := self._foreign_ids(tokens, known):
+            return [Difference.fault(TEXT, problem)]
+        return [*self._numbers(ids, tokens, settings, known, choices=False), *texts]
 
     def _numbers(
-        self, ids: list[int], tokens: list[int], settings: Settings, served: Generation
+        self,
+        ids: list[int],
+        tokens: list[int],
+        settings: Settings,
+        served: Generation,
+        choices: bool = True,
     ) -> list[Difference]:
-        scores, rows = self._scores(ids, tokens, settings, served)
-        found = list(self._measure(tokens, settings, served, scores, rows))
+        wanted, rows = self._wanted(ids, tokens, served)
+        views = [self.reference.score(ids, tokens, wanted, settings)]
+        penalises = settings.repetition_penalty != 1 or settings.min_new_tokens
+        if penalises and served.logprobs and not self.features.raw_logprobs:
+            # Logprobs from before the penalties and from after them prove the model equally well.
+            views.append(self.reference.score(ids, tokens, wanted, settings, penalised=True))
+        listed = min(settings.logprobs, self.features.most_logprobs) * served.whole_lists
+        gaps = min((_gaps(view, rows, listed) for view in views), key=np.sum)
+
+        def judge(tolerances: Tolerances) -> list[Difference]:
+            found = list(_logprob_differences(gaps, len(tokens), served, tolerances))
+            if choices and not settings.forced_token_ids:
+                tie = 2 * tolerances.allowed(DECODE)
+                found.append(self._choices(tokens, settings, views[0], tie))
+            return found
+
+        found = judge(self.tolerances)
         errors = [each.error for each in found if not each.passed]
         precision = self.tolerances.precision
         raised = replace(precision, ceiling=max(precision.ceiling, _MEASURED_CEILING))
@@ -81,9 +120,8 @@ class TokenScorer:
         if not (errors and lenient.could_excuse(DECODE, max(errors))):
             return found
         # Some inputs magnify rounding. Before one is failed, it is measured too.
-        measured = lenient.including(self.reference.rounding(ids, tokens, precision, DRAWS))
-        scorer = replace(self, tolerances=measured)
-        return list(scorer._measure(tokens, settings, served, scores, rows))
+        rounding = self.reference.rounding(ids, tokens, precision, DRAWS, settings.prompt_logprobs)
+        return judge(lenient.including(rounding))
 
     def _with_end(self, ids: list[int], tokens: list[int], settings: Settings) -> list[int]:
         """Some engines leave the end token out."""
@@ -92,14 +130,19 @@ class TokenScorer:
         short = len(tokens) < settings.max_new_tokens and not (stopped or settings.forced_token_ids)
         return [*tokens, ends[0]] if short and ends and tokens[-1] not in ends else tokens
 
+    def _foreign_ids(self, tokens: list[int], served: Generation) -> str | None:
+        steps = [*(served.logprobs or ()), *(served.prompt_logprobs or ())]
+        named = [*tokens, *(token for step in steps for token in step)]
+        if all(0 <= token < self.reference.task.facts.vocabulary for token in named):
+            return None
+        return "it gave token ids that the reference does not have"
+
     def _shape_problem(
         self, ids: list[int], tokens: list[int], settings: Settings, served: Generation
     ) -> str | None:
         task = self.reference.task
-        steps = [*(served.logprobs or ()), *(served.prompt_logprobs or ())]
-        named = [*tokens, *(token for step in steps for token in step)]
-        if not all(0 <= token < task.facts.vocabulary for token in named):
-            return "it gave token ids that the reference does not have"
+        if problem := self._foreign_ids(tokens, served):
+            return problem
         if settings.forced_token_ids:
             return (
                 None if tokens == list(settings.forced_token_ids) else "it left the forced tokens"
@@ -117,14 +160,12 @@ class TokenScorer:
             return (
                 f"it stopped after {len(tokens)} of {settings.max_new_tokens} tokens, for no reason"
             )
-        # Engines differ in what they make of half a character.
-        if served.text.replace("\ufffd", "") != text.replace("\ufffd", ""):
+        if comparable(served.text) != comparable(text):
             return f"its text is {served.text!r:.80}, and its tokens spell {text!r:.80}"
         return None
 
-    def _scores(
-        self, ids: list[int], tokens: list[int], settings: Settings, served: Generation
-    ) -> tuple[Arrays, Steps]:
+    def _wanted(self, ids: list[int], tokens: list[int], served: Generation) -> tuple[Array, Steps]:
+        """Return the ids that the engine listed at each position, and its logprobs for them."""
         wanted = self.reference.own_tokens(ids, tokens, whole=bool(served.prompt_logprobs))
         wanted = np.hstack([wanted, wanted[:, :1]])
         given = (
@@ -134,39 +175,7 @@ class TokenScorer:
         rows = [row for steps, count in given for row in [*(steps or []), *[{}] * count][:count]]
         for row, step in zip(wanted, rows, strict=True):
             row[: len(step)] = list(step)[: len(row)]
-        return self.reference.score(ids, tokens, wanted, settings), rows
-
-    def _measure(
-        self,
-        tokens: list[int],
-        settings: Settings,
-        served: Generation,
-        scores: Arrays,
-        rows: Steps,
-    ) -> Iterator[Difference]:
-        gaps = _gaps(scores, rows, settings.logprobs if served.whole_lists else 0)
-        start = len(rows) - len(tokens)
-        parts = (
-            (PREFILL, served.prompt_logprobs, 0, start),
-            (DECODE, served.logprobs, start, len(served.tokens or ())),
-        )
-        for part, given, first, count in parts:
-            if given and len(given) != count:
-                yield Difference.fault(
-                    part, f"there are {len(given)} {part} logprobs for {count} positions"
-                )
-            elif given:
-                errors = gaps[first : first + count]
-                allowed = self.tolerances.allowed(part)
-                at = int(np.argmax(errors > allowed))
-                where = f"prompt position {at}" if part == PREFILL else f"decoded token {at + 1}"
-                message = (
-                    f"{part} logprobs differ by {brief(errors.max())} (allowed {brief(allowed)}), "
-                    f"first at {where}"
-                )
-                yield Difference(part, message, float(errors.max()), allowed)
-        if not settings.forced_token_ids:
-            yield self._choices(tokens, settings, scores, 2 * self.tolerances.allowed(DECODE))
+        return wanted, rows
 
     def _choices(
         self, tokens: list[int], settings: Settings, scores: Arrays, tie: float
@@ -192,8 +201,33 @@ class TokenScorer:
         return Difference(TEXT, message, float(margins.max()), tie, near_tie=True)
 
 
+def _logprob_differences(
+    gaps: Array, decoded: int, served: Generation, tolerances: Tolerances
+) -> Iterator[Difference]:
+    """Judge the error at each position. The last `decoded` of them are generated steps."""
+    start = len(gaps) - decoded
+    parts = (
+        (PREFILL, served.prompt_logprobs, 0, start),
+        (DECODE, served.logprobs, start, len(served.tokens or ())),
+    )
+    for part, given, first, count in parts:
+        if given and len(given) != count:
+            problem = f"there are {len(given)} {part} logprobs for {count} positions"
+            yield Difference.fault(part, problem)
+        elif given and any(given):
+            errors = gaps[first : first + count]
+            allowed = tolerances.allowed(part)
+            at = int(np.argmax(errors > allowed))
+            where = f"prompt position {at}" if part == PREFILL else f"decoded token {at + 1}"
+            message = (
+                f"{part} logprobs differ by {brief(errors.max())} (allowed {brief(allowed)}), "
+                f"first at {where}"
+            )
+            yield Difference(part, message, float(errors.max()), allowed)
+
+
 def _gaps(scores: Arrays, rows: Steps, listed: int) -> Array:
-    """For each position, the largest error; a best token that the server left out counts too."""
+    """Return each position's largest error. A best token that the server left out counts too."""
     gaps = np.zeros(len(rows))
     for at, step in enumerate(rows):
         values = np.array(list(step.values()))[: scores["wanted"].shape[1]]

@@ -1,4 +1,4 @@
-"""The checks, data chunks and investigation of a model that generates text."""
+"""Chooses the checks of a model that generates text, and compares its answers to the data."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +10,9 @@ from typing import Any, cast
 from tritonproof.decoding.settings import FACTS_FILE
 from tritonproof.errors import LoadRefused
 from tritonproof.reports.results import CheckResult, Diagnosis
-from tritonproof.runners.generation import LocalGenerator
+from tritonproof.reports.wording import counted
+from tritonproof.runners.external_engine import TRIAL_SETTINGS, ContextExceeded
+from tritonproof.runners.generation import EngineFeatures, LocalGenerator
 from tritonproof.serving.server import Server
 from tritonproof.tasks.generation.task import PromptExample
 from tritonproof.validation.checks import Check, CheckContext
@@ -50,19 +52,20 @@ class GenerationSession(Session):
     ) -> None:
         self.target = target
         self.task = reference.task
-        self.reference = reference
         self.server = server
         self.deployment = deployment
         self.precision = tolerances.precision
-        self.examples = cast(Sequence[PromptExample], target.examples)
+        features = self._features_with_context()
+        self.reference = replace(reference, penalises_prompt=features.penalises_prompt)
+        self.probes = GenerationProbes(self.task, target.spec.seed, features)
+        self.examples = self._fitting_examples(features)
         # Sampled text cannot be compared, so the data is decoded greedily.
         self.greedy = self.task.greedy
         top = self.task.options.top_logprobs
         self.scored = replace(self.greedy, logprobs=top, prompt_logprobs=True)
         same_runtime = server.onnxruntime == library_version("onnxruntime")
         twin = self.local if self.precision.quantised and same_runtime else None
-        features = deployment.generator.features
-        self.comparator = GenerationComparator(reference, tolerances, features, twin)
+        self.comparator = GenerationComparator(self.reference, tolerances, features, twin)
         detail = "it gave the same logprobs twice"
         notes = tuple(self._notes())
         self.opening_results = [CheckResult("reference", "pass", detail, 2, notes=notes)]
@@ -77,11 +80,9 @@ class GenerationSession(Session):
         return None
 
     def checks(self, context: CheckContext) -> Iterator[Check]:
-        spec = self.target.spec
-        probes = GenerationProbes(self.task, spec.seed, self.comparator.features)
-        yield from probes.checks(ProbeLimits.of(spec).in_flight)
+        yield from self.probes.checks(ProbeLimits.of(self.target.spec).in_flight)
         yield checks.StopsCheck(self)
-        yield checks.BadRequestCheck(self, probes)
+        yield checks.BadRequestCheck(self, self.probes)
         yield checks.PromptsCheck(self)
         if self.task.options.min_rouge_l is not None:
             yield checks.RougeCheck(self.task.options.min_rouge_l)
@@ -122,10 +123,53 @@ class GenerationSession(Session):
         ids = {"token ids": (min(sent, facts.vocabulary), facts.vocabulary)}
         compared = {part for seen in log.observations for part in seen.parts}
         parts = [part for part in checks.PARTS if not (part == PREFILL and facts.has_encoder)]
-        longest = facts.max_input or facts.context - self.task.settings.max_new_tokens
+        context = min(self.comparator.features.context or facts.context, facts.context)
+        longest = facts.max_input or context - self.task.settings.max_new_tokens
         return Reach(longest, None, ids, {part: part in compared for part in parts})
 
+    def _features_with_context(self) -> EngineFeatures:
+        """An engine that does not list its limit names it when a prompt is too long."""
+        features = self.deployment.generator.features
+        if features.whole_context or features.context:
+            return features
+        task = self.task
+        probes = GenerationProbes(task, self.target.spec.seed, features)
+        examples = cast(Sequence[PromptExample], self.target.examples)
+        longest = max(probes.longest, *(len(task.encode(each.prompt)) for each in examples))
+        # Some engines cut an answer short at their limit, so the trial holds the answer too.
+        prompt = probes.filler(longest + task.settings.max_new_tokens)
+        try:
+            self.deployment.ask(GenerationRequest((prompt,), TRIAL_SETTINGS))
+        except ContextExceeded as error:
+            return replace(features, context=error.limit)
+        return features
+
+    def _fitting_examples(self, features: EngineFeatures) -> Sequence[PromptExample]:
+        examples = cast(Sequence[PromptExample], self.target.examples)
+        if not features.context:
+            return examples
+        fitting = [e for e in examples if len(self.task.encode(e.prompt)) <= self.probes.room]
+        if not fitting:
+            raise ContextExceeded(self.target.name, features.context)
+        return fitting
+
     def _notes(self) -> Iterator[str]:
+        features = self.comparator.features
+        context = self.task.facts.context
+        if features.context and features.context < context:
+            yield f"The engine holds {features.context:,} of the model's {context:,} tokens."
+        if left_out := len(self.target.examples) - len(self.examples):
+            yield f"Left out as too long for the engine: {counted(left_out, 'prompt')}."
+        if unprobed := self.probes.unprobed_thresholds:
+            yield (
+                f"The model computes differently past {unprobed[0]:,} tokens, and no probe went "
+                "that far. Set 'task_options.long_prompt_tokens' above it, if the server has room."
+            )
+        if not features.penalises_prompt:
+            yield (
+                "The engine's repetition penalty spares the prompt's tokens, unlike that of "
+                "transformers. The reference was made to do the same."
+            )
         if self.target.spec.runs_reference_first:
             yield "The reference scores the served tokens, so it ran beside the server."
         if self.precision.quantised and not self.comparator.twin:

@@ -1,73 +1,123 @@
-"""Judge a generation for which the engine gave only text, and no token ids."""
+"""Judges a generation for which the engine gave text, and no token ids."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tritonproof.decoding.settings import Settings
+from tritonproof.decoding.settings import Settings, cut_at_stop
 from tritonproof.reports.wording import brief
+from tritonproof.runners.generation import comparable
+from tritonproof.tensors import Arrays
 from tritonproof.validation.comparison import Difference
 from tritonproof.validation.generation.reference import TEXT, GenerationReference
 
 
-def follow_text(
-    reference: GenerationReference, ids: list[int], settings: Settings, text: str, tie: float
-) -> Difference:
-    """Follow the reference's own text, taking the other side of each near-tie within `tie`."""
-    task = reference.task
-    taken: list[int] = []
-    found = Difference(TEXT)
-    while found.passed:
+@dataclass(frozen=True)
+class TextFollower:
+    """Finds tokens that spell a served text, and that the reference could have chosen."""
+
+    reference: GenerationReference
+    ids: list[int]
+    settings: Settings
+    # Tokens whose logprobs are this close are a near-tie, of which either side is right.
+    tie: float
+    # Whether the engine spelt each token alone.
+    piecewise: bool = False
+
+    def follow(self, text: str) -> tuple[Difference, list[int]]:
+        """Follow the reference's own text, taking the other side of a near-tie where `text` does.
+
+        Return how the text compares, and its tokens if it passes.
+        """
+        task = self.reference.task
+        taken: list[int] = []
+        found = Difference(TEXT)
+        while found.passed:
+            tokens = self._finished(taken)
+            own = self._spelt(tokens)
+            cut = cut_at_stop(own, self.settings.stop)
+            if comparable(own if cut is None else cut) == self._aligned(text, tokens):
+                return found, tokens
+            found, taken = self._other_side(tokens, len(taken), self._aligned(text, tokens))
+            if task.facts.has_encoder:
+                return replace(found, error=math.inf), []
+        return found, []
+
+    def certain(self, tokens: list[int], text: str) -> list[int]:
+        """Return the tokens up to the first near-tie whose other side would spell `text` too."""
+        scores = self._scores(tokens)
+        text = self._aligned(text, tokens)
+        for at in range(len(tokens)):
+            if self._rivals(tokens, at, scores, text, self.tie):
+                return tokens[:at]
+        return tokens
+
+    def _finished(self, taken: list[int]) -> list[int]:
+        settings = self.settings
         left = replace(
             settings,
             max_new_tokens=settings.max_new_tokens - len(taken),
             min_new_tokens=max(settings.min_new_tokens - len(taken), 0),
         )
-        over = not left.max_new_tokens or set(taken) & set(task.facts.end_ids)
-        rest = [] if over else reference.generate((*ids, *taken), left)[0].tokens or []
-        tokens = [*taken, *rest]
-        own = reference.text(ids, tokens, settings)
-        if own[:1] == " " != task.text_of([], tokens)[:1] and text[:1] != " ":
-            # An engine that decodes the continuation alone loses this space.
-            text = f" {text}"
-        if own.rstrip("\ufffd") == text.rstrip("\ufffd"):
-            break
-        found, taken = _other_side(reference, ids, tokens, len(taken), settings, text, tie)
-        if task.facts.has_encoder:
-            return replace(found, error=math.inf)
-    return found
+        if not left.max_new_tokens or set(taken) & set(self.reference.task.facts.end_ids):
+            return taken
+        [rest] = self.reference.generate(tuple(self.ids), left, begun=taken)
+        return [*taken, *(rest.tokens or [])]
 
+    def _spelt(self, tokens: list[int]) -> str:
+        task = self.reference.task
+        if self.piecewise:
+            return "".join(task.text_of([], [token]) for token in tokens)
+        return task.text_of(self.ids, tokens)
 
-def _other_side(
-    reference: GenerationReference,
-    ids: list[int],
-    tokens: list[int],
-    fixed: int,
-    settings: Settings,
-    text: str,
-    tie: float,
-) -> tuple[Difference, list[int]]:
-    """Find where the text leaves `tokens`, and the likeliest tokens that spell it up to there."""
-    task = reference.task
+    def _aligned(self, text: str, tokens: list[int]) -> str:
+        """An engine that decodes the continuation alone loses its leading space."""
+        alone = self.reference.task.text_of([], tokens)
+        lost = self._spelt(tokens)[:1] == " " != alone[:1] and text[:1] != " "
+        return comparable(" " * lost + text)
 
-    def fits(path: list[int]) -> bool:
-        spelt = task.text_of(ids, path).rstrip("\ufffd")
-        return spelt == text if path[-1] in task.facts.end_ids else text.startswith(spelt)
+    def _scores(self, tokens: list[int]) -> Arrays:
+        wanted = self.reference.own_tokens(self.ids, tokens)
+        return self.reference.score(self.ids, tokens, wanted, self.settings, penalised=True)
 
-    at = next((n for n in range(len(tokens)) if not fits(tokens[: n + 1])), len(tokens) - 1)
-    scores = reference.score(ids, tokens, reference.own_tokens(ids, tokens), settings)
-    # The served token may be a longer one that starts like the reference's last good one.
-    options = [
-        (float(scores["wanted"][n, 0] - logprob), [*tokens[:n], other])
-        for n in range(max(at - 1, fixed), at + 1)
-        for other, logprob in zip(scores["top_ids"][n].tolist(), scores["top"][n], strict=True)
-        if other != tokens[n] and fits([*tokens[:n], other])
-    ]
-    margin, path = min(options, default=(math.inf, tokens))
-    rest = text[len(task.text_of(ids, tokens[:at])) :]
-    by = f"by {brief(margin)}" if options else "over all its next best"
-    verdict = "a fault" if abs(margin) > tie else "a near-tie"
-    message = (
-        f"at token {at + 1} it goes on {rest!r:.30}, and the reference prefers "
-        f"{reference.spelt(tokens[at])} {by}: {verdict}, since rounding explains {brief(tie)}"
-    )
-    return Difference(TEXT, message, abs(margin), tie, near_tie=True), path
+    def _fits(self, path: list[int], text: str) -> bool:
+        spelt = comparable(self._spelt(path))
+        if (cut := cut_at_stop(spelt, self.settings.stop)) is not None:
+            return cut == text
+        if path[-1] in self.reference.task.facts.end_ids:
+            return spelt == text
+        # What follows the text may be the start of the stop string at which it was cut.
+        return any((text + stop).startswith(spelt) for stop in ("", *self.settings.stop))
+
+    def _rivals(
+        self, tokens: list[int], at: int, scores: Arrays, text: str, within: float = math.inf
+    ) -> list[tuple[float, list[int]]]:
+        """Return each other likely token at that step that fits the text, with how far it lags."""
+        margins = (scores["wanted"][at, 0] - scores["top"][at]).tolist()
+        return [
+            (margin, [*tokens[:at], other])
+            for other, margin in zip(scores["top_ids"][at].tolist(), margins, strict=True)
+            if other != tokens[at] and margin <= within and self._fits([*tokens[:at], other], text)
+        ]
+
+    def _other_side(self, tokens: list[int], fixed: int, text: str) -> tuple[Difference, list[int]]:
+        """Find where the text leaves `tokens`, and the likeliest tokens that spell it to there."""
+        misfits = (n for n in range(len(tokens)) if not self._fits(tokens[: n + 1], text))
+        at = next(misfits, len(tokens) - 1)
+        scores = self._scores(tokens)
+        # The served token may be a longer one that starts like the reference's last good one, or
+        # it may differ from one before that in no more than half a character.
+        start = at - 1
+        while start > 0 and not comparable(self.reference.task.text_of([], [tokens[start]])):
+            start -= 1
+        steps = range(max(start, fixed), at + 1)
+        options = [rival for n in steps for rival in self._rivals(tokens, n, scores, text)]
+        margin, path = min(options, default=(math.inf, tokens))
+        rest = text[len(comparable(self._spelt(tokens[:at]))) :]
+        by = f"by {brief(margin)}" if options else "over all its next best"
+        verdict = "a fault" if abs(margin) > self.tie else "a near-tie"
+        message = (
+            f"at token {at + 1} it goes on {rest!r:.30}, and the reference prefers "
+            f"{self.reference.spelt(tokens[at])} {by}: {verdict}, "
+            f"since rounding explains {brief(self.tie)}"
+        )
+        return Difference(TEXT, message, abs(margin), self.tie, near_tie=True), path

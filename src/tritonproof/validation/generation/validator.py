@@ -23,6 +23,7 @@ from tritonproof.validation.generation.deployment import GenerationDeployment
 from tritonproof.validation.generation.probes import GenerationProbes
 from tritonproof.validation.generation.reference import DECODE, PREFILL, GenerationReference
 from tritonproof.validation.generation.session import GenerationSession
+from tritonproof.validation.generation.text_only import TextFollower
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.tolerances import STEADY_SHARE, Tolerances
 from tritonproof.validation.validator import Validator
@@ -74,23 +75,46 @@ class GenerationValidator(Validator):
     ) -> golden.Entry:
         task = self._task
         settings = replace(task.greedy, logprobs=task.options.top_logprobs)
-        [served] = deployment.generator.generate([example.prompt], settings)
+        [served] = deployment.generate([example.prompt], settings)
         if deployment.generator.features.promises_logprobs and not served.logprobs:
             raise RequestFailed("the logprobs are missing")
         ids = task.encode(example.prompt)
         tokens = served.tokens or []
         steps = list(zip(tokens, served.logprobs or (), strict=False))
+        # Not every engine scores the end token.
+        values = [step[own] for own, step in steps if own not in task.facts.end_ids]
+        if len(served.chosen_logprobs or ()) == settings.max_new_tokens and not settings.stop:
+            values = served.chosen_logprobs or []
+        if tie and not steps and settings.num_beams == 1:
+            tokens, steps = self._reference_steps(deployment, ids, served.text, tie)
         ties = [
             golden.Tie(step=at, token=other, text=task.text_of(ids, [*tokens[:at], other]))
             for at, (own, step) in enumerate(steps)
             for other, logprob in step.items()
             if other != own and abs(logprob - step[own]) <= tie and settings.num_beams == 1
         ]
-        # Not every engine scores the end token.
-        values = [step[own] for own, step in steps if own not in task.facts.end_ids]
-        sampled = {DECODE: np.array(values[: golden.MAX_VALUES])} if steps else {}
+        sampled = {DECODE: np.array(values[: golden.MAX_VALUES])} if values else {}
         entry = golden.Entry.of(example, served, sampled)
         return entry.model_copy(update={"tokens": tokens, "near_ties": ties})
+
+    def _reference_steps(
+        self, deployment: GenerationDeployment, ids: list[int], text: str, tie: float
+    ) -> tuple[list[int], list[tuple[int, dict[int, float]]]]:
+        """Let the reference tell the tokens of a text and their rivals, as the engine did not."""
+        greedy = self._task.greedy
+        penalises_prompt = deployment.generator.features.penalises_prompt
+        reference = replace(self._reference, penalises_prompt=penalises_prompt)
+        _, tokens = TextFollower(reference, ids, greedy, tie).follow(text)
+        if not tokens:
+            return [], []
+        wanted = reference.own_tokens(ids, tokens)
+        scores = reference.score(ids, tokens, wanted, greedy, penalised=True)
+        columns = (scores["top_ids"], scores["top"], scores["wanted"][:, 0])
+        rows = zip(tokens, *(column.tolist() for column in columns), strict=True)
+        return tokens, [
+            (own, {**dict(zip(best, logprobs, strict=True)), own: logprob})
+            for own, best, logprobs, logprob in rows
+        ]
 
     def _calibrate(self) -> Tolerances:
         """Measure the reference's rounding on two prompts, and see that it repeats itself."""
