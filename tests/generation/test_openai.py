@@ -53,7 +53,7 @@ def with_changed_weight(engine, change):
         pytest.param(Vllm, {"repetition_penalty": 1.3}, "pass", "pass", marks=slow),
         pytest.param(Sglang, {}, "pass", "pass", marks=slow),
         (Sglang, {"repetition_penalty": 1.3}, "pass", "pass"),
-        (TritonFrontend, {"top_logprobs": 10}, "skipped", "pass"),
+        pytest.param(TritonFrontend, {"top_logprobs": 10}, "skipped", "pass", marks=slow),
         pytest.param(TextOnly, {}, "skipped", "skipped", marks=slow),
     ],
 )

@@ -7,13 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 import tritonproof
-from tests.support import surgery
+from tests.support import surgery, zoo
+from tests.support.models import vocabulary
 from tests.support.stock import stock_triton
 from tests.support.triton_engines import MAX_MODEL_LEN, write_engines
 
 pytestmark = pytest.mark.slow
 
 PARTS = ("prompt-ids", "prefill", "decode", "text")
+NO_WHEELS = shutil.ignore_patterns("wheels")
 CASE = "tritonproof-reports/{}/case-1.npz"
 
 
@@ -27,7 +29,7 @@ def engines(workshop, tmp_path_factory):
         """Make the engines serve the model with that much added to one weight."""
         version = folder / f"changed-{change}" if change else right
         if not version.exists():
-            shutil.copytree(right, version, ignore=shutil.ignore_patterns("wheels"))
+            shutil.copytree(right, version, ignore=NO_WHEELS)
             added = surgery.added((3, 5), change)
             edit = partial(surgery.change_tensor, name="h.1.mlp.c_proj.weight", change=added)
             surgery.edit_file(version / "decoder-1.onnx", edit)
@@ -37,7 +39,7 @@ def engines(workshop, tmp_path_factory):
         urls = {
             name: f"{name}://127.0.0.1:{getattr(server.ports, name)}" for name in ("grpc", "http")
         }
-        yield SimpleNamespace(serve=serve, urls=urls)
+        yield SimpleNamespace(serve=serve, urls=urls, pointer=pointer)
 
 
 @pytest.fixture
@@ -102,6 +104,28 @@ def test_bench_times_an_engine_and_checks_its_text(engines, options, name):
     assert (level["first_token_ms"]["p50"] is None) == (name == "early")
     engines.serve(30.0)
     assert bench().verdict == "fail"
+
+
+def test_ensemble_passes_though_it_drops_the_spaces_of_sentencepiece_tokens(
+    engines, options, workshop, tmp_path
+):
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = [*vocabulary(), *(f"w{n}" for n in range(zoo.VOCABULARY_SIZE))][: zoo.VOCABULARY_SIZE]
+    pieces = {f"\u2581{word}": number for number, word in enumerate(words)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(pieces, "\u2581[UNK]"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.decoder = tokenizers.decoders.Metaspace()
+    reference = shutil.copytree(options["reference"], tmp_path / "reference")
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(reference)
+    served = tmp_path / "served"
+    shutil.copytree(workshop.export_of("gpt2") / "m/1", served, ignore=NO_WHEELS)
+    backend.save(str(served / "tokenizer.json"))
+    engines.pointer.write_text(str(served))
+    options["reference"] = reference
+    report = tritonproof.validate("ensemble", url=engines.urls["grpc"], **options)
+    assert (report.verdict, statuses(report)["decode"]) == ("pass", "pass"), str(report)
 
 
 def test_what_cannot_be_asked_of_an_engine_is_bad_input_and_no_failure(engines, options):

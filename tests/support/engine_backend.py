@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 open_engine = cache(Engine)
+open_tokenizer = cache(Tokenizer.from_file)
 
 
 def response(**outputs):
@@ -32,7 +33,10 @@ class TritonPythonModel:
         config = json.loads(arguments["model_config"])
         self.options = {key: item["string_value"] for key, item in config["parameters"].items()}
         self.decoupled = triton.using_decoupled_model_transaction_policy(config)
-        self.tokenizer = Tokenizer.from_file(str(self.weights / "tokenizer.json"))
+
+    @property
+    def tokenizer(self):
+        return open_tokenizer(str(self.weights / "tokenizer.json"))
 
     @property
     def weights(self):
