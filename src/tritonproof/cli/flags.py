@@ -48,7 +48,7 @@ REPOSITORY = Flag("repository", "repository", "The model repository (./model_rep
 PRECISION = Flag(
     "precision",
     "precision",
-    "fp32, fp16 or int8. check and validate also take tf32; only validate takes bf16.",
+    "fp32, fp16 or int8. Also tf32, and for validate alone, bf16.",
     "NAME",
 )
 RELEASE = Flag("triton-release", "triton_release", "The oldest container to suit.", "YY.MM")

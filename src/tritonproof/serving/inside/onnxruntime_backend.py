@@ -28,6 +28,8 @@ from tritonproof.triton.config_fields import (
 from tritonproof.triton.warmup_rules import warmup_conflicts
 
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+# Attention over more tokens than this takes gigabytes, which are given back after the run.
+_LONG_INPUT = 2048
 
 
 class TritonPythonModel:
@@ -60,7 +62,8 @@ class TritonPythonModel:
         self._states = SequenceStates(config)
         self._outputs = list(dict.fromkeys([*names_of(config, "output"), *self._states.outputs]))
         self._decoupled = triton.using_decoupled_model_transaction_policy(config)
-        self._run_options = _run_options(config)
+        self._run_options = _run_options(parameters_of(config).get(_ARENA_SHRINKAGE))
+        self._shrinking_options = _run_options("cpu:0" if _uses_arena(config) else None)
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
         """Answer a batch of requests with one run of the graph."""
@@ -80,7 +83,10 @@ class TritonPythonModel:
     def _answers(self, feeds: list[Feed]) -> list[Feed | Exception]:
         try:
             merged = {name: _c_strings(array) for name, array in self._merger.merge(feeds).items()}
-            arrays = self._session.run(self._outputs, merged, self._run_options)
+            tokens = (max(a.shape, default=0) for a in merged.values() if a.dtype.kind == "i")
+            long = max(tokens, default=0) > _LONG_INPUT
+            options = self._shrinking_options if long else self._run_options
+            arrays = self._session.run(self._outputs, merged, options)
             outputs = dict(zip(self._outputs, map(_byte_strings, arrays), strict=True))
             return list(self._merger.split(outputs, feeds))
         except UnicodeDecodeError:
@@ -105,8 +111,11 @@ def _open_session(config: Fields) -> Any:
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.intra_op_num_threads = max(settings.get("intra_op_thread_count", 0), 0)
     options.inter_op_num_threads = max(settings.get("inter_op_thread_count", 0), 0)
-    options.enable_cpu_mem_arena = settings.get("enable_mem_arena", True)
-    options.enable_mem_pattern = settings.get("enable_mem_pattern", True)
+    options.enable_cpu_mem_arena = _uses_arena(config)
+    # Planning memory ahead changes no answer, and doubles what a long input needs. The arena
+    # reuses buffers all the same.
+    options.enable_mem_pattern = settings.get("enable_mem_pattern", False)
+    options.enable_mem_reuse = False
     if settings.get("execution_mode"):
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     # A stage's idle threads would spin on the cores that the other stages need.
@@ -125,12 +134,16 @@ def _open_session(config: Fields) -> Any:
     return onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
 
 
-def _run_options(config: Fields) -> Any:
+def _uses_arena(config: Fields) -> bool:
+    return bool(onnx_options.session_settings(config).get("enable_mem_arena", True))
+
+
+def _run_options(shrunk_devices: str | None) -> Any:
     import onnxruntime
 
     options = onnxruntime.RunOptions()
-    if devices := parameters_of(config).get(_ARENA_SHRINKAGE):
-        options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
+    if shrunk_devices:
+        options.add_run_config_entry(_ARENA_SHRINKAGE, shrunk_devices)
     return options
 
 

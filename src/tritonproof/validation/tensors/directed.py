@@ -17,7 +17,7 @@ from tritonproof.validation.checks import CheckContext, ProbeCheck
 from tritonproof.validation.deployment import in_turn
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.tensors.artifact import candidates
-from tritonproof.validation.tensors.steering import Aim, steered_rows
+from tritonproof.validation.tensors.steering import STEERED_LENGTH, Aim, steered_rows
 from tritonproof.validation.tensors.weights import WeightAudit, audit_weights
 
 _MAX_AIMED_WEIGHTS = 8
@@ -66,9 +66,9 @@ def directed_checks(
             return {}
 
         key = ["steered", [vars(aim) for aim in aims], seed, repr(space.bounds)]
-        rows = reference.remembering(search, key).run(
-            codec.space(np.random.default_rng(0)).batch(1, 1)
-        )
+        # A sample of the space stands for its shapes and limits in the cache's key.
+        sample = codec.space(np.random.default_rng(0)).batch(1, STEERED_LENGTH)
+        rows = reference.remembering(search, key).run(sample)
         return _in_batches(rows, codec)
 
     extremes = steer(())

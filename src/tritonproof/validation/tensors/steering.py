@@ -13,7 +13,7 @@ from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.tasks.codec import Bounds, InputSpace, Random
 from tritonproof.tensors import Arrays, row_count, take_rows
 
-_LENGTH = 16
+STEERED_LENGTH = 16
 _MAX_ROWS = 128
 _FEWEST_ROWS = 4
 # How many activations all steps together may compute. A large model gets fewer rows and steps.
@@ -80,9 +80,9 @@ def _spread(units: Mapping[str, int], count: int, random: Random) -> list[Aim]:
 
 
 def _fresh(space: InputSpace, rows: int) -> Arrays:
-    batches = [space.batch(rows, _LENGTH)]
+    batches = [space.batch(rows, STEERED_LENGTH)]
     while sum(map(row_count, batches)) < rows:
-        batches.append(space.batch(rows, _LENGTH))
+        batches.append(space.batch(rows, STEERED_LENGTH))
     joined = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
     return take_rows(joined, list(range(rows)))
 
