@@ -6,6 +6,7 @@ import transformers
 
 import tritonproof
 from tests.support import zoo
+from tests.support.generation_faults import rewrite
 from tests.support.openai_engines import Vllm, serving
 
 pytestmark = pytest.mark.slow
@@ -38,9 +39,16 @@ def failed(report):
     return [check["name"] for check in report.checks if check["status"] == "fail"]
 
 
-def test_export_that_does_not_follow_the_rope_switch_fails(tmp_path):
-    report = tritonproof.check(save_phi3(tmp_path / "m", **LONG_ROPE), task_options=QUICK)
-    assert failed(report) == ["thresholds"], str(report)
+def test_export_follows_the_rope_switch_and_fails_if_its_loop_does_not(tmp_path, root):
+    model = save_phi3(tmp_path / "m", **LONG_ROPE)
+    report = tritonproof.check(model, stages=2, task_options=QUICK)
+    assert report.verdict == "pass", str(report)
+    assert "thresholds" in [check["name"] for check in report.checks]
+
+    (root / "m/1/manifest.json").unlink()
+    rewrite("1/generation.json", f'"rope_switch": {SWITCH}', '"rope_switch": null')(root / "m")
+    report = tritonproof.validate("m", reference=model, task_options=QUICK)
+    assert failed(report) == ["thresholds"]
     assert TRIGGER in str(report)
 
 

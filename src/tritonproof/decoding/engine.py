@@ -121,7 +121,8 @@ class Engine:
             yield group
 
     def _decode(self, rows: list[Row]) -> Iterator[Row]:
-        batch = Batch(self._graphs, [row.prompt for row in rows], self._facts.start_id)
+        prompts = [row.prompt for row in rows]
+        batch = Batch(self._graphs, prompts, self._facts.start_id, self._facts.rope_switch)
         logits = self._prefill(batch, rows)
         if _searches(rows[0]):
             [row] = rows

@@ -66,8 +66,15 @@ class Graphs:
 class Batch:
     """Rows that are decoded in step. Causal prompts are padded on the left."""
 
-    def __init__(self, graphs: Graphs, prompts: Sequence[Sequence[int]], start: int | None) -> None:
+    def __init__(
+        self,
+        graphs: Graphs,
+        prompts: Sequence[Sequence[int]],
+        start: int | None,
+        rope_switch: int | None = None,
+    ) -> None:
         self._graphs = graphs
+        self._rope_switch = rope_switch
         rows = len(prompts)
         width = max(map(len, prompts))
         ids, real = np.zeros((2, rows, width), np.int64)
@@ -104,6 +111,14 @@ class Batch:
     def step(self, tokens: Sequence[int]) -> Any:
         """Add one token to each row, and return the logits that follow."""
         ids = np.array(tokens, np.int64)[:, None]
+        self._prompts = np.concatenate([self._prompts, ids], axis=1)
+        self._real = np.concatenate([self._real, np.ones_like(ids)], axis=1)
+        if self._rope_switch and self._rope_switch + 1 in self._real.sum(axis=1):
+            # A row has just passed the switch, so the keys in its cache are stale.
+            self._mask = self._mask[:, :0]
+            self._cache = {name: array[:, :, :0] for name, array in self._cache.items()}
+            *_, (logits, _) = self.prefill(every_position=False)
+            return logits[:, -1]
         return self._forward(ids, np.ones_like(ids), np.zeros(1, np.int64))[:, -1]
 
     def take(self, rows: Sequence[int], same_prompt: bool = False) -> None:
@@ -114,12 +129,15 @@ class Batch:
             self._fixed = {name: array[rows] for name, array in self._fixed.items()}
         self._cache = {name: array[rows] for name, array in self._cache.items()}
         self._mask = self._mask[list(rows)]
+        self._prompts = self._prompts[list(rows)]
+        self._real = self._real[list(rows)]
 
     def _forward(self, ids: Any, real: Any, keep: Any) -> Any:
         self._mask = np.concatenate([self._mask, real], axis=1)
         positions = np.maximum(self._mask.cumsum(axis=1) - 1, 0)[:, -ids.shape[1] :]
         known = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
-        known |= {"logit_positions": keep, **self._fixed, **self._cache}
+        known |= {"logit_positions": keep, "sequence_lengths": self._real.sum(axis=1)}
+        known |= {**self._fixed, **self._cache}
         for stage in self._graphs.stages:
             known |= stage.run(known)
         self._cache = {name: known[name.replace(PAST, PRESENT)] for name in self._cache}

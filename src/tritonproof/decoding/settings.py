@@ -107,6 +107,8 @@ class Facts:
     prefix: str = ""
     forced_first_id: int | None = None
     forced_last_id: int | None = None
+    # For a causal model with LongRoPE: the length past which every position is encoded anew.
+    rope_switch: int | None = None
 
     @property
     def has_encoder(self) -> bool:

@@ -1,6 +1,9 @@
 """Trace the graphs of generating models, with the KV cache as flat inputs and outputs."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -12,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from tritonproof.decoding.graphs import PAST, PRESENT
 from tritonproof.errors import ExportFailed, first_line
 from tritonproof.exporters.onnx_tracing import Tracer
+from tritonproof.tasks.thresholds import rope_switch
 from tritonproof.tensors import Arrays
 
 _CROSS = "cross."
@@ -26,8 +30,11 @@ def causal(tracer: Tracer, module: Any) -> Any:
     """Trace a causal model as one graph, which serves both the prompt and each later step."""
     past = _flat(PAST, _sample_cache(module))
     accepted = signature(module.forward).parameters
+    switch = rope_switch(module.config)
+    traced: dict[str, Any] = {}
 
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
+        traced.update(given)
         keep = given["logit_positions"]
         inputs = {name: given[name] for name in ("input_ids", "attention_mask", "position_ids")}
         inputs = {n: t for n, t in (inputs | {"logits_to_keep": keep}).items() if n in accepted}
@@ -49,7 +56,37 @@ def causal(tracer: Tracer, module: Any) -> Any:
             strict=True,
         )
     )
-    return _trace(tracer, module, call, example, axes, past)
+    if switch is None:
+        return _trace(tracer, module, call, example, axes, past)
+    example["sequence_lengths"] = np.array([_PAST + _NEW, switch + 1])
+    axes["sequence_lengths"] = ("batch",)
+    with _rope_by_row(module, switch, lambda: traced["sequence_lengths"]):
+        return _trace(tracer, module, call, example, axes, past)
+
+
+@contextmanager
+def _rope_by_row(module: Any, switch: int, lengths: Callable[[], Any]) -> Iterator[None]:
+    """Make LongRoPE choose its frequencies by the whole length of each row.
+
+    transformers goes by the largest position that it is given. That is wrong for the early pieces
+    of a long prompt, and for a short row in a batch with a long one.
+    """
+
+    def choose(long: Any, _short: Any, arguments: Any, named: Any, output: Any) -> Any:
+        is_long = (lengths() > switch)[:, None, None]
+        pairs = zip(long(*arguments, **named), output, strict=True)
+        return tuple(torch.where(is_long, *pair) for pair in pairs)
+
+    with ExitStack() as undo:
+        for rope in [m for m in module.modules() if getattr(m, "rope_type", "") == "longrope"]:
+            long = copy.deepcopy(rope)
+            # One call sets a module's frequencies, and as a plain rope it then keeps them.
+            for each, position in ((rope, 0), (long, switch)):
+                each(torch.zeros(1), torch.tensor([[position]]))
+                each.rope_type = "default"
+            undo.callback(setattr, rope, "rope_type", "longrope")
+            undo.enter_context(rope.register_forward_hook(partial(choose, long), with_kwargs=True))
+        yield
 
 
 def encoder(tracer: Tracer, module: Any) -> Any:

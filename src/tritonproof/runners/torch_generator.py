@@ -29,8 +29,6 @@ class DecodingRules:
     unpenalised: int = 0
     # Whether logprobs are taken after the penalties, as some engines report them.
     penalised_logprobs: bool = False
-    # The length past which the model encodes every position anew, the earlier ones too.
-    rope_switch: int | None = None
 
 
 def generate(
@@ -150,7 +148,7 @@ def _logits(model: Any, rules: DecodingRules, prompt: Any, fed: Any, count: int)
         keep = {"logits_to_keep": kept} if can_keep else {}
         return model(input_ids=ids, use_cache=False, **keep).logits[0, -kept:]
 
-    switch = rules.rope_switch
+    switch = rules.facts.rope_switch
     if switch is None or not len(prompt) <= switch < fed.shape[1]:
         return last(fed, count)
     # The steps before the switch were decoded while the sequence was still short.

@@ -21,6 +21,7 @@ from tritonproof.tasks.codec import Random
 from tritonproof.tasks.generation.rouge import likeness, rouge
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
+from tritonproof.tasks.thresholds import rope_switch
 
 _FROM_THE_MODEL = (
     "repetition_penalty",
@@ -228,7 +229,8 @@ class GenerationTask(PretrainedTask):
         size = self.checkpoint.config.vocab_size
         ends = own.get("eos_token_id", [])
         ends = [token for token in (ends if isinstance(ends, list) else [ends]) if token < size]
-        return Facts(size, usable_length(self.skeleton()), ends)
+        switch = rope_switch(self.checkpoint.config)
+        return Facts(size, usable_length(self.skeleton()), ends, rope_switch=switch)
 
 
 class TextGeneration(GenerationTask):

@@ -49,7 +49,8 @@ def _run_with_cache(stage: OnnxRunner, known: Arrays, prompt: int, output: str) 
     pieces = []
     for start, stop in ((0, prompt), (prompt, length))[: 1 + (length > prompt)]:
         values = {name: array[:, start:stop] for name, array in known.items()}
-        values |= {"attention_mask": np.ones((1, stop)), **cache}
+        values |= {"attention_mask": np.ones((1, stop)), "sequence_lengths": np.array([length])}
+        values |= cache
         made = stage.run({i.name: values[i.name].astype(numpy_type(i.datatype)) for i in inputs})
         cache = {name: made[name.replace(PAST, PRESENT)] for name in cache}
         pieces.append(made[output])

@@ -14,7 +14,6 @@ from tritonproof.runners.generation import Generation, Prompt
 from tritonproof.runners.torch_generator import DecodingRules
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.tasks.generation.task import GenerationTask
-from tritonproof.tasks.thresholds import rope_switch
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.tolerances import Rounding
@@ -143,8 +142,7 @@ class GenerationReference:
     def _rules(self, settings: Settings, prompt: Sequence[int]) -> DecodingRules:
         task = self.task
         spared = not (self.penalises_prompt or task.facts.has_encoder)
-        switch = rope_switch(task.checkpoint.config)
-        return DecodingRules(task.facts, settings, len(prompt) * spared, rope_switch=switch)
+        return DecodingRules(task.facts, settings, len(prompt) * spared)
 
     def _runner(self, precision: str) -> TorchRunner:
         source = self.cached.source
