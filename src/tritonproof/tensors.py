@@ -1,5 +1,7 @@
 """Named arrays, and the descriptions of a model's tensors that every layer shares."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,8 +42,47 @@ def numpy_type(datatype: str) -> Any:
 
 
 def is_text(array: Array) -> bool:
-    """Say whether an array holds Unicode strings."""
-    return array.dtype.kind == "U"
+    """Say whether an array is what Triton calls BYTES: Unicode strings, or `bytes` objects."""
+    return array.dtype.kind in "UO"
+
+
+def strings(items: Sequence[str | bytes], shape: tuple[int, ...] = (-1,)) -> Array:
+    """Return an array of Unicode strings if that loses nothing, and else one of `bytes` objects."""
+    encoded = [item.encode() if isinstance(item, str) else item for item in items]
+    with suppress(UnicodeDecodeError):
+        # NumPy drops the zeros at the end of a string.
+        if not any(item.endswith(b"\0") for item in encoded):
+            return np.array([item.decode() for item in encoded], np.str_).reshape(shape)
+    return np.array(encoded, object).reshape(shape)
+
+
+def bytes_of(array: Array) -> list[bytes]:
+    """Return each string of an array as the bytes that Triton carries."""
+    return [item.encode() if isinstance(item, str) else item for item in array.ravel().tolist()]
+
+
+def as_text(array: Array) -> Array:
+    """Read `bytes` objects as UTF-8, with a mark for what is not. Other arrays stay as they are."""
+    if array.dtype.kind != "O":
+        return array
+    return np.reshape([item.decode(errors="replace") for item in bytes_of(array)], array.shape)
+
+
+def storable(array: Array) -> Array:
+    """Return an array that can be hashed, and saved with no pickle. `restored` undoes this."""
+    if array.dtype.kind != "O":
+        return array
+    items = bytes_of(array)
+    layout = [("size", "<i8"), ("content", f"S{max(map(len, items), default=0) or 1}")]
+    return np.array([(len(item), item) for item in items], layout).reshape(array.shape)
+
+
+def restored(array: Array) -> Array:
+    """Return the array that `storable` was given."""
+    if array.dtype.names != ("size", "content"):
+        return array
+    items = [content.ljust(size, b"\0") for size, content in array.ravel().tolist()]
+    return np.array(items, object).reshape(array.shape)
 
 
 def alternatives_of(output: str) -> str:

@@ -16,7 +16,7 @@ from tritonproof.files import fingerprint
 from tritonproof.progress import log
 from tritonproof.references.base import Reference
 from tritonproof.runners import FunctionRunner, Runner
-from tritonproof.tensors import Arrays
+from tritonproof.tensors import Arrays, restored, storable
 
 DEFAULT_MAX_BYTES = 2 << 30
 
@@ -46,14 +46,14 @@ class OutputStore:
             return None
         try:
             with np.load(io.BytesIO(rows[0][0])) as arrays:
-                return dict(arrays)
+                return {name: restored(array) for name, array in arrays.items()}
         except (zipfile.BadZipFile, ValueError, EOFError):
             return None
 
     def put(self, key: str, arrays: Arrays) -> None:
         """Store the arrays, and drop old entries until the store fits its limit."""
         data = io.BytesIO()
-        np.savez(data, allow_pickle=False, **arrays)
+        np.savez(data, allow_pickle=False, **{n: storable(a) for n, a in arrays.items()})
         self._execute("REPLACE INTO entry VALUES (?, ?, ?)", key, time.time(), data.getvalue())
         while self._max_bytes and self._bytes_in_use() > self._max_bytes:
             oldest = "SELECT key FROM entry ORDER BY used LIMIT 1"
@@ -96,7 +96,8 @@ class CachedRunner:
 
     def run(self, inputs: Arrays) -> Arrays:
         digest = hashlib.sha256(self._identity.encode())
-        for name, array in sorted(inputs.items()):
+        for name in sorted(inputs):
+            array = storable(inputs[name])
             digest.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
         key = digest.hexdigest()
         outputs = self._store.get(key)

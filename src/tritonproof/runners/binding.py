@@ -16,6 +16,7 @@ from tritonproof.tensors import (
     Capacity,
     Signature,
     TensorInfo,
+    is_text,
     numpy_type,
 )
 
@@ -70,7 +71,9 @@ class Binding:
             if array.ndim == 1:
                 array = array.reshape(-1, *[1] * (len(info.shape) - 1))
             array = array[0] if self.unbatched else array
-            sent[info.name] = array.astype(numpy_type(info.datatype), copy=False)
+            sent[info.name] = (
+                array if is_text(array) else array.astype(numpy_type(info.datatype), copy=False)
+            )
         return sent
 
     def incoming(self, arrays: Arrays) -> Arrays:

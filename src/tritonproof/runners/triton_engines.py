@@ -20,7 +20,7 @@ from tritonproof.runners.generation import (
     comparable,
     step_of,
 )
-from tritonproof.tensors import Array, Arrays
+from tritonproof.tensors import Array, Arrays, as_text
 from tritonproof.triton.model import TritonModel
 from tritonproof.triton.wire import unpack
 
@@ -84,7 +84,7 @@ class _BackendGenerator(ExternalGenerator):
         for response in stream:
             # Over HTTP a stream is JSON, which keeps no types, so only its id and version count.
             model.outputs(request, replace(response, outputs=()))
-            outputs = {tensor.name: unpack(tensor) for tensor in response.outputs}
+            outputs = {tensor.name: as_text(unpack(tensor)) for tensor in response.outputs}
             if "text_output" in outputs:
                 responses.append(outputs)
                 arrivals.append(time.perf_counter() - started)

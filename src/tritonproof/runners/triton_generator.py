@@ -17,7 +17,7 @@ from tritonproof.runners.generation import (
     Prompt,
 )
 from tritonproof.runners.triton_engines import TensorRtLlmGenerator, VllmGenerator
-from tritonproof.tensors import Signature, TensorInfo
+from tritonproof.tensors import Signature, TensorInfo, as_text
 from tritonproof.triton.model import TritonModel
 
 _TEXT = (-1, 1)
@@ -89,7 +89,7 @@ class TritonGenerator:
                 outputs = self.model.outputs(request, response)
                 details = json.loads(outputs["details"].item())
                 row = details["index"]
-                texts[row] += outputs["text_output"].item()
+                texts[row] += as_text(outputs["text_output"]).item()
                 arrivals[row].append(time.perf_counter() - started)
                 if "finish_reason" in details:
                     done[row] = Generation.of(texts[row], details, arrivals[row])

@@ -19,12 +19,12 @@ from pydantic import (
 )
 
 from tritonproof.errors import InputError
+from tritonproof.spec.limits import Limits
 from tritonproof.spec.pipeline import Layout, PipelineSpec, gather_pipeline
 from tritonproof.spec.section import CommaList, Device, Section, Text
 from tritonproof.spec.yaml_file import Origin
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16", "int8"]
-Padding = Literal["right", "left", "holes"]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+@-]{0,127}")
@@ -77,15 +77,6 @@ class DataSpec(Section):
     @classmethod
     def _allow_bare_source(cls, value: object) -> object:
         return {"source": value} if isinstance(value, str | Path) else value
-
-
-class Limits(Section):
-    """The inputs that a model is declared to support. Probes stay inside these limits."""
-
-    padding: Annotated[tuple[Padding, ...], CommaList] = ("right", "left", "holes")
-    min_length: PositiveInt = 1
-    max_length: PositiveInt | None = None
-    max_batch_size: PositiveInt | None = None
 
 
 class TlsSpec(Section):

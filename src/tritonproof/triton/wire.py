@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 from tritonclient import utils
 
 from tritonproof.errors import RequestFailed, ServerError
-from tritonproof.tensors import FLOAT_TYPES, NUMBER_TYPES, Array, numpy_type
+from tritonproof.tensors import FLOAT_TYPES, NUMBER_TYPES, Array, bytes_of, numpy_type, strings
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,7 @@ def pack(name: str, array: Array, datatype: str | None = None) -> WireTensor:
     cannot hold the values, the array keeps its own type, and the server says what is wrong.
     """
     if array.dtype.kind in "USO":
-        items = [i.encode() if isinstance(i, str) else i for i in array.ravel().tolist()]
-        content = utils.serialize_byte_tensor(np.array(items, dtype=object)).item()
+        content = b"".join(len(item).to_bytes(4, "little") + item for item in bytes_of(array))
         return WireTensor(name, "BYTES", array.shape, content)
     if datatype in NUMBER_TYPES:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -45,7 +44,7 @@ def _stored_type(datatype: str) -> np.dtype[Any]:
 
 
 def unpack(tensor: WireTensor) -> Array:
-    """Decode an output. BF16 is widened to float32, and BYTES are read as UTF-8 text."""
+    """Decode an output. BF16 is widened to float32, and BYTES are text if they are UTF-8."""
     if not tensor.content and 0 not in tensor.shape:
         raise ServerError(
             f"Triton sent no data for output '{tensor.name}'. Its Python backend does that when "
@@ -53,8 +52,7 @@ def unpack(tensor: WireTensor) -> Array:
         )
     values: Array
     if tensor.datatype == "BYTES":
-        items = utils.deserialize_bytes_tensor(tensor.content)
-        values = np.array([item.decode(errors="replace") for item in items], dtype=np.str_)
+        values = strings(list(utils.deserialize_bytes_tensor(tensor.content)))
     else:
         stored = _stored_type(tensor.datatype)
         values = np.frombuffer(tensor.content, stored, len(tensor.content) // stored.itemsize)

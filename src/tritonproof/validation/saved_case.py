@@ -14,7 +14,7 @@ from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, first_line
 from tritonproof.reports.results import Json
 from tritonproof.serving.server import Server
-from tritonproof.tensors import Array, Arrays
+from tritonproof.tensors import Array, Arrays, restored, storable
 from tritonproof.validation.comparison import Difference
 from tritonproof.validation.deployment import Deployment
 
@@ -84,7 +84,7 @@ class SavedCase:
         entries: Arrays = {}
 
         def put(array: Array) -> str:
-            entries[f"tensor-{len(entries)}"] = array
+            entries[f"tensor-{len(entries)}"] = storable(array)
             return next(reversed(entries))
 
         header = _CaseHeader(
@@ -103,7 +103,7 @@ class SavedCase:
     def load(cls, path: Path) -> "SavedCase":
         """Read a case that this or an earlier release saved."""
         advice = "Give a case-N.npz from a report folder."
-        entries = read_arrays(path, advice)
+        entries = {name: restored(array) for name, array in read_arrays(path, advice).items()}
         try:
             index = json.loads(str(entries["index"]))
             header = _CaseHeader.model_validate(index)

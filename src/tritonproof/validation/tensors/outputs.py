@@ -12,6 +12,8 @@ from tritonproof.tensors import (
     Array,
     Arrays,
     alternatives_of,
+    as_text,
+    bytes_of,
     is_text,
     take_rows,
 )
@@ -148,7 +150,7 @@ def _row_values(outputs: Arrays, names: list[str], real: Array) -> Array:
 
 def _aligned(got: Array, want: Array, server_pads: bool) -> Array:
     # Triton gives one value for each row as [rows, 1].
-    if is_text(want) or (want.ndim == 1 and got.shape[1:] == (1,)):
+    if want.ndim == 1 and (is_text(want) or got.shape[1:] == (1,)):
         return got.reshape(-1)
     return got[:, : want.shape[1]] if server_pads and got.ndim == want.ndim > 1 else got
 
@@ -173,9 +175,18 @@ def _finiteness_problem(name: str, got: Array, want: Array, significant: Array) 
 
 
 def _text_problem(name: str, got: Array, expected: Arrays) -> str | None:
+    """Strings must be equal. Only where near-ties are listed may white space differ too."""
+    want = expected[name]
     ties = expected.get(alternatives_of(name))
-    for row, (text, want) in enumerate(zip(got.tolist(), expected[name].tolist(), strict=True)):
-        right = [want] if ties is None else json.loads(ties[row])
-        if text.split() not in [answer.split() for answer in right]:
-            return f"{name} is {text!r:.60}, not {want!r:.60}"
-    return None
+    texts = as_text(got).ravel().tolist()
+    if ties is None:
+        right = [a == b for a, b in zip(bytes_of(got), bytes_of(want), strict=True)]
+    else:
+        right = [
+            text.split() in [answer.split() for answer in json.loads(answers)]
+            for text, answers in zip(texts, ties.ravel(), strict=True)
+        ]
+    if all(right):
+        return None
+    at = right.index(False)
+    return f"{name} is {texts[at]!r:.60}, not {as_text(want).ravel().tolist()[at]!r:.60}"
