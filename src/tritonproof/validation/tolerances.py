@@ -132,11 +132,10 @@ class Tolerances:
             return "set in the spec"
         if not (allowed or rounding.scale):
             return "its values must be equal"
-        if allowed != self.allowed(part):
-            where = (
-                "on that very input" if allowed > self.allowed(part) else "in values of that size"
-            )
-            return f"from the reference's {precision.rough} rounding {where}"
+        if allowed > self.allowed(part):
+            return f"from the reference's {precision.rough} rounding on that very input"
+        if allowed < self.allowed(part) and rounding.error:
+            return f"from the reference's {precision.rough} rounding in values of that size"
         if precision.multiple * rounding.error < precision.floor * rounding.scale:
             return f"the {precision.rough} floor"
         if precision.multiple * rounding.error > precision.ceiling * rounding.scale:
