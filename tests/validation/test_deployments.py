@@ -253,3 +253,8 @@ def test_extra_outputs_that_hide_the_fault_give_way_to_coarser_ones(
 
     monkeypatch.setattr(artifact, "OnnxRunner", fusing)
     assert validate().diagnosis["module"] == "bert.encoder.layer.2"
+
+
+def test_weights_that_versions_share_by_a_link_are_still_audited(deploy, tmp_path):
+    (tmp_path / "second-name").hardlink_to(deploy("sentiment") / "1/model.onnx.data")
+    assert statuses(tritonproof.validate("m"))["weights"] == "pass"

@@ -10,7 +10,7 @@ from typing import Any
 
 from tritonproof.errors import LoadRefused, first_line
 from tritonproof.model_repository.config import Config
-from tritonproof.tensors import Signature, TensorInfo
+from tritonproof.tensors import Array, Signature, TensorInfo
 from tritonproof.triton.graph_contract import (
     GraphSignature,
     GraphTensor,
@@ -76,6 +76,24 @@ def load_graph(path: Path) -> Any:
     if not model.graph.output:
         raise LoadRefused("not an ONNX file (it holds no graph)")
     return model
+
+
+def tensor_values(tensor: Any, folder: Path) -> Array:
+    """Return the values of a graph's tensor, whose external data lies in `folder`.
+
+    The onnx library refuses a file with several links, and versions share their weights that way.
+    """
+    import numpy as np
+    import onnx
+
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return onnx.numpy_helper.to_array(tensor)
+    entry = {item.key: item.value for item in tensor.external_data}
+    location = Path(entry.get("location", ""))
+    if location.is_absolute() or ".." in location.parts:
+        raise LoadRefused(f"the weights in '{location}' lie outside the model's folder")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return np.memmap(folder / location, dtype, "r", int(entry.get("offset", 0)), tuple(tensor.dims))
 
 
 def read_facts(path: Path) -> GraphFacts:

@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tritonproof.errors import LoadRefused
-from tritonproof.model_repository.onnx_graph import load_graph
+from tritonproof.model_repository.onnx_graph import load_graph, tensor_values
 from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.runners.binding import BoundRunner
 from tritonproof.tensors import Array, Arrays
@@ -98,7 +98,7 @@ def _dequantised(path: Path, own: Mapping[tuple[int, ...], list[Array]]) -> byte
     scales = _weight_scales(graph, stored)
 
     def values(name: str) -> Array:
-        return numpy_helper.to_array(stored[name], str(path.parent)).astype(np.float32)
+        return tensor_values(stored[name], path.parent).astype(np.float32)
 
     nodes = []
     for node in graph.node:

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir
-import torch
 
+from tritonproof.model_repository.onnx_graph import load_graph, tensor_values
 from tritonproof.tensors import Array
 
 _FEWEST_VALUES = 16
@@ -48,6 +47,8 @@ class WeightAudit:
 
 def audit_weights(model: Any, files: Sequence[Path]) -> WeightAudit:
     """Find each matrix, kernel and table of the model in the files, and compare its values."""
+    import torch
+
     stored = by_shape(array for path in files for array in _stored_tensors(path))
     total = found = 0
     changed = []
@@ -76,12 +77,11 @@ def by_shape(arrays: Iterable[Array]) -> dict[tuple[int, ...], list[Array]]:
 
 
 def _stored_tensors(path: Path) -> Iterator[Array]:
-    graph = onnx_ir.load(path).graph
-    constants = (node.outputs[0] for node in graph if node.op_type == "Constant")
-    for value in (*graph.initializers.values(), *constants):
-        tensor = onnx_ir.convenience.get_const_tensor(value)
-        if tensor is not None and tensor.size >= _FEWEST_VALUES and len(tensor.shape) > 1:
-            yield tensor.numpy()
+    graph = load_graph(path).graph
+    constants = (a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute)
+    for tensor in (*graph.initializer, *constants):
+        if np.prod(tensor.dims) >= _FEWEST_VALUES and len(tensor.dims) > 1:
+            yield tensor_values(tensor, path.parent)
 
 
 def likest(own: Array, candidates: Sequence[Array]) -> Array | None:
