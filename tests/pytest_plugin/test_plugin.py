@@ -147,7 +147,7 @@ def test_failure_shows_the_diagnosis_and_the_log_but_not_our_stack(project, work
 def test_spec_alone_gives_one_item_for_each_check_on_an_existing_server(with_qa):
     with stock_triton(with_qa.path / "model_repository") as server:
         result = run(with_qa, "--triton-spec=qa.yaml", f"--triton-url={server.url}", "-v")
-    result.assert_outcomes(passed=14, skipped=len(CHECK_NAMES) - 13)
+    result.assert_outcomes(passed=15, skipped=len(CHECK_NAMES) - 14)
     result.stdout.fnmatch_lines(["triton::qa::padding PASSED*", "triton::qa::verdict PASSED*"])
 
 
@@ -173,7 +173,7 @@ def test_layouts_share_a_golden_file_that_only_a_flag_updates(with_qa):
     with_qa.makepyfile(RELEASE)
     run(with_qa, "--triton-spec=qa.yaml", "--triton-model=qa").assert_outcomes(failed=1)
     run(with_qa, "--triton-spec=qa.yaml", "--triton-update-golden").assert_outcomes(passed=2)
-    assert json.loads((with_qa.path / "g.json").read_text())["format_version"] == 1
+    assert json.loads((with_qa.path / "g.json").read_text())["format_version"] == 2
 
 
 def test_marker_and_every_fixture(with_qa):
