@@ -90,6 +90,11 @@ def alternatives_of(output: str) -> str:
     return f"{output}{ALTERNATIVES_SUFFIX}"
 
 
+def joined(batches: Sequence[Arrays]) -> Arrays:
+    """Return the rows of all the batches as one. Their other sizes must be equal."""
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
 def row_count(arrays: Arrays) -> int:
     """Return the size of the batch axis, which all the arrays share."""
     return len(next(iter(arrays.values())))
@@ -108,6 +113,8 @@ class TensorInfo:
     datatype: str
     shape: tuple[int, ...]
     optional: bool = False
+    # For an output: what it was found to hold, such as "probabilities".
+    reading: str | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,8 @@ class Signature:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     max_batch_size: int = 0
+    # Whether each row is a whole sequence, with its steps on the second axis.
+    has_steps: bool = False
 
 
 @dataclass(frozen=True)

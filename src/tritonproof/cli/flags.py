@@ -44,6 +44,24 @@ def _switch(name: str, key: str, help: str, value: bool = True) -> Flag:
     return Flag(name, key, help, type=bool, convert=lambda _: value)
 
 
+def _connection(prefix: str, section: str) -> tuple[Flag, ...]:
+    """Return the flags for one server's headers and TLS settings."""
+    return (
+        Flag(
+            f"{prefix}header",
+            f"{section}.headers",
+            "Sent with every request; ${NAME} reads the environment.",
+            "'NAME: VALUE'",
+            list[str],
+            _pairs(":", f"--{prefix}header 'Name: value'", commas=False),
+        ),
+        Flag(f"{prefix}tls-ca", f"{section}.tls.ca", "The certificates to trust.", "FILE"),
+        Flag(f"{prefix}tls-certificate", f"{section}.tls.certificate", "A client's own.", "FILE"),
+        Flag(f"{prefix}tls-key", f"{section}.tls.key", "Its private key.", "FILE"),
+        Flag(f"{prefix}tls-server-name", f"{section}.tls.server_name", "If not the host.", "NAME"),
+    )
+
+
 REPOSITORY = Flag("repository", "repository", "The model repository (./model_repository).", "DIR")
 PRECISION = Flag(
     "precision",
@@ -59,7 +77,12 @@ OVERWRITE = _switch(
 PACKAGES = Flag(
     "runtime-package", "server.packages", "A package for Python models.", "NAME", list[str]
 )
-REFERENCE = Flag("reference", "reference", "What it must equal; default: its source.", "MODEL")
+REFERENCE = Flag(
+    "reference",
+    "reference",
+    "What it must equal: a model, a factory, a file or a URL. Default: its source.",
+    "MODEL",
+)
 SOURCE = Flag("data", "data.source", "A file, folder, `datasets` id or `generated`.", "SOURCE")
 NAME = Flag("name", "name", "The name in the repository; derived from the model.", "NAME")
 RUN_CODE = _switch("run-code", "run_code", "Run generated code, in a sandbox.")
@@ -81,7 +104,7 @@ MODEL: Group = (
             _pairs("=", "--option num_beams=4", commas=False),
         ),
         Flag("revision", "revision", "A branch, tag or commit on the hub.", "REVISION"),
-        Flag("tokenizer", "tokenizer", "A tokenizer other than the model's own.", "MODEL"),
+        Flag("tokenizer", "tokenizer", "Another tokenizer or processor than its own.", "MODEL"),
         PRECISION,
         Flag("example-inputs", "example_inputs", "For a torch module: an .npz file.", "FILE"),
         Flag("poplar-python", "poplar_python", "The Poplar SDK's Python.", "FILE"),
@@ -114,6 +137,14 @@ DATA: Group = (
             list[str],
             _pairs("=", "--column text=review"),
         ),
+        Flag(
+            "shape",
+            "data.shapes",
+            "For recorded requests that give none. Repeatable.",
+            "NAME:N,N",
+            list[str],
+            _pairs(":", "--shape IMAGE:3,224,224", commas=False),
+        ),
         Flag("limit", "limit", "Use only the first N examples.", "N"),
         Flag("seed", "seed", "For probes and generated data (0).", "N"),
     ),
@@ -130,6 +161,15 @@ VALIDATION: Group = (
             list[str],
             _pairs("=", "--name-map input_ids=input_0"),
         ),
+        Flag(
+            "reading",
+            "readings",
+            "What an output holds, such as OUTPUT0=probabilities. Repeatable.",
+            "OUTPUT=READING",
+            list[str],
+            _pairs("=", "--reading OUTPUT0=probabilities"),
+        ),
+        Flag("resampling", "resampling", "How resized pictures are judged.", "exact|quality"),
         Flag("margin", "margin", "The share of quality that must be kept (0.99).", "SHARE"),
         Flag("teacher", "teacher", "Another model, whose quality it must keep.", "MODEL"),
         Flag("golden", "golden", "Recorded outputs that it must give.", "FILE"),
@@ -206,17 +246,15 @@ REMOTE: Group = (
             list[str],
         ),
         Flag("model-version", "model_version", "A version other than the current one.", "N"),
-        Flag(
-            "header",
-            "server.headers",
-            "Sent with every request; ${NAME} reads the environment.",
-            "'NAME: VALUE'",
-            list[str],
-            _pairs(":", "--header 'Name: value'", commas=False),
-        ),
-        Flag("tls-ca", "server.tls.ca", "The certificates to trust.", "FILE"),
-        Flag("tls-certificate", "server.tls.certificate", "A client certificate.", "FILE"),
-        Flag("tls-key", "server.tls.key", "Its private key.", "FILE"),
+        _switch("all-addresses", "all_addresses", "Check each address of the URL's host."),
+        *_connection("", "server"),
+    ),
+)
+REFERENCE_SERVER: Group = (
+    "A server as the reference",
+    (
+        *_connection("reference-", "reference_server"),
+        _switch("compare-speed", "compare_speed", "Also measure both, in alternating rounds."),
     ),
 )
 

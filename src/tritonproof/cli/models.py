@@ -30,13 +30,12 @@ BenchmarkOnly = Annotated[
 ]
 Options = dict[str, Any]
 
-_DEPLOYED = (flags.MODEL, flags.DATA, flags.VALIDATION, flags.BENCHMARK, flags.REMOTE, flags.LAUNCH)
+_COMPARING = (flags.DATA, flags.VALIDATION, flags.REFERENCE_SERVER)
+_DEPLOYED = (flags.MODEL, *_COMPARING, flags.BENCHMARK, flags.REMOTE, flags.LAUNCH)
 
 
 @app.command()
-@with_flags(
-    flags.MODEL, flags.ARTIFACT, flags.PUBLISHING, flags.DATA, flags.VALIDATION, flags.LAUNCH
-)
+@with_flags(flags.MODEL, flags.ARTIFACT, flags.PUBLISHING, *_COMPARING, flags.LAUNCH)
 def check(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     """Export, serve and validate a model, and publish it only if it passed."""
     from tritonproof import api
@@ -101,12 +100,12 @@ def validate(
     *,
     options: Options,
 ) -> None:
-    """Compare a model in a repository, or behind --url, with its torch reference."""
+    """Compare a model in a repository, or behind --url, with its reference."""
     from tritonproof import api
 
     if benchmark_only:
         finish(api.bench(name, spec=spec, benchmark_only=True, **options), as_json)
-    if "benchmark" in options:
+    if "benchmark" in options and "compare_speed" not in options:
         raise InputError("Flags about load need `bench`, or `validate --benchmark-only`.")
     finish(api.validate(name, spec=spec, **options), as_json)
 

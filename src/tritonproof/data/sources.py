@@ -10,7 +10,7 @@ from tritonproof.data.hub import read_dataset
 from tritonproof.data.json_files import read_json
 from tritonproof.data.parquet import read_parquet
 from tritonproof.data.records import ReadOptions, Record, plain_name
-from tritonproof.data.tables import read_plain, read_table
+from tritonproof.data.tables import read_conll, read_plain, read_table
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.spec import DataSpec
 from tritonproof.spec.loading import looks_like_path
@@ -21,6 +21,7 @@ READERS: dict[str, Callable[[Path, ReadOptions], Iterator[Record]]] = {
     ".ndjson": read_json,
     ".csv": read_table,
     ".tsv": read_table,
+    **dict.fromkeys((".conll", ".bio", ".iob", ".iob2"), read_conll),
     ".parquet": read_parquet,
     ".npz": read_array_rows,
     ".txt": read_plain,
@@ -61,7 +62,7 @@ def _read(source: str, data: DataSpec, options: ReadOptions, limit: int | None) 
     if suffix not in READERS:
         raise InputError(
             f"Cannot read '{suffix}' files such as {path}. "
-            "Use JSON, JSON Lines, CSV, TSV, Parquet or plain text."
+            "Use JSON, JSON Lines, CSV, TSV, CoNLL, Parquet or plain text."
         )
     return READERS[suffix](path, options)
 

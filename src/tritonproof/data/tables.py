@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from tritonproof.data.conll import conll_records, is_conll
 from tritonproof.data.json_files import json_records, read_data_text
 from tritonproof.data.records import ReadOptions, Record, plain_name
 from tritonproof.errors import InputError
@@ -15,6 +16,11 @@ from tritonproof.errors import InputError
 MAX_TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
 _WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+# GLUE's files are never quoted. These are the columns of those whose names no task would know.
+_GLUE_NAMES = {"#1_string": "sentence1", "#2_string": "sentence2", "quality": "label"}
+_GLUE_NAMES |= {"gold_label": "label", "is_duplicate": "label"}
+_COLA = ["source", "label", "original_mark", "sentence"]
+_COLA_ROW = re.compile(r"\w+(-\w+)*\t[01]\t[*?]*\t[^\t]+")
 
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -32,6 +38,8 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
     lines = _lines(read_data_text(path, options))
     usual = "\t" if ".tsv" in path.name.lower() else ","
     header = _find_header(lines, options, usual + _DELIMITERS)
+    if (header is None or header.line) and is_conll(lines):
+        return conll_records(path, lines)
     if header is None and any(map(str.strip, lines)):
         first = next(line for line in lines if line.strip())
         raise InputError(
@@ -43,16 +51,23 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 
 def read_plain(path: Path, options: ReadOptions) -> Iterator[Record]:
-    """Yield a record for each line, unless the content is JSON or a tab-separated table."""
+    """Yield a record for each line, unless the content is JSON, CoNLL or a table with tabs."""
     text = read_data_text(path, options)
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_records(path, text)
     lines = _lines(text)
     header = _find_header(lines, options, "\t")
+    if (header is None or header.line or len(header.names) < 2) and is_conll(lines):
+        return conll_records(path, lines)
     if header and len(header.names) > 1:
         return _table_records(path, lines, header)
     numbered = enumerate(lines, 1)
     return (Record({"text": line.strip()}, f"{path}:{n}") for n, line in numbered if line.strip())
+
+
+def read_conll(path: Path, options: ReadOptions) -> Iterator[Record]:
+    """Yield a record for each sentence of a CoNLL file."""
+    return conll_records(path, _lines(read_data_text(path, options)))
 
 
 def _lines(text: str) -> list[str]:
@@ -66,11 +81,13 @@ def _find_header(lines: list[str], options: ReadOptions, delimiters: str) -> _He
     filled = list(
         islice((pair for pair in enumerate(lines) if pair[1].strip()), MAX_TITLE_LINES + 1)
     )
+    if filled and all(_COLA_ROW.fullmatch(line.rstrip()) for _, line in filled):
+        return _Header(filled[0][0] - 1, "\t", _COLA)
     for delimiter in delimiters:
         widths: list[int] = []
         for number, line in filled:
             cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
-            names = [plain_name(cell) for cell in cells]
+            names = _column_names(cells, options)
             known = len(options.columns & set(names))
             width = sum(map(bool, names))
             rank = (known, width)
@@ -86,13 +103,22 @@ def _find_header(lines: list[str], options: ReadOptions, delimiters: str) -> _He
     return best
 
 
+def _column_names(cells: list[str], options: ReadOptions) -> list[str]:
+    names = [plain_name(cell) for cell in cells]
+    is_glue = {"#1_string", "sentence1", "question1"} & set(names) and "label" not in names
+    renamed = {k: v for k, v in _GLUE_NAMES.items() if is_glue and k not in options.columns}
+    return [renamed.get(name, name) for name in names]
+
+
 def _table_records(path: Path, lines: list[str], header: _Header) -> Iterator[Record]:
     names = header.names
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise InputError(f"{path}:{header.line + 1}: two columns are named '{twice}'. Keep one.")
     width = max(index for index, name in enumerate(names) if name) + 1
+    heading = lines[header.line] if header.line >= 0 else ""
     for line, cells in _rows(path, lines, header):
-        if not any(map(str.strip, cells)) or [plain_name(cell) for cell in cells] == names:
+        repeats = [plain_name(cell) for cell in cells] == names or lines[line - 1] == heading
+        if repeats or not any(map(str.strip, cells)):
             continue
         if len(cells) < width or any(map(str.strip, cells[width:])):
             raise InputError(
@@ -114,8 +140,10 @@ def _rows(path: Path, lines: list[str], header: _Header) -> Rows:
         and all(row.count("\t") == tabs for row in body if row.strip())
     ):
         # TSV files often hold bare quotes, which a CSV parser would let swallow the next rows.
-        for number, line in enumerate(body, start):
-            yield number, [_unquoted(cell) for cell in line.split("\t")]
+        rows = [line.split("\t") for line in body]
+        quoted = _was_quoted(rows, lines[max(header.line, 0)] * (header.line >= 0))
+        for number, cells in enumerate(rows, start):
+            yield number, [_unquoted(cell) for cell in cells] if quoted else cells
         return
     reader = csv.reader(
         io.StringIO("\n".join(body)), delimiter=header.delimiter, skipinitialspace=True, strict=True
@@ -133,6 +161,22 @@ def _rows(path: Path, lines: list[str], header: _Header) -> Rows:
         ) from error
     finally:
         csv.field_size_limit(limit)
+
+
+def _was_quoted(rows: list[list[str]], heading: str) -> bool:
+    """Say whether quotes around a cell were added by what wrote the file, or belong to the text.
+
+    A spreadsheet doubles every quote, and quotes only the cells that need it, or else all of them.
+    """
+    cells = [cell.strip() for row in rows for cell in row if '"' in cell]
+    if not all(map(_WHOLLY_QUOTED.fullmatch, cells)):
+        return False
+    columns = zip(*(row for row in rows if any(map(str.strip, row))), strict=True)
+    whole_column = any(len(each) > 1 and all('"' in cell for cell in each) for each in columns)
+    needed = all(re.search('[",;]', cell[1:-1]) for cell in cells)
+    doubled = any('"' in cell[1:-1] for cell in cells)
+    for_commas = len(cells) > 1 and all('"' in cell for row in rows for cell in row if "," in cell)
+    return '"' in heading or whole_column or (needed and (doubled or for_commas))
 
 
 def _unquoted(cell: str) -> str:

@@ -35,24 +35,14 @@ class ModuleSource:
 
     @classmethod
     def from_factory(cls, spec: Spec) -> "ModuleSource":
-        """Import the factory that the spec names, and call it with the spec's weights seed."""
+        """Call the spec's factory, which must return a torch module."""
+        return cls.of(*call_factory(spec), spec)
+
+    @classmethod
+    def of(cls, module: Any, inputs: Any, spec: Spec) -> "ModuleSource":
+        """Take what the spec's factory returned."""
         import torch
 
-        where, name = factory_parts(spec.model) or ("", "")
-        folder = (
-            Path(where).parent if where.endswith(".py") else Path(spec.origin.path or "x").parent
-        )
-        try:
-            with _importing_from(folder), torch.random.fork_rng(devices=[]):
-                torch.manual_seed(spec.weights_seed)
-                made = reduce(getattr, name.split("."), _imported(where))()
-        except Exception as error:  # It is the user's code.
-            raise spec.mistake(
-                "model",
-                f"Calling {spec.model} failed: {type(error).__name__}: {first_line(error)}. "
-                "It must take no arguments, and return a torch module.",
-            ) from error
-        module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
         if not isinstance(module, torch.nn.Module):
             raise spec.mistake(
                 "model", f"{spec.model} returned a {type(module).__name__}. Return a torch module."
@@ -70,6 +60,28 @@ class ModuleSource:
         if isinstance(given, Mapping) and list(given) == [f"arr_{n}" for n in range(len(given))]:
             given = list(given.values())
         return _named_arrays(given, self.module), not isinstance(given, Mapping)
+
+
+def call_factory(spec: Spec) -> tuple[Any, Any]:
+    """Import the spec's factory, and call it with the weights seed.
+
+    Returns what it made, and any example inputs that came with that.
+    """
+    import torch
+
+    where, name = factory_parts(spec.model) or ("", "")
+    folder = Path(where).parent if where.endswith(".py") else Path(spec.origin.path or "x").parent
+    try:
+        with _importing_from(folder), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(spec.weights_seed)
+            made = reduce(getattr, name.split("."), _imported(where))()
+    except Exception as error:  # It is the user's code.
+        raise spec.mistake(
+            "model",
+            f"Calling {spec.model} failed: {type(error).__name__}: {first_line(error)}. It must "
+            "take no arguments, and return a torch module or, for a reference, any callable.",
+        ) from error
+    return made if isinstance(made, tuple) and len(made) == 2 else (made, None)
 
 
 def _named_arrays(given: Any, module: Any) -> Arrays:

@@ -100,14 +100,19 @@ class SentenceEncoder(torch.nn.Module):  # type: ignore[misc]
     def forward(self, **inputs: Any) -> dict[str, Any]:
         """Return the encoder's hidden states and the sentence embedding."""
         hidden = self.encoder(**inputs)[HIDDEN]
-        mask = inputs["attention_mask"]
+        return {HIDDEN: hidden, EMBEDDING: self._embed(hidden, inputs["attention_mask"])}
+
+    def embed_arrays(self, hidden: Any, mask: Any) -> Any:
+        """Return the embedding of hidden states in NumPy, which another encoder has made."""
+        with torch.inference_mode():
+            return self._embed(torch.tensor(hidden).float(), torch.tensor(mask).long()).numpy()
+
+    def _embed(self, hidden: Any, mask: Any) -> Any:
         positions = torch.arange(1, mask.shape[1] + 1, device=mask.device)
         ranks = mask * (positions - mask.argmax(1, keepdim=True))
         pooled = [self._pool(mode, hidden, ranks) for mode in self._config.modes]
         embedding = self.head(torch.cat(pooled, dim=1))
-        if self._config.truncate_dim:
-            embedding = embedding[:, : self._config.truncate_dim]
-        return {HIDDEN: hidden, EMBEDDING: embedding}
+        return embedding[:, : self._config.truncate_dim] if self._config.truncate_dim else embedding
 
     def _pool(self, mode: str, hidden: Any, ranks: Any) -> Any:
         if not self._skipped_tokens:

@@ -27,7 +27,7 @@ BATCH, LENGTH = "batch", "length"
 
 @dataclass(frozen=True)
 class Port:
-    """A tensor that a task sends or reads. Text is [rows]."""
+    """A tensor that a task sends or reads."""
 
     name: str
     kind: Literal["integer", "float", "text"]
@@ -37,8 +37,12 @@ class Port:
     dispensable: bool = False
     # The reference has no use for this input. A deployment that asks for it gets this.
     filler: Callable[[Arrays], Array] | None = None
-    # For numbers: a name for each axis that varies, and the size of each that does not.
+    # A name for each axis that varies, and the size of each that does not.
     axes: tuple[str | int, ...] = (BATCH, LENGTH)
+    # The deployment's tensor that the task has recognised as this one, whatever its name.
+    served: str | None = None
+    # For a finished output: how it is made from the model's own, such as "probabilities".
+    reading: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,11 @@ class Binding:
     output_ports: tuple[Port, ...]
     # The deployment's outputs that the task has nothing to compare with.
     spare_outputs: tuple[str, ...] = ()
-    # Whether the deployment takes one example with no batch axis, which is then added here.
-    unbatched: bool = False
+    # The task's names for the tensors that have no batch axis on the server. It is added here.
+    bare: frozenset[str] = frozenset()
+    # What the deployment declares.
+    signature: Signature = Signature((), ())  # noqa: RUF009 (frozen)
+    input_ports: tuple[Port, ...] = ()
 
     @property
     def precision(self) -> str:
@@ -67,10 +74,12 @@ class Binding:
         """Put a batch into the deployment's names and types."""
         sent = {}
         for name, info in self.inputs.items():
+            if info.optional and name not in arrays and name not in self.fillers:
+                continue
             array = self.fillers[name](arrays) if name in self.fillers else arrays[name]
             if array.ndim == 1:
                 array = array.reshape(-1, *[1] * (len(info.shape) - 1))
-            array = array[0] if self.unbatched else array
+            array = array[0, ...] if name in self.bare else array
             sent[info.name] = (
                 array if is_text(array) else array.astype(numpy_type(info.datatype), copy=False)
             )
@@ -78,19 +87,32 @@ class Binding:
 
     def incoming(self, arrays: Arrays) -> Arrays:
         """Put a response into the task's names."""
-        given = {name: arrays[i.name] for name, i in self.outputs.items() if i.name in arrays}
-        return {name: array[None] for name, array in given.items()} if self.unbatched else given
+        return self._renamed(arrays, self.outputs)
+
+    def recorded(self, arrays: Arrays) -> Arrays:
+        """Put a request that was recorded in the deployment's names into the task's."""
+        given = self._renamed(arrays, self.inputs)
+        single = {port.name for port in self.input_ports if len(port.axes) == 1}
+        return {name: a.reshape(-1) if name in single else a for name, a in given.items()}
+
+    def _renamed(self, arrays: Arrays, side: Mapping[str, TensorInfo]) -> Arrays:
+        given = {name: arrays[info.name] for name, info in side.items() if info.name in arrays}
+        return {name: array[None] if name in self.bare else array for name, array in given.items()}
 
 
+@dataclass(frozen=True)
 class BoundRunner:
     """Makes a runner of a deployment's tensors take and give the task's."""
 
-    def __init__(self, inner: Runner, binding: Binding) -> None:
-        self._inner = inner
-        self.binding = binding
+    inner: Runner
+    binding: Binding
+    # From the inputs and the outputs, to any further outputs that follow from them.
+    complete: Callable[[Arrays, Arrays], Arrays] = lambda inputs, outputs: outputs
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self.binding.incoming(self._inner.run(self.binding.outgoing(inputs)))
+        return self.complete(
+            inputs, self.binding.incoming(self.inner.run(self.binding.outgoing(inputs)))
+        )
 
 
 def signature_for(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signature:
@@ -117,17 +139,17 @@ def bind(
 
     `name_map` leads from the task's names to the deployment's, or the other way.
     """
-    names = _oriented(name_map, [*inputs, *outputs], offered)
+    recognised = {port.name: port.served for port in (*inputs, *outputs) if port.served}
+    names = recognised | _oriented(name_map, [*inputs, *outputs], offered)
     notes: list[str] = []
     bound_inputs = _bind_inputs(inputs, offered.inputs, names, notes)
     bound_outputs = _bind_outputs(outputs, offered.outputs, names, notes)
     spare = tuple(info.name for info in offered.outputs if info not in bound_outputs.values())
-    unbatched = not offered.max_batch_size and _lacks_batch_axis(inputs, bound_inputs)
-    if unbatched:
-        bound_inputs, bound_outputs = (
-            {name: replace(info, shape=(1, *info.shape)) for name, info in side.items()}
-            for side in (bound_inputs, bound_outputs)
-        )
+    bare = _bare_tensors(inputs, outputs, bound_inputs | bound_outputs, offered)
+    bound_inputs, bound_outputs = (
+        {n: replace(info, shape=(1, *info.shape)) if n in bare else info for n, info in side.items()}
+        for side in (bound_inputs, bound_outputs)
+    )
     for port in [*inputs, *outputs]:
         if info := (bound_inputs | bound_outputs).get(port.name):
             _require_fit(port, info, offered.max_batch_size)
@@ -143,15 +165,39 @@ def bind(
         tuple(notes),
         tuple(outputs),
         spare,
-        unbatched,
+        bare,
+        offered,
+        tuple(inputs),
     )
 
 
-def _lacks_batch_axis(ports: Sequence[Port], bound: Mapping[str, TensorInfo]) -> bool:
-    sent = [(port, bound[port.name]) for port in ports if port.name in bound]
-    return all(
-        port.kind != "text" and len(info.shape) == len(port.axes) - 1 > 0 for port, info in sent
-    )
+def takes_one_example(
+    inputs: Sequence[Port], offered: Signature, name_map: Mapping[str, str]
+) -> bool:
+    """Say whether the deployment is not batched, and takes exactly one example in a request."""
+    names = {port.name for port in inputs}
+    own = {left: right for left, right in name_map.items() if {left, right} & names}
+    capacity = bind(inputs, (), offered, own).capacity
+    return not offered.max_batch_size and capacity.fixed_rows and capacity.max_rows == 1
+
+
+def _bare_tensors(
+    inputs: Sequence[Port],
+    outputs: Sequence[Port],
+    bound: Mapping[str, TensorInfo],
+    offered: Signature,
+) -> frozenset[str]:
+    """Find the tensors that lack a batch axis, on a deployment that takes one example at a time."""
+    if offered.max_batch_size:
+        return frozenset()
+    sent = [(port, bound[port.name].shape) for port in inputs if port.name in bound]
+    given = [(port, bound[port.name].shape) for port in outputs]
+    if all(len(shape) == len(port.axes) - 1 > 0 for port, shape in sent):
+        bare_outputs = (port for port, shape in given if not 1 < len(shape) == len(port.axes))
+        return frozenset(port.name for port in (*(port for port, _ in sent), *bare_outputs))
+    if all(shape[:1] == (1,) for _, shape in sent):
+        return frozenset(port.name for port, shape in given if len(shape) == len(port.axes) - 1 > 0)
+    return frozenset()
 
 
 def _oriented(name_map: Mapping[str, str], ports: list[Port], offered: Signature) -> dict[str, str]:
@@ -260,7 +306,7 @@ def _require_fit(port: Port, info: TensorInfo, max_batch_size: int) -> None:
         raise SignatureMismatch(
             f"'{info.name}' is {info.datatype}, which cannot carry {port.name} ({need})", "config"
         )
-    if port.kind == "text" or len(port.axes) == 1:
+    if len(port.axes) == 1:
         fits = len(info.shape) > 0 and all(size in (1, DYNAMIC) for size in info.shape[1:])
     else:
         # A graph may leave the rank of an output unsaid; the comparison checks it then.
@@ -273,7 +319,7 @@ def _require_fit(port: Port, info: TensorInfo, max_batch_size: int) -> None:
         )
     if not fits:
         why = " with the implicit batch axis" if max_batch_size else ""
-        layout = f"[{BATCH if port.kind == 'text' else ', '.join(map(str, port.axes))}]"
+        layout = f"[{', '.join(map(str, port.axes))}]"
         raise SignatureMismatch(
             f"'{info.name}' has the shape {list(info.shape)}{why}, but {port.name} is {layout}",
             "config",
@@ -298,7 +344,7 @@ def _capacity(
     lengths = {
         bound[port.name].shape[port.axes.index(LENGTH)]
         for port in ports
-        if port.name in bound and port.kind != "text" and LENGTH in port.axes
+        if port.name in bound and LENGTH in port.axes
     } - {DYNAMIC}
     if len(rows) > 1 or len(lengths) > 1:
         shapes = ", ".join(f"'{info.name}' {list(info.shape)}" for info in inputs)

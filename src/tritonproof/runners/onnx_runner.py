@@ -6,7 +6,7 @@ from typing import Any
 import onnxruntime
 
 from tritonproof.errors import LoadRefused, RequestFailed, first_line
-from tritonproof.tensors import Arrays, Signature, TensorInfo
+from tritonproof.tensors import Arrays, Signature, TensorInfo, as_text
 from tritonproof.triton.graph_contract import optimisation_level, session_tensor
 
 
@@ -35,7 +35,7 @@ class OnnxRunner:
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            values = self._session.run(None, inputs)
+            values = self._session.run(None, {name: as_text(a) for name, a in inputs.items()})
         except Exception as error:
             raise RequestFailed(first_line(error)) from error
         return {

@@ -1,11 +1,9 @@
 """The keys of a spec, with their types and defaults. docs/spec.md describes them."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -14,35 +12,17 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
-    SecretStr,
     model_validator,
 )
 
 from tritonproof.errors import InputError
 from tritonproof.spec.limits import Limits
 from tritonproof.spec.pipeline import Layout, PipelineSpec, gather_pipeline
-from tritonproof.spec.section import CommaList, Device, Section, Text
+from tritonproof.spec.section import CommaList, Device, ModelName, Section, Text
+from tritonproof.spec.servers import ConnectionSpec, ServerSpec
 from tritonproof.spec.yaml_file import Origin
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16", "int8"]
-Port = Annotated[int, Field(ge=1, le=65535)]
-
-_MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+@-]{0,127}")
-NAME_RULE = "should be up to 128 letters, digits and . _ + @ -, and start with a letter or digit"
-
-
-def is_model_name(name: str) -> bool:
-    """Say whether a name is safe to use as a model's folder in a repository."""
-    return bool(_MODEL_NAME.fullmatch(name))
-
-
-def _model_name(name: str) -> str:
-    if not is_model_name(name):
-        raise ValueError(NAME_RULE)
-    return name
-
-
-ModelName = Annotated[Text, AfterValidator(_model_name)]
 
 
 def _urls(value: object) -> object:
@@ -72,48 +52,13 @@ class DataSpec(Section):
     split: Text | None = None
     columns: dict[str, Text] = Field(default_factory=dict)
     encoding: Text | None = None
+    # For recorded requests that leave a shape unsaid.
+    shapes: dict[str, Annotated[tuple[PositiveInt, ...], CommaList]] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
     def _allow_bare_source(cls, value: object) -> object:
         return {"source": value} if isinstance(value, str | Path) else value
-
-
-class TlsSpec(Section):
-    """The certificate files for a server that uses TLS."""
-
-    ca: Path | None = None
-    certificate: Path | None = None
-    key: Path | None = None
-
-
-class ServerSpec(Section):
-    """How to start a managed Triton, or how to speak to a server that is already running."""
-
-    launcher: Literal["embedded", "binary", "docker"] | None = None
-    packages: tuple[str, ...] = ()
-    binary: Path | None = None
-    backend_directory: Path | None = None
-    poplar_sdk: Path | None = None
-    image: str | None = None
-    gpus: Text | None = None
-    shm_size: Text = "1g"
-    arguments: tuple[str, ...] = ()
-    also_load: tuple[ModelName, ...] = ()
-    grpc_port: Port | None = None
-    http_port: Port | None = None
-    protocol: Literal["grpc", "http", "openai"] = "grpc"
-    tls: TlsSpec = TlsSpec()
-    headers: dict[str, SecretStr] = Field(default_factory=dict)
-    start_timeout: PositiveFloat = 300
-    request_timeout: PositiveFloat = 120
-
-    @property
-    def chosen_launcher(self) -> str:
-        """Return the launcher that was named, or the one that `binary` or `image` implies."""
-        return self.launcher or (
-            "binary" if self.binary else "docker" if self.image else "embedded"
-        )
 
 
 class BenchmarkSpec(Section):
@@ -151,6 +96,7 @@ class Spec(Section):
     trust_remote_code: bool = False
     example_inputs: Path | None = None
     dynamic_axes: dict[str, dict[NonNegativeInt, str]] = Field(default_factory=dict)
+    state: dict[str, Text] = Field(default_factory=dict)
     task: str | None = None
     task_options: dict[str, Any] = Field(default_factory=dict)
 
@@ -166,6 +112,8 @@ class Spec(Section):
     lock_timeout: NonNegativeFloat = 3600
 
     reference: Text | None = None
+    reference_server: ConnectionSpec = ConnectionSpec()
+    compare_speed: bool = False
     device: Device = "cpu"
     reference_runtime: Text = "torch"
     reference_first: bool = False
@@ -174,6 +122,8 @@ class Spec(Section):
     limit: PositiveInt | None = None
     seed: NonNegativeInt = 0
     name_map: dict[str, Text] = Field(default_factory=dict)
+    readings: dict[str, Text] = Field(default_factory=dict)
+    resampling: Literal["exact", "quality"] = "exact"
     limits: Limits = Limits()
     tolerances: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     margin: Annotated[float, Field(gt=0, le=1)] = 0.99
@@ -190,6 +140,7 @@ class Spec(Section):
     tags: Annotated[tuple[Text, ...], CommaList] = ()
 
     url: Url = None
+    all_addresses: bool = False
     model_version: PositiveInt | None = None
     server: ServerSpec = ServerSpec()
 
@@ -250,6 +201,7 @@ SOURCE_KEYS = (
     "weights_seed",
     "example_inputs",
     "dynamic_axes",
+    "state",
 )
 # These keys set the standard that a verdict was reached under.
 STANDARD_KEYS = ("task_options", "limits", "tolerances", "margin")

@@ -7,6 +7,26 @@ from pydantic import PositiveInt
 from tritonproof.spec.section import CommaList, Section
 
 Padding = Literal["right", "left", "holes"]
+# The kinds of raw text and pictures that probes send, and that a deployment may be spared.
+InputKind = Literal[
+    "empty",
+    "upper-case",
+    "accents",
+    "other-scripts",
+    "emoji",
+    "white-space",
+    "newlines",
+    "too-long",
+    "long-pairs",
+    "grey",
+    "palette",
+    "alpha",
+    "cmyk",
+    "exif",
+    "png",
+    "jpeg",
+    "resized",
+]
 
 
 class Limits(Section):
@@ -16,3 +36,4 @@ class Limits(Section):
     min_length: PositiveInt = 1
     max_length: PositiveInt | None = None
     max_batch_size: PositiveInt | None = None
+    exclude: Annotated[tuple[InputKind, ...], CommaList] = ()

@@ -14,6 +14,7 @@ from tritonproof.spec.yaml_file import KeyPath, Origin, read_yaml
 
 SPEC_SUFFIXES = (".yaml", ".yml")
 
+_SERVERS = ("server", "reference_server")
 _PATH_KEYS: tuple[KeyPath, ...] = (
     ("repository",),
     ("report_dir",),
@@ -26,9 +27,7 @@ _PATH_KEYS: tuple[KeyPath, ...] = (
     ("benchmark", "baseline"),
     ("server", "binary"),
     ("server", "backend_directory"),
-    ("server", "tls", "ca"),
-    ("server", "tls", "certificate"),
-    ("server", "tls", "key"),
+    *((side, "tls", file) for side in _SERVERS for file in ("ca", "certificate", "key")),
 )
 # These hold either a path or an id on the hub.
 _PATH_OR_ID_KEYS: tuple[KeyPath, ...] = (
@@ -38,9 +37,12 @@ _PATH_OR_ID_KEYS: tuple[KeyPath, ...] = (
     ("teacher",),
     ("data", "source"),
 )
-_INPUT_KEYS = ("example_inputs", "dynamic_axes")
-_SECTIONS = (("data",), ("benchmark",), ("pipeline",), ("server",), ("server", "tls"))
-_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|txt|parquet|npz|ya?ml)$", re.IGNORECASE)
+_INPUT_KEYS = ("example_inputs", "dynamic_axes", "state")
+_SECTIONS = (
+    *((name,) for name in ("data", "benchmark", "pipeline", *_SERVERS)),
+    *((side, "tls") for side in _SERVERS),
+)
+_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|txt|conll|parquet|npz|ya?ml)$", re.I)
 _FACTORY = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")
 
 
@@ -193,6 +195,8 @@ def _anchored_module(name: str, folder: Path) -> str:
 def _anchored_path(key: KeyPath, value: str, folder: Path) -> str:
     if not value.strip() or "\0" in value:
         raise InputError(f"'{'.'.join(map(str, key))}' is empty or unreadable. Give it a value.")
+    if key == ("reference",) and "://" in value:
+        return value
     path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
     if (factory := factory_parts(value)) and key in _PATH_OR_ID_KEYS:
         return f"{_anchored_module(factory[0], folder)}:{factory[1]}"

@@ -9,6 +9,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.spec.yaml_file import KeyPath, Origin, WrittenFloat
 
+_MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+@-]{0,127}")
+NAME_RULE = "should be up to 128 letters, digits and . _ + @ -, and start with a letter or digit"
+# The values of these keys may be secrets, so no message shows them.
+_SECRET_KEYS = ("server", "url", "reference_server", "reference")
+
 
 def _as_written(value: object) -> object:
     if isinstance(value, WrittenFloat):
@@ -28,9 +33,21 @@ def _device(device: str) -> str:
     return device
 
 
+def is_model_name(name: str) -> bool:
+    """Say whether a name is safe to use as a model's folder in a repository."""
+    return bool(_MODEL_NAME.fullmatch(name))
+
+
+def _model_name(name: str) -> str:
+    if not is_model_name(name):
+        raise ValueError(NAME_RULE)
+    return name
+
+
 Device = Annotated[str, AfterValidator(_device)]
 # Text that YAML may have read as a number, or that Python gave as a path.
 Text = Annotated[str, BeforeValidator(_as_written)]
+ModelName = Annotated[Text, AfterValidator(_model_name)]
 # Lets `1,4,8` or a single value stand for a list.
 CommaList = BeforeValidator(_as_list)
 
@@ -65,8 +82,7 @@ def parse_section(
             message = f"'{dotted}' is missing. Add it."
         else:
             reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
-            # The value is left out under `server`, where it may be a secret.
-            shown = "" if key[:1] in (("server",), ("url",)) else f" (got {problem['input']!r:.60})"
+            shown = "" if key and key[0] in _SECRET_KEYS else f" (got {problem['input']!r:.60})"
             message = f"'{dotted}' {reason}{shown}."
         raise InputError(origin.prefix(key) + message) from None
 

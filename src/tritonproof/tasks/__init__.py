@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from importlib.metadata import EntryPoint
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tritonproof import registry
+from tritonproof.data.arrays import array_names
+from tritonproof.data.records import plain_name
+from tritonproof.data.recordings.reading import read_recording
 from tritonproof.data.sources import read_records
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
@@ -74,10 +78,32 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
         random = np.random.default_rng(spec.seed)
         examples = task.generated_examples(spec.limit or GENERATED_EXAMPLES, random)
     else:
-        examples = task.read_examples(read_records(source, spec.data, task.columns, spec.limit))
+        examples = _recorded(task, spec) or task.read_examples(
+            read_records(source, spec.data, task.columns, spec.limit)
+        )
     if not examples:
         raise spec.mistake("data", f"{source} holds no examples. Give data with at least one.")
     return examples[: spec.limit]
+
+
+def _recorded(task: Task, spec: Spec) -> Sequence[Example] | None:
+    """Return the data as recorded requests, unless it is examples that the task reads itself."""
+    source = str(spec.data.source)
+    if source.lower().endswith(".npz"):
+        names = {plain_name(name) for name in array_names(Path(source))}
+        is_positional = task.name == "module" and "arr_0" in names
+        # An array can hold no path, so a picture's name there is the deployment's.
+        own = set(task.columns) - ({"image", "img"} if task.name != "module" else set())
+        if spec.data.columns or is_positional or names & own:
+            return None
+    recording = read_recording(spec.data, spec.limit)
+    if recording and task.kind != "tensors":
+        raise spec.mistake(
+            "data",
+            "a generating model's task reads prompts, and these are recorded requests. Compare it "
+            "with another deployment, with --reference URL and no --task.",
+        )
+    return recording
 
 
 def _task_class(entry: EntryPoint) -> type[Task]:

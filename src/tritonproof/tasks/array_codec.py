@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from tritonproof.runners import Runner
-from tritonproof.tasks.codec import BatchTraits, EncodedRow, InputSpace, Prediction, Random
-from tritonproof.tensors import Array, Arrays, Capacity, row_count
+from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
+from tritonproof.tensors import Arrays, Capacity, row_count
 
 
 @dataclass
-class ArrayCodec:
+class ArrayCodec(Codec):
     """Stacks each example's arrays into a batch. Every position of an output counts."""
 
     capacity: Capacity
@@ -33,33 +30,13 @@ class ArrayCodec:
             for index, arrays in enumerate(rows)
         ]
 
-    def collate(self, rows: Sequence[EncodedRow]) -> Arrays:
-        return self.capacity.fill(stacked([row.arrays for row in rows]))
-
-    def significant(self, inputs: Arrays) -> Array:
-        return np.ones(row_count(inputs), bool)
-
     def predict(
         self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
     ) -> Prediction:
         return self.predict_one(outputs[0])
-
-    def adapt(self, runner: Runner) -> Runner:
-        return runner
 
     def space(self, random: Random) -> InputSpace:
         return self.make_space(random)
 
     def traits(self, inputs: Arrays) -> BatchTraits:
         return BatchTraits(row_count(inputs), self.length_of(inputs), unit=self.unit)
-
-    def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
-        return inputs
-
-    def culprit(self, inputs: Arrays) -> str | None:
-        return None
-
-
-def stacked(rows: Sequence[Arrays]) -> Arrays:
-    """Join rows of equal shapes into a batch."""
-    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -13,7 +14,9 @@ from tritonproof.runners.binding import Binding, Port, bind, signature_for
 from tritonproof.spec import Spec
 from tritonproof.spec.section import AnySection, parse_section
 from tritonproof.tasks.codec import Codec, Prediction, Random
-from tritonproof.tensors import Arrays, Signature
+from tritonproof.tasks.finishing.classes import ClassOutputs
+from tritonproof.tasks.recorded import RecordedCodec, is_recorded
+from tritonproof.tensors import Array, Arrays, Signature
 
 
 class Example(Protocol):
@@ -125,7 +128,8 @@ class TensorTask(Task):
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    class_names: Mapping[str, Sequence[str]] = {}  # For each output whose last axis is classes.
+    # For a classifier: its classes, and the forms in which a deployment may give them.
+    classes: ClassOutputs | None = None
 
     @abstractmethod
     def export_example(self) -> Arrays:
@@ -142,11 +146,44 @@ class TensorTask(Task):
         """Return those outputs of the torch model that this deployment's are made from."""
         return self.outputs
 
-    def ports(
-        self, offered: Signature, name_map: Mapping[str, str]
-    ) -> tuple[Sequence[Port], Sequence[Port]]:
-        """Return the inputs and outputs through which to speak to this deployment."""
-        return self.inputs, self.model_outputs(offered, name_map)
+    def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        """Return what this deployment takes: the model's own inputs, or text or files."""
+        return self.inputs
+
+    def output_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        """Return what this deployment gives: the model's own outputs, or finished ones."""
+        inputs = self.input_ports(offered, name_map)
+        finished = self.classes and self.classes.ports(offered, name_map, inputs)
+        return finished or self.model_outputs(offered, name_map)
+
+    def bind(
+        self, offered: Signature, name_map: Mapping[str, str], examples: Sequence[Example]
+    ) -> Binding:
+        """Match the task's tensors to a deployment's. Raises SignatureMismatch or InputError."""
+        inputs = self.input_ports(offered, name_map)
+        return bind(inputs, self.output_ports(offered, name_map), offered, name_map)
+
+    def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
+        """Return the inputs and outputs that the model itself has, behind this deployment."""
+        own = [port for port in binding.output_ports if not self.classes and port.kind == "float"]
+        plain = [replace(port, served=None) for port in own]
+        return self.inputs, plain or self.outputs
+
+    def whole_codec(self, binding: Binding, examples: Sequence[Example]) -> Codec:
+        """Return the task's codec, extended to finished outputs and to recorded requests."""
+        recorded = is_recorded(examples)
+        codec = self.codec(binding, () if recorded else examples)
+        if self.classes:
+            codec = self.classes.finishing(codec, binding)
+        return RecordedCodec(codec, binding) if recorded else codec
+
+    def completed(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        """Add the model's outputs that follow from those of a graph which stops early."""
+        return outputs
+
+    def mistaken_outputs(self, inputs: Arrays, outputs: Arrays) -> Mapping[str, Array]:
+        """Return what common mistakes would make of the model's outputs, each under its words."""
+        return {}
 
     def own_codec(self, examples: Sequence[Example]) -> Codec:
         """Return a codec for running the torch model with no deployment."""

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tritonproof.runners import Runner
-from tritonproof.tensors import Array, Arrays, Capacity
+from tritonproof.tensors import Array, Arrays, Capacity, row_count
 
 Random = np.random.Generator
 # Whatever the task scores. Its str() is what a report shows and a golden file holds.
@@ -28,6 +28,8 @@ class EncodedRow:
     detail: Any = None
     # Its place among its example's rows, which batching by length takes apart.
     part: int = 0
+    # Whether it came with its example's other rows in one request, and must be sent that way.
+    whole_request: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Probe:
 
     label: str
     inputs: Arrays
+    # True if nothing shows that the deployment must take it. It is dropped if that refuses it.
+    optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class BatchTraits:
     length: int
     padding: frozenset[str] = frozenset()
     unit: str = "tokens"
+    # The kinds of raw input among its rows, as `limits.exclude` names them.
+    kinds: frozenset[str] = frozenset()
 
 
 class InputSpace(ABC):
@@ -97,8 +103,13 @@ class InputSpace(ABC):
         """For each kind of id, count the distinct ones in these requests, and all that exist."""
         return {}
 
+    @property
+    def gaps(self) -> Sequence[str]:
+        """What these probes leave untested, as phrases for the report."""
+        return ()
 
-class Codec(Protocol):
+
+class Codec(ABC):
     """How one deployment is spoken to: with token ids, say, or with raw text."""
 
     capacity: Capacity
@@ -107,15 +118,19 @@ class Codec(Protocol):
     # Whether the server chooses the padding, so that its outputs may be longer than ours.
     server_pads: bool
 
+    @abstractmethod
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         """Return the rows of all these examples."""
 
     def collate(self, rows: Sequence[EncodedRow]) -> Arrays:
         """Join rows into one request."""
+        return self.capacity.fill(stacked([row.arrays for row in rows]))
 
     def significant(self, inputs: Arrays) -> Array:
         """Mark each [row, position] of the outputs that is not padding, or else each [row]."""
+        return np.ones(row_count(inputs), bool)
 
+    @abstractmethod
     def predict(
         self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
     ) -> Prediction:
@@ -123,15 +138,85 @@ class Codec(Protocol):
 
     def adapt(self, runner: Runner) -> Runner:
         """Make a runner of the model's own tensors take and give the deployment's."""
+        return runner
 
+    @abstractmethod
     def space(self, random: Random) -> InputSpace:
         """Return the space that probes are drawn from."""
 
+    @abstractmethod
     def traits(self, inputs: Arrays) -> BatchTraits:
         """Describe a batch's size, length and padding."""
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
         """Return shorter rows that still fail."""
+        return inputs
 
     def culprit(self, inputs: Arrays) -> str | None:
         """Return the value to blame, if a shrunk input is no more than one value."""
+        return None
+
+    def completed(self, recorded: Arrays) -> Arrays:
+        """Add to a recorded request what the reference needs and the deployment does not take."""
+        return recorded
+
+    def is_approximate(self, inputs: Arrays) -> bool:
+        """Say whether the user lets the deployment prepare this request in a way of its own."""
+        return False
+
+    def compare_prepared(self, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
+        """Find, among the tensors that a step is given, those that were prepared from the request.
+
+        Each maps to None if it is right, and else to what the step that made it does wrongly.
+        """
+        return {}
+
+
+@dataclass
+class CodecWrapper(Codec):
+    """A codec that is another in all but what a subclass changes."""
+
+    inner: Codec
+
+    def __post_init__(self) -> None:
+        self.capacity = self.inner.capacity
+        self.can_pad = self.inner.can_pad
+        self.server_pads = self.inner.server_pads
+
+    def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
+        return self.inner.encode(examples)
+
+    def collate(self, rows: Sequence[EncodedRow]) -> Arrays:
+        return self.inner.collate(rows)
+
+    def significant(self, inputs: Arrays) -> Array:
+        return self.inner.significant(inputs)
+
+    def adapt(self, runner: Runner) -> Runner:
+        return self.inner.adapt(runner)
+
+    def space(self, random: Random) -> InputSpace:
+        return self.inner.space(random)
+
+    def traits(self, inputs: Arrays) -> BatchTraits:
+        return self.inner.traits(inputs)
+
+    def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
+        return self.inner.shrink(inputs, fails)
+
+    def culprit(self, inputs: Arrays) -> str | None:
+        return self.inner.culprit(inputs)
+
+    def completed(self, recorded: Arrays) -> Arrays:
+        return self.inner.completed(recorded)
+
+    def is_approximate(self, inputs: Arrays) -> bool:
+        return self.inner.is_approximate(inputs)
+
+    def compare_prepared(self, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
+        return self.inner.compare_prepared(inputs, tensors)
+
+
+def stacked(rows: Sequence[Arrays]) -> Arrays:
+    """Join rows of equal shapes into a batch."""
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}

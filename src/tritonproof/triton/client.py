@@ -39,6 +39,18 @@ class Request:
     rows: int | None = None
     # Set to use the classification extension: an output, and how many of its classes to rank.
     classify: tuple[str, int] | None = None
+    # Set for a step of a sequence: its id, and whether it is the first and the last.
+    sequence: tuple[int | str, bool, bool] | None = None
+
+    @property
+    def parameters(self) -> dict[str, int | str | bool]:
+        """The request's parameters, under the protocol's names."""
+        names = ("sequence_id", "sequence_start", "sequence_end")
+        return dict(zip(names, self.sequence or (), strict=False))
+
+    def send(self, client: "Client") -> Any:
+        """Send the request, and return what the model's `outputs` method decodes."""
+        return client.infer(self)
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,7 @@ class Client(Protocol):
         """Send a request without waiting, and return a function that waits for its response."""
 
     def stream(self, request: Request) -> Iterator[Response]:
-        """Yield every response of a decoupled model that takes and gives text."""
+        """Yield every response of a decoupled model. Over HTTP it must give text."""
 
     def close(self) -> None:
         """Close the connection."""
@@ -104,13 +116,15 @@ def unreachable(endpoint: Endpoint, reason: str) -> ServerError:
 def refused(endpoint: Endpoint, reason: str) -> ServerError:
     """Return the error for a server that rejected the credentials."""
     return ServerError(
-        f"{endpoint.url} refused access: {endpoint.redact(reason)}. Check the --header values."
+        f"{endpoint.url} refused access: {endpoint.redact(reason)}. "
+        f"Check the --{endpoint.flag_prefix}header values."
     )
 
 
 def timed_out(endpoint: Endpoint, seconds: float) -> ServerError:
     """Return the error for a server that gave no answer in time."""
+    setting = "'reference_server.request_timeout'" if endpoint.flag_prefix else "--request-timeout"
     return ServerError(
         f"The server at {endpoint.url} gave no answer within {seconds:g} s. "
-        "If the model is only slow, raise --request-timeout."
+        f"If the model is only slow, raise {setting}."
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from tritonproof.errors import InputError
-from tritonproof.spec import ServerSpec
+from tritonproof.spec.servers import ConnectionSpec
 
 _SCHEMES = {
     "grpc": ("grpc", False, 8001),
@@ -31,6 +31,10 @@ class Endpoint:
     certificate: Path | None = None
     key: Path | None = None
     headers: dict[str, str] = field(default_factory=dict, repr=False)
+    # The name on the server's certificate, if that is not the host.
+    server_name: str | None = None
+    # What the flags for this server's settings start with, for messages.
+    flag_prefix: str = ""
 
     @property
     def address(self) -> str:
@@ -54,14 +58,14 @@ class Endpoint:
         return text
 
 
-def parse_url(url: str, server: ServerSpec) -> Endpoint:
+def parse_url(url: str, server: ConnectionSpec, flag_prefix: str = "") -> Endpoint:
     """Return the endpoint for a URL, or raise InputError if it or its settings cannot be used."""
     malformed = InputError(
         "Cannot read the URL. Write it as grpc://host:8001, grpcs://, http:// or https://, "
         "with no query."
     )
     try:
-        parts = urlsplit(url if "://" in url else f"{server.protocol}://{url}")
+        parts = urlsplit(url if "://" in url else f"{getattr(server, 'protocol', 'grpc')}://{url}")
         port = parts.port
     except ValueError:
         raise malformed from None
@@ -73,7 +77,10 @@ def parse_url(url: str, server: ServerSpec) -> Endpoint:
     if files and not secure and "://" in url:
         raise InputError(f"TLS files were given for a {protocol}:// URL. Use {protocol}s://.")
     if bool(tls.certificate) != bool(tls.key):
-        raise InputError("A client certificate needs both --tls-certificate and --tls-key.")
+        raise InputError(
+            f"A client certificate needs both --{flag_prefix}tls-certificate and "
+            f"--{flag_prefix}tls-key."
+        )
     for file in files:
         if not file.is_file():
             raise InputError(f"The TLS file {file} does not exist. Check the path.")
@@ -95,6 +102,8 @@ def parse_url(url: str, server: ServerSpec) -> Endpoint:
         tls.certificate,
         tls.key,
         headers,
+        tls.server_name,
+        flag_prefix,
     )
 
 

@@ -19,7 +19,7 @@ _LOOKUP_SECONDS = 20
 
 def open_channel(endpoint: Endpoint) -> Any:
     """Open a gRPC channel to the endpoint, with TLS if it asks for that."""
-    options = [
+    options: list[tuple[str, int | str]] = [
         ("grpc.max_send_message_length", MAX_GRPC_MESSAGE_SIZE),
         ("grpc.max_receive_message_length", MAX_GRPC_MESSAGE_SIZE),
         # A shared connection would carry over its back-off from before the server was up.
@@ -28,6 +28,8 @@ def open_channel(endpoint: Endpoint) -> Any:
     ]
     if not endpoint.secure:
         return grpc.insecure_channel(endpoint.address, options)
+    if endpoint.server_name:
+        options.append(("grpc.ssl_target_name_override", endpoint.server_name))
     files = (endpoint.ca, endpoint.key, endpoint.certificate)
     credentials = grpc.ssl_channel_credentials(*(file and file.read_bytes() for file in files))
     return grpc.secure_channel(endpoint.address, credentials, options)
@@ -41,6 +43,9 @@ def encode_request(request: Request) -> Any:
     for tensor in request.inputs:
         message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         message.raw_input_contents.append(tensor.content)
+    for name, value in request.parameters.items():
+        kind = {bool: "bool_param", int: "int64_param", str: "string_param"}[type(value)]
+        setattr(message.parameters[name], kind, value)
     if request.classify:
         output, count = request.classify
         message.outputs.add(name=output).parameters["classification"].int64_param = count

@@ -33,6 +33,7 @@ class Http:
             "ca_certs": endpoint.ca,
             "cert_file": endpoint.certificate,
             "key_file": endpoint.key,
+            "server_hostname": endpoint.server_name if endpoint.secure else None,
         }
         tls = {name: str(file) for name, file in files.items() if file}
         self._pool = urllib3.connection_from_url(

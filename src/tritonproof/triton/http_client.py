@@ -60,7 +60,7 @@ class HttpClient:
         header: Json = {
             "id": request.id,
             "inputs": inputs,
-            "parameters": {"binary_data_output": True},
+            "parameters": {"binary_data_output": True} | request.parameters,
         }
         if request.classify:
             name, count = request.classify

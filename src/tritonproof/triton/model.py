@@ -9,7 +9,7 @@ from typing import Any
 
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.tensors import DYNAMIC, Arrays, Capacity, Signature, TensorInfo, row_count
-from tritonproof.triton.client import Client, Json, Request, Response
+from tritonproof.triton.client import Client, Json, Request
 from tritonproof.triton.wire import pack, unpack
 
 # The classification extension gives each class as "score:number" or "score:number:name".
@@ -82,7 +82,7 @@ class TritonModel:
     def run(self, inputs: Arrays) -> Arrays:
         """Send the inputs, and return the outputs."""
         request = self.request(inputs)
-        return self.outputs(request, self.client.infer(request))
+        return self.outputs(request, request.send(self.client))
 
     def submit(self, inputs: Arrays) -> Callable[[], Arrays]:
         """Send the inputs without waiting, and return a function that waits for the outputs."""
@@ -90,7 +90,7 @@ class TritonModel:
         result = self.client.submit(request)
         return lambda: self.outputs(request, result())
 
-    def outputs(self, request: Request, response: Response) -> Arrays:
+    def outputs(self, request: Request, response: Any) -> Arrays:
         """Decode a response, after checking its id, its version and the types of its outputs."""
         if response.id != request.id:
             raise RequestFailed(f"request '{request.id}' got the response to '{response.id}'")

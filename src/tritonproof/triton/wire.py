@@ -1,6 +1,7 @@
 """Convert arrays to and from the bytes that gRPC and HTTP both carry."""
 
 import math
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,19 @@ def _stored_type(datatype: str) -> np.dtype[Any]:
     return np.dtype(bfloat16 if datatype == "BF16" else numpy_type(datatype))
 
 
+def unpack_values(content: bytes, datatype: str) -> Array:
+    """Decode raw bytes into one row of values, or raise RequestFailed if they cannot be such."""
+    if datatype == "BYTES":
+        try:
+            return strings(list(utils.deserialize_bytes_tensor(content)))
+        except struct.error:
+            raise RequestFailed("each string must follow its length, given in 4 bytes") from None
+    stored = _stored_type(datatype)
+    if len(content) % stored.itemsize:
+        raise RequestFailed(f"{len(content):,} bytes are no whole number of {datatype} values")
+    return np.frombuffer(content, stored).astype(numpy_type(datatype), copy=False)
+
+
 def unpack(tensor: WireTensor) -> Array:
     """Decode an output. BF16 is widened to float32, and BYTES are text if they are UTF-8."""
     if not tensor.content and 0 not in tensor.shape:
@@ -50,13 +64,7 @@ def unpack(tensor: WireTensor) -> Array:
             f"Triton sent no data for output '{tensor.name}'. Its Python backend does that when "
             "it was built for NumPy 1 and finds NumPy 2: install 'numpy<2' where it runs."
         )
-    values: Array
-    if tensor.datatype == "BYTES":
-        values = strings(list(utils.deserialize_bytes_tensor(tensor.content)))
-    else:
-        stored = _stored_type(tensor.datatype)
-        values = np.frombuffer(tensor.content, stored, len(tensor.content) // stored.itemsize)
-        values = values.astype(numpy_type(tensor.datatype), copy=False)
+    values = unpack_values(tensor.content, tensor.datatype)
     if values.size != math.prod(tensor.shape):
         raise RequestFailed(
             f"output '{tensor.name}' claims the shape {list(tensor.shape)} "

@@ -21,6 +21,7 @@ from tritonproof.tasks.codec import Codec, Random
 from tritonproof.tasks.module import probes
 from tritonproof.tasks.module.domains import Domain, Interval, Unchanged
 from tritonproof.tasks.module.inspection import Inspector
+from tritonproof.tasks.recorded import Outputs, closeness
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Capacity, row_count
 
 
@@ -39,17 +40,6 @@ class ArrayRow:
     @property
     def summary(self) -> str:
         return f"row {self.id}"
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """A plain module's prediction: the shapes of its outputs, and a sample of their values."""
-
-    shapes: str
-    values: list[Array]
-
-    def __str__(self) -> str:
-        return self.shapes
 
 
 class ModuleTask(TensorTask):
@@ -139,7 +129,7 @@ class ModuleTask(TensorTask):
         return ArrayCodec(
             capacity,
             lambda row: row.arrays,
-            _prediction,
+            Outputs.of,
             lambda random: probes.ModuleSpace(
                 ports, self._examples, domains, accepted, capacity, random, open_ended
             ),
@@ -150,14 +140,7 @@ class ModuleTask(TensorTask):
     def agreement(
         self, examples: Sequence[ArrayRow], ours: Sequence[Outputs], theirs: Sequence[Outputs]
     ) -> dict[str, list[float]]:
-        def closeness(one: Array, other: Array) -> float:
-            if one.shape != other.shape:
-                return 0.0
-            error = np.linalg.norm(one - other) / max(float(np.linalg.norm(one)), 1e-30)
-            return float(np.nan_to_num(1 - error).clip(0))
-
-        pairs = (zip(a.values, b.values, strict=False) for a, b in zip(ours, theirs, strict=True))
-        return {"closeness": [min(closeness(*pair) for pair in each) for each in pairs]}
+        return closeness(ours, theirs)
 
     def _runner(self) -> TorchRunner:
         return TorchRunner(self.load, None, "fp32", "cpu")
@@ -258,11 +241,3 @@ def _rows_of(arrays: Arrays) -> list[ArrayRow]:
         ArrayRow(str(row + 1), {name: array[row] for name, array in arrays.items()})
         for row in range(row_count(arrays))
     ]
-
-
-def _prediction(outputs: Arrays) -> Outputs:
-    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in outputs.items())
-    # A sample, so that memory does not grow with the data's tensors.
-    return Outputs(
-        shapes, [np.ravel(a)[:: a.size // 512 + 1].astype(np.float32) for a in outputs.values()]
-    )

@@ -1,7 +1,9 @@
 """The feature-extraction task, which turns each text into one embedding."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,17 @@ from tritonproof.models.sentence_files import SentenceConfig
 from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.text.text_task import Text, TextTask
+from tritonproof.tasks.text.tokens import MASK
 from tritonproof.tensors import Array, Arrays, Signature
 
 # Finding neighbours takes time with the square of this.
 _MAX_NEIGHBOURS = 2000
+_POOLING_WORDS = {
+    "mean": "the mean",
+    "cls": "the first token",
+    "max": "the maximum",
+    "lasttoken": "the last token",
+}
 
 
 @dataclass(frozen=True)
@@ -78,9 +87,46 @@ class FeatureExtraction(TextTask):
     def model_outputs(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
         # Many exports leave the pooling to their callers. The reference then stops there too.
         names = {*(info.name for info in offered.outputs), *name_map, *name_map.values()}
-        if EMBEDDING not in names and any(len(info.shape) == 3 for info in offered.outputs):
-            return (Port(HIDDEN, "float", axes=(BATCH, LENGTH, "features")),)
-        return self.outputs
+        states = [info.name for info in offered.outputs if len(info.shape) == 3]
+        # BERT's `pooler_output` is a vector too, and no embedding, so the name must say.
+        vectors = [
+            info.name
+            for info in offered.outputs
+            if info.name not in states and re.search("embed|vector|sentence", info.name.lower())
+        ]
+        if states and not vectors and EMBEDDING not in names:
+            served = states[0] if len(states) == 1 else None
+            return (Port(HIDDEN, "float", axes=(BATCH, LENGTH, "features"), served=served),)
+        return (replace(self.outputs[0], served=vectors[0] if len(vectors) == 1 else None),)
+
+    def completed(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        if EMBEDDING in outputs or HIDDEN not in outputs:
+            return outputs
+        return outputs | {EMBEDDING: self._pooling.embed_arrays(outputs[HIDDEN], inputs[MASK])}
+
+    def mistaken_outputs(self, inputs: Arrays, outputs: Arrays) -> Mapping[str, Array]:
+        if HIDDEN not in outputs:
+            return {}
+        hidden = outputs[HIDDEN]
+        mask = inputs[MASK]
+        inner = mask * np.roll(mask, -1, axis=1) * np.roll(mask, 1, axis=1)
+        inner[:, [0, -1]] = 0
+        modes = self._config.modes
+        mistakes = {}
+        for mode, words in _POOLING_WORDS.items():
+            pooling = SentenceEncoder(None, replace(self._config, modes=(mode,) * len(modes)))
+            if mode not in modes:
+                own = _POOLING_WORDS.get(modes[0], modes[0])
+                said = f"it takes {words}, and the model's files say {own}"
+                mistakes[said] = pooling.embed_arrays(hidden, mask)
+                continue
+            mistakes[f"{words} includes padding"] = pooling.embed_arrays(hidden, np.ones_like(mask))
+            mistakes[f"{words} leaves out the special tokens"] = pooling.embed_arrays(hidden, inner)
+        return mistakes
+
+    @cached_property
+    def _pooling(self) -> SentenceEncoder:
+        return SentenceEncoder(None, self._config, self._skipped_tokens)
 
     def predict(self, outputs: Arrays) -> Embedding:
         vector = outputs[EMBEDDING] if EMBEDDING in outputs else outputs[HIDDEN].mean(axis=0)

@@ -12,6 +12,7 @@ from tritonproof.data.records import Record
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners.binding import BATCH, Port
 from tritonproof.spec import Spec
+from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tasks.labels import Labels, Ranking
 from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
 from tritonproof.tensors import Arrays
@@ -36,10 +37,12 @@ class TextClassification(TextTask):
         self._several = config.problem_type == "multi_label_classification" and not self._reranker
         self._labels = Labels(_RELEVANCE) if self._reranker else Labels.of(config)
         self.outputs = (Port(LOGITS, "float", axes=(BATCH, config.num_labels)),)
-        self.class_names = {} if self._reranker else {LOGITS: self._labels.names}
+        names = ["score"] if self._reranker else self._labels.names
+        self.classes = ClassOutputs(names, spec, independent=self._reranker or self._several)
+        self._takes_pairs = self._reranker or self._labels.knows("entailment")
 
     def sample_examples(self) -> Sequence[Text]:
-        if self._reranker or self._labels.knows("entailment"):
+        if self._takes_pairs:
             return self._sample("pairs", labelled=self._reranker)
         sentiment = self._labels.knows("positive") and self._labels.knows("negative")
         return self._sample("sentences", labelled=sentiment)

@@ -1,7 +1,8 @@
 """The base of tasks that encode a text, or a pair of texts, into one row."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,18 +10,24 @@ from pydantic import PositiveInt
 
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
+from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, Random
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
+from tritonproof.tasks.text.raw_text import TextCodec, Texts, for_text, text_ports
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
-from tritonproof.tensors import Arrays
+from tritonproof.tensors import Arrays, Signature
 
 _FIRST = ("text", "sentence", "sentence1", "premise", "query", "question", "question1", "text1")
 _SECOND = ("text_pair", "sentence2", "hypothesis", "passage", "document", "question2", "text2")
+TEXT = "text"
+TEXT_PAIR = "text_pair"
+# This many rows keep their tokens, since each is looked at several times.
+_REMEMBERED_ROWS = 1024
 LABEL = ("label", "labels", "class", "target")
 
 
@@ -59,6 +66,8 @@ class TextTask(TokenTask):
     # Outputs of the model by name, with the axes that follow the batch.
     output_axes: ClassVar[Mapping[str, tuple[str | int, ...]]] = {"logits": ("labels",)}
     quality_metric = "accuracy"
+    # Whether the model is meant for pairs of texts.
+    _takes_pairs = False
     columns: tuple[str, ...] = (*_FIRST, *_SECOND, *LABEL, "id")
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
@@ -90,15 +99,72 @@ class TextTask(TokenTask):
         texts = random_texts(count, random)
         return [Text(f"generated-{number}", text) for number, text in enumerate(texts, 1)]
 
+    def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        return text_ports(offered, name_map, (TEXT, TEXT_PAIR), self._takes_pairs) or self.inputs
+
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         layout = self._layout.within(self._spec.limits, binding.capacity)
         length = min(self._max_length or layout.max_length, layout.max_length)
+        per_token = any(LENGTH in port.axes for port in binding.output_ports) or self._tags_tokens
+        if TEXT in binding.inputs:
+            return self._text_codec(binding, length, per_token)
 
         def encode(example: Text) -> list[tuple[Arrays, object]]:
             return [self._row(encoding) for encoding in self._tokenised(example, length)]
 
-        per_token = LENGTH in binding.output_ports[0].axes
         return TokenCodec(layout, encode, self._predict_rows, per_token)
+
+    @property
+    def _tags_tokens(self) -> bool:
+        return bool(self.classes and self.classes.per_token)
+
+    def _text_codec(self, binding: Binding, length: int, per_token: bool) -> TextCodec:
+        limits = self._spec.limits
+        # The position table may be longer than what the model was trained on.
+        length = min(length, self._max_length or self._tokenizer.model_max_length)
+
+        @lru_cache(_REMEMBERED_ROWS)
+        def tokenise(row: Texts) -> list[tuple[Arrays, Any]]:
+            return [self._text_row(row, length)]
+
+        def texts_of(example: Text) -> list[Texts]:
+            return self._texts(self._with_pair(example, codec.pairs), length)
+
+        cuts = not limits.max_length
+        codec = TextCodec(
+            self._tokenizer,
+            for_text(self._layout),
+            binding.capacity.within(limits.max_batch_size),
+            limits,
+            binding.input_ports,
+            length,
+            texts_of,
+            tokenise,
+            self._predict_rows,
+            server_pads=per_token,
+            cuts_long_text=cuts,
+            cuts_both=cuts and (len(binding.inputs) > 1 or len(binding.input_ports[0].axes) > 1),
+        )
+        return codec
+
+    def _with_pair(self, example: Text, wanted: bool) -> Text:
+        """Fit a bundled example to the number of texts that the deployment takes."""
+        if bool(example.pair) == wanted:
+            return example
+        if self._spec.data.source not in (None, "generated"):
+            raise InputError(
+                f"Example {example.id} has {'one text' if wanted else 'two texts'}, and the "
+                f"deployment takes {'two' if wanted else 'one'}. Name the second text's column with "
+                f"--column {TEXT_PAIR}=NAME, or its input with --name-map {TEXT_PAIR}=NAME."
+            )
+        return replace(example, pair=example.cluster if wanted else None)
+
+    def _texts(self, example: Text, length: int) -> list[Texts]:
+        """Return the rows of raw text that carry an example."""
+        return [(example.cluster, example.pair)]
+
+    def _text_row(self, row: Texts, length: int) -> tuple[Arrays, object]:
+        return self._row(self._tokenised(Text("", *row), length)[0])
 
     def _example(self, record: Record, number: int) -> Text:
         # Beside a question, these name the second of a pair.

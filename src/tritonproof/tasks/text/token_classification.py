@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from tritonproof.data.records import Record
@@ -11,15 +12,15 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.codec import EncodedRow
+from tritonproof.tasks.finishing.classes import ClassOutputs
+from tritonproof.tasks.finishing.entities import Entity, TokenisedText, entities_of
 from tritonproof.tasks.labels import Labels
+from tritonproof.tasks.text.raw_text import Texts
 from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
 from tritonproof.tensors import Arrays
 
 _WORDS = ("tokens", "words", "text", "sentence")
 _TAGS = ("tags", "ner_tags", *LABEL)
-
-# The kind, the first word, and one past the last.
-Entity = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
@@ -32,23 +33,6 @@ class Tagging:
     def __str__(self) -> str:
         ordered = sorted(self.entities, key=lambda entity: entity[1])
         return "; ".join(f"{kind} {a}: {' '.join(self.words[a:b])}" for kind, a, b in ordered)
-
-
-def entities_of(tags: Sequence[str]) -> frozenset[Entity]:
-    """Return the entities that IO, IOB1, IOB2 or IOBES tags mark.
-
-    A tag with no prefix makes its word an entity of its own.
-    """
-    entities: list[Entity] = []
-    is_open = False
-    for position, tag in enumerate(tags):
-        prefix, kind = tag.split("-", 1) if re.match("[BIESLU]-", tag) else ("S", tag)
-        if is_open and prefix in "IEL" and entities[-1][0] == kind:
-            entities[-1] = (kind, entities[-1][1], position + 1)
-        elif tag != "O":
-            entities.append((kind, position, position + 1))
-        is_open = prefix in "BI"
-    return frozenset(entities)
 
 
 def _f1(shared: int, total: int) -> float:
@@ -70,7 +54,7 @@ class TokenClassification(TextTask):
             raise InputError("Tags need to know each token's word. Use a fast tokenizer.")
         self._labels = Labels.of(checkpoint.config)
         self.outputs = (Port("logits", "float", axes=(BATCH, LENGTH, len(self._labels.names))),)
-        self.class_names = {"logits": self._labels.names}
+        self.classes = ClassOutputs(self._labels.names, spec, per_token=True)
 
     def sample_examples(self) -> Sequence[Text]:
         tags = (f"{prefix}-{kind}" for prefix in "BI" for kind in ("PER", "ORG", "LOC"))
@@ -126,17 +110,36 @@ class TokenClassification(TextTask):
             words = words[encoding["words"] :]
         return encodings
 
+    def _texts(self, example: Text, length: int) -> list[Texts]:
+        words = iter("".join(word.split()) or "_" for word in _words(example))
+        counts = (encoding["words"] for encoding in self._tokenised(example, length))
+        return [(" ".join(islice(words, count)), None) for count in counts]
+
+    def _text_row(self, row: Texts, length: int) -> tuple[Arrays, object]:
+        [encoding] = super()._tokenised(Text("", *row), length)
+        return self._row(encoding)[0], TokenisedText.of(row[0], encoding)
+
     def _predict_rows(
         self, example: Text, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
     ) -> Tagging:
         tags: list[str] = []
         for row, arrays in zip(rows, outputs, strict=True):
             best = arrays["logits"].argmax(axis=-1).tolist()
+            word_ids, count = _words_of_tokens(row.detail)
             # Reversed, so that a word's first token is the one that counts.
-            by_word = dict(zip(row.detail.word_ids()[::-1], best[::-1], strict=True))
+            by_word = dict(zip(word_ids[::-1], best[::-1], strict=True))
             names = self._labels.names
-            tags += [names[by_word[w]] if w in by_word else "O" for w in range(row.detail["words"])]
+            tags += [names[by_word[word]] if word in by_word else "O" for word in range(count)]
         return Tagging(_words(example), entities_of(tags))
+
+
+def _words_of_tokens(row: Any) -> tuple[list[int | None], int]:
+    """Return the number of each token's word, and how many words the row has."""
+    if not isinstance(row, TokenisedText):
+        return row.word_ids(), row["words"]
+    real = (word is not None and a < b for word, (a, b) in zip(row.words, row.offsets, strict=True))
+    words = [row.spaced_word(token) if is_real else None for token, is_real in enumerate(real)]
+    return words, len(row.text.split())
 
 
 def _split(text: str) -> list[str]:

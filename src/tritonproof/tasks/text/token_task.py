@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.runners import Runner
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import PretrainedTask, TensorTask
-from tritonproof.tasks.codec import BatchTraits, EncodedRow, InputSpace, Prediction, Random
+from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
 from tritonproof.tasks.text import tokens
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
 from tritonproof.tasks.text.token_probes import TokenSpace
@@ -39,7 +38,7 @@ class TokenTask(PretrainedTask, TensorTask):
 
 
 @dataclass
-class TokenCodec:
+class TokenCodec(Codec):
     """Speaks to a deployment in padded batches of token ids."""
 
     layout: tokens.TokenLayout
@@ -72,9 +71,6 @@ class TokenCodec:
     ) -> Prediction:
         return self.predict_one(example, rows, outputs)
 
-    def adapt(self, runner: Runner) -> Runner:
-        return runner
-
     def space(self, random: Random) -> InputSpace:
         return TokenSpace(self.layout, random)
 
@@ -86,3 +82,11 @@ class TokenCodec:
 
     def culprit(self, inputs: Arrays) -> str | None:
         return tokens.lone_token(inputs)
+
+    def completed(self, recorded: Arrays) -> Arrays:
+        ids = recorded[tokens.IDS]
+        usual = {tokens.MASK: ids != self.layout.pad_id}
+        usual |= {tokens.TYPES: np.zeros_like(ids)} if self.layout.type_count else {}
+        return {name: recorded.get(name, a).astype(np.int64) for name, a in usual.items()} | {
+            tokens.IDS: ids.astype(np.int64)
+        }

@@ -1,6 +1,6 @@
 """Classify pictures, and score them by top-1 and top-5 accuracy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
 from tritonproof.tasks.base import PretrainedTask, TensorTask
 from tritonproof.tasks.codec import Codec, Random
+from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tasks.labels import Labels, Ranking
 from tritonproof.tasks.text.text_task import LABEL
 from tritonproof.tasks.vision.images import PIXELS, ImageSpace, made_up_picture, open_picture
-from tritonproof.tensors import Array, Arrays
+from tritonproof.tasks.vision.raw_images import IMAGE, PictureCodec, picture_ports
+from tritonproof.tensors import Array, Arrays, Signature
 
 _IMAGE = ("image", "img", "path", "file", "file_name")
 _USUAL_SIZE = 224
@@ -45,6 +47,12 @@ class Picture:
     def summary(self) -> str:
         return self.id
 
+    def content(self) -> bytes | None:
+        """Return the bytes of its file, if it has one."""
+        if isinstance(self.source, int):
+            return None
+        return self.source if isinstance(self.source, bytes) else Path(self.source).read_bytes()
+
     def open(self) -> Any:
         """Read or make up the picture, and return it as a PIL image."""
         if not isinstance(self.source, int):
@@ -55,7 +63,7 @@ class Picture:
 
 
 class ImageClassification(PretrainedTask, TensorTask):
-    """This is the task of an image classifier that is served on prepared pixels."""
+    """This is the task of an image classifier that is served on pixels, pictures or files."""
 
     name = "image-classification"
     auto_class = "AutoModelForImageClassification"
@@ -76,7 +84,8 @@ class ImageClassification(PretrainedTask, TensorTask):
         self._shape = self._prepared(made_up_picture(np.random.default_rng(0))).shape
         self.inputs = (Port(PIXELS, "float", axes=(BATCH, *self._shape)),)
         self.outputs = (Port("logits", "float", axes=(BATCH, len(self._labels.names))),)
-        self.class_names = {"logits": self._labels.names}
+        several = checkpoint.config.problem_type == "multi_label_classification"
+        self.classes = ClassOutputs(self._labels.names, spec, several or len(self._labels.names) < 2)
 
     def export_example(self) -> Arrays:
         return {PIXELS: np.zeros((2, *self._shape), np.float32)}
@@ -98,13 +107,26 @@ class ImageClassification(PretrainedTask, TensorTask):
         seeds = random.integers(2**32, size=count).tolist()
         return [Picture(f"generated-{number}", seed) for number, seed in enumerate(seeds, 1)]
 
+    def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        return picture_ports(offered) or self.inputs
+
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         capacity = binding.capacity.within(self._spec.limits.max_batch_size)
+        if IMAGE in binding.inputs:
+            return PictureCodec(
+                binding.input_ports[0],
+                binding.inputs[IMAGE].shape,
+                capacity,
+                self._spec.limits,
+                self._spec.resampling == "quality",
+                self._prepared,
+                self._ranking,
+            )
         side = self._shape[-1]
         return ArrayCodec(
             capacity,
             lambda picture: {PIXELS: self._prepared(picture.open())},
-            lambda outputs: self._labels.ranking(outputs["logits"]),
+            self._ranking,
             lambda random: ImageSpace(self._prepared, capacity, side, random),
             lambda _: side,
             "pixels",
@@ -124,6 +146,9 @@ class ImageClassification(PretrainedTask, TensorTask):
             "top1_agreement": [float(a[0] == b[0]) for a, b in pairs],
             "top5_agreement": [len({*a} & {*b}) / len(a) for a, b in pairs],
         }
+
+    def _ranking(self, outputs: Arrays) -> Ranking:
+        return self._labels.ranking(outputs["logits"])
 
     def _picture(self, record: Record, number: int, by_folder: bool) -> Picture:
         source = record.value(*_IMAGE)

@@ -17,8 +17,8 @@ PIXELS = "pixel_values"
 MAX_PIXELS = 120_000_000
 
 
-def open_picture(source: str | bytes, where: str) -> Any:
-    """Open a file or its bytes, upright and in RGB, as a viewer shows it."""
+def open_picture(source: str | bytes, where: str, upright: bool = True) -> Any:
+    """Open a file or its bytes in RGB, and by default turned upright as a viewer shows it."""
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
@@ -26,7 +26,7 @@ def open_picture(source: str | bytes, where: str) -> Any:
         ):
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, which is the limit")
-            picture = ImageOps.exif_transpose(file)
+            picture = ImageOps.exif_transpose(file) if upright else file
             if picture.mode.startswith("I"):
                 # Pillow would clip 16-bit grey to white.
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
@@ -48,7 +48,7 @@ def made_up_picture(random: Random, width: int = 160, height: int = 120) -> Any:
     return Image.blend(Image.blend(layers[0], layers[1], 0.45), layers[2], 0.2)
 
 
-_EXTREMES: Mapping[str, Callable[[Array], Array]] = {
+EXTREMES: Mapping[str, Callable[[Array], Array]] = {
     "black": lambda pixels: pixels * 0,
     "white": lambda pixels: pixels * 0 + 255,
     "grey": lambda pixels: pixels[..., :1].repeat(3, axis=2),
@@ -98,7 +98,7 @@ class ImageSpace(InputSpace):
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
         probes = []
-        for label, change in _EXTREMES.items():
+        for label, change in EXTREMES.items():
             picture = Image.fromarray(change(np.asarray(made_up_picture(self.random))))
             probes.append(Probe(label, self.capacity.fill({PIXELS: self.prepare(picture)[None]})))
-        return probes, ", ".join(_EXTREMES)
+        return probes, ", ".join(EXTREMES)

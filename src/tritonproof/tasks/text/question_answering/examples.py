@@ -42,9 +42,12 @@ def read_questions(records: Iterable[Record]) -> list[Question]:
     questions: list[Question] = []
     version_2 = False
     for record in records:
+        # MRQA's files start with a line about the data set.
+        if record.fields.keys() == {"header"}:
+            continue
         version_2 |= str(record.fields.get("version", "")).lower().lstrip("v") in ("2", "2.0")
         for item, context in _questions_in(record):
-            name = item.identifier(len(questions) + 1)
+            name = str(item.fields.get("qid") or item.identifier(len(questions) + 1))
             questions.append(Question(name, item.text("question"), context, _answers(item)))
     if version_2 or any(question.answers == () for question in questions):
         return [replace(question, version_2=True) for question in questions]

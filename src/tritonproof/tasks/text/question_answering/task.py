@@ -1,16 +1,22 @@
 """Define extractive question answering: its options, its tensors and its codecs."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from tritonproof.data.records import Record
+from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.runners.binding import Binding, Port
+from tritonproof.precisions import PRECISIONS
+from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Codec, EncodedRow, Random
+from tritonproof.tasks.finishing.items import answer_in
 from tritonproof.tasks.text.question_answering.examples import (
     COLUMNS,
     Question,
@@ -22,14 +28,19 @@ from tritonproof.tasks.text.question_answering.raw_text import (
     ANSWER,
     CONTEXT,
     QUESTION,
-    RawTextCodec,
+    QuestionCodec,
 )
 from tritonproof.tasks.text.question_answering.scoring import score_answer
 from tritonproof.tasks.text.question_answering.spans import END, START, SpanPicker
 from tritonproof.tasks.text.question_answering.windows import USUAL_LENGTH, WindowSplitter
+from tritonproof.tasks.text.raw_text import Texts, for_text, text_ports
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import TokenLayout
-from tritonproof.tensors import Arrays, Signature
+from tritonproof.tensors import FLOAT_TYPES, Arrays, Signature, as_text
+
+# Text cut from the middle of a word can take a few more tokens than it did in place.
+_RETOKENISING_SLACK = 8
+_REMEMBERED_ROWS = 1024
 
 
 class QuestionAnsweringOptions(Section):
@@ -69,48 +80,84 @@ class QuestionAnswering(TokenTask):
     def generated_examples(self, count: int, random: Random) -> Sequence[Question]:
         return generated_questions(count, random)
 
-    def ports(
-        self, offered: Signature, name_map: Mapping[str, str]
-    ) -> tuple[Sequence[Port], Sequence[Port]]:
-        if not any(info.datatype == "BYTES" and not info.optional for info in offered.inputs):
-            return self.inputs, self.outputs
-        names = {info.name.lower() for info in offered.outputs} | {*name_map, *name_map.values()}
-        no_text_out = all(info.datatype != "BYTES" for info in offered.outputs)
-        outputs = list(self.outputs) if START in names or no_text_out else []
-        if ANSWER in names or not outputs:
-            outputs.append(Port(ANSWER, "text"))
-        return (Port(QUESTION, "text"), Port(CONTEXT, "text")), outputs
+    def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        ports = text_ports(offered, name_map, (QUESTION, CONTEXT), wants_pair=True)
+        if len(ports) == 1 and len(ports[0].axes) == 1:
+            raise InputError(
+                f"The deployment takes one text, '{ports[0].served}', and the task has a question "
+                "and a context. Check --task, or give recorded requests and a callable reference."
+            )
+        return ports or self.inputs
+
+    def output_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        def recognised(port: Port, word: str, texts: bool) -> Port:
+            types = ("BYTES",) if texts else FLOAT_TYPES
+            kind = [info.name for info in offered.outputs if info.datatype in types]
+            found = [name for name in kind if word in name.lower()] or (kind if texts else [])
+            is_mapped = bool({*found, port.name} & {*name_map, *name_map.values()})
+            return replace(port, served=found[0] if len(found) == 1 and not is_mapped else None)
+
+        start, end = self.outputs
+        logits = [recognised(start, "start", False), recognised(end, "end", False)]
+        takes_text = self.input_ports(offered, name_map)[0].kind == "text"
+        if not (takes_text and any(info.datatype == "BYTES" for info in offered.outputs)):
+            return logits
+        mapped = {*name_map, *name_map.values()}
+        has_logits = logits[0].served or START in mapped
+        answer = recognised(Port(ANSWER, "text", axes=(BATCH,)), ANSWER, True)
+        names = {info.name.lower() for info in offered.outputs} | mapped
+        return [*logits, *[answer] * (ANSWER in names)] if has_logits else [answer]
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         options = self._settings
-        limits = self._spec.limits
         picker = SpanPicker(
             options.max_answer_length, options.null_threshold, options.allow_no_answer
         )
-        layout = self._layout.within(limits, binding.capacity)
+        splitter = self._splitter(layout := self._layout.within(self._spec.limits, binding.capacity))
+
+        def encode(example: Question) -> list[tuple[Arrays, object]]:
+            return [(w.arrays, w) for w in splitter.windows(example.question, example.context)]
+
+        def predict(example: Question, rows: Sequence[EncodedRow], given: Sequence[Arrays]) -> str:
+            if START not in binding.outputs:
+                return answer_in(as_text(np.asarray(given[0][ANSWER])).item())
+            return picker.answers([row.detail for row in rows], given, example.version_2)[0]
+
         if QUESTION not in binding.inputs:
-            splitter = self._splitter(layout)
-
-            def encode(example: Question) -> list[tuple[Arrays, object]]:
-                return [(w.arrays, w) for w in splitter.windows(example.question, example.context)]
-
-            def predict(
-                example: Question, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
-            ) -> str:
-                return picker.answers([row.detail for row in rows], outputs, example.version_2)[0]
-
             return TokenCodec(layout, encode, predict, per_token=True)
-        outputs = tuple(binding.outputs)
-        precision = self._spec.precision or binding.precision
-        return RawTextCodec(
-            self._layout,
-            self._splitter(layout),
-            picker,
+        # With logits, each window's text is a row of its own, since a server's cut is its secret.
+        by_window = START in binding.outputs
+
+        @lru_cache(_REMEMBERED_ROWS)
+        def tokenise(row: Texts) -> list[tuple[Arrays, Any]]:
+            windows = splitter.windows(row[0], row[1] or "")
+            return [(window.arrays, window) for window in windows[: 1 if by_window else None]]
+
+        def texts_of(example: Question) -> list[Texts]:
+            windows = splitter.windows(example.question, example.context, _RETOKENISING_SLACK)
+            if not by_window or len(windows) == 1:
+                return [(example.question, example.context)]
+            pieces = (example.context[w.offsets[0, 0] : w.offsets[-1, 1]] for w in windows)
+            return [(example.question, piece) for piece in pieces]
+
+        is_bundled = self._spec.data.source is None
+        return QuestionCodec(
+            self._tokenizer,
+            for_text(self._layout),
             layout.capacity,
-            outputs,
-            precision,
-            must_abstain=any(question.version_2 for question in examples),
-            unbounded=not limits.max_length,
+            self._spec.limits,
+            binding.input_ports,
+            splitter.length,
+            texts_of,
+            tokenise,
+            predict,
+            server_pads=by_window,
+            cuts_long_text=not (by_window or self._spec.limits.max_length),
+            cuts_both=False,
+            picker=picker,
+            outputs=tuple(binding.outputs),
+            tie=PRECISIONS[self._spec.precision or binding.precision].near_tie,
+            must_abstain=not is_bundled and any(question.version_2 for question in examples),
         )
 
     def score(self, example: Question, prediction: str) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""Requests that were recorded in a deployment's own tensor names, as the data of a run."""

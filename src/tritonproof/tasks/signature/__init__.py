@@ -1,0 +1,1 @@
+"""The task of a deployment of which nothing is known but its signature."""

@@ -1,0 +1,186 @@
+"""Speak to a deployment in its own tensors, with requests that were recorded or made up."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tritonproof.data.recordings.requests import RecordedRequest, RecordedTensor, Tensors
+from tritonproof.errors import RequestFailed
+from tritonproof.models.black_boxes.base import BlackBox
+from tritonproof.runners import Runner
+from tritonproof.runners.binding import Binding
+from tritonproof.spec import Limits
+from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Random
+from tritonproof.tasks.recorded import Outputs, decoded, recorded_arrays, rows_of
+from tritonproof.tasks.signature.made_up import INTEGER_RANGES, MadeUpRequest
+from tritonproof.tasks.signature.probes import Axis, RowSpace
+from tritonproof.tensors import DYNAMIC, Arrays, TensorInfo, bytes_of, is_text, row_count, take_rows
+from tritonproof.triton.sequence_arrays import SHAPES_SUFFIX, stack_sequences
+
+_POOL_EXAMPLES = 256
+_POOL_BYTES = 64 << 20
+# Single steps are sent as sequences: each after those before it, in runs of this many.
+_RUN_OF_STEPS = 8
+
+
+@dataclass
+class SignatureCodec(Codec):
+    """Each example is a request in the deployment's names, or a sequence of them."""
+
+    binding: Binding
+    examples: Sequence[Any]
+    box: BlackBox
+    # The reference, as it takes and gives the binding's tensors.
+    reference: Runner
+    limits: Limits
+    takes_sequences: bool
+    can_pad: bool = False
+    server_pads: bool = False
+
+    def __post_init__(self) -> None:
+        self.capacity = self.binding.capacity.within(self.limits.max_batch_size)
+
+    def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
+        if not self.takes_sequences:
+            return rows_of([self._batch(each) for each in examples], examples, self)
+        sequences = []
+        run: list[Arrays] = []
+        for steps, is_whole in map(self._steps, examples):
+            run = steps if is_whole else [*run[: len(run) % _RUN_OF_STEPS], *steps]
+            stacked = stack_sequences([run])
+            sequences.append({name: a for name, a in stacked.items() if name in self.binding.inputs})
+            run = [] if is_whole else run
+        return rows_of(sequences, examples, self)
+
+    def predict(self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]) -> Any:
+        whole = {name: np.stack([row[name] for row in outputs]) for name in outputs[0]}
+        return Outputs.of({n: a for n, a in whole.items() if SHAPES_SUFFIX not in n}, exact=True)
+
+    def space(self, random: Random) -> InputSpace:
+        return RowSpace(
+            self._pool,
+            self._free_axes,
+            self.capacity,
+            self.limits,
+            self.takes,
+            lambda inputs: self.traits(inputs).length,
+            may_exceed=not self.box.may_be_upset,
+            may_invent_text=self.box.in_process,
+            are_sequences=self.takes_sequences,
+            random=random,
+        )
+
+    def traits(self, inputs: Arrays) -> BatchTraits:
+        sizes = [inputs[name].shape[axis] for name, axis in self._free_axes if name in inputs]
+        texts = [len(item) for a in inputs.values() if is_text(a) for item in bytes_of(a)]
+        if self.takes_sequences or not texts:
+            unit = "steps" if self.takes_sequences else "elements"
+            return BatchTraits(row_count(inputs), max([*sizes, 1]), unit=unit)
+        return BatchTraits(row_count(inputs), max([*texts, 1]), unit="bytes")
+
+    def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
+        for steps in range(1, self.traits(inputs).length) if self.takes_sequences else ():
+            start = {name: array[:, :steps] for name, array in inputs.items()}
+            if (steps < 4 or steps.bit_count() == 1) and fails(start):
+                return start
+        return inputs
+
+    def takes(self, inputs: Arrays) -> bool:
+        """Say whether the reference answers this request."""
+        try:
+            self.reference.run(inputs)
+        except RequestFailed:
+            return False
+        return True
+
+    @cached_property
+    def _free_axes(self) -> list[Axis]:
+        own = {i.name: i.shape for i in self.box.signature.inputs} if self.box.signature else {}
+
+        def is_free(name: str, shape: tuple[int, ...], axis: int) -> bool:
+            # The reference may lack the batch axis that the binding adds, so count from the end.
+            theirs = own.get(name) or shape
+            fixed = len(shape) - axis <= len(theirs) and theirs[axis - len(shape)] != DYNAMIC
+            return shape[axis] == DYNAMIC and not fixed and (axis == 1 or not self.takes_sequences)
+
+        infos = self.binding.inputs.items()
+        return [(n, a) for n, i in infos for a in range(1, len(i.shape)) if is_free(n, i.shape, a)]
+
+    @cached_property
+    def _pool(self) -> list[Arrays]:
+        """Rows from all through the data, but for those of a request that is too large to keep."""
+        spread = self.examples[:: len(self.examples) // _POOL_EXAMPLES + 1]
+        pool = []
+        size = 0
+        for start in range(0, len(spread), _RUN_OF_STEPS):
+            for row in self.encode(spread[start : start + _RUN_OF_STEPS]):
+                pool.append({name: array[None] for name, array in row.arrays.items()})
+                size += sum(a.nbytes + is_text(a) * row.size for a in row.arrays.values())
+            if size > _POOL_BYTES:
+                break
+        return pool
+
+    @cached_property
+    def _largest_integer(self) -> int:
+        def is_taken(largest: int) -> bool:
+            if self.takes_sequences:
+                return True
+            return all(self.takes(self._made_up(each, largest)) for each in self.examples[:4])
+
+        return next(filter(is_taken, INTEGER_RANGES), 1)
+
+    def _made_up(self, example: MadeUpRequest, largest: int) -> Arrays:
+        signature = self.binding.signature
+        arrays = example.arrays(signature.inputs, bool(signature.max_batch_size), largest)
+        return self.binding.recorded(arrays)
+
+    def _batch(self, example: Any) -> Arrays:
+        if isinstance(example, MadeUpRequest):
+            return self._made_up(example, self._largest_integer)
+        return recorded_arrays(example, self.binding)
+
+    def _steps(self, example: Any) -> tuple[list[Arrays], bool]:
+        """Return an example's steps, and whether they are a whole sequence."""
+        inputs = step_tensors(self.binding.signature.inputs)
+        if isinstance(example, MadeUpRequest):
+            steps = [example.arrays(inputs, True, INTEGER_RANGES[1])]
+            return [{name: a[0, ...] for name, a in step.items()} for step in steps], False
+        parts = list(example.steps) if example.is_sequence else _unstacked(example, inputs)
+        steps = [self.decoded_step(example, tensors, inputs) for tensors in parts]
+        return steps, example.is_sequence or len(parts) > 1
+
+    def decoded_step(
+        self, example: RecordedRequest, tensors: Tensors, declared: Sequence[TensorInfo]
+    ) -> Arrays:
+        """Decode one step of a sequence, and take off the batch axis of 1 that it may have."""
+        ranks = {info.name: len(info.shape) for info in declared}
+        tensors = {
+            name: replace(t, extent="sample") if len(t.shape or ()) < ranks.get(name, 0) else t
+            for name, t in tensors.items()
+        }
+        arrays = decoded(example, tensors, declared, self.binding)
+        if row_count(arrays) != 1:
+            raise example.mistake("a step of a sequence must have one row. Mend or remove it.")
+        return {name: array[0, ...] for name, array in take_rows(arrays, [0]).items()}
+
+
+def step_tensors(tensors: Sequence[TensorInfo]) -> list[TensorInfo]:
+    """Describe one step of a sequence's tensors, as a batch."""
+    return [replace(i, shape=i.shape[1:]) for i in tensors if SHAPES_SUFFIX not in i.name]
+
+
+def _unstacked(example: RecordedRequest, inputs: Sequence[TensorInfo]) -> list[Tensors]:
+    """A row of an array is one step, or a whole sequence if it has an axis to spare."""
+    [tensors] = example.steps
+    rows = {n: t.content for n, t in tensors.items() if isinstance(t.content, np.ndarray)}
+    ranks = sorted(len(info.shape) for info in inputs if not info.optional)
+    if not rows or sorted(array.ndim for array in rows.values()) != ranks:
+        return [tensors]
+    steps = zip(*rows.values(), strict=False)
+    return [
+        {n: RecordedTensor(np.asarray(a), np.shape(a), "row") for n, a in zip(rows, step, strict=True)}
+        for step in steps
+    ]

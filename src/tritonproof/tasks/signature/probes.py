@@ -1,0 +1,181 @@
+"""Probes from recorded rows, which are rebatched, reordered, mixed, and cut to other sizes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle
+from typing import ClassVar
+
+import numpy as np
+
+from tritonproof.spec import Limits
+from tritonproof.tasks.codec import InputSpace, Probe, Random
+from tritonproof.tasks.module import domains
+from tritonproof.tasks.text.text_kinds import ODDITIES, kinds_of
+from tritonproof.tensors import Array, Arrays, Capacity, is_text, joined
+from tritonproof.triton.sequence_arrays import SHAPES_SUFFIX
+
+# An input's name, and one of its axes.
+Axis = tuple[str, int]
+
+_VALUE_PROBES = 8
+_VALUE_ROWS = 16
+_MAX_SIZES = 12
+# With fewer rows of a shape than this, probes would repeat one another.
+_FEW_ROWS = 16
+_LONGEST_SEQUENCE = 257
+
+
+@dataclass
+class RowSpace(InputSpace):
+    """Draws on a pool of rows, each a batch of one."""
+
+    coverage_check: ClassVar[str] = "values"
+
+    pool: Sequence[Arrays]
+    # The axes that both sides leave free.
+    free: Sequence[Axis]
+    capacity: Capacity
+    limits: Limits
+    # Says whether the reference takes a request.
+    takes: Callable[[Arrays], bool]
+    length_of: Callable[[Arrays], int]
+    # Whether probes may go past what was recorded, in size and in the text that they hold.
+    may_exceed: bool
+    may_invent_text: bool
+    are_sequences: bool
+    random: Random
+
+    def __post_init__(self) -> None:
+        order = self.random.permutation(len(self.pool))
+        self._by_shape: dict[object, list[Arrays]] = defaultdict(list)
+        for row in (self.pool[number] for number in order):
+            self._by_shape[_shapes(row)].append(row)
+        self._decks: dict[object, Iterator[Arrays]] = {}
+
+    @property
+    def max_length(self) -> int:
+        return max(map(self.length_of, self.pool))
+
+    @property
+    def longest_accepted(self) -> int | None:
+        has_text = any(map(is_text, self.pool[0].values()))
+        return None if self.free or has_text else self.max_length
+
+    @property
+    def gaps(self) -> Sequence[str]:
+        return ("values unlike those in the data",)
+
+    def batch(self, rows: int, length: int) -> Arrays:
+        like = min(self._by_shape.values(), key=lambda each: abs(self.length_of(each[0]) - length))
+        key = _shapes(like[0])
+        if key not in self._decks:
+            self._decks[key] = self._deck(like)
+        return joined([next(self._decks[key]) for _ in range(self.capacity.rows_for(rows))])
+
+    def shape_probes(self) -> Mapping[str, list[Probe]]:
+        first, other = (self.batch(1, 1) for _ in range(2))
+        alike = [Probe(f"another {name}", first | {name: other[name]}) for name in self._varied(first)]
+        probes = {"look-alikes": [Probe("a plain row", first), *alike]}
+        sizes = [probe for axes in self._tied_axes for probe in self._sizes(axes)]
+        return ({"lengths": sizes} if self.free else {}) | probes
+
+    def coverage_probes(self) -> tuple[list[Probe], str]:
+        lengths = self.random.choice(list(map(self.length_of, self.pool)), _VALUE_PROBES).tolist()
+        shares = cycle((0.4, 1))
+        batches = (self.batch(_VALUE_ROWS, length) for length in lengths)
+        probes = [Probe("mixed values", self._disturbed(each, next(shares))) for each in batches]
+        texts = [name for name, array in self.pool[0].items() if array.dtype.kind == "U"]
+        for label, change in ODDITIES.items() if texts and self.may_invent_text else ():
+            inputs = self.batch(2, 1)
+            changed = {n: np.vectorize(change)(inputs[n]) for n in texts if inputs[n].dtype.kind == "U"}
+            given = [text for array in changed.values() for text in array.ravel().tolist()]
+            if not kinds_of(given) & set(self.limits.exclude):
+                probes.append(Probe(label, inputs | changed))
+        return probes, "rows whose values are mixed with those of other rows"
+
+    def _deck(self, like: list[Arrays]) -> Iterator[Arrays]:
+        """Yield rows of one shape for ever. Where those are few, others are made to fit."""
+        rows = list(like)
+        if len(rows) < _FEW_ROWS and self.free:
+            sizes = {axis: like[0][axis[0]].shape[axis[1]] for axis in self.free if axis[0] in like[0]}
+            fitted = (_resized(row, sizes) for row in self.pool if _shapes(row) != _shapes(like[0]))
+            others = [row for row in fitted if _shapes(row) == _shapes(like[0])][: 4 * _FEW_ROWS]
+            rows += others if others and self.takes(self.capacity.fill(others[0])) else []
+        yield from rows
+        may_disturb = self.takes(self.capacity.fill(self._disturbed(rows[0], 0.4)))
+        for row in cycle(rows):
+            yield self._disturbed(row, 0.4) if may_disturb and len(rows) < 4 * _FEW_ROWS else row
+
+    @cached_property
+    def _tied_axes(self) -> list[list[Axis]]:
+        """Group the free axes that have one size in every row, as a mask's and its ids' have."""
+        groups = defaultdict(list)
+        for name, axis in self.free:
+            sizes = tuple(row[name].shape[axis] if name in row else None for row in self.pool)
+            groups[sizes].append((name, axis))
+        return [axes for sizes, axes in groups.items() if any(sizes)]
+
+    def _sizes(self, axes: Sequence[Axis]) -> Iterator[Probe]:
+        name, axis = axes[0]
+        rows = sorted((row for row in self.pool if name in row), key=lambda r: r[name].shape[axis])
+        least, most = (rows[end][name].shape[axis] for end in (0, -1))
+        beyond = _LONGEST_SEQUENCE if self.are_sequences else max(2 * most + 1, min(8 * most, 129))
+        longest = self.limits.max_length or max(beyond * self.may_exceed, most)
+        edges = (2**power + step for power in range(20) for step in (0, 1))
+        sizes = {least, least - 1, most, most + 1, longest, *edges}
+        sizes = {size for size in sizes if self.limits.min_length <= size <= longest}
+        for size in sorted(sizes)[:: len(sizes) // (2 * _MAX_SIZES) + 1]:
+            source = next((row for row in rows if row[name].shape[axis] >= size), rows[-1])
+            inputs = _resized(source, dict.fromkeys(axes, size))
+            inputs = self._disturbed(inputs, 0.4) if size > most else inputs
+            # Nothing shows that a deployment must take a size which no client sent.
+            unseen = not (least <= size <= most or self.are_sequences or self.limits.max_length)
+            label = f"{size} steps" if self.are_sequences else f"{name}[{axis}] {size}"
+            yield Probe(label, self.capacity.fill(inputs), optional=unseen)
+
+    def _varied(self, inputs: Arrays) -> list[str]:
+        """The inputs that can change alone. Padded steps go with their shapes."""
+        return [n for n in inputs if SHAPES_SUFFIX not in n and n + SHAPES_SUFFIX not in inputs]
+
+    def _disturbed(self, inputs: Arrays, share: float) -> Arrays:
+        """Move numbers towards others in the pool's range, and leave masks and text as they are."""
+        changed = dict(inputs)
+        for name in (each for each in inputs if SHAPES_SUFFIX not in each):
+            array = inputs[name]
+            seen = None if is_text(array) else self._seen(name, array)
+            if seen is None or not seen.size or domains.mask_domain(name, seen):
+                continue
+            if array.dtype.kind == "f":
+                by_column = seen.shape[1] > 1
+                domain = domains.float_domain(seen, by_column)
+                shaped = array if by_column else array[..., None]
+                changed[name] = domain.disturbed(shaped, share, self.random).reshape(array.shape)
+            else:
+                picks = self.random.integers(len(seen), size=array.shape)
+                columns = np.arange(seen.shape[1]) if seen.shape[1] > 1 else 0
+                swapped = self.random.random(array.shape) < share
+                changed[name] = np.where(swapped, seen[picks, columns], array)
+        return changed
+
+    def _seen(self, name: str, like: Array) -> Array:
+        """The pool's values of an input, in columns if its last axis is like a table's."""
+        arrays = [row[name] for row in self.pool if name in row]
+        width = like.shape[-1]
+        is_table = width <= domains.MAX_COLUMNS and (name, like.ndim - 1) not in self.free
+        is_table = is_table and like.ndim > 1 and all(a.shape[-1] == width for a in arrays)
+        return np.concatenate([a.reshape(-1, width if is_table else 1)[:4096] for a in arrays])
+
+
+def _shapes(row: Arrays) -> object:
+    return tuple((name, array.shape) for name, array in row.items())
+
+
+def _resized(row: Arrays, sizes: Mapping[Axis, int]) -> Arrays:
+    """Cut or repeat each of those axes to its size."""
+    result = dict(row)
+    for (name, axis), size in sizes.items():
+        if name in result and result[name].shape[axis]:
+            result[name] = result[name].take(range(size), axis=axis, mode="wrap")
+    return result

@@ -1,0 +1,152 @@
+"""Take a deployment's signature as it is, for a reference that has no task of its own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tritonproof.data.recordings.reading import recording_of
+from tritonproof.data.records import Record
+from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
+from tritonproof.models.black_boxes.base import AsDeployed, BlackBox, NoReference
+from tritonproof.runners import FunctionRunner
+from tritonproof.runners.binding import BATCH, Binding, Port
+from tritonproof.spec import Spec
+from tritonproof.tasks.base import TensorTask
+from tritonproof.tasks.codec import Random
+from tritonproof.tasks.recorded import Outputs, closeness, is_recorded
+from tritonproof.tasks.signature.codec import SignatureCodec
+from tritonproof.tasks.signature.made_up import MadeUpRequest
+from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Capacity, Signature, TensorInfo
+
+_SAMPLE_SIZE = 32
+
+
+class SignatureTask(TensorTask):
+    """Sends requests in the deployment's own names, and compares every output that both give."""
+
+    name = "signature"
+    quality_metric = "closeness"
+    inputs = ()
+    outputs = ()
+
+    checkpoint: BlackBox
+
+    def __init__(self, checkpoint: BlackBox, spec: Spec) -> None:
+        self.checkpoint = checkpoint
+        self._spec = spec
+        if spec.task_options:
+            raise spec.mistake("task_options", "only a task has options. Add --task, or drop them.")
+
+    def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
+        raise InputError(f"{self.checkpoint.label} is no torch model, and this needs one.")
+
+    def skeleton(self) -> Any:
+        return self.load()
+
+    def export_example(self) -> Arrays:
+        return self.load()
+
+    def read_examples(self, records: Iterable[Record]) -> Sequence[Any]:
+        raise self._spec.mistake(
+            "data",
+            f"{self._spec.data.source} holds no recorded requests, and with {self.checkpoint.label}"
+            " nothing says how to encode examples. Give perf_analyzer's JSON, KServe request bodies"
+            " or an .npz file; or add --task and --tokenizer.",
+        )
+
+    def sample_examples(self) -> Sequence[Any]:
+        if self.checkpoint.examples:
+            return recording_of(self.checkpoint.examples, "the example inputs")
+        return [MadeUpRequest(f"made-up-{seed}", seed) for seed in range(1, _SAMPLE_SIZE + 1)]
+
+    def generated_examples(self, count: int, random: Random) -> Sequence[MadeUpRequest]:
+        seeds = enumerate(random.integers(2**32, size=count).tolist(), 1)
+        return [MadeUpRequest(f"made-up-{number}", seed) for number, seed in seeds]
+
+    def agreement(
+        self, examples: Sequence[Any], ours: Sequence[Outputs], theirs: Sequence[Outputs]
+    ) -> dict[str, list[float]]:
+        return closeness(ours, theirs)
+
+    def bind(
+        self, offered: Signature, name_map: Mapping[str, str], examples: Sequence[Any]
+    ) -> Binding:
+        whole = _as_it_is(offered, offered.outputs)
+        if isinstance(self.checkpoint, NoReference):
+            return whole
+        reference = AsDeployed(self.checkpoint, offered, name_map)
+        reference.require_inputs()
+        codec = self.codec(whole, examples)
+        try:
+            first = whole.outgoing(codec.collate(codec.encode(examples[:1])[:1]))
+        except InputError:
+            self._blame_signature(examples)
+            raise
+        try:
+            given = reference.run_whole(first)
+        except RequestFailed as error:
+            raise refusal(examples[0], error) from error
+        return _as_it_is(offered, reference.compared_outputs(given))
+
+    def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
+        return binding.input_ports, binding.output_ports
+
+    def whole_codec(self, binding: Binding, examples: Sequence[Any]) -> SignatureCodec:
+        return self.codec(binding, examples)
+
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> SignatureCodec:
+        box = self.checkpoint
+        deployed = AsDeployed(box, binding.signature, self._spec.name_map)
+        reference = FunctionRunner(lambda inputs: deployed.run_whole(binding.outgoing(inputs)))
+        limits = self._spec.limits
+        return SignatureCodec(binding, examples, box, reference, limits, binding.signature.has_steps)
+
+    def _blame_signature(self, examples: Sequence[Any]) -> None:
+        """A record that the reference's signature takes is no bad record."""
+        own = self.checkpoint.signature
+        if own and is_recorded(examples) and not self.checkpoint.in_process:
+            codec = self.codec(_as_it_is(own, own.outputs), examples)
+            codec.encode(examples[:1])
+            problem = f"the deployment does not take {examples[0].where}, and the reference does"
+            raise SignatureMismatch(problem, "config")
+
+
+def refusal(example: Any, error: Exception) -> InputError:
+    """Return the error for an example that the reference does not take."""
+    if isinstance(example, MadeUpRequest):
+        return InputError(
+            f"The reference refuses inputs that are made up from the signature: {error}. "
+            "Give real ones with --data."
+        )
+    return example.mistake(f"the reference refuses it: {error}. Mend or remove it.")
+
+
+def _as_it_is(offered: Signature, outputs: Sequence[TensorInfo]) -> Binding:
+    """Bind every tensor to itself. With no batching, a whole request is one row."""
+    batched = bool(offered.max_batch_size)
+    inputs, compared = (
+        {info.name: info if batched else replace(info, shape=(1, *info.shape)) for info in side}
+        for side in (offered.inputs, outputs)
+    )
+    spare = tuple(info.name for info in offered.outputs if info not in outputs)
+    notes = [f"The reference has nothing to compare with the output '{name}'." for name in spare]
+    return Binding(
+        inputs,
+        compared,
+        {},
+        Capacity(offered.max_batch_size or 1, fixed_rows=not batched),
+        tuple(notes),
+        tuple(map(_port, compared.values())),
+        spare,
+        frozenset() if batched else frozenset([*inputs, *compared]),
+        offered,
+        tuple(map(_port, inputs.values())),
+    )
+
+
+def _port(info: TensorInfo) -> Port:
+    axes = (f"{info.name}[{n}]" if size == DYNAMIC else size for n, size in enumerate(info.shape))
+    own = (BATCH, *list(axes)[1:])
+    if info.datatype == "BYTES":
+        return Port(info.name, "text", axes=own)
+    return Port(info.name, "float" if info.datatype in FLOAT_TYPES else "integer", axes=own)

@@ -1,0 +1,165 @@
+"""Probes for a deployment that takes raw text: its vocabulary, odd characters and every length."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from tritonproof.tasks.codec import InputSpace, Probe, Random
+from tritonproof.tasks.sample_text import random_text
+from tritonproof.tasks.text.text_kinds import ODDITIES, without
+from tritonproof.tasks.text.token_probes import MAX_SWEPT_IDS
+from tritonproof.tasks.text.tokens import IDS, MASK
+from tritonproof.tensors import Arrays
+
+if TYPE_CHECKING:
+    from tritonproof.tasks.text.raw_text import TextCodec, Texts
+
+_SWEEP_LENGTH = 48
+_SWEEP_ROWS = 16
+_FEWEST_TOKENS = 4
+
+
+class TextSpace(InputSpace):
+    """Texts are spelt from one shuffled deck of the tokenizer's ids, so that they cover it."""
+
+    coverage_check: ClassVar[str] = "vocabulary"
+
+    def __init__(self, codec: "TextCodec", random: Random) -> None:
+        self._codec = codec
+        self._random = random
+        self._excluded = set(codec.limits.exclude)
+        tokenizer = codec.tokenizer
+        ids = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
+        self._deck = random.permutation(ids)[:MAX_SWEPT_IDS]
+        self._dealt = 0
+
+    @property
+    def max_length(self) -> int:
+        return self._codec.length
+
+    @property
+    def longest_accepted(self) -> int | None:
+        # Longer text is cut, so nothing new lies past the limit.
+        return self.max_length if self._goes_past else None
+
+    @property
+    def gaps(self) -> Sequence[str]:
+        return [f"the inputs that the limits exclude ({', '.join(sorted(self._excluded))})"] * bool(
+            self._excluded
+        )
+
+    def batch(self, rows: int, length: int) -> Arrays:
+        return self._request([self._texts(length) for _ in range(self._rows(rows))])
+
+    def varied_batch(self, rows: int, length: int) -> Arrays:
+        sizes = self._random.integers(length // 2, length + 1, self._rows(rows)).tolist()
+        return self._request([self._texts(size) for size in sizes])
+
+    def rows_within(self, length: int, tokens: int) -> int:
+        return max(min(super().rows_within(length, tokens), 32 * 512**2 // length**2), 1)
+
+    def shape_probes(self) -> Mapping[str, list[Probe]]:
+        longest = self.max_length
+        switches = (size + step for size in self._codec.layout.thresholds for step in (0, 2))
+        sizes = {0, longest - 1, longest, *(2**power + 3 for power in range(3, 20)), *switches}
+        lengths = [self.batch(1, size) for size in sorted(sizes) if size <= longest]
+        lengths += self._past_the_limit()
+        unlike = [self._texts(size) for size in (12, min(longest, 200), 0, 40)]
+        together = [self._request(unlike[: self._rows(4)]), self._request(unlike[::-1][: self._rows(4)])]
+        return {
+            "lengths": [Probe(f"length {self._codec.traits(each).length}", each) for each in lengths],
+            "padding": [Probe("rows of unlike length", each) for each in together],
+            "look-alikes": self._look_alikes(),
+            "preprocessing": self._oddities(),
+        }
+
+    def coverage_probes(self) -> tuple[list[Probe], str]:
+        probes: list[Probe] = []
+        while not probes or self._dealt < len(self._deck):
+            probes.append(Probe("vocabulary sweep", self.batch(_SWEEP_ROWS, _SWEEP_LENGTH)))
+        return probes, f"text that is spelt from {len(self._deck):,} of the tokenizer's ids"
+
+    def id_coverage(self, requests: Sequence[Arrays]) -> dict[str, tuple[int, int]]:
+        prepared = map(self._codec.prepare, requests)
+        seen = np.unique(np.concatenate([each[IDS][each[MASK] == 1] for each in prepared]))
+        return {"token ids": (len(seen), max(len(self._codec.tokenizer) - 1, len(seen)))}
+
+    @property
+    def _goes_past(self) -> bool:
+        return self._codec.cuts_long_text and "too-long" not in self._excluded
+
+    def _rows(self, rows: int) -> int:
+        return self._codec.capacity.rows_for(rows)
+
+    def _past_the_limit(self) -> list[Arrays]:
+        longest = self.max_length
+        if not self._goes_past:
+            return []
+        rows = [self._texts(size, cut=False) for size in (longest + 2, 3 * longest)]
+        if self._codec.cuts_both and "long-pairs" not in self._excluded:
+            rows.append((self._spelt(longest), self._spelt(longest)))
+        return [self._request([row]) for row in rows]
+
+    def _oddities(self) -> list[Probe]:
+        def words() -> str:
+            return f"{random_text(4, self._random)} {self._spelt(4)}"
+
+        def changed(change: Callable[[str], str]) -> "Texts":
+            return self._fitted((change(words()), change(words()) if self._codec.pairs else None))
+
+        # A tokenizer takes an empty second text for none in some calls and not in others.
+        second = words() if self._codec.pairs else None
+        rows = {label: [changed(change), changed(change)] for label, change in ODDITIES.items()}
+        rows |= {"the empty string": [("", second)], "only white space": [(" \n", second)]}
+        rows["an empty string among others"] = [changed(str), ("", second)]
+        return [Probe(label, self._request(each[: self._rows(2)])) for label, each in rows.items()]
+
+    def _look_alikes(self) -> list[Probe]:
+        """Each differs from the one before in one way, which a careless cache would overlook."""
+        first, second = self._texts(min(24, self.max_length - 4))
+        changes: dict[str, Texts] = {
+            "a plain text": (first, second),
+            "another last word": (f"{first} {self._spelt(1)}", second),
+            "the same words in another order": (" ".join(first.split()[::-1]), second),
+            "another case": (first.swapcase(), second),
+        }
+        if second:
+            changes["another second text"] = (first, self._spelt(4))
+        return [Probe(label, self._request([self._fitted(row)])) for label, row in changes.items()]
+
+    def _request(self, rows: Sequence["Texts"]) -> Arrays:
+        def allowed(text: str | None) -> str | None:
+            return text if text is None else without(text, self._excluded)
+
+        return self._codec.request([(allowed(a) or "", allowed(b)) for a, b in rows])
+
+    def _texts(self, length: int, cut: bool = True) -> "Texts":
+        """Return one row of about `length` tokens. The first text of a pair is the short one."""
+        length = max(min(length, self.max_length) if cut else length, _FEWEST_TOKENS)
+        own = length - self._codec.tokenizer.num_special_tokens_to_add(self._codec.pairs)
+        if not self._codec.pairs:
+            row: Texts = (self._spelt(own), None)
+        else:
+            first = min(max(own // 4, 1), 12)
+            row = (self._spelt(first, sample=True), self._spelt(own - first))
+        return self._fitted(row, length) if cut else row
+
+    def _fitted(self, row: "Texts", length: int | None = None) -> "Texts":
+        """Cut the longer text until the row has at most `length` tokens."""
+        length = max(length or self.max_length, self._codec.limits.min_length)
+        texts = [text for text in row if text is not None]
+        while (count := self._codec.count_tokens(row)) > length and max(map(len, texts)) > 1:
+            at = int(np.argmax(list(map(len, texts))))
+            kept = max(min(len(texts[at]) * length // count, len(texts[at]) - 1), 1)
+            texts[at] = texts[at][:kept].strip() or "a"
+            row = (texts[0], texts[1] if texts[1:] else None)
+        return row
+
+    def _spelt(self, count: int, sample: bool = False) -> str:
+        count = max(count, 1)
+        fresh = self._deck[self._dealt : self._dealt + count * (not sample)]
+        self._dealt += len(fresh)
+        ids = np.concatenate([fresh, self._random.choice(self._deck, count - len(fresh))])
+        text = self._codec.tokenizer.decode(ids.tolist())
+        return " ".join("".join(c for c in text if c.isprintable() and c != "\ufffd").split()) or "a"

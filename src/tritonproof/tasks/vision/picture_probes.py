@@ -1,0 +1,140 @@
+"""Probes for a deployment that takes image files or decoded pictures, and prepares them itself."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from tritonproof.tasks.codec import InputSpace, Probe, Random
+from tritonproof.tasks.vision.images import EXTREMES, made_up_picture
+from tritonproof.tensors import Arrays
+
+if TYPE_CHECKING:
+    from tritonproof.tasks.vision.raw_images import PictureCodec
+
+_LARGEST_SIDE = 1280
+_KIND_OF_MODE = {"L": "grey", "LA": "alpha", "P": "palette", "RGBA": "alpha", "CMYK": "cmyk"}
+
+
+def saved(picture: Any, kind: str = "PNG", **options: Any) -> bytes:
+    """Return a picture as the bytes of a file."""
+    file = io.BytesIO()
+    picture.save(file, kind, **options)
+    return file.getvalue()
+
+
+def describe_file(content: bytes) -> tuple[tuple[int, int], set[str]]:
+    """Return an image file's size, and its kinds as `limits.exclude` names them."""
+    with Image.open(io.BytesIO(content)) as file:
+        kinds = {str(file.format).lower(), _KIND_OF_MODE.get(file.mode)}
+        is_turned = file.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        return file.size, {kind for kind in (*kinds, "exif" * is_turned) if kind}
+
+
+def _turned(orientation: int) -> Callable[[Any], bytes]:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return lambda picture: saved(picture, "JPEG", exif=exif)
+
+
+def _with_alpha(picture: Any) -> Any:
+    return Image.merge("RGBA", (*picture.split(), Image.linear_gradient("L").resize(picture.size)))
+
+
+_FILES: Mapping[str, Callable[[Any], bytes]] = {
+    "a PNG": saved,
+    "a JPEG": lambda picture: saved(picture, "JPEG"),
+    "a progressive JPEG": lambda picture: saved(picture, "JPEG", progressive=True, subsampling=0),
+    "a grey PNG": lambda picture: saved(picture.convert("L")),
+    "a grey JPEG": lambda picture: saved(picture.convert("L"), "JPEG"),
+    "a palette": lambda picture: saved(picture.quantize(64)),
+    "an alpha channel": lambda picture: saved(_with_alpha(picture)),
+    "CMYK": lambda picture: saved(picture.convert("CMYK"), "JPEG"),
+    "turned half round by EXIF": _turned(3),
+    "turned on its side by EXIF": _turned(6),
+}
+
+
+@dataclass(frozen=True)
+class PictureSpace(InputSpace):
+    """Made-up pictures of many sizes, in each of the ways that files hold them."""
+
+    coverage_check: ClassVar[str] = "values"
+
+    codec: "PictureCodec"
+    random: Random
+
+    @property
+    def max_length(self) -> int:
+        return max(self.codec.usual_size)
+
+    @property
+    def longest_accepted(self) -> int | None:
+        return max(self.codec.fixed_size) if self.codec.fixed_size else None
+
+    @property
+    def gaps(self) -> Sequence[str]:
+        excluded = ", ".join(sorted(self.codec.limits.exclude))
+        gaps = [f"the inputs that the limits exclude ({excluded})"] * bool(excluded)
+        return gaps + ["the exact outputs for pictures that are resized"] * self.codec.resampling_is_free
+
+    def batch(self, rows: int, length: int) -> Arrays:
+        size = self.codec.usual_size
+        pictures = [self._picture(size) for _ in range(self.codec.capacity.rows_for(rows))]
+        return self.codec.request(pictures)
+
+    def shape_probes(self) -> Mapping[str, list[Probe]]:
+        first = self._picture(self.codec.usual_size)
+        patched = first.copy()
+        patched.paste("magenta", (first.width // 2, first.height // 2, *first.size))
+        alike = {
+            "a plain image": first,
+            "another last corner": patched,
+            "mirrored": first.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
+            "channels reversed": Image.merge("RGB", first.split()[::-1]),
+        }
+        probes = {"look-alikes": self._probes({label: [each] for label, each in alike.items()})}
+        if not self.codec.fixed_size:
+            probes["lengths"] = self._probes(self._sizes())
+        return probes | ({"preprocessing": self._files()} if self.codec.takes_files else {})
+
+    def coverage_probes(self) -> tuple[list[Probe], str]:
+        def extreme(change: Callable[[Any], Any]) -> Any:
+            return Image.fromarray(change(np.asarray(self._picture(self.codec.usual_size))))
+
+        pictures = {label: [extreme(change)] for label, change in EXTREMES.items()}
+        return self._probes(pictures), ", ".join(pictures)
+
+    def _picture(self, size: tuple[int, int]) -> Any:
+        return made_up_picture(self.random, *size)
+
+    def _sizes(self) -> dict[str, list[Any]]:
+        side = self.max_length
+        largest = self.codec.limits.max_length or _LARGEST_SIDE
+        sizes = [(7, 5), (side // 2, side // 2 + 1), (side - 1, side + 1), (4 * side + 3, side)]
+        sizes += [(side, 3 * side), (640, 480), (333, 500), (largest, largest * 9 // 16)]
+        least = self.codec.limits.min_length
+        fitting = [size for size in sizes if least <= min(size) and max(size) <= largest]
+        pictures = {"{} × {}".format(*size): [self._picture(size)] for size in sorted(fitting)}
+        if 3 * side <= largest and not self.codec.resampling_is_free:
+            # Lines of one pixel come out differently from every way of resampling.
+            lines = np.asarray(self._picture((3 * side, 2 * side + 1))).copy()
+            lines[::2, ::3] = 255
+            pictures["fine lines"] = [Image.fromarray(lines)]
+        return pictures
+
+    def _files(self) -> list[Probe]:
+        width, height = self.codec.usual_size
+        may_resize = not (self.codec.resampling_is_free or "resized" in self.codec.limits.exclude)
+        size = (width + 9 * may_resize, height)
+        files = {label: [save(self._picture(size))] for label, save in _FILES.items()}
+        mixed = [files["a JPEG"][0], saved(self._picture((width, height))), files["a palette"][0]]
+        return self._probes(files | {"unlike files together": mixed[: self.codec.capacity.max_rows]})
+
+    def _probes(self, rows: Mapping[str, list[Any]]) -> list[Probe]:
+        probes = (Probe(label, self.codec.request(each)) for label, each in rows.items())
+        excluded = set(self.codec.limits.exclude)
+        return [probe for probe in probes if not self.codec.traits(probe.inputs).kinds & excluded]

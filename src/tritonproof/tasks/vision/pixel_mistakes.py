@@ -1,0 +1,149 @@
+"""Say, in the user's terms, how a deployment's pixels differ from its model's processor's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+
+from tritonproof.tasks.vision.images import PIXELS
+from tritonproof.tensors import Array, Arrays
+
+if TYPE_CHECKING:
+    from tritonproof.tasks.vision.raw_images import PictureCodec
+
+# These are in grey levels: the rounding of a float, and what resampling leaves in a large patch.
+_ROUNDING = {2: 0.3, 4: 0.01, 8: 0.01}
+_RESAMPLING = 6.0
+_PATCHES = 4
+RESAMPLES = (
+    "resamples in another way than the model's processor, as OpenCV does against Pillow. If that "
+    "is meant, have it judged as quality with --resampling quality"
+)
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    """Each channel's pixel is (its grey level - shift) / divisor."""
+
+    divisor: Array
+    shift: Array
+
+    def levels(self, pixels: Array) -> Array:
+        return pixels * self.divisor[:, None, None] + self.shift[:, None, None]
+
+    def difference(self, own: "_Scaling", slack: float) -> str:
+        parts = []
+        if not np.allclose(self.divisor, own.divisor, rtol=slack / 255):
+            parts.append(f"divides by {_numbers(self.divisor)}, not {_numbers(own.divisor)}")
+        offsets = [-each.shift / each.divisor for each in (self, own)]
+        is_same = np.allclose(*offsets, atol=slack / abs(own.divisor).max())
+        if not is_same and not np.allclose(self.shift, own.shift, atol=slack):
+            parts.append(f"subtracts {_numbers(self.shift)}, not {_numbers(own.shift)}")
+        return ", and ".join(parts)
+
+
+def _numbers(values: Array) -> str:
+    shown = [f"{round(value, 3) + 0:.4g}" for value in values.tolist()]
+    return shown[0] if len(set(shown)) == 1 else f"({', '.join(shown)})"
+
+
+def compare_pixels(codec: "PictureCodec", inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
+    """Judge the prepared pixels among a step's inputs, and any picture that is only decoded."""
+    black, white = (codec.prepare_one(Image.new("RGB", (64, 64), c)) for c in ("black", "white"))
+    low, high = (each.mean(axis=(1, 2), dtype=float) for each in (black, white))
+    scaling = _Scaling(255 / (high - low), -255 * low / (high - low))
+    levels = scaling.levels(codec.prepare(inputs)[PIXELS])
+    unscaled = _Scaling(np.ones_like(low), np.zeros_like(low))
+    found = {}
+    for name, array in tensors.items():
+        if array.ndim != 4 or len(array) != len(levels):
+            continue
+        last = array.shape[3] == levels.shape[1] != array.shape[1]
+        got = np.moveaxis(array, 3, 1) if last else array
+        is_float = array.dtype.kind == "f"
+        if got.shape == levels.shape:
+            own = scaling if is_float else unscaled
+            slack = _ROUNDING[array.itemsize] if is_float else 0.51
+            found[name] = _difference(got, own, slack, _versions(codec, inputs, scaling, levels))
+        elif array.dtype == np.uint8:
+            found |= _compare_decoded(codec, inputs, name, got, unscaled)
+    return found
+
+
+def _compare_decoded(
+    codec: "PictureCodec", inputs: Arrays, name: str, got: Array, unscaled: _Scaling
+) -> dict[str, str | None]:
+    upright, stored = (
+        np.moveaxis(np.asarray(codec.pictures_in(inputs, turn)[0]), 2, 0)[None] for turn in (True, False)
+    )
+    versions = [("", upright), ("ignores the EXIF rotation", stored), ("channels are BGR", upright[:, ::-1])]
+    fitting = [(words, each) for words, each in versions if each.shape == got[:1].shape]
+    return {name: _difference(got[:1], unscaled, 0.51, iter(fitting))} if fitting else {}
+
+
+def _versions(
+    codec: "PictureCodec", inputs: Arrays, scaling: _Scaling, levels: Array
+) -> Iterator[tuple[str, Array]]:
+    """Yield the right grey levels, and then what each common mistake would make of them."""
+    yield "", levels
+    yield "channels are BGR", levels[:, ::-1]
+    stored = codec.pictures_in(inputs, upright=False)
+    yield "ignores the EXIF rotation", scaling.levels(np.stack(list(map(codec.prepare_one, stored))))
+    yield "mirrors the picture", levels[..., ::-1]
+    yield "turns the picture upside down", levels[..., ::-1, :]
+    yield "swaps height and width", levels.swapaxes(2, 3).reshape(levels.shape)
+    yield "reshapes HWC to CHW, and does not transpose it", np.moveaxis(levels, 1, 3).reshape(levels.shape)
+    pictures = codec.pictures_in(inputs)
+    if levels.shape[1] == 3:
+        size = levels.shape[:1:-1]
+        side = min(pictures[0].size)
+        middle = [(n + sign * side) // 2 for sign in (-1, 1) for n in pictures[0].size]
+        forms = {
+            "squeezes the whole picture, where the model's processor crops it": lambda p: p.resize(size),
+            "crops the middle square, unlike the model's processor": lambda p: p.crop(middle).resize(size),
+            "turns the picture grey": lambda p: p.convert("L").convert("RGB").resize(size),
+        }
+        for words, form in forms.items():
+            yield words, np.stack([np.moveaxis(np.asarray(form(each)), 2, 0) for each in pictures])
+
+
+def _difference(
+    got: Array, own: _Scaling, slack: float, versions: Iterator[tuple[str, Array]]
+) -> str | None:
+    known = [next(versions)]
+    if not known[0][0] and np.abs(own.levels(got) - known[0][1]).max() <= slack:
+        return None
+    known += versions
+    if not np.isfinite(got).all():
+        return "gives pixels that are not finite"
+    for coarse in (False, True):
+        for words, levels in known:
+            sides = [_patches(each) if coarse else each for each in (got, levels)]
+            allowed = _RESAMPLING if coarse else slack
+            fitted = own if np.abs(own.levels(sides[0]) - sides[1]).max() <= allowed else _fit(*sides)
+            if fitted and np.abs(fitted.levels(sides[0]) - sides[1]).max() <= allowed:
+                # A script that reverses the channels last has reversed their scaling too.
+                turned = _Scaling(fitted.divisor[::-1], fitted.shift[::-1])
+                is_turned = "BGR" in words and not turned.difference(own, 2 * allowed)
+                scaled = "" if is_turned else fitted.difference(own, 2 * allowed)
+                return ", and ".join(filter(None, (words, scaled))) or RESAMPLES
+    return "gives other pixels than the model's processor"
+
+
+def _patches(pixels: Array) -> Array:
+    """Average over a few large patches, which any honest resampling leaves nearly alike."""
+    for axis in (2, 3):
+        parts = np.array_split(pixels, min(_PATCHES, pixels.shape[axis]), axis)
+        pixels = np.stack([part.mean(axis, dtype=float) for part in parts], axis)
+    return pixels
+
+
+def _fit(got: Array, levels: Array) -> _Scaling | None:
+    """Find the scaling that would lead from the levels to these pixels, channel by channel."""
+    channels = [[np.ravel(side[:, n]).astype(float) for side in (got, levels)] for n in range(got.shape[1])]
+    if any(np.ptp(pixels) == 0 or np.ptp(grey) < 4 * _RESAMPLING for pixels, grey in channels):
+        return None
+    divisor, shift = np.array([np.polyfit(*pair, 1) for pair in channels]).T
+    return _Scaling(divisor, shift)
