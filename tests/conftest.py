@@ -52,6 +52,30 @@ def deploy(workshop, root):
     return lambda kind, **options: shutil.copytree(workshop.export_of(kind, **options), root) / "m"
 
 
+@pytest.fixture(scope="session")
+def minio():
+    from tests.support import buckets
+
+    if not buckets.minio_program():
+        pytest.skip("needs MinIO, which .ci/run installs")
+    with buckets.running_minio() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """The URL of an empty repository on MinIO, with the AWS_* variables set to reach it."""
+    from tritonproof.model_repository import bucket_storage
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in minio.environment.items():
+        monkeypatch.setenv(name, value)
+    # Only a Triton that polls the bucket needs this wait.
+    monkeypatch.setattr(bucket_storage, "CLOCK_STEP_SECONDS", 0)
+    return minio.new_url()
+
+
 @pytest.fixture
 def public_data():
     folder = Path(os.environ.get("TRITONPROOF_PUBLIC_DATA", PUBLIC_DATA))

@@ -62,6 +62,11 @@ class SignatureMismatch(ModelError):
         self.stage = stage
 
 
+def missing_extra(what: str, extra: str) -> InputError:
+    """Return the error for a feature whose optional libraries are not installed."""
+    return InputError(f"{what} needs more libraries. Run: pip install 'tritonproof[{extra}]'")
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that suggests the choice nearest to `word`, or lists the choices."""
     known = sorted(choices)

@@ -11,10 +11,11 @@ from tritonproof.model_repository.lint import lint
 WAYS = ("kill", "full", "error")
 
 # A plain fork would copy gRPC's threads in mid-flight.
-_PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
     [
         "__main__",
+        "obstore",
         "onnx",
         "tritonproof.model_repository.upkeep",
         "tritonproof.tasks.text.question_answering.examples",
@@ -27,7 +28,7 @@ def crash(root, scenario, step, how):
     root.mkdir(parents=True)
     for _ in range(SCENARIOS[scenario][0]):
         publish(root)
-    process = _PROCESSES.Process(target=break_at, args=(root, scenario, step, how))
+    process = PROCESSES.Process(target=break_at, args=(root, scenario, step, how))
     process.start()
     process.join()
     assert process.exitcode != 99, "it raised an error that is not ours"

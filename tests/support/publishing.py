@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -12,15 +13,23 @@ import onnx
 from tests.support.deployments import entries
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository import upkeep
-from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.layout import ModelFolder, stage_name
 from tritonproof.model_repository.manifest import Manifest, hash_files
+from tritonproof.model_repository.storage import open_repository
 from tritonproof.model_repository.writer import writing
 
 
-def publish(root, name="adder", overwrite=False, varying_signature=True):
-    """Version N computes x + N. With `varying_signature`, its input is named xN."""
+def folder_in(root, name="adder"):
+    return ModelFolder(open_repository(root), name)
+
+
+def publish(root, name="adder", overwrite=False, varying_signature=True, staged=False):
+    """Version N computes x + N. With `varying_signature`, its input is named xN.
+
+    `root` is a folder or a bucket's URL. A `staged` version has a copy of itself for a stage.
+    """
     with (
-        writing(ModelFolder(root, name), 30, overwrite) as writer,
+        writing(folder_in(root, name), 30, overwrite) as writer,
         tempfile.TemporaryDirectory() as work,
     ):
         version, candidate = writer.next_version(), ModelFolder(Path(work), name)
@@ -40,6 +49,10 @@ def publish(root, name="adder", overwrite=False, varying_signature=True):
         )
         (folder / "manifest.json").write_text(manifest.to_json())
         (candidate.path / "config.pbtxt").write_text(text)
+        if staged:
+            stage = Path(work, stage_name(name, version, 1))
+            shutil.copytree(folder, stage / "1", ignore=shutil.ignore_patterns("manifest.json"))
+            (stage / "config.pbtxt").write_text(configs.render(config))
         writer.publish(candidate, version)
     return version
 
@@ -49,8 +62,8 @@ SCENARIOS = {
     "first model": (0, publish),
     "second model": (1, lambda root: publish(root, "other")),
     "next version": (2, publish),
-    "rollback": (2, lambda root: upkeep.roll_back(ModelFolder(root, "adder"), None, 30, False)),
-    "prune": (3, lambda root: upkeep.prune(ModelFolder(root, "adder"), 1, 30)),
+    "rollback": (2, lambda root: upkeep.roll_back(folder_in(root), None, 30, False)),
+    "prune": (3, lambda root: upkeep.prune(folder_in(root), 1, 30)),
 }
 _WRITES = ("open", "os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.fsync", "write")
 

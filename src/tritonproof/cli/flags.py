@@ -44,7 +44,9 @@ def _switch(name: str, key: str, help: str, value: bool = True) -> Flag:
     return Flag(name, key, help, type=bool, convert=lambda _: value)
 
 
-REPOSITORY = Flag("repository", "repository", "The model repository (./model_repository).", "DIR")
+REPOSITORY = Flag(
+    "repository", "repository", "A folder (./model_repository), or s3://bucket/prefix.", "PLACE"
+)
 PRECISION = Flag(
     "precision",
     "precision",

@@ -8,6 +8,7 @@ import typer
 from tritonproof.cli import flags
 from tritonproof.cli.flags import with_flags
 from tritonproof.cli.output import AsJson, say, say_json
+from tritonproof.progress import log
 from tritonproof.reports.wording import counted
 
 if TYPE_CHECKING:
@@ -23,11 +24,20 @@ Options = dict[str, Any]
 def _spec_and_folders(
     name: str | None, options: Options, stages: bool = False
 ) -> tuple["Spec", list["ModelFolder"]]:
+    from tritonproof.model_repository.storage import mirror_at, open_repository
     from tritonproof.model_repository.upkeep import folders
     from tritonproof.spec.loading import load_spec
 
     spec = load_spec(None, options)
-    return spec, folders(spec.repository.absolute(), name, stages)
+    root = open_repository(spec.repository)
+    mirror = mirror_at(root)
+    for key in sorted(key for key in (mirror.unfinished if mirror else ()) if "/" not in key):
+        log.warning(
+            "%s/%s is unfinished. Unless it is being published, export it again or delete it.",
+            spec.repository,
+            key,
+        )
+    return spec, folders(root, name, stages)
 
 
 def _print_result(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
@@ -82,10 +92,11 @@ def lint(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> 
     """Find what Triton would refuse, with no server."""
     from tritonproof.model_repository.lint import lint as lint_model
     from tritonproof.model_repository.releases import release
+    from tritonproof.model_repository.storage import fetch
 
     spec, folders = _spec_and_folders(name, options, stages=True)
     target = release(spec.triton_release) if spec.triton_release else None
-    findings = [finding for folder in folders for finding in lint_model(folder, target)]
+    findings = [finding for folder in folders for finding in lint_model(fetch(folder), target)]
     errors = sum(finding.severity == "error" for finding in findings)
     total = (
         f"{counted(len(folders), 'model')}: {counted(errors, 'error')}, "

@@ -8,6 +8,7 @@ from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
 from tritonproof.errors import InputError, did_you_mean, first_line
+from tritonproof.model_repository.stamps import unstamped
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import merged
 from tritonproof.tensors import Signature, TensorInfo
@@ -52,9 +53,9 @@ def render(config: Config) -> str:
 
 
 def read_text(folder: Path) -> str | None:
-    """Return the text of a model's config, or None if it has none."""
+    """Return the text of a model's config without any stamp, or None if it has none."""
     try:
-        return (folder / CONFIG_NAME).read_text(encoding="utf-8", errors="replace")
+        return unstamped((folder / CONFIG_NAME).read_text(encoding="utf-8", errors="replace"))
     except (FileNotFoundError, NotADirectoryError):
         return None
 

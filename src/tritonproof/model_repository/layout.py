@@ -8,6 +8,7 @@ from pathlib import Path
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.manifest import Manifest, read_manifest
+from tritonproof.model_repository.origins import shown
 from tritonproof.triton.model import ensemble_steps
 
 
@@ -60,7 +61,7 @@ class ModelFolder:
         folder = cls(root, name)
         names = model_names(root)
         if name not in names:
-            raise InputError(f"{root} has no model '{name}'. {did_you_mean(name, names)}")
+            raise InputError(f"{shown(root)} has no model '{name}'. {did_you_mean(name, names)}")
         return folder
 
     @property

@@ -13,6 +13,8 @@ from tritonproof.errors import EnvironmentProblem, InputError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.progress import log
 
+WAITING = "Waiting for %s, which is working on '%s'"
+
 
 @contextmanager
 def locked(folder: ModelFolder, timeout: float) -> Iterator[None]:
@@ -30,7 +32,7 @@ def locked(folder: ModelFolder, timeout: float) -> Iterator[None]:
     try:
         with suppress(OSError):
             note.unlink(missing_ok=True)
-            note.write_text(_this_process())
+            note.write_text(this_process())
         yield
     finally:
         with suppress(OSError):
@@ -44,14 +46,19 @@ def _acquire(lock: FileLock, folder: ModelFolder, timeout: float) -> None:
     with suppress(Timeout):
         lock.acquire(timeout=first_wait)
         return
-    log.info("Waiting for %s, which is working on '%s'", _holder(folder), folder.name)
+    log.info(WAITING, _holder(folder), folder.name)
     try:
         lock.acquire(timeout=timeout - first_wait)
     except Timeout:
-        raise EnvironmentProblem(
-            f"'{folder.name}' is still locked after {timeout:g} s, by {_holder(folder)}. "
-            "Wait for it, stop it, or raise --lock-timeout."
-        ) from None
+        raise still_locked(folder, timeout, _holder(folder)) from None
+
+
+def still_locked(folder: ModelFolder, timeout: float, holder: str) -> EnvironmentProblem:
+    """Return the error for a wait that has taken too long."""
+    return EnvironmentProblem(
+        f"'{folder.name}' is still locked after {timeout:g} s, by {holder}. "
+        "Wait for it, stop it, or raise --lock-timeout."
+    )
 
 
 def _holder(folder: ModelFolder) -> str:
@@ -60,7 +67,8 @@ def _holder(folder: ModelFolder) -> str:
     return "another process"
 
 
-def _this_process() -> str:
+def this_process() -> str:
+    """Describe this process, for others that have to wait for it."""
     user = f"user {os.getuid()}"
     with suppress(KeyError, OSError):
         user = getpass.getuser()

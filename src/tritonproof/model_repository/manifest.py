@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from tritonproof.errors import InputError
 from tritonproof.files import sha256_of
 from tritonproof.model_repository import config as configs
+from tritonproof.model_repository.origins import shown
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "tritonproof-manifest"
@@ -86,11 +87,11 @@ def read_manifest(folder: Path) -> Manifest | None:
         manifest = Manifest.model_validate_json(raw)
     except ValidationError as error:
         raise InputError(
-            f"{path} is damaged, or from a later tritonproof: {error.errors()[0]['msg']}. "
+            f"{shown(path)} is damaged, or from a later tritonproof: {error.errors()[0]['msg']}. "
             "Restore it, or upgrade tritonproof."
         ) from error
     if manifest.format_version > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a later tritonproof. Upgrade to read it.")
+        raise InputError(f"{shown(path)} was written by a later tritonproof. Upgrade to read it.")
     return manifest
 
 

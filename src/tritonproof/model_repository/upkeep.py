@@ -9,6 +9,7 @@ from tritonproof.errors import InputError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names, top_models
 from tritonproof.model_repository.manifest import Manifest, altered_files
+from tritonproof.model_repository.storage import fetch
 from tritonproof.model_repository.writer import (
     hand_edits,
     manifest_damage,
@@ -87,12 +88,17 @@ def verify(folder: ModelFolder) -> Json:
             notes.append(f"version {version} has no manifest, so it has no hashes to check")
             continue
         verified.append(version)
-        altered = altered_files(folder.version_path(version), manifest)
+        altered = changed_files(folder, version, manifest)
         problems += [f"version {version}: {problem}" for problem in altered]
     problems += _config_problems(folder, ours=bool(verified))
     if verified and hand_edits(folder) and not served_manifest_damage(folder):
         notes.append("config.pbtxt was edited by hand")
     return {"name": folder.name, "verified": verified, "problems": problems, "notes": notes}
+
+
+def changed_files(folder: ModelFolder, version: int, manifest: Manifest) -> list[str]:
+    """Return a sentence for each file of a version that no longer matches its manifest."""
+    return altered_files(fetch(folder, version).version_path(version), manifest)
 
 
 def _config_problems(folder: ModelFolder, ours: bool) -> list[str]:
@@ -122,7 +128,7 @@ def roll_back(folder: ModelFolder, to: int | None, lock_timeout: float, overwrit
                 f"Version {target} of '{folder.name}' has no manifest, so its config is unknown. "
                 "Pin it by hand, with version_policy in config.pbtxt."
             )
-        if altered := altered_files(folder.version_path(target), manifest):
+        if altered := changed_files(folder, target, manifest):
             raise InputError(
                 f"Version {target} is damaged: {altered[0]}. Choose another with --to."
             )
@@ -176,7 +182,7 @@ def _spares(folder: ModelFolder, keep: int) -> list[int]:
     intact = (
         each.version
         for each in _rollback_targets(folder)
-        if not altered_files(folder.version_path(each.version), each)
+        if not changed_files(folder, each.version, each)
     )
     # A pytest session may still be using the newest version, and `check` will reuse its files.
     return [*releases[-keep:], *islice(intact, 1), max(manifests)]

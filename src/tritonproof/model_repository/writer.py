@@ -4,54 +4,26 @@ import difflib
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-
-from pydantic import BaseModel, ValidationError
 
 from tritonproof.errors import EnvironmentProblem, InputError
-from tritonproof.files import replace_text
 from tritonproof.model_repository import config as configs
-from tritonproof.model_repository import staging
 from tritonproof.model_repository.config import CONFIG_NAME
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.model_repository.lock import locked
+from tritonproof.model_repository.ledger import read_ledger
 from tritonproof.model_repository.manifest import MANIFEST_NAME, Manifest
+from tritonproof.model_repository.origins import shown
+from tritonproof.model_repository.storage import Storage, fetch, storage_of
 from tritonproof.progress import log
 
 _MAX_DIFF_LINES = 12
 
 
-class Ledger(BaseModel):
-    """The version numbers that a model has used.
-
-    It lies beside the model's folder, so that numbers stay used when versions are deleted.
-    """
-
-    format_version: int = 1
-    # Every number that a publish has taken, whatever became of it.
-    issued: tuple[int, ...] = ()
-    # The highest number ever seen, which may have been someone else's.
-    last_version: int = 0
-    # A version that may be in place although no config has pinned it yet.
-    pending: int | None = None
-
-
-def read_ledger(folder: ModelFolder) -> Ledger:
-    """Return the model's ledger, which is empty for a model that we have never published."""
-    path = folder.side_file("ledger")
-    try:
-        return Ledger.model_validate_json(path.read_bytes())
-    except FileNotFoundError:
-        return Ledger()
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged. Delete it; it only counts versions.") from error
-
-
 @contextmanager
 def writing(folder: ModelFolder, lock_timeout: float, overwrite_config: bool) -> Iterator["Writer"]:
     """Lock the model, undo what an earlier writer left unfinished, and yield a Writer for it."""
-    with locked(folder, lock_timeout):
-        writer = Writer(folder, overwrite_config)
+    storage = storage_of(folder)
+    with storage.locked(lock_timeout):
+        writer = Writer(folder, storage, overwrite_config)
         with writer.changing():
             writer.recover()
         yield writer
@@ -60,8 +32,9 @@ def writing(folder: ModelFolder, lock_timeout: float, overwrite_config: bool) ->
 class Writer:
     """Publishes, activates and removes versions. Get one from `writing`, which holds the lock."""
 
-    def __init__(self, folder: ModelFolder, overwrite_config: bool) -> None:
+    def __init__(self, folder: ModelFolder, storage: Storage, overwrite_config: bool) -> None:
         self.folder = folder
+        self._storage = storage
         self._overwrite_config = overwrite_config
 
     def next_version(self) -> int:
@@ -77,18 +50,18 @@ class Writer:
             issued = (*read_ledger(folder).issued, version)
             self._update_ledger(issued=issued, last_version=version, pending=version)
             for stage in candidate.stages():
-                staging.move_in(stage.path, folder.root / stage.name, folder)
+                self._storage.add_folder(stage.path, folder.root / stage.name)
             if folder.path.is_dir() and any(folder.path.iterdir()):
                 self._pin_what_is_served()
-                staging.move_in(
-                    candidate.version_path(version), folder.version_path(version), folder
+                self._storage.add_folder(
+                    candidate.version_path(version), folder.version_path(version)
                 )
                 if serve:
-                    self._replace(
+                    self._storage.replace_text(
                         folder.path / CONFIG_NAME, configs.read_text(candidate.path) or ""
                     )
             else:
-                staging.move_in(candidate.path, folder.path, folder)
+                self._storage.add_folder(candidate.path, folder.path)
             self._update_ledger(pending=None)
 
     def activate(self, manifest: Manifest) -> None:
@@ -100,7 +73,7 @@ class Writer:
                 self._prepare_to_serve(manifest.version)
             self._write_manifest(manifest)
             if switching:
-                self._replace(self.folder.path / CONFIG_NAME, manifest.config)
+                self._storage.replace_text(self.folder.path / CONFIG_NAME, manifest.config)
 
     def record(self, manifest: Manifest) -> None:
         """Replace the manifest of a version that is already here, and leave what is served."""
@@ -108,11 +81,10 @@ class Writer:
             self._write_manifest(manifest)
 
     def remove(self, version: int) -> None:
-        """Delete a version and its stages. Its number is never used again."""
+        """Delete a version that is not served, and its stages. Its number is never used again."""
         with self.changing():
-            self._update_ledger(last_version=self.next_version() - 1)
-            staging.move_out(self.folder.version_path(version), self.folder)
-            self._remove_orphaned_stages()
+            self._update_ledger(last_version=self.next_version() - 1, pending=version)
+            self.recover()
 
     def require_no_hand_edits(self) -> None:
         """Raise InputError if replacing config.pbtxt could lose an edit, unless that is allowed."""
@@ -124,19 +96,19 @@ class Writer:
                     "that was published. To go on, pass --overwrite-config, which saves a copy of "
                     "that file and replaces it."
                 )
-            shown = "\n".join(f"  {line}" for line in edits[:_MAX_DIFF_LINES])
+            lines = "\n".join(f"  {line}" for line in edits[:_MAX_DIFF_LINES])
             raise InputError(
-                f"{self.folder.path / CONFIG_NAME} has lines that tritonproof did not write:\n"
-                f"{shown}\nTo keep them, put them under 'triton_config' in the spec. Then pass "
-                "--overwrite-config, which saves a copy of the file and replaces it."
+                f"{shown(self.folder.path / CONFIG_NAME)} has lines that tritonproof did not "
+                f"write:\n{lines}\nTo keep them, put them under 'triton_config' in the spec. "
+                "Then pass --overwrite-config, which saves a copy of the file and replaces it."
             )
 
     def recover(self) -> None:
         """Undo what a writer that died or failed left unfinished."""
-        staging.clear_leftovers(self.folder)
+        self._storage.clear_leftovers()
         ledger = read_ledger(self.folder)
         if ledger.pending in set(self.folder.versions()) - set(self.folder.served_versions()):
-            staging.move_out(self.folder.version_path(ledger.pending or 0), self.folder)
+            self._storage.remove_folder(self.folder.version_path(ledger.pending or 0))
         self._remove_orphaned_stages()
         if ledger.pending is not None:
             self._update_ledger(pending=None)
@@ -145,7 +117,7 @@ class Writer:
         gone = set(read_ledger(self.folder).issued) - set(self.folder.versions())
         for stage, version in self.folder.stages().items():
             if version in gone:
-                staging.move_out(stage.path, self.folder)
+                self._storage.remove_folder(stage.path)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -172,10 +144,11 @@ class Writer:
                 )
         self.require_no_hand_edits()
         if hand_edits(self.folder):
+            fetch(self.folder)
             names = (self.folder.path / f"{CONFIG_NAME}.edited-{n}" for n in itertools.count(1))
             backup = next(path for path in names if not path.exists())
-            self._replace(backup, configs.read_text(self.folder.path) or "")
-            log.warning("Saved the previous config as %s", backup)
+            self._storage.replace_text(backup, configs.read_text(self.folder.path) or "")
+            log.warning("Saved the previous config as %s", shown(backup))
 
     def _pin_what_is_served(self) -> None:
         """Pin the served versions, or the new one would be served under the old signature."""
@@ -183,19 +156,16 @@ class Writer:
         served = self.folder.served_versions()
         if served and "specific" not in config.get("version_policy", {}):
             pinned = configs.render(configs.pinned_to(config, *served))
-            self._replace(self.folder.path / CONFIG_NAME, pinned)
+            self._storage.replace_text(self.folder.path / CONFIG_NAME, pinned)
 
     def _write_manifest(self, manifest: Manifest) -> None:
         if manifest != self.folder.manifest(manifest.version):
             path = self.folder.version_path(manifest.version) / MANIFEST_NAME
-            self._replace(path, manifest.to_json())
+            self._storage.replace_text(path, manifest.to_json())
 
     def _update_ledger(self, **changes: object) -> None:
         ledger = read_ledger(self.folder).model_copy(update=changes)
-        self._replace(self.folder.side_file("ledger"), ledger.model_dump_json())
-
-    def _replace(self, path: Path, text: str) -> None:
-        replace_text(path, text, self.folder.side_file("staged-text"))
+        self._storage.replace_text(self.folder.side_file("ledger"), ledger.model_dump_json())
 
 
 def manifest_damage(folder: ModelFolder, version: int) -> str | None:
@@ -205,7 +175,8 @@ def manifest_damage(folder: ModelFolder, version: int) -> str | None:
     except InputError as error:
         return str(error)
     if manifest is None and version in read_ledger(folder).issued:
-        return f"{folder.version_path(version) / MANIFEST_NAME} is missing or damaged. Restore it."
+        path = folder.version_path(version) / MANIFEST_NAME
+        return f"{shown(path)} is missing or damaged. Restore it."
     return None
 
 

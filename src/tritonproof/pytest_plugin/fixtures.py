@@ -35,8 +35,8 @@ def _triton_model(request: pytest.FixtureRequest, _triton_session: State) -> str
 
 
 @pytest.fixture(scope="session")
-def model_repository(_triton_session: State) -> Path:
-    """Give the path of the session's model repository."""
+def model_repository(_triton_session: State) -> Path | str:
+    """Give the path of the session's model repository, or its URL if it is in a bucket."""
     with plainly():
         return _triton_session.deployment.shared.repository.absolute()
 

@@ -35,7 +35,10 @@ def add_options(parser: pytest.Parser) -> None:
             f"--triton-{name}", action="append", metavar=metavar, help=f"{text} Repeatable."
         )
     group.addoption(
-        "--triton-repository", dest="triton_repository", metavar="DIR", help="The model repository."
+        "--triton-repository",
+        dest="triton_repository",
+        metavar="PLACE",
+        help="The model repository: a folder, or s3://bucket/prefix.",
     )
     group.addoption(
         "--triton-grpc-port", dest="triton_grpc_port", metavar="PORT", help="Default: a free one."
@@ -88,11 +91,10 @@ class PluginSettings:
         option = config.option
         here = config.invocation_params.dir
         ini_folder = config.inipath.parent if config.inipath else config.rootpath
-        repository = None
-        if option.triton_repository:
-            repository = here / option.triton_repository
-        elif config.getini("triton_repository"):
-            repository = ini_folder / config.getini("triton_repository")
+        repository = option.triton_repository or config.getini("triton_repository") or None
+        # A URL is left as it is, for the spec to accept or refuse.
+        if repository and "://" not in repository:
+            repository = (here if option.triton_repository else ini_folder) / repository
         specs = [here / path for path in option.triton_spec or ()]
         return cls(
             tuple(dict.fromkeys(specs or config.getini("triton_specs"))),

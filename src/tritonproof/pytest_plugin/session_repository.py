@@ -14,6 +14,8 @@ from typing import Any
 from tritonproof import api
 from tritonproof.errors import LoadRefused, TritonproofError
 from tritonproof.files import fingerprint
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.storage import fetch, open_repository
 from tritonproof.pytest_plugin.catalogue import Catalogue
 from tritonproof.pytest_plugin.options import PluginSettings
 from tritonproof.reports.report import Report, from_dict
@@ -49,10 +51,17 @@ class SessionRepository:
         shared = self.shared
         if shared.url:
             return self._resources.enter_context(open_server(shared, shared.repository))
-        shared.repository.mkdir(parents=True, exist_ok=True)
-        server = SharedServer.join(self._folder, shared.repository, shared.server, self._alone)
+        with self._served_root() as root:
+            root.mkdir(parents=True, exist_ok=True)
+        server = SharedServer.join(self._folder, root, shared.server, self._alone)
         self._resources.enter_context(closing(server.client))
         return server
+
+    @contextmanager
+    def _served_root(self) -> Iterator[Path]:
+        """Yield the folder that the server reads. For a bucket, the processes share one copy."""
+        with self._locked("repository"):
+            yield open_repository(self.shared.repository, copy_in=self._folder / "repository")
 
     @contextmanager
     def server(self) -> Iterator[Server]:
@@ -80,6 +89,9 @@ class SessionRepository:
             if spec.model and not (spec.url or spec.model_version):
                 with exported(spec) as candidate:
                     staged.write_text(str(candidate.stage()))
+            if not spec.url:
+                with self._served_root() as root:
+                    fetch(ModelFolder(root, name), self.spec(name).model_version)
             # A refusal is left for validate(), which gives it a diagnosis.
             with self.server() as server, suppress(LoadRefused):
                 server.load(name, self.spec(name).model_version)

@@ -12,8 +12,10 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused, ServerError
 from tritonproof.model_repository import config as configs
+from tritonproof.model_repository.dependencies import called_models
 from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.model_repository.onnx_graph import NO_KERNEL, uses_onnx
+from tritonproof.model_repository.storage import fetch
 from tritonproof.serving.launch import LOOPBACK
 from tritonproof.serving.process import ServerLog
 from tritonproof.spec import ServerSpec
@@ -60,12 +62,13 @@ class ModelLoader:
 
         Raises LoadRefused if the model is at fault, and EnvironmentProblem if this server is.
         """
-        folder = ModelFolder(self._repository, name)
+        folder = fetch(ModelFolder(self._repository, name), version)
         self._versions[name] = version
         for other in self._spec.also_load:
+            fetch(ModelFolder(self._repository, other))
             self._load(other, None)
         for member in self._members(folder):
-            for called in _called_models(member):
+            for called in called_models(member):
                 # A name in a script may be chance, so a neighbour that fails is no error.
                 self._refusal(called, None)
             for problem, fix, _ in crossed_states(member.config()):
@@ -201,18 +204,6 @@ def _config_for(folder: ModelFolder, version: int | None) -> configs.Config | No
         )
     config = configs.parse(manifest.config) if manifest else folder.config()
     return configs.pinned_to(config, version)
-
-
-def _called_models(folder: ModelFolder) -> list[str]:
-    """List the neighbours that a Python model names, and so may call. Triton tracks none."""
-    scripts = [path for v in folder.versions() for path in folder.version_path(v).glob("*.py")]
-    text = "".join(path.read_text(errors="replace") for path in scripts if path.is_file())
-    if "InferenceRequest" not in text:
-        return []
-    quoted = set(
-        re.findall(r"""(?=["']([\w.+@-]+)["'])""", text + (configs.read_text(folder.path) or ""))
-    )
-    return sorted((quoted & set(model_names(folder.root))) - {folder.name})
 
 
 def _without_stack(reason: str) -> str:

@@ -20,6 +20,7 @@ from pydantic import (
 
 from tritonproof.errors import InputError
 from tritonproof.spec.limits import Limits
+from tritonproof.spec.locations import LocationField
 from tritonproof.spec.pipeline import Layout, PipelineSpec, gather_pipeline
 from tritonproof.spec.section import CommaList, Device, Section, Text
 from tritonproof.spec.yaml_file import Origin
@@ -139,7 +140,7 @@ class Spec(Section):
 
     spec_version: Literal[1] = 1
     name: ModelName | None = None
-    repository: Path = Path("model_repository")
+    repository: LocationField = Path("model_repository")
 
     model: Text | None = None
     revision: Text | None = None

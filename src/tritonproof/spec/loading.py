@@ -8,6 +8,7 @@ from typing import Any
 
 from tritonproof.errors import InputError
 from tritonproof.spec.fields import SOURCE_KEYS, STANDARD_KEYS, Spec
+from tritonproof.spec.locations import is_url, parse_location
 from tritonproof.spec.pipeline import gather_pipeline
 from tritonproof.spec.section import parse_section
 from tritonproof.spec.yaml_file import KeyPath, Origin, read_yaml
@@ -38,6 +39,8 @@ _PATH_OR_ID_KEYS: tuple[KeyPath, ...] = (
     ("teacher",),
     ("data", "source"),
 )
+# These may also be in a bucket.
+_BUCKET_KEYS: tuple[KeyPath, ...] = (("repository",), ("data", "source"))
 _INPUT_KEYS = ("example_inputs", "dynamic_axes")
 _SECTIONS = (("data",), ("benchmark",), ("pipeline",), ("server",), ("server", "tls"))
 _FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|txt|parquet|npz|ya?ml)$", re.IGNORECASE)
@@ -190,9 +193,21 @@ def _anchored_module(name: str, folder: Path) -> str:
     return str(file.absolute()) if name.endswith(".py") or file.is_file() else name
 
 
+def _bucket_url(key: KeyPath, url: str) -> str:
+    dotted = ".".join(map(str, key))
+    if key not in _BUCKET_KEYS:
+        raise InputError(f"'{dotted}' cannot be a URL. Give a local path.")
+    try:
+        return str(parse_location(url))
+    except ValueError as error:
+        raise InputError(f"'{dotted}' {error}.") from None
+
+
 def _anchored_path(key: KeyPath, value: str, folder: Path) -> str:
     if not value.strip() or "\0" in value:
         raise InputError(f"'{'.'.join(map(str, key))}' is empty or unreadable. Give it a value.")
+    if is_url(value) and key in (*_PATH_KEYS, *_BUCKET_KEYS):
+        return _bucket_url(key, value)
     path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
     if (factory := factory_parts(value)) and key in _PATH_OR_ID_KEYS:
         return f"{_anchored_module(factory[0], folder)}:{factory[1]}"

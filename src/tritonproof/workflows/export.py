@@ -15,12 +15,16 @@ from tritonproof.files import fingerprint, link_or_copy, scratch_folder
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, stage_owner
 from tritonproof.model_repository.lint import lint
-from tritonproof.model_repository.manifest import MANIFEST_NAME, Manifest, altered_files, hash_files
+from tritonproof.model_repository.manifest import MANIFEST_NAME, Manifest, hash_files
+from tritonproof.model_repository.origins import shown
+from tritonproof.model_repository.storage import open_repository
+from tritonproof.model_repository.upkeep import changed_files
 from tritonproof.model_repository.writer import Writer, writing
 from tritonproof.progress import log
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import STANDARD_KEYS, STORED_KEYS
 from tritonproof.spec.loading import derived_name
+from tritonproof.spec.locations import Location
 from tritonproof.tasks import open_task
 from tritonproof.workflows.random_weights import protect_real_weights
 
@@ -33,7 +37,8 @@ class Export:
 
     name: str
     version: int
-    path: Path
+    # The version's folder, or its URL in a bucket.
+    path: Location
     # Whether the files came from an earlier export of the same model.
     reused: bool
     # "unvalidated", unless an earlier `check` has judged this very version.
@@ -69,7 +74,7 @@ class Candidate:
         return Export(
             name=target.name,
             version=manifest.version,
-            path=target.version_path(manifest.version),
+            path=shown(target.version_path(manifest.version)),
             reused=self.reused,
             verdict=manifest.verdict,
             caveat=manifest.source.get("caveat"),
@@ -121,7 +126,7 @@ class ExportJob:
         `given` is a model that the caller has already loaded.
         """
         self.spec = spec
-        self.target = ModelFolder(spec.repository.absolute(), derived_name(spec))
+        self.target = ModelFolder(open_repository(spec.repository), derived_name(spec))
         if not spec.model and given is None:
             what = "--reference" if spec.onnx_file else "'model:' in the spec"
             raise spec.mistake("name", f"there is no torch model to go by. Name it with {what}.")
@@ -219,7 +224,7 @@ class ExportJob:
         )
 
     def _intact_export(self, key: str) -> Manifest | None:
-        intact = (m for m in self._same_export(key) if not altered_files(self._path_of(m), m))
+        intact = (m for m in self._same_export(key) if not changed_files(self.target, m.version, m))
         return next(intact, None)
 
     def _same_export(self, key: str) -> list[Manifest]:

@@ -4,11 +4,13 @@ from pathlib import Path
 
 from tritonproof.errors import InputError, LoadRefused
 from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.storage import open_repository
 from tritonproof.reports.building import build_report
 from tritonproof.reports.report import Report
 from tritonproof.reports.results import CheckResult, Diagnosis, pass_if
 from tritonproof.serving.launchers import open_server
 from tritonproof.spec import Spec
+from tritonproof.spec.locations import located
 from tritonproof.validation.saved_case import SavedCase
 
 
@@ -20,8 +22,8 @@ def run_replay(path: Path, spec: Spec) -> Report:
         if "repository" not in spec.model_fields_set:
             if case.repository is None:
                 raise InputError(f"{path} came from a running server. Give --url or --repository.")
-            repository = path.parent / case.repository
-        ModelFolder.existing(repository, case.model)
+            repository = located(case.repository, path.parent)
+        ModelFolder.existing(open_repository(repository), case.model)
     version = spec.model_version or case.model_version
     with open_server(spec, repository.absolute()) as server:
         try:

@@ -1,16 +1,22 @@
 """Run a managed Triton on a repository, for `serve`."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused
+from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused, TritonproofError
 from tritonproof.model_repository.layout import ModelFolder, top_models
+from tritonproof.model_repository.mirror import Mirror
+from tritonproof.model_repository.origins import shown
+from tritonproof.model_repository.storage import mirror_at, open_repository
 from tritonproof.progress import log
 from tritonproof.serving.launch import LOOPBACK
 from tritonproof.serving.launchers import launcher_for
 from tritonproof.serving.managed import EXPLICIT, POLLING, ManagedServer
 from tritonproof.spec import Spec
+
+_SECONDS_BETWEEN_LISTINGS = 2
 
 
 @dataclass(frozen=True)
@@ -30,24 +36,54 @@ def host(
 
     With `poll`, Triton watches the repository and takes up new versions by itself.
     """
-    root = spec.repository.absolute()
+    root = open_repository(spec.repository)
     wanted = [ModelFolder.existing(root, name).name for name in names] or top_models(root)
     if poll and names:
         raise InputError("A polling Triton serves the whole repository. Leave the names out.")
     if not wanted and not poll:
-        raise InputError(f"{root} holds no model. Export one, or check --repository.")
+        raise InputError(f"{shown(root)} holds no model. Export one, or check --repository.")
     mode = POLLING if poll else EXPLICIT
-    with ManagedServer.start(launcher_for(spec.server), root, spec.server, mode) as server:
+    mirror = mirror_at(root) if poll else None
+    with (
+        _following(mirror) if mirror else nullcontext(),
+        ManagedServer.start(launcher_for(spec.server), root, spec.server, mode) as server,
+    ):
         loaded = [
             n for n in wanted if (_polled(server, n) if poll else _loads(server, n, bool(names)))
         ]
         if not loaded and not poll:
-            raise LoadRefused(f"Triton loaded no model from {root}. Run `tritonproof repo lint`.")
+            raise LoadRefused(
+                f"Triton loaded no model from {shown(root)}. Run `tritonproof repo lint`."
+            )
         ports = server.ports
         yield (
             RunningServer(f"{LOOPBACK}:{ports.grpc}", f"{LOOPBACK}:{ports.http}", tuple(loaded)),
             server,
         )
+
+
+@contextmanager
+def _following(mirror: Mirror) -> Iterator[None]:
+    """Keep the copy of a bucket up to date. Through an outage, what it holds stays served."""
+    done = threading.Event()
+
+    def follow() -> None:
+        failing = False
+        while not done.wait(_SECONDS_BETWEEN_LISTINGS):
+            try:
+                mirror.refresh(with_served_files=True)
+                failing = False
+            except (TritonproofError, OSError) as error:
+                if not failing:
+                    log.warning("Taking up no new versions for now. %s", error)
+                failing = True
+
+    mirror.refresh(with_served_files=True)
+    threading.Thread(target=follow, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _polled(server: ManagedServer, name: str) -> bool:

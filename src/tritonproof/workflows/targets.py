@@ -5,6 +5,7 @@ from typing import Any
 
 from tritonproof.errors import InputError
 from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.storage import fetch, open_repository
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import SOURCE_KEYS, STORED_KEYS
 from tritonproof.spec.loading import factory_parts, inherit, reference_of
@@ -17,10 +18,10 @@ def resolve(name: str, spec: Spec, has_object: bool = False) -> tuple[Spec, Mode
     The returned spec's `model` is the reference, if one is known. `has_object` says that the
     caller has a loaded reference. The folder is None for a server that we cannot tie to one.
     """
-    root = spec.repository.absolute()
     # Behind a URL, a repository that was not named may hold another model of the same name.
     related = not spec.url or "repository" in spec.model_fields_set
-    folder = ModelFolder.existing(root, name) if related else None
+    root = open_repository(spec.repository)
+    folder = fetch(ModelFolder.existing(root, name), spec.model_version) if related else None
     if folder and spec.model_version:
         folder.require_version(spec.model_version)
     source = folder

@@ -1,0 +1,172 @@
+"""List, read and write the objects under one prefix of a bucket."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from tritonproof import progress
+from tritonproof.buckets.failures import GIVE_CREDENTIALS, ObjectChanged, endpoint, explained
+from tritonproof.errors import InputError, missing_extra
+from tritonproof.spec.locations import BucketUrl
+
+PART_BYTES = 16 << 20
+RETRIES = 5
+_MAX_PARTS = 10_000
+_PARTS_IN_FLIGHT = 4
+# With none of these set, obstore asks the instance metadata service for credentials.
+_CREDENTIAL_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_SKIP_SIGNATURE",
+)
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    """One object, as the store describes it. Its key is relative to the prefix."""
+
+    key: str
+    size: int
+    etag: str
+    # In seconds since 1970, by the store's clock.
+    modified: float
+
+    @classmethod
+    def of(cls, key: str, meta: Any) -> "StoredObject":
+        """Make one from obstore's description of an object."""
+        return cls(key, meta["size"], meta["e_tag"] or "", meta["last_modified"].timestamp())
+
+
+class Bucket:
+    """The objects under a URL. The endpoint and credentials come from the `AWS_*` variables."""
+
+    def __init__(self, url: BucketUrl) -> None:
+        self.url = url
+        self.endpoint = endpoint()
+        self._store = _open_store(url)
+
+    def objects(self) -> dict[str, StoredObject]:
+        """Return every object by its key."""
+        with self._request("list"):
+            listed = self._store.list(chunk_size=1000).collect()
+        return {meta["path"]: StoredObject.of(meta["path"], meta) for meta in listed}
+
+    def read(self, key: str) -> tuple[bytes, StoredObject] | None:
+        """Return a small object's content and description, or None if there is no such object."""
+        with suppress(ObjectChanged), self._request("read", key):
+            result = self._store.get(key)
+            described = StoredObject.of(key, result.meta)
+            return bytes(result.bytes()), described
+        return None
+
+    def download(self, stored: StoredObject, target: Path) -> None:
+        """Copy an object to a file in parts. Raises ObjectChanged if it is no longer as listed."""
+        with target.open("wb") as file, _showing("Downloading", stored.key, stored.size) as advance:
+            for start in range(0, stored.size, PART_BYTES):
+                end = min(start + PART_BYTES, stored.size)
+                options = {"if_match": stored.etag, "range": (start, end)}
+                with self._request("read", stored.key):
+                    part = self._store.get(stored.key, options=options).bytes()
+                advance(file.write(part))
+
+    def upload(self, source: Path, key: str) -> str:
+        """Copy a file to an object in parts, and return its ETag. It appears only when whole."""
+        size = source.stat().st_size
+        part_bytes = max(PART_BYTES, size // _MAX_PARTS + 1)
+        with source.open("rb") as file, _showing("Uploading", key, size) as advance:
+
+            def parts() -> Iterator[bytes]:
+                while part := file.read(part_bytes):
+                    yield part
+                    advance(len(part))
+
+            content = parts() if size > part_bytes else file.read()
+            with self._request("write", key):
+                sizes = {"chunk_size": part_bytes, "max_concurrency": _PARTS_IN_FLIGHT}
+                return self._store.put(key, content, **sizes)["e_tag"]
+
+    def write(self, key: str, content: bytes) -> None:
+        """Write a small object, whatever is there."""
+        with self._request("write", key):
+            self._store.put(key, content)
+
+    def replace(self, key: str, content: bytes, etag: str | None) -> str:
+        """Write an object only if it has this ETag, or is absent for None. Return the new ETag.
+
+        Raises ObjectChanged otherwise. No other write may ever have had the same content.
+        """
+        try:
+            with self._request("write", key):
+                mode = "create" if etag is None else {"e_tag": etag}
+                return self._store.put(key, content, mode=mode)["e_tag"]
+        except ObjectChanged:
+            # If only the reply was lost, then the retry has collided with our own write.
+            found = self.read(key)
+            if found and found[0] == content:
+                return found[1].etag
+            raise
+
+    def delete(self, key: str) -> None:
+        """Delete an object, if it is there."""
+        with suppress(ObjectChanged), self._request("write", key):
+            self._store.delete(key)
+
+    @contextmanager
+    def _request(self, verb: str, key: str = "") -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield
+        except (BaseError, FileNotFoundError) as error:
+            raise explained(error, self.url, verb, key) from None
+
+
+def _open_store(url: BucketUrl) -> Any:
+    try:
+        from obstore.exceptions import BaseError
+        from obstore.store import S3Store
+    except ImportError as error:
+        raise missing_extra(url, "s3") from error
+    # obstore itself does not heed this variable.
+    no_metadata = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+    if no_metadata and not any(map(os.environ.get, _CREDENTIAL_VARIABLES)):
+        raise InputError(f"Found no credentials for {url}. {GIVE_CREDENTIALS}.")
+    address = _checked_endpoint()
+    try:
+        return S3Store(
+            url.bucket,
+            prefix=url.prefix or None,
+            client_options={"allow_http": bool(address), "timeout": timedelta(minutes=2)},
+            retry_config={"max_retries": RETRIES, "retry_timeout": timedelta(minutes=1)},
+        )
+    except (BaseError, ValueError):
+        raise InputError(
+            f"Cannot open {url} with these AWS_* variables. {GIVE_CREDENTIALS}, and check the rest."
+        ) from None
+
+
+def _checked_endpoint() -> str | None:
+    address = endpoint()
+    with suppress(ValueError):
+        parts = urlsplit(address or "https://default")
+        plain = not set(address or "") & set("@? \n") and parts.port != 0
+        if parts.scheme in ("http", "https") and parts.hostname and plain:
+            return address
+    raise InputError("AWS_ENDPOINT_URL should be like https://host:9000, with no credentials.")
+
+
+@contextmanager
+def _showing(verb: str, key: str, size: int) -> Iterator[Any]:
+    """Show the progress of a file of several parts, and yield a function that takes bytes."""
+    if size <= PART_BYTES:
+        yield lambda _: None
+        return
+    with progress.counting(f"{verb} {key}", size >> 20, "MiB") as advance:
+        yield lambda count: advance(count >> 20)

@@ -1,0 +1,145 @@
+"""Change a model in a bucket, where nothing can be renamed and a lock is only a lease.
+
+A config, manifest or ledger is replaced only if it is still the one that was read under the lease.
+Whoever takes a lease over first gives each of them a new stamp, so that every write that the
+earlier holder still has on the way must fail.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tritonproof.buckets.failures import ObjectChanged
+from tritonproof.errors import TritonproofError
+from tritonproof.model_repository.config import CONFIG_NAME
+from tritonproof.model_repository.layout import ModelFolder, stage_owner
+from tritonproof.model_repository.lease import Lease
+from tritonproof.model_repository.ledger import Ledger
+from tritonproof.model_repository.manifest import MANIFEST_NAME
+from tritonproof.model_repository.mirror import PLACEHOLDER, Mirror
+from tritonproof.model_repository.stamps import stamped
+
+# A polling Triton goes by the newest time in a model's folder, which S3 gives in whole seconds. It
+# would miss a config that came in the same second as the file before it.
+CLOCK_STEP_SECONDS = 1.0
+
+
+class BucketStorage:
+    """The storage of a model in a bucket. The mirror follows every change."""
+
+    def __init__(self, mirror: Mirror, folder: ModelFolder) -> None:
+        self._mirror = mirror
+        self._bucket = mirror.bucket
+        self._folder = folder
+        self._lease = Lease(mirror.bucket, folder)
+        self._last_change = 0.0
+
+    @contextmanager
+    def locked(self, timeout: float) -> Iterator[None]:
+        with self._lease.held(timeout):
+            self._last_change = time.monotonic()
+            if not self._lease.settled:
+                self._shut_out_earlier_holder()
+            self._mirror.refresh()
+            yield
+
+    def add_folder(self, source: Path, target: Path) -> None:
+        key = self._mirror.key_of(target)
+        is_model = "/" not in key
+        config = f"{key}/{CONFIG_NAME}"
+        is_first_try = is_model and config not in self._mirror.objects
+        if is_model:
+            self._replace(config, PLACEHOLDER.encode())
+        paths = (path for path in source.rglob("*") if path.is_file())
+        files = {f"{key}/{path.relative_to(source).as_posix()}": path for path in paths}
+        uploads = sorted(files.keys() - {config}, key=lambda each: (_is_manifest(each), each))
+        try:
+            for each in uploads:
+                self._lease.renew()
+                self._mirror.remember(each, self._bucket.upload(files[each], each), files[each])
+            self._lease.renew()
+        except BaseException:
+            with suppress(TritonproofError):
+                self._take_back(uploads, config if is_first_try else None)
+            raise
+        self._last_change = time.monotonic()
+        if is_model:
+            self._replace(config, files[config].read_bytes())
+        else:
+            self._mirror.refresh()
+
+    def remove_folder(self, path: Path) -> None:
+        key = self._mirror.key_of(path)
+        if "/" not in key:
+            self._replace(f"{key}/{CONFIG_NAME}", PLACEHOLDER.encode())
+        self._delete_folder(key)
+
+    def replace_text(self, path: Path, text: str) -> None:
+        key = self._mirror.key_of(path)
+        if path.name == CONFIG_NAME:
+            time.sleep(max(0, self._last_change + CLOCK_STEP_SECONDS - time.monotonic()))
+        self._replace(key, text.encode())
+
+    def clear_leftovers(self) -> None:
+        for key in sorted(filter(self._is_ours, self._mirror.unfinished)):
+            self._delete_folder(key)
+
+    def _shut_out_earlier_holder(self) -> None:
+        ledger = self._folder.side_file("ledger").name
+        while not self._lease.settled:
+            # A write of the earlier holder may yet come first, and then counts as made in time.
+            with suppress(ObjectChanged):
+                self._mirror.refresh()
+                records = {ledger: Ledger().model_dump_json().encode()} | self._mirror.records
+                for key, content in records.items():
+                    if key == ledger or self._is_ours(key):
+                        self._put(key, content)
+                self._lease.settled = True
+
+    def _is_ours(self, key: str) -> bool:
+        name = key.partition("/")[0]
+        return self._folder.name in (name, (stage_owner(name) or [None])[0])
+
+    def _replace(self, key: str, content: bytes) -> None:
+        self._lease.settled = False
+        self._put(key, content)
+        self._lease.settled = True
+        self._mirror.refresh()
+
+    def _put(self, key: str, content: bytes) -> None:
+        # The renewal comes second, and so proves that this ETag is from before any takeover.
+        stored = self._mirror.objects.get(key)
+        self._lease.renew()
+        content = stamped(content, is_json=CONFIG_NAME not in key.rpartition("/")[2])
+        try:
+            self._bucket.replace(key, content, stored.etag if stored else None)
+        except ObjectChanged:
+            # If a takeover was the cause, this says so.
+            self._lease.renew()
+            raise
+        if "/" in key:
+            self._last_change = time.monotonic()
+
+    def _delete_folder(self, key: str) -> None:
+        keys = self._mirror.keys_under(key)
+        config = f"{key}/{CONFIG_NAME}"
+        # The model's own placeholder stays until a publish replaces it. Some stores ignore If-Match
+        # on a missing object, and would then accept the commit of the writer that left it.
+        kept = {config} if key == self._folder.name else set()
+        for each in sorted(set(keys) - kept, key=lambda k: (not _is_manifest(k), k == config, k)):
+            self._lease.renew()
+            self._bucket.delete(each)
+        self._mirror.refresh()
+
+    def _take_back(self, uploads: list[str], placeholder: str | None) -> None:
+        """Delete a failed upload. No version number is used twice, so that needs no lease."""
+        for key in reversed(uploads):
+            self._bucket.delete(key)
+        if placeholder:
+            self._lease.renew()
+            self._bucket.delete(placeholder)
+
+
+def _is_manifest(key: str) -> bool:
+    return key.split("/")[2:] == [MANIFEST_NAME]

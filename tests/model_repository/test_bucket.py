@@ -1,0 +1,230 @@
+"""Publishing to a real MinIO keeps the promises of a folder."""
+
+import itertools
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import bucket_crashes
+from tests.support.buckets import model_objects, proxy, refusal
+from tests.support.publishing import folder_in, publish
+from tests.support.stock import added_amount, wait_until
+from tritonproof import EnvironmentProblem, InputError, TritonproofError
+from tritonproof.buckets.client import Bucket
+from tritonproof.model_repository import bucket_storage
+from tritonproof.model_repository.upkeep import roll_back
+from tritonproof.model_repository.writer import writing
+from tritonproof.serving.managed import POLLING
+from tritonproof.spec.loading import load_spec
+from tritonproof.triton.client import Request
+from tritonproof.triton.wire import pack, unpack
+from tritonproof.workflows.serve import host
+
+PROJECT = Path(__file__).parents[2]
+
+
+def test_every_repo_command_works_on_a_bucket(bucket, cli):
+    def repo(*words):
+        result = cli("repo", *words, "--repository", bucket, "--json")
+        return result.code, json.loads(result.out)
+
+    for _ in range(3):
+        publish(bucket)
+    assert repo("rollback", "adder")[1]["to"] == 2
+    assert repo("list")[1]["models"][0]["current"] == 2
+    assert repo("prune", "--keep", 0)[1]["models"][0]["removed"] == [1, 3]
+    assert set(model_objects(bucket)) == {
+        "adder/config.pbtxt",
+        "adder/2/manifest.json",
+        "adder/2/model.onnx",
+    }
+    assert (repo("verify")[0], repo("lint")[0], publish(bucket)) == (0, 0, 4)
+    Bucket(bucket).write("adder/4/model.onnx", b"changed")
+    assert (repo("verify")[0], repo("lint")[0]) == (1, 1)
+    assert (
+        f"{bucket} has no model 'addr'" in cli("repo", "list", "addr", "--repository", bucket).err
+    )
+    assert list(Path().iterdir()) == []
+
+
+def test_hand_edit_is_never_lost_even_if_made_under_the_lease(bucket):
+    publish(bucket), publish(bucket)
+    store = Bucket(bucket)
+    edited = store.read("adder/config.pbtxt")[0] + b"# tuned on Friday\n"
+    folder = folder_in(bucket)
+    with writing(folder, 1, False) as writer:
+        store.write("adder/config.pbtxt", edited)
+        with pytest.raises(EnvironmentProblem, match="Someone else changed"):
+            writer.activate(folder.manifest(1))
+    with pytest.raises(InputError, match=f"{bucket}/adder/config.pbtxt has lines"):
+        publish(bucket)
+    assert publish(bucket, overwrite=True) == 3
+    assert b"# tuned on Friday" in store.read("adder/config.pbtxt.edited-1")[0]
+
+
+def test_lease_outlasts_its_term_while_its_holder_lives(bucket, monkeypatch, caplog):
+    monkeypatch.setenv("TRITONPROOF_LEASE_SECONDS", "1")
+    caplog.set_level(logging.INFO, "tritonproof")
+    with writing(folder_in(bucket), 1, False):
+        locked = pytest.raises(EnvironmentProblem, match=f"after 3 s, by process {os.getpid()} ")
+        with locked, writing(folder_in(bucket), 3, False):
+            pass
+        assert f"Waiting for process {os.getpid()} " in caplog.text
+    assert publish(bucket) == 1
+
+
+@pytest.mark.parametrize("header", ["if-match", "if-none-match"])
+def test_store_that_ignores_a_condition_is_not_written_to(minio, bucket, monkeypatch, header):
+    def ignoring(request, forward):
+        if request.command == "PUT" and header in request.headers:
+            return 200, [("ETag", '"1"'), ("Content-Length", "0")], b""
+        return forward()
+
+    with proxy(minio, ignoring) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        with pytest.raises(EnvironmentProblem, match="ignores conditions"):
+            publish(bucket)
+        assert Bucket(bucket).objects() == {}
+
+
+def test_failed_first_upload_leaves_no_model_behind(minio, bucket, monkeypatch):
+    def denying(request, forward):
+        return refusal(403) if request.path.endswith("manifest.json") else forward()
+
+    with proxy(minio, denying) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        with pytest.raises(InputError, match="denied"):
+            publish(bucket)
+        assert model_objects(bucket) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scenario", "how"), [("first model", "stall"), ("next version", "kill"), ("rollback", "stall")]
+)
+def test_break_at_any_request_loses_nothing(minio, bucket, scenario, how):
+    # benchmarks/crashes.py does every scenario in every way, with a real Triton.
+    for step in itertools.count(1):
+        url = minio.new_url()
+        if not bucket_crashes.crash(minio, url, scenario, step, how):
+            break
+        bucket_crashes.assert_sound(url, scenario, how)
+        bucket_crashes.assert_next_run_recovers(url, scenario)
+    assert step > 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("taken_over", [True, False])
+def test_writer_that_is_stopped_past_its_lease_commits_nothing(bucket, taken_over):
+    publish(bucket)
+    script = (
+        "import os, signal, sys\n"
+        "from tests.support.publishing import publish\n"
+        "from tritonproof.model_repository.bucket_storage import BucketStorage\n"
+        "from tritonproof.spec.locations import BucketUrl\n"
+        "add = BucketStorage.add_folder\n"
+        "def add_and_stop(*arguments):\n"
+        "    add(*arguments); print(flush=True); os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "BucketStorage.add_folder = add_and_stop\n"
+        "publish(BucketUrl(sys.argv[1]))"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script, bucket],
+        cwd=PROJECT,
+        env=os.environ | {"TRITONPROOF_LEASE_SECONDS": "2"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as stopped:
+        stopped.stdout.readline()
+        try:
+            if taken_over:
+                assert publish(bucket) == 3
+            else:
+                threading.Event().wait(2.5)
+            before = model_objects(bucket)
+        finally:
+            stopped.send_signal(signal.SIGCONT)
+        assert "The lease on 'adder'" in stopped.communicate()[1]
+    assert model_objects(bucket) == before
+    assert folder_in(bucket).current_version() == (3 if taken_over else 1)
+
+
+@pytest.mark.slow
+def test_triton_that_polls_the_bucket_answers_rightly_through_every_change(
+    minio, bucket, monkeypatch
+):
+    monkeypatch.setattr(bucket_storage, "CLOCK_STEP_SECONDS", 1)
+    publish(bucket, varying_signature=False)
+    answers, problems, done = [], Counter(), threading.Event()
+    request = Request("adder", "", "", (pack("x", np.full((1, 1), 100, np.float32)),))
+
+    def ask(client):
+        while not done.wait(0.01):
+            try:
+                response = client.infer(request)
+                answers.append((int(response.version), unpack(response.outputs[0]).item()))
+            except TritonproofError as error:
+                problems[str(error)] += 1
+
+    with minio.triton(bucket, *POLLING) as server:
+        asker = threading.Thread(target=ask, args=[server.client])
+        asker.start()
+        try:
+            for _ in range(10):
+                version = publish(bucket, varying_signature=False)
+                wait_until(lambda version=version: answers and answers[-1][0] == version)
+            roll_back(folder_in(bucket), None, 30, False)
+            wait_until(lambda: answers[-1][0] == 10)
+        finally:
+            done.set()
+            asker.join()
+    print(f"{len(answers)} requests")
+    assert not problems
+    assert all(value == 100 + version for version, value in answers)
+
+
+@pytest.mark.slow
+def test_polling_triton_stays_ready_and_loads_no_half_of_a_new_model(minio, bucket, monkeypatch):
+    publish(bucket)
+    seen = []
+
+    def pausing(request, forward):
+        # The model's file is there by now, and would load.
+        if request.command == "PUT" and request.path.endswith("other/1/manifest.json"):
+            wait_until(lambda: "".join(server.log.lines()).count("unfinished") > 2)
+            ready = f"http://127.0.0.1:{server.ports.http}/v2/health/ready"
+            seen.append((server.ready_versions("other"), urllib.request.urlopen(ready).status))
+        return forward()
+
+    with minio.triton(bucket, *POLLING) as server, proxy(minio, pausing) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        publish(bucket, "other")
+        assert seen == [([], 200)]
+        wait_until(lambda: server.ready_versions("other") == [1])
+        assert added_amount(server.client, "other") == 1
+
+
+@pytest.mark.slow
+def test_serve_follows_the_bucket_when_it_polls(bucket):
+    publish(bucket)
+    script = (
+        "from tests.support.publishing import publish\n"
+        "from tritonproof.spec.locations import BucketUrl\n"
+        f"publish(BucketUrl('{bucket}')), publish(BucketUrl('{bucket}'), 'other')"
+    )
+    with host(load_spec(None, {"repository": bucket}), (), poll=True) as (_, server):
+        assert added_amount(server.client) == 1
+        subprocess.run([sys.executable, "-c", script], cwd=PROJECT, check=True)
+        wait_until(lambda: [server.ready_versions(n) for n in ("adder", "other")] == [[2], [1]])
+        assert (added_amount(server.client), added_amount(server.client, "other")) == (2, 1)
