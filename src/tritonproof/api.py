@@ -18,6 +18,7 @@ from tritonproof.reports.report import Report
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import derived_name, is_spec_file, load_spec
+from tritonproof.validation.cluster.connection import connected
 from tritonproof.workflows.export import Export, exported
 from tritonproof.workflows.reporting import reporting_errors
 from tritonproof.workflows.serve import RunningServer, host
@@ -44,7 +45,7 @@ def check(model: Any, **options: Any) -> Report:
     source, given = _take_model(model, options)
     module = take_module(options)
     spec = _load_or_report(source, options)
-    with reporting_errors(spec.name or str(spec.model), spec.report_dir):
+    with reporting_errors(spec.name or str(spec.model), spec.report_dir), connected(spec):
         from tritonproof.workflows.check import run_check
 
         return run_check(spec, given, module)
@@ -54,7 +55,7 @@ def validate(name: Source, *, spec: Source | None = None, **options: Any) -> Rep
     """Validate a model in a repository, or behind `url`. `name` may be a spec that names it."""
     module = take_module(options)
     name, settings = _name_and_settings(name, spec, options)
-    with reporting_errors(name, settings.report_dir):
+    with reporting_errors(name, settings.report_dir), connected(settings):
         from tritonproof.workflows.validate import run_validate
 
         return run_validate(name, settings, module)

@@ -58,6 +58,12 @@ class Bucket:
             listed = self._store.list(chunk_size=1000).collect()
         return {meta["path"]: StoredObject.of(meta["path"], meta) for meta in listed}
 
+    def describe(self, key: str) -> StoredObject | None:
+        """Return an object's description, or None if there is no such object."""
+        with suppress(ObjectChanged), self._request("read", key):
+            return StoredObject.of(key, self._store.head(key))
+        return None
+
     def read(self, key: str) -> tuple[bytes, StoredObject] | None:
         """Return a small object's content and description, or None if there is no such object."""
         with suppress(ObjectChanged), self._request("read", key):

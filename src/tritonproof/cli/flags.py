@@ -159,6 +159,13 @@ PUBLISHING: Group = (
         ),
     ),
 )
+CLUSTER: Group = (
+    "Cluster",
+    (
+        Flag("ray", "ray", "Run the data check on Ray: local, auto or HOST:PORT.", "ADDRESS"),
+        Flag("ray-workers", "ray_workers", "Default: one for each CPU, or each GPU.", "N"),
+    ),
+)
 BENCHMARK: Group = (
     "Benchmark",
     (

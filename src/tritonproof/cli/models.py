@@ -35,7 +35,13 @@ _DEPLOYED = (flags.MODEL, flags.DATA, flags.VALIDATION, flags.BENCHMARK, flags.R
 
 @app.command()
 @with_flags(
-    flags.MODEL, flags.ARTIFACT, flags.PUBLISHING, flags.DATA, flags.VALIDATION, flags.LAUNCH
+    flags.MODEL,
+    flags.ARTIFACT,
+    flags.PUBLISHING,
+    flags.DATA,
+    flags.VALIDATION,
+    flags.CLUSTER,
+    flags.LAUNCH,
 )
 def check(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     """Export, serve and validate a model, and publish it only if it passed."""
@@ -92,7 +98,7 @@ def _describe_export(result: "Export") -> str:
 
 
 @app.command()
-@with_flags(*_DEPLOYED)
+@with_flags(*_DEPLOYED, flags.CLUSTER)
 def validate(
     name: Name,
     spec: SpecFile = None,

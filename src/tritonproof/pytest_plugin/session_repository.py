@@ -24,6 +24,7 @@ from tritonproof.serving.server import Server
 from tritonproof.serving.shared import SharedServer
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import load_spec
+from tritonproof.validation.cluster.connection import connected
 from tritonproof.workflows.export import exported
 
 
@@ -110,7 +111,11 @@ class SessionRepository:
         def run() -> Report:
             module = api.take_module(options)
             spec = self.spec(name, options)
-            with self._locked("quiet", fcntl.LOCK_SH), reporting_errors(name, spec.report_dir):
+            with (
+                self._locked("quiet", fcntl.LOCK_SH),
+                reporting_errors(name, spec.report_dir),
+                connected(spec),
+            ):
                 return run_validate(name, spec, module, self.server)
 
         return self._once("validation", name, options, run)

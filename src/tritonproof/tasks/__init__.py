@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tritonproof import registry
-from tritonproof.data.sources import read_records
+from tritonproof.data.shards import read_source
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.module_source import ModuleSource
@@ -74,7 +74,7 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
         random = np.random.default_rng(spec.seed)
         examples = task.generated_examples(spec.limit or GENERATED_EXAMPLES, random)
     else:
-        examples = task.read_examples(read_records(source, spec.data, task.columns, spec.limit))
+        examples = task.read_examples(read_source(source, spec.data, task.columns, spec.limit))
     if not examples:
         raise spec.mistake("data", f"{source} holds no examples. Give data with at least one.")
     return examples[: spec.limit]

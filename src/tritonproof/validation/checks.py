@@ -14,6 +14,7 @@ from tritonproof.reports.results import CheckResult
 from tritonproof.serving.server import Server
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Example
+from tritonproof.validation.cluster.driver import compare_on_cluster
 from tritonproof.validation.comparison import describe_failure
 from tritonproof.validation.deployment import Deployment, Round, in_turn
 from tritonproof.validation.quality.scores import Scores
@@ -62,6 +63,8 @@ class CheckContext:
     @cached_property
     def data(self) -> DataComparison:
         """Both sides' answers to the examples. The first check that asks has them sent."""
+        if self.spec.ray:
+            return compare_on_cluster(self.validator, self.session, self.log)
         return self.session.compare_data(self.log)
 
     @cached_property

@@ -14,7 +14,8 @@ from tritonproof.serving.launchers import launcher_for, open_server
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import reference_of
-from tritonproof.tasks import load_examples, open_task
+from tritonproof.tasks import open_task
+from tritonproof.validation.cluster.reading import load_examples
 from tritonproof.validation.golden import require_golden_settings
 from tritonproof.validation.run import Validation
 from tritonproof.validation.target import ValidationTarget

@@ -8,7 +8,8 @@ from tritonproof.progress import log
 from tritonproof.reports.report import Report
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.spec import Spec
-from tritonproof.tasks import load_examples, open_task
+from tritonproof.tasks import open_task
+from tritonproof.validation.cluster.reading import load_examples
 from tritonproof.validation.golden import require_golden_settings
 from tritonproof.validation.run import Outcome, Validation
 from tritonproof.validation.target import ValidationTarget

@@ -4,10 +4,12 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from statistics import fmean
 
 from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import counted, metric_label
+from tritonproof.sequences import Selection
 from tritonproof.tasks.base import Example, Task
 from tritonproof.tasks.codec import Prediction
 from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores
@@ -33,7 +35,7 @@ class Scores:
     def added_to(self, result: CheckResult) -> CheckResult:
         """Return the result with these metrics, agreements and differences for the report."""
         answers = zip(self.examples, self.reference, self.served, strict=True)
-        differences = [
+        differences = (
             {
                 "id": example.id,
                 "input": example.summary,
@@ -42,11 +44,11 @@ class Scores:
             }
             for example, ours, theirs in answers
             if theirs is None or str(ours) != str(theirs)
-        ]
+        )
         sections = {
             "metrics": self.metrics,
             "agreement": self.agreement,
-            "differences": differences[:_MAX_DIFFERENCES],
+            "differences": list(islice(differences, _MAX_DIFFERENCES)),
         }
         notes = result.notes
         if 0 < len(self._labelled) < len(self.examples):
@@ -77,7 +79,7 @@ class Scores:
         scores = self._scored(predictions)
         means = {name: fmean(each[name] for each in scores) for name in scores[0]}
         means |= self.task.pooled_metrics(
-            [self.examples[i] for i in self._labelled], [predictions[i] for i in self._labelled]
+            Selection(self.examples, self._labelled), Selection(predictions, self._labelled)
         )
         return {name: 100 * value for name, value in means.items()}
 
@@ -107,9 +109,7 @@ class Scores:
         answered = [index for index, each in enumerate(self.served) if each is not None]
         if not answered:
             return {"agreement": [0.0] * len(self.examples)}
-        sides = (
-            [side[i] for i in answered] for side in (self.examples, self.reference, self.served)
-        )
+        sides = (Selection(side, answered) for side in (self.examples, self.reference, self.served))
         measures = self.task.agreement(*sides)
         first = next(iter(measures))
         by_index = dict(zip(answered, measures[first], strict=True))

@@ -1,0 +1,109 @@
+"""Hand the chunks of the data check to Ray Data, and merge what comes back in their own order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tritonproof import progress
+from tritonproof.reports.wording import counted
+from tritonproof.sequences import Spool
+from tritonproof.spec import Spec
+from tritonproof.tasks.base import Example
+from tritonproof.validation.cluster import messages
+from tritonproof.validation.cluster.connection import connected, running_on_cluster, version_reader
+from tritonproof.validation.cluster.permits import Permits
+from tritonproof.validation.cluster.shipping import ShippedTarget
+from tritonproof.validation.cluster.worker import Assignment, ChunkWorker
+from tritonproof.validation.deployment import ProbeLimits
+from tritonproof.validation.request_log import RequestLog
+from tritonproof.validation.validator import DataComparison, Session, Validator, chunks_of
+
+# A chunk that kills every worker that it meets must end the run.
+_CHUNK_RETRIES = 3
+
+
+def compare_on_cluster(validator: Validator, session: Session, log: RequestLog) -> DataComparison:
+    """Do what `Session.compare_data` does, on the spec's cluster. Predictions go to disk."""
+    merged = DataComparison()
+    reference: Any = Spool()
+    served: Any = Spool()
+    live = messages.live_objects(session)
+    with (
+        connected(validator.target.spec),
+        running_on_cluster(in_order=False),
+        progress.counting("Comparing", len(session.examples), "examples") as advance,
+    ):
+        for message in _in_order(_results(validator, session.examples)):
+            comparison, own_log = messages.unpack(message, live)
+            reference.extend(comparison.reference)
+            served.extend(comparison.served)
+            merged += replace(comparison, reference=(), served=())
+            own_log.history = log.history
+            log.merge(own_log)
+            advance(len(comparison.served))
+    return replace(merged, reference=reference, served=served)
+
+
+def _results(validator: Validator, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    import ray.data
+
+    target = validator.target
+    spec = target.spec
+    blocks = [
+        ray.put(pyarrow.table({"chunk": [number], "message": [messages.pack(list(chunk))]}))
+        for number, chunk in enumerate(chunks_of(examples))
+    ]
+    on_gpu = spec.device != "cpu"
+    count = min(_worker_count(spec, "GPU" if on_gpu else "CPU"), len(blocks))
+    progress.log.info("Sending %s to %s", counted(len(blocks), "chunk"), counted(count, "worker"))
+    shipped = ShippedTarget.of(target, list(next(iter(chunks_of(target.examples)))))
+    permits = _permits(spec) if spec.url else None
+    results = ray.data.from_arrow_refs(blocks).map(
+        ChunkWorker,
+        fn_constructor_args=[Assignment(shipped, type(validator), version_reader()(), permits)],
+        # If a node is lost for good, idle workers must give way to those that it had.
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=count, initial_size=count),
+        num_cpus=1,
+        num_gpus=int(on_gpu),
+        max_task_retries=_CHUNK_RETRIES,
+    )
+    try:
+        for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
+            yield from batch.to_pylist()
+    finally:
+        if permits:
+            ray.kill(permits)
+
+
+def _in_order(rows: Iterator[dict[str, Any]]) -> Iterator[bytes]:
+    """Ray can keep the order itself, but every worker would then wait for a lost one."""
+    early = {}
+    expected = 0
+    for row in rows:
+        early[row["chunk"]] = row["message"]
+        while expected in early:
+            yield early.pop(expected)
+            expected += 1
+
+
+def _worker_count(spec: Spec, resource: str) -> int:
+    import ray
+
+    count = spec.ray_workers or int(ray.cluster_resources().get(resource, 0))
+    if not count:
+        raise spec.mistake(
+            "ray",
+            f"The Ray cluster has no {resource}. If it scales up by itself, give --ray-workers.",
+        )
+    return count
+
+
+def _permits(spec: Spec) -> Any:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # On the driver's node it cannot be lost before the run itself is.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    actor: Any = ray.remote(num_cpus=0, scheduling_strategy=here)(Permits)
+    return actor.remote(ProbeLimits.of(spec).in_flight, spec.server.request_timeout)

@@ -1,0 +1,81 @@
+"""Have the workers read the shards of a data set, and keep its examples on the driver's disk."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from tritonproof import progress, tasks
+from tritonproof.data.hub import MIN_TEXT_ROWS
+from tritonproof.data.records import Record
+from tritonproof.data.shards import Shard, find_shards
+from tritonproof.errors import TritonproofError
+from tritonproof.sequences import Spool
+from tritonproof.spec import DataSpec, Spec
+from tritonproof.tasks.base import Example, Task
+from tritonproof.validation.cluster.connection import connected, running_on_cluster
+from tritonproof.validation.cluster.messages import pack, unpack
+
+_RECORDS_IN_A_MESSAGE = 256
+
+
+def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
+    """Return the spec's examples. With `ray`, its shards are read by the cluster."""
+    shards = find_shards(spec.data) if spec.ray else []
+    if not shards:
+        return tasks.load_examples(task, spec)
+    examples: Spool[Example] = Spool()
+    with (
+        connected(spec),
+        running_on_cluster(in_order=True),
+        closing(_records(shards, spec.data, task.columns)) as records,
+    ):
+        examples.extend(islice(_examples(task, records), spec.limit))
+    if not examples:
+        raise spec.mistake("data", f"{spec.data.source} holds no examples. Give data with some.")
+    return examples
+
+
+def _records(shards: Sequence[Shard], data: DataSpec, columns: Collection[str]) -> Any:
+    import ray.data
+
+    progress.log.info("Reading %d shards on the cluster", len(shards))
+    rows = [{"message": pack(shard)} for shard in shards]
+    listed = ray.data.from_items(rows, override_num_blocks=len(rows))
+    for row in listed.flat_map(_read_shard, fn_args=(data, columns)).iter_rows():
+        yield from unpack(row["message"])
+
+
+def _read_shard(
+    row: dict[str, bytes], data: DataSpec, columns: Collection[str]
+) -> Iterator[dict[str, bytes]]:
+    """This runs on a worker."""
+    try:
+        records = unpack(row["message"]).records(data, columns)
+        while some := list(islice(records, _RECORDS_IN_A_MESSAGE)):
+            yield {"message": pack(some)}
+    except TritonproofError as error:
+        yield {"message": pack(error)}
+
+
+def _examples(task: Task, records: Iterator[Record]) -> Iterator[Example]:
+    """Turn records into examples a group at a time.
+
+    A task may decide something from the whole set, such as that some questions have no answer. So
+    each later group is read together with the first.
+    """
+    size = _RECORDS_IN_A_MESSAGE if "image" in task.columns else MIN_TEXT_ROWS
+    numbered = (_with_id(record, number) for number, record in enumerate(records, 1))
+    opening = list(islice(numbered, size))
+    first = task.read_examples(opening)
+    yield from first
+    while group := list(islice(numbered, size)):
+        yield from task.read_examples([*opening, *group])[len(first) :]
+
+
+def _with_id(record: Record, position: int) -> Record:
+    """Without an id, an example is named after its place, which must be that in the whole set."""
+    if record.fields.get("id", record.fields.get("task_id")) is not None:
+        return record
+    return replace(record, fields={**record.fields, "id": position})

@@ -1,0 +1,54 @@
+"""Data that is many files, in a folder or a bucket."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.buckets import copy_into
+from tritonproof import InputError
+from tritonproof.data.shards import find_shards, read_source
+from tritonproof.sequences import Selection, Spool
+from tritonproof.spec import DataSpec
+
+
+def write(*names):
+    for name in names:
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", name).write_text(json.dumps({"review": name}) + "\n")
+
+
+def texts(source):
+    data = DataSpec(source=source, columns={"text": "review"})
+    return [(each.fields["text"], each.where) for each in read_source(source, data, ["text"])]
+
+
+def test_shards_are_read_in_order_from_a_folder_or_a_bucket(bucket):
+    write("b.jsonl", "a/z.jsonl", "_SUCCESS", ".b.jsonl.crc")
+    copy_into(bucket, "set")
+    for place in ("set", bucket):
+        assert texts(place) == [(name, f"{place}/{name}:1") for name in ("a/z.jsonl", "b.jsonl")]
+    assert texts(f"{bucket}/b.jsonl") == [("b.jsonl", f"{bucket}/b.jsonl:1")]
+    with pytest.raises(InputError, match="holds no Parquet or JSON Lines"):
+        texts(f"{bucket}/c.jsonl")
+
+
+@pytest.mark.parametrize("other", ["train-0.jsonl", "README.md"])
+def test_folder_with_splits_or_a_card_is_left_to_datasets(other):
+    write("validation-0.jsonl")
+    assert len(find_shards(DataSpec(source="set"))) == 1
+    write(other)
+    assert find_shards(DataSpec(source="set")) == []
+
+
+@given(st.lists(st.integers(0, 600), max_size=4), st.slices(700))
+def test_spool_reads_like_the_list_that_it_stands_for(sizes, part):
+    spool, plain = Spool(), []
+    for size in sizes:
+        spool.extend(range(len(plain), len(plain) + size))
+        plain.extend(range(len(plain), len(plain) + size))
+        assert spool[-1:] == plain[-1:]
+    assert (list(spool), spool[part]) == (plain, plain[part])
+    assert list(Selection(spool, plain[::3])[part]) == plain[::3][part]

@@ -1,0 +1,189 @@
+"""The data check on a real Ray cluster gives the report of a local run."""
+
+import json
+import os
+import socket
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import tritonproof
+from tests.support import deployments
+from tests.support.buckets import copy_into
+from tests.support.models import vocabulary
+from tests.support.stock import stock_triton, wait_until
+from tritonproof.validation import validator
+from tritonproof.validation.cluster import reading
+from tritonproof.validation.request_log import RequestLog
+
+WORDS = list(vocabulary())[4:200]
+MARK = WORDS[10], WORDS[50], WORDS[90], WORDS[30]
+
+WRONG_AT_THE_MARK = f"""
+def answer(self, feed):
+    outputs = self.infer(feed)
+    for row, ids in enumerate(feed["input_ids"]):
+        if np.array({[vocabulary()[word] for word in MARK]}).tobytes() in ids.tobytes():
+            outputs["start_logits"][row] += 1
+    return outputs
+"""
+COUNTING = """
+def answer_all(self, feeds):
+    time.sleep(0.02)
+    with open(HERE.parents[2] / "waiting", "a") as file:
+        print(len(feeds), file=file)
+    return [self.answer(feed) for feed in feeds]
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(minio):
+    from tests.support.cluster import two_nodes
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in minio.environment.items():
+            patch.setenv(name, value)
+        with two_nodes() as nodes:
+            yield nodes
+
+
+def write_shards(folder, counts, marked=None):
+    """Write questions with no ids, in Parquet and JSON Lines by turns."""
+    random = np.random.default_rng(0)
+    rows = [
+        {"question": " ".join(words[:4]), "context": " ".join(words[4:]), "answer": words[-1]}
+        for words in (random.choice(WORDS, 8 + n % 20).tolist() for n in range(sum(counts)))
+    ]
+    if marked is not None:
+        rows[marked]["question"] = " ".join(MARK)
+    Path(folder).mkdir()
+    for number, count in enumerate(counts):
+        part, rows = rows[:count], rows[count:]
+        path = Path(folder, f"part-{number}.{'jsonl' if number % 2 else 'parquet'}")
+        if number % 2:
+            path.write_text("".join(json.dumps(row) + "\n" for row in part))
+        else:
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(part), path)
+
+
+def comparable(report):
+    """Return all of a report but its timings, its paths, and what the batcher's timing decides."""
+    data = report.to_dict()
+    data["checks"] = [(c["name"], c["status"], c["compared"]) for c in data["checks"]]
+    data["observations"] = [(o["check"], o["rows"], o["length"]) for o in data["observations"]]
+    data["diagnosis"] = data["diagnosis"] and data["diagnosis"] | {"replay": None}
+    return data | dict.fromkeys(["server", "report_dir", "tolerances"])
+
+
+def after_first_chunk(monkeypatch, action):
+    actions = [action]
+    merge = RequestLog.merge
+
+    def merging(log, later):
+        while actions:
+            actions.pop()()
+        merge(log, later)
+
+    monkeypatch.setattr(RequestLog, "merge", merging)
+
+
+@pytest.mark.slow
+def test_xquad_gives_the_local_report_although_a_worker_is_killed(
+    cluster, exported, public_data, monkeypatch
+):
+    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 64)
+    data = public_data / "xquad.en.json"
+    local = tritonproof.validate("qa", data=data)
+    killed = []
+
+    def kill_a_busy_worker():
+        killed.append(wait_until(lambda: [w for w in cluster.workers() if w.children()])[0])
+        killed.extend(killed[0].children(recursive=True))
+        killed[0].kill()
+
+    after_first_chunk(monkeypatch, kill_a_busy_worker)
+    spread = tritonproof.validate("qa", data=data, ray=cluster.address, cache=False)
+    assert (spread.verdict, spread.examples) == ("pass", 1190)
+    assert comparable(spread) == comparable(local)
+    assert len(killed) > 1
+    wait_until(lambda: not cluster.workers())
+
+
+@pytest.mark.slow
+def test_fault_in_one_row_of_a_bucket_of_shards_is_found_and_replays(
+    cluster, workshop, root, bucket, monkeypatch
+):
+    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 32)
+    monkeypatch.setattr(reading, "MIN_TEXT_ROWS", 40)
+    deployments.python_model(root, workshop.graph(), WRONG_AT_THE_MARK)
+    write_shards("shards", [50, 21, 70], marked=101)
+    copy_into(bucket, "shards")
+    options = {"reference": workshop.model(), "limits": {"max_length": 64}}
+    local = tritonproof.validate("qa", data="shards", **options)
+    spread = tritonproof.validate(
+        "qa", data=bucket, ray=cluster.address, report_dir="out", **options
+    )
+    failed = [check for check in spread.checks if check["status"] == "fail"]
+    assert [(check["name"], check["failed"]) for check in failed] == [("data", 1)]
+    assert comparable(spread) == comparable(local)
+    assert tritonproof.replay("out/case-1.npz").verdict == "fail"
+    deployments.python_model(root, workshop.graph())
+    assert tritonproof.replay("out/case-1.npz").verdict == "pass"
+
+
+@pytest.mark.slow
+def test_workers_share_a_deployment_and_its_limit(cluster, workshop, root, monkeypatch):
+    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 2)
+    # Its batcher waits a moment, and so would merge any two requests that were in flight.
+    batching = {"max_queue_delay_microseconds": 30_000}
+    deployments.python_model(root, workshop.graph(), COUNTING, dynamic_batching=batching)
+    write_shards("shards", [120])
+    with stock_triton(root) as server:
+        report = tritonproof.validate(
+            "qa",
+            url=server.url,
+            reference=workshop.model(),
+            data="shards",
+            limits={"max_length": 64},
+            concurrency=1,
+            ray=cluster.address,
+        )
+    assert (report.verdict, report.examples) == ("pass", 120)
+    assert set(Path("waiting").read_text().split()) == {"1"}
+
+
+@pytest.mark.slow
+def test_bad_row_in_a_shard_is_named(cluster, exported):
+    write_shards("shards", [3, 3])
+    with Path("shards/part-1.jsonl").open("a") as file:
+        file.write("{not json\n")
+    with pytest.raises(tritonproof.InputError, match=r"part-1\.jsonl:4:2: not valid JSON"):
+        tritonproof.validate("qa", data="shards", ray=cluster.address)
+
+
+@pytest.mark.slow
+def test_node_with_other_libraries_is_refused(cluster, tmp_path, cli):
+    record = tmp_path / "site/tokenizers-0.1.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: tokenizers\nVersion: 0.1\n")
+    path = os.pathsep.join(filter(None, [str(record.parent), os.environ.get("PYTHONPATH")]))
+    cluster.replace_second_node(PYTHONPATH=path)
+    try:
+        result = cli("check", "some/model", "--ray", cluster.address)
+    finally:
+        cluster.replace_second_node()
+    assert (result.code, "tokenizers is 0.1 there" in result.err) == (3, True), result.err
+
+
+@pytest.mark.parametrize(
+    ("address", "code", "advice"),
+    [("ray://127.0.0.1:{}", 2, "ray job submit"), ("127.0.0.1:{}", 3, "No Ray cluster answers")],
+)
+def test_cluster_that_cannot_be_used_is_refused_at_once(cli, address, code, advice):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        result = cli("check", "some/model", "--ray", address.format(closed.getsockname()[1]))
+    assert (result.code, advice in result.err) == (code, True)
