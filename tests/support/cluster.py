@@ -8,6 +8,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -46,6 +47,8 @@ def two_nodes():
     """Each node has one CPU. This process is set up to reach them on loopback."""
     with (
         private_to_this_machine(),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        patch.dict(os.environ, RAY_TMPDIR=folder),
         subprocess.Popen(
             [sys.executable, "-m", __name__],
             cwd=Path(__file__).parents[2],
@@ -63,10 +66,10 @@ def _serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     size = {"num_cpus": 1, "object_store_memory": _STORE_BYTES}
-    with private_to_this_machine(), tempfile.TemporaryDirectory() as folder:
+    with private_to_this_machine():
         cluster = Cluster()
         try:
-            cluster.add_node(include_dashboard=False, temp_dir=folder, **size)
+            cluster.add_node(include_dashboard=False, **size)
             second = cluster.add_node(**size)
             print(cluster.address, file=replies, flush=True)
             for order in map(json.loads, sys.stdin):

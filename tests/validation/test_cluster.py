@@ -180,7 +180,7 @@ def test_node_with_other_libraries_is_refused(cluster, tmp_path, cli):
 
 @pytest.mark.parametrize(
     ("address", "code", "advice"),
-    [("ray://127.0.0.1:{}", 2, "ray job submit"), ("127.0.0.1:{}", 3, "No Ray cluster answers")],
+    [("", 2, "at least 1 character"), ("ray://127.0.0.1:{}", 2, "ray job submit"), ("127.0.0.1:{}", 3, "No Ray cluster answers")],
 )
 def test_cluster_that_cannot_be_used_is_refused_at_once(cli, address, code, advice):
     with socket.socket() as closed:

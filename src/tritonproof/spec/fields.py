@@ -186,7 +186,7 @@ class Spec(Section):
     accept_inconclusive: bool = False
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
     report_dir: Path | None = None
-    ray: Text | None = None
+    ray: Annotated[str, Field(min_length=1)] | None = None
     ray_workers: PositiveInt | None = None
 
     benchmark: BenchmarkSpec = BenchmarkSpec()
