@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -77,6 +78,7 @@ def private_to_this_machine() -> Iterator[None]:
 def running_on_cluster(in_order: bool) -> Iterator[None]:
     """Set Ray Data up for the data sets of this block, and turn its errors into ours."""
     import ray.data
+    from ray.data.exceptions import ExecutionTimeoutError, SystemException
 
     context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = False
@@ -85,9 +87,16 @@ def running_on_cluster(in_order: bool) -> Iterator[None]:
     context.execution_options.preserve_order = in_order
     quiet = patch.object(logging.getLogger("ray.data"), "handlers", [logging.NullHandler()])
     try:
-        with ray.data.DataContext.current(context), quiet:
+        with ray.data.DataContext.current(context), quiet, warnings.catch_warnings():
+            # Only that can bound the retries, so pyproject.toml keeps to a Ray that has it.
+            warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
             yield
-    except (ray.exceptions.RayError, ray.data.exceptions.SystemException) as error:
+    except ExecutionTimeoutError as error:
+        raise EnvironmentProblem(
+            f"The Ray cluster finished no chunk in {context.execution_no_progress_timeout_s:g} s. "
+            "See that it has room for a worker, or raise RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S."
+        ) from error
+    except (ray.exceptions.RayError, SystemException) as error:
         cause = getattr(error, "cause", None) or error
         raise EnvironmentProblem(
             f"The Ray cluster could not finish: {first_line(cause)}. If its workers keep dying, "
