@@ -62,7 +62,9 @@ def _connection(prefix: str, section: str) -> tuple[Flag, ...]:
     )
 
 
-REPOSITORY = Flag("repository", "repository", "The model repository (./model_repository).", "DIR")
+REPOSITORY = Flag(
+    "repository", "repository", "A folder (./model_repository), or s3://bucket/prefix.", "PLACE"
+)
 PRECISION = Flag(
     "precision",
     "precision",
@@ -195,6 +197,13 @@ PUBLISHING: Group = (
         _switch(
             "accept-inconclusive", "accept_inconclusive", "Publish it even so, and record that."
         ),
+    ),
+)
+CLUSTER: Group = (
+    "Cluster",
+    (
+        Flag("ray", "ray", "Run the data check on Ray: local, auto or HOST:PORT.", "ADDRESS"),
+        Flag("ray-workers", "ray_workers", "Default: one for each CPU, or each GPU.", "N"),
     ),
 )
 BENCHMARK: Group = (

@@ -35,7 +35,7 @@ _DEPLOYED = (flags.MODEL, *_COMPARING, flags.BENCHMARK, flags.REMOTE, flags.LAUN
 
 
 @app.command()
-@with_flags(flags.MODEL, flags.ARTIFACT, flags.PUBLISHING, *_COMPARING, flags.LAUNCH)
+@with_flags(flags.MODEL, flags.ARTIFACT, flags.PUBLISHING, *_COMPARING, flags.CLUSTER, flags.LAUNCH)
 def check(model: Model, as_json: AsJson = False, *, options: Options) -> None:
     """Export, serve and validate a model, and publish it only if it passed."""
     from tritonproof import api
@@ -91,7 +91,7 @@ def _describe_export(result: "Export") -> str:
 
 
 @app.command()
-@with_flags(*_DEPLOYED)
+@with_flags(*_DEPLOYED, flags.CLUSTER)
 def validate(
     name: Name,
     spec: SpecFile = None,

@@ -17,6 +17,7 @@ from pydantic import (
 
 from tritonproof.errors import InputError
 from tritonproof.spec.limits import Limits
+from tritonproof.spec.locations import LocationField
 from tritonproof.spec.pipeline import Layout, PipelineSpec, gather_pipeline
 from tritonproof.spec.section import CommaList, Device, ModelName, Section, Text
 from tritonproof.spec.servers import ConnectionSpec, ServerSpec
@@ -84,7 +85,7 @@ class Spec(Section):
 
     spec_version: Literal[1] = 1
     name: ModelName | None = None
-    repository: Path = Path("model_repository")
+    repository: LocationField = Path("model_repository")
 
     model: Text | None = None
     revision: Text | None = None
@@ -135,6 +136,8 @@ class Spec(Section):
     accept_inconclusive: bool = False
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
     report_dir: Path | None = None
+    ray: Annotated[str, Field(min_length=1)] | None = None
+    ray_workers: PositiveInt | None = None
 
     benchmark: BenchmarkSpec = BenchmarkSpec()
     tags: Annotated[tuple[Text, ...], CommaList] = ()

@@ -11,7 +11,7 @@ from tritonproof import registry
 from tritonproof.data.arrays import array_names
 from tritonproof.data.records import plain_name
 from tritonproof.data.recordings.reading import read_recording
-from tritonproof.data.sources import read_records
+from tritonproof.data.shards import read_source
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.module_source import ModuleSource
@@ -79,7 +79,7 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
         examples = task.generated_examples(spec.limit or GENERATED_EXAMPLES, random)
     else:
         examples = _recorded(task, spec) or task.read_examples(
-            read_records(source, spec.data, task.columns, spec.limit)
+            read_source(source, spec.data, task.columns, spec.limit)
         )
     if not examples:
         raise spec.mistake("data", f"{source} holds no examples. Give data with at least one.")
