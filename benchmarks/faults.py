@@ -8,6 +8,9 @@ from contextlib import chdir
 from pathlib import Path
 
 import tritonproof
+from tests.support.ensembles.correct import ENSEMBLES
+from tests.support.ensembles.faults import SCRIPT_FAULTS
+from tests.support.ensembles.trials import shared_triton
 from tests.support.faults import FAULTS
 from tests.support.generation_faults import GENERATION_FAULTS, HONEST_GENERATION, unsealed
 from tests.support.honest import HONEST
@@ -91,6 +94,23 @@ def measure_generation(workshop, seeds):
         print(name, verdicts, flush=True)
 
 
+def measure_ensembles(workshop, seeds):
+    """The peers have no part in this: they run no script."""
+    caught = right = 0
+    with shared_triton(workshop, workshop.folder / "ensembles") as triton:
+        print("\n| Fault in a script | Caught | Step | Expected |\n" + "|---" * 4 + "|")
+        for name in SCRIPT_FAULTS:
+            report, expected = triton.validate_fault(name)
+            step = (report.diagnosis or {}).get("step")
+            caught += report.exit_code == 1
+            right += step == expected
+            print(f"| {name} | {report.exit_code == 1} | {step} | {expected} |", flush=True)
+        print(f"| **All {len(SCRIPT_FAULTS)}** | {caught} | {right} right | |")
+        for name in ENSEMBLES:
+            verdicts = [triton.validate_ensemble(name, seed=seed).verdict for seed in range(seeds)]
+            print(name, verdicts, flush=True)
+
+
 def print_tables(faults, honest, peers):
     def caught(name):
         return faults[name][0] == (1 if FAULTS[name].stage else 3)
@@ -123,15 +143,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5, help="for each honest variant")
     parser.add_argument("--peer-python", help="a Python with benchmarks/peer-requirements.txt")
-    parser.add_argument("--only", choices=("tensors", "generation"))
+    parser.add_argument("--only", choices=("tensors", "generation", "ensembles"))
     arguments = parser.parse_args()
     peer_python = arguments.peer_python and str(Path(arguments.peer_python).absolute())
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         workshop = Workshop(folder, HIDDEN_SIZE)
-        if arguments.only != "generation":
+        if arguments.only in (None, "tensors"):
             print_tables(*measure(workshop, arguments.seeds, peer_python))
-        if arguments.only != "tensors":
+        if arguments.only in (None, "generation"):
             measure_generation(workshop, arguments.seeds)
+        if arguments.only in (None, "ensembles"):
+            measure_ensembles(workshop, arguments.seeds)
 
 
 if __name__ == "__main__":

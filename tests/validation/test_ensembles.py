@@ -1,0 +1,112 @@
+"""Hand-written ensembles that take raw input and give finished outputs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tritonproof
+from tests.support.ensembles import correct
+from tests.support.ensembles.faults import SCRIPT_FAULTS, cuts_at
+from tests.support.ensembles.networks import network
+from tests.support.ensembles.trials import shared_triton
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="module")
+def triton(workshop, tmp_path_factory):
+    with shared_triton(workshop, tmp_path_factory.mktemp("ensembles")) as shared:
+        yield shared
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", correct.ENSEMBLES)
+def test_correct_ensemble_passes_with_only_a_reference(triton, name):
+    report = triton.validate_ensemble(name)
+    assert (report.verdict, report.examples) == ("pass", 12), str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCRIPT_FAULTS)
+def test_fault_in_a_script_is_caught_and_its_step_named(triton, name):
+    report, step = triton.validate_fault(name)
+    assert report.exit_code == 1, str(report)
+    assert report.diagnosis["step"] == step, str(report)
+    assert SCRIPT_FAULTS[name].words in str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "limits"),
+    [
+        ("cuts_at_96", {"max_length": 96}),
+        ("refuses_empty_text", {"exclude": ["empty"]}),
+        ("no_exif_rotation", {"exclude": ["exif"]}),
+    ],
+)
+def test_limits_declare_what_an_ensemble_need_not_take(triton, name, limits):
+    triton.validate_fault(name, limits=limits)[0].assert_passed()
+
+
+@pytest.mark.slow
+def test_resampling_can_be_judged_as_quality_and_that_excuses_nothing_else(triton):
+    report, _ = triton.validate_fault("bilinear_for_bicubic", resampling="quality", margin=0.5)
+    assert report.verdict != "fail", str(report)
+    report, step = triton.validate_fault("bgr", resampling="quality", margin=0.5)
+    assert (report.exit_code, report.diagnosis["step"]) == (1, step), str(report)
+
+
+@pytest.mark.slow
+def test_worked_example_fails_with_its_bug_and_passes_mended(workshop):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        network(workshop, "reader") / "reference",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+    sizes = {"vocab_size": len(tokenizer), "dim": 32, "hidden_dim": 64, "n_layers": 1, "n_heads": 2}
+    config = transformers.DistilBertConfig(
+        **sizes, initializer_range=0.2, id2label={0: "NEGATIVE", 1: "POSITIVE"}
+    )
+    transformers.set_seed(0)
+    transformers.DistilBertForSequenceClassification(config).save_pretrained("tiny")
+    tokenizer.save_pretrained("tiny")
+    result = subprocess.run(
+        [Path(__file__).parents[2] / "examples/ensemble/run.sh", "./tiny"],
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    broken, mended = result.stdout.split("Mended:")
+    assert "cuts at 96 tokens, and the model takes 512" in " ".join(broken.split())
+    assert ("FAIL" in broken, "PASS" in mended) == (True, True)
+
+
+@pytest.mark.big
+@pytest.mark.parametrize(
+    "fault",
+    [
+        None,
+        cuts_at("search_tokenise", 32, "cuts at 32 tokens, and the model takes 256"),
+        SCRIPT_FAULTS["mean_includes_padding"],
+    ],
+    ids=["correct", "cut_at_32", "mean_includes_padding"],
+)
+def test_published_onnx_of_minilm_between_two_scripts(root, fault):
+    from huggingface_hub import hf_hub_download
+
+    graph = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    tokenizer = hf_hub_download(MINILM, "tokenizer.json")
+    ensemble = correct.embedding_ensemble(graph, tokenizer, width=384, max_length=256)
+    (fault.planted(ensemble) if fault else ensemble).write(root)
+    report = tritonproof.validate("search", reference=MINILM)
+    print(report)
+    if fault is None:
+        report.assert_passed()
+    else:
+        assert (report.exit_code, report.diagnosis["step"]) == (1, fault.step)
+        assert fault.words in str(report)
