@@ -113,7 +113,10 @@ def _load_or_report(source: Source | None, options: dict[str, Any]) -> Spec:
 
 def take_module(options: dict[str, Any]) -> Any:
     """Take a loaded reference out of `options`, since no spec can hold one, and return it."""
-    if not hasattr(options.get("reference"), "forward"):
+    reference = options.get("reference")
+    if not (
+        callable(reference) or hasattr(reference, "predict") or hasattr(reference, "transform")
+    ):
         return None
     return _with_inputs(options.pop("reference"), options)
 

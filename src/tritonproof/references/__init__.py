@@ -9,6 +9,7 @@ from tritonproof import registry
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.files import cache_folder, scratch_folder
 from tritonproof.references.base import Reference
+from tritonproof.references.black_box import BlackBoxReference
 from tritonproof.references.cache import DEFAULT_MAX_BYTES, CachedReference, OutputStore
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Task
@@ -34,17 +35,20 @@ def reference_class(spec: Spec) -> type[Reference]:
 
 
 @contextmanager
-def open_reference(task: Task, spec: Spec, files: Path | None = None) -> Iterator[CachedReference]:
+def open_reference(
+    task: Task, spec: Spec, files: Path | None = None, asked_again: bool = False
+) -> Iterator[CachedReference]:
     """Open the spec's reference behind its caches, and release it afterwards.
 
-    `files` is the folder of the version under test, if that is at hand.
+    `files` is the folder of the version under test, if that is at hand. If the reference will be
+    `asked_again`, as for several replicas, all of its outputs are kept until the end.
     """
-    reference = reference_class(spec)(task, spec, files)
+    reference = (BlackBoxReference if task.black_box else reference_class(spec))(task, spec, files)
     with ExitStack() as stack:
         stores = []
         if spec.cache and not spec.golden_only and reference.cache_key:
             stores.append(OutputStore(cache_folder("reference") / "v1.sqlite", _cache_bytes()))
-        if spec.runs_reference_first:
+        if spec.runs_reference_first or asked_again:
             # Unbounded, since an output that was dropped would bring the reference back.
             stores.append(OutputStore(stack.enter_context(scratch_folder()) / "spool", None))
         for store in stores:

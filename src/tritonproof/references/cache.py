@@ -73,7 +73,9 @@ class OutputStore:
             return []
         try:
             if self._database is None:
-                self._database = sqlite3.connect(self._path, timeout=30, isolation_level=None)
+                self._database = sqlite3.connect(
+                    self._path, timeout=30, isolation_level=None, check_same_thread=False
+                )
                 self._database.executescript(
                     "PRAGMA synchronous=OFF;"
                     "CREATE TABLE IF NOT EXISTS entry (key TEXT PRIMARY KEY, used REAL, data BLOB);"

@@ -13,10 +13,20 @@ BENCHMARK_ONLY = "benchmark-only mode: nothing is compared with a reference"
 CHECK_NAMES = (
     *("integrity", "load", "signature", "reference", "lengths", "padding", "look-alikes"),
     *("batch-sizes", "neighbours", "repeats", "batch-order", "concurrency", "vocabulary"),
-    *("values", "tables", "extremes", "weights", "dequantised"),
+    *(
+        "preprocessing",
+        "unfinished",
+        "states",
+        "boundaries",
+        "values",
+        "tables",
+        "extremes",
+        "weights",
+        "dequantised",
+    ),
     *("stages", "labels", "prompt-ids", "prefill", "decode", "text"),
     *("long-decode", "sampling", "stops", "bad-request", "rouge", "pass@k"),
-    *("data", "quality", "teacher", "golden"),
+    *("data", "validation-data", "quality", "teacher", "golden"),
 )
 # The entry point group under which other packages register checks.
 CHECKS_GROUP = "tritonproof.checks"
@@ -62,6 +72,8 @@ class Report:
     serving: Json | None = None
     # What was exercised, against what the deployment accepts.
     coverage: Json = field(default_factory=dict)
+    # How the deployment differs from a reference that is a deployment too.
+    changes: Json = field(default_factory=dict)
 
     @property
     def exit_code(self) -> int:

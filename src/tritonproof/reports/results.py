@@ -22,6 +22,8 @@ class Diagnosis:
     # In a pipeline: the number of the first stage that is wrong, and its model or file.
     pipeline_stage: int | None = None
     stage_model: str | None = None
+    # In an ensemble: the model of the first step that is wrong.
+    step: str | None = None
     module: str | None = None
     layers: tuple[Json, ...] = ()
 

@@ -19,6 +19,7 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
     if report["diagnosis"]:
         yield from wording.diagnosis_lines(report["diagnosis"])
     yield from wording.replica_lines(report["replicas"])
+    yield from wording.change_lines(report.get("changes", {}))
     for side, scores in (report["metrics"] | {"between": report["agreement"]}).items():
         if scores:
             figures = (

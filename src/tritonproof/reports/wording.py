@@ -6,6 +6,7 @@ from typing import Any
 
 GATE_WORDS = {"pass": "Met", "fail": "Missed", "inconclusive": "Unsettled"}
 
+_SHOWN_CHANGES = 6
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _METRIC_LABELS = {
     "exact_match": "EM",
@@ -64,6 +65,20 @@ def replica_lines(replicas: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for replica in replicas if len(replicas) > 1 else ():
         version = f" v{replica['version']}" if replica["version"] else ""
         yield f"Replica {replica['url']}{version}: {replica['verdict']} · {replica['summary']}"
+    for replica in (each for each in replicas if each.get("odd_one_out")):
+        yield f"Odd one out: {replica['url']}. {replica['odd_one_out']}"
+
+
+def change_lines(changes: Mapping[str, Sequence[Mapping[str, Any]]]) -> Iterator[str]:
+    """Yield a line for each part in which a deployment differs from the one before it."""
+    for part, rows in changes.items():
+        shown = [
+            f"{row['key']} {row['reference'] or 'unset'} -> {row['served'] or 'unset'}"
+            for row in rows[:_SHOWN_CHANGES]
+        ]
+        more = [f"{len(rows) - len(shown)} more"] * (len(rows) > len(shown))
+        if rows:
+            yield f"Changed in the {part}: {'; '.join(shown + more)}"
 
 
 def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:
@@ -74,6 +89,8 @@ def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:
     yield from diagnosis.get("hints", [])
     if diagnosis.get("pipeline_stage"):
         yield f"First wrong stage: {diagnosis['pipeline_stage']} ({diagnosis['stage_model']})"
+    elif diagnosis.get("step"):
+        yield f"First wrong step: {diagnosis['step']}"
     if diagnosis.get("module"):
         yield f"First wrong module: {diagnosis['module']}"
     if diagnosis.get("replay"):

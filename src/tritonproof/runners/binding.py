@@ -147,7 +147,10 @@ def bind(
     spare = tuple(info.name for info in offered.outputs if info not in bound_outputs.values())
     bare = _bare_tensors(inputs, outputs, bound_inputs | bound_outputs, offered)
     bound_inputs, bound_outputs = (
-        {n: replace(info, shape=(1, *info.shape)) if n in bare else info for n, info in side.items()}
+        {
+            n: replace(info, shape=(1, *info.shape)) if n in bare else info
+            for n, info in side.items()
+        }
         for side in (bound_inputs, bound_outputs)
     )
     for port in [*inputs, *outputs]:

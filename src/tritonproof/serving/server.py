@@ -7,7 +7,7 @@ from typing import Any
 from tritonproof.errors import RequestFailed
 from tritonproof.runners.generation import GenerationDefaults, Generator
 from tritonproof.runners.triton_generator import open_generator
-from tritonproof.spec import ServerSpec
+from tritonproof.spec.servers import ConnectionSpec
 from tritonproof.triton import connect
 from tritonproof.triton.client import Client, unreachable
 from tritonproof.triton.endpoint import parse_url
@@ -86,9 +86,9 @@ def _tf32_setting(members: list[dict[str, Any]]) -> str:
 
 
 @contextmanager
-def attach(url: str, spec: ServerSpec) -> Iterator[Server]:
+def attach(url: str, spec: ConnectionSpec, flag_prefix: str = "") -> Iterator[Server]:
     """Connect to a running Triton, and fail early if nothing answers."""
-    endpoint = parse_url(url, spec)
+    endpoint = parse_url(url, spec, flag_prefix)
     with closing(connect(endpoint, spec.request_timeout)) as client:
         try:
             client.server_metadata()

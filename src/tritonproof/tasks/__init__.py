@@ -1,6 +1,6 @@
 """One module or package for each task, and one line here to register it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ import numpy as np
 
 from tritonproof import registry
 from tritonproof.data.arrays import array_names
-from tritonproof.data.records import plain_name
 from tritonproof.data.recordings.reading import read_recording
+from tritonproof.data.records import plain_name
 from tritonproof.data.shards import read_source
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
@@ -40,11 +40,9 @@ def open_task(spec: Spec, given: Any = None) -> Task:
 
     `given` is a caller's own transformers model, or a ModuleSource.
     """
-    own = {name: f"{__name__}.{place}" for name, place in TASKS.items()}
-    known = registry.registered(ENTRY_POINT_GROUP, own)
-    if spec.task and spec.task not in known:
-        hint = did_you_mean(spec.task, known)
-        raise spec.mistake("task", f"'{spec.task}' is not a supported task. {hint}")
+    known = _known_tasks()
+    if spec.task:
+        task_class(spec, spec.task)
     if given is None and factory_parts(spec.model):
         given = ModuleSource.from_factory(spec)
     if isinstance(given, ModuleSource) or spec.task == "module":
@@ -53,10 +51,10 @@ def open_task(spec: Spec, given: Any = None) -> Task:
                 "task",
                 "a factory or a plain torch module has the task 'module', and no other model has.",
             )
-        return _task_class(known["module"])(given, spec)
+        return task_class(spec, "module")(given, spec)
     checkpoint = Checkpoint(spec, given)
     for name in [spec.task] if spec.task else known:
-        task = _task_class(known[name])
+        task = task_class(spec, name)
         if spec.task or task.suits(checkpoint):
             return task(checkpoint, spec)
     found = ", ".join(checkpoint.architectures) or "no architecture"
@@ -106,7 +104,16 @@ def _recorded(task: Task, spec: Spec) -> Sequence[Example] | None:
     return recording
 
 
-def _task_class(entry: EntryPoint) -> type[Task]:
-    task = registry.load(entry)
-    task.name = entry.name
+def task_class(spec: Spec, name: str) -> type[Task]:
+    """Return the task of that name, or raise InputError at the spec's `task`."""
+    known = _known_tasks()
+    if name not in known:
+        raise spec.mistake("task", f"'{name}' is not a supported task. {did_you_mean(name, known)}")
+    task = registry.load(known[name])
+    task.name = name
     return task
+
+
+def _known_tasks() -> Mapping[str, EntryPoint]:
+    own = {name: f"{__name__}.{place}" for name, place in TASKS.items()}
+    return registry.registered(ENTRY_POINT_GROUP, own)

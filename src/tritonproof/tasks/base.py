@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint
+from tritonproof.models.black_boxes.base import BlackBox
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.runners.binding import Binding, Port, bind, signature_for
 from tritonproof.spec import Spec
@@ -66,6 +67,8 @@ class Task(ABC):
     columns: tuple[str, ...] = ()
 
     checkpoint: Source
+    # The reference, where that is not the task's own torch model.
+    black_box: BlackBox | None = None
 
     @abstractmethod
     def __init__(self, checkpoint: Any, spec: Spec) -> None: ...
@@ -165,9 +168,16 @@ class TensorTask(Task):
 
     def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
         """Return the inputs and outputs that the model itself has, behind this deployment."""
-        own = [port for port in binding.output_ports if not self.classes and port.kind == "float"]
-        plain = [replace(port, served=None) for port in own]
-        return self.inputs, plain or self.outputs
+        floats = [port for port in binding.output_ports if port.kind == "float"]
+        is_plain = not self.classes and floats
+        return self.inputs, [replace(p, served=None) for p in floats] if is_plain else self.outputs
+
+    def black_box_names(self, spec: Spec) -> Mapping[str, str]:
+        """Return the map between a black box's names and the deployment's.
+
+        The spec's map leads from the task's names, so both sides must have the same ones.
+        """
+        return {}
 
     def whole_codec(self, binding: Binding, examples: Sequence[Example]) -> Codec:
         """Return the task's codec, extended to finished outputs and to recorded requests."""

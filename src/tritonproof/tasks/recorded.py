@@ -21,8 +21,6 @@ from tritonproof.tensors import (
     row_count,
 )
 
-# Metrics need only so many predictions, and a recording may be of any length.
-MAX_PREDICTIONS = 4096
 _SAMPLED_VALUES = 512
 
 

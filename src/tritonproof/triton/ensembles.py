@@ -1,7 +1,7 @@
 """Call the steps of an ensemble one by one, to see the tensors that pass between them."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
 import numpy as np
@@ -53,6 +53,8 @@ class Ensemble:
     @classmethod
     def of(cls, model: TritonModel) -> "Ensemble | None":
         """Return the model's steps, if it has some that can be called one by one."""
+        if isinstance(model, TappedModel):
+            return model.ensemble
         if type(model) is not TritonModel or not ensemble_steps(model.config):
             return None
         try:
@@ -101,3 +103,28 @@ def _leaves(model: TritonModel, outer: Mapping[str, str], prefix: str) -> Iterat
             yield from _leaves(member, inputs | outputs, f"{prefix}{name}.{number}/")
         else:
             yield Step(member, inputs, outputs)
+
+
+class TappedModel(TritonModel):
+    """An ensemble that also gives one of the tensors between its steps, by calling those itself."""
+
+    def __init__(self, model: TritonModel, ensemble: Ensemble, tap: str) -> None:
+        vars(self).update(vars(model))
+        self.ensemble = ensemble
+        self.tap = tap
+        info = dict(ensemble.makers[tap].described_outputs())[tap]
+        outputs = (*model.signature.outputs, replace(info, name=tap))
+        self.signature = replace(model.signature, outputs=outputs)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self._with_tap(inputs, super().run(inputs))
+
+    def submit(self, inputs: Arrays) -> Callable[[], Arrays]:
+        result = super().submit(inputs)
+        return lambda: self._with_tap(inputs, result())
+
+    def _with_tap(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        trace = self.ensemble.trace(inputs, until=self.tap)
+        if trace.error:
+            raise trace.error
+        return outputs | {name: array for name, array in trace.tensors.items() if name == self.tap}

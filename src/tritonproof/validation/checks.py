@@ -98,9 +98,8 @@ class CheckContext:
         elif rounds and all(each.is_empty for each in comparisons):
             about = "no answer held anything that could be compared"
         elif len(comparisons) < total:
-            about += (
-                f"; {total - len(comparisons)} more were dropped, as the reference refuses them"
-            )
+            side = "one side" if any(round.optional for round in rounds) else "the reference"
+            about += f"; {total - len(comparisons)} more were dropped, as {side} refuses them"
         return Tally.of(comparisons).result(name, about, self.session.unit)
 
 

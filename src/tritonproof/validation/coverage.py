@@ -24,6 +24,8 @@ class Reach:
     outputs: Mapping[str, bool]
     # Whatever else this kind of model leaves untested.
     gaps: Sequence[str] = ()
+    # Why some rows have no one right answer.
+    why_undefined: str = "torch's own attention kernels disagree"
 
 
 def coverage_of(context: CheckContext) -> Json:
@@ -72,8 +74,10 @@ def _contents(context: CheckContext, reach: Reach) -> Iterator[str]:
         yield f"the output {', '.join(others)}"
     if log.dropped:
         yield f"{counted(len(log.dropped), 'probe')} that the reference refuses"
+    if log.declined:
+        yield f"{counted(log.declined, 'probe')} of sizes that only the reference takes"
     if log.undefined_rows:
         rows = counted(log.undefined_rows, "row")
-        yield f"{rows} on which torch's own attention kernels disagree, and so are undefined"
+        yield f"{rows} on which {reach.why_undefined}, and so are undefined"
     yield from reach.gaps
     yield from (gap for result in context.results for gap in result.untested)

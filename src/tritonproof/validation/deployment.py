@@ -1,11 +1,12 @@
 """The deployment on trial, and the rounds of requests that it is sent."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 from tritonproof.errors import RequestFailed
 from tritonproof.spec import Spec
+from tritonproof.spec.locations import is_url
 
 Answer = TypeVar("Answer")
 
@@ -17,7 +18,10 @@ class Round:
     requests: Sequence[Any]
     # "sync" and "async" requests wait for one another. "concurrent" ones share the server with
     # other requests, so its batcher may merge them.
-    mode: Literal["sync", "async", "concurrent"] = "sync"
+    # An "unfinished" one holds sequences whose client goes away before their end.
+    mode: Literal["sync", "async", "concurrent", "unfinished"] = "sync"
+    # True if nothing shows that the deployment must take these. They are dropped if it does not.
+    optional: bool = False
 
     @classmethod
     def together(cls, requests: Sequence[Any]) -> "Round":
@@ -66,7 +70,10 @@ class ProbeLimits:
         """Return gentle limits for a server behind a URL, since that may be production."""
         if spec.concurrency:
             return cls(spec.concurrency, FULL_LOAD.tokens)
-        return GENTLE_LOAD if spec.url else FULL_LOAD
+        if spec.url:
+            return GENTLE_LOAD
+        # A server that is the reference gets the same requests, one at a time.
+        return replace(FULL_LOAD, tokens=GENTLE_LOAD.tokens) if is_url(spec.model) else FULL_LOAD
 
 
 FULL_LOAD = ProbeLimits(in_flight=32, tokens=16_384)

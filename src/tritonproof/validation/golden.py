@@ -151,11 +151,17 @@ def write(
     precision: str,
     curves: Mapping[str, ToleranceCurve],
     entries: list[Entry],
+    settled: Mapping[str, Any],
 ) -> None:
-    """Write the spec's golden file, so that a reader never sees a part of it."""
+    """Write the spec's golden file, so that a reader never sees a part of it.
+
+    `settled` are keys of a spec that the run worked out, such as how outputs are read.
+    """
     spec = target.spec
+    # A black box has no say in how examples are encoded, and its URL may hold a password.
+    unused = {"model", "example_inputs"} if target.task.black_box else set()
     settings = spec.model_dump(
-        mode="json", include={*SOURCE_KEYS, "task_options"}, exclude_defaults=True
+        mode="json", include={*SOURCE_KEYS, "task_options"} - unused, exclude_defaults=True
     )
     steps = {
         name: [(top, float(f"{allowed:.2g}")) for top, allowed in curve.steps]
@@ -165,7 +171,7 @@ def write(
         format="tritonproof-golden",
         format_version=FORMAT_VERSION,
         precision=precision,
-        spec=settings | {"task": target.task.name},
+        spec={**settings, **settled, "task": target.task.name},
         data=_data_key(target.examples),
         allowed={name: own[-1][1] for name, own in steps.items()},
         allowed_below={name: own[:-1] for name, own in steps.items() if own[:-1]},

@@ -62,7 +62,8 @@ class GoldenRecording(Check):
         entries = _served_entries(
             context, tie=max((c.steps[-1][1] for c in curves.values()), default=0)
         )
-        golden.write(context.target, context.session.precision.name, curves, entries)
+        session = context.session
+        golden.write(context.target, session.precision.name, curves, entries, session.settled_keys)
         detail = f"{len(entries)} examples were recorded in {golden.path_of(spec)}"
         return CheckResult(self.name, "pass", detail, len(entries), notes=(f"{detail}.",))
 

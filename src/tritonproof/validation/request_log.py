@@ -15,6 +15,8 @@ from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 _HISTORY_ROUNDS = 400
 _MAX_REPORTED = 1500
+# Past this many observations, only those of a new kind are kept.
+_MAX_ALIKE = 8000
 # Past this, an error is clearly no accident of rounding, and a smaller input matters more.
 _CLEAR_RATIO = 4
 
@@ -130,6 +132,9 @@ class RequestLog:
         # Probes that the reference refuses, and rows on which honest references disagree.
         self.dropped: list[Any] = []
         self.undefined_rows = 0
+        # Probes that nothing obliged the deployment to take, and that it refused.
+        self.declined = 0
+        self._kinds_seen: set[tuple[BatchTraits, bool]] = set()
         self._closest: dict[str, Difference] = {}
         self._largest: dict[str, Difference] = {}
 
@@ -146,7 +151,11 @@ class RequestLog:
 
     def merge(self, later: "RequestLog") -> None:
         """Take in the log of a chunk, which was started from this one's history."""
-        self.observations += later.observations
+        for seen in later.observations:
+            kind = (seen.traits, seen.passed)
+            if len(self.observations) < _MAX_ALIKE or kind not in self._kinds_seen:
+                self.observations.append(seen)
+                self._kinds_seen.add(kind)
         self.total += later.total
         self.dropped += later.dropped
         self.undefined_rows += later.undefined_rows

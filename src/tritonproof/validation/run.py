@@ -1,6 +1,7 @@
 """One validation from start to end, the same for every kind of model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
@@ -11,6 +12,8 @@ from tritonproof.reports.building import build_report
 from tritonproof.reports.report import Report
 from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.serving.launchers import OpenServer
+from tritonproof.tasks.signature import made_up
+from tritonproof.tasks.signature.made_up import MadeUpRequest
 from tritonproof.validation.checks import (
     EARLIER_FAILURE,
     Check,
@@ -35,6 +38,8 @@ VALIDATORS = {
     "code": "tritonproof.validation.generation.code:CodeValidator",
 }
 
+_CIRCULAR = "the reference is this very deployment, so it was only compared with itself"
+
 ChooseChecks = Callable[[CheckContext], Iterable[Check]]
 
 
@@ -45,6 +50,9 @@ class Outcome:
     report: Report
     case: SavedCase | None
     files: Mapping[str, str]
+
+
+RunOnServer = Callable[[ValidationTarget, OpenServer], Outcome]
 
 
 @dataclass(frozen=True)
@@ -73,20 +81,29 @@ class Validation:
 
     def run(self, start_server: OpenServer) -> Outcome:
         """Start the server, run every check, investigate a failure, and build the report."""
+        with self.prepared(start_server) as run:
+            return run(self.target, start_server)
+
+    @contextmanager
+    def prepared(self, first_server: OpenServer, replicas: int = 1) -> Iterator[RunOnServer]:
+        """Open the reference, and yield a function that runs the checks on one server."""
         target = self.target
-        kind = _validator_class(target)
-        with open_reference(target.task, target.spec, target.files) as reference:
-            validator = kind(target, reference)
+        with open_reference(target.task, target.spec, target.files, replicas > 1) as reference:
+            validator = _validator_class(target)(target, reference)
             teacher = [self.teacher.measure(validator)] if self.teacher else []
             if target.spec.runs_reference_first:
-                validator.run_reference_first(start_server)
-            with start_server() as server:
-                context = CheckContext(validator, server)
-                self._run_checks(context, [*self.installed, *teacher, *self.golden])
-                return _conclude(context)
+                validator.run_reference_first(first_server)
+
+            def run(replica: ValidationTarget, start_server: OpenServer) -> Outcome:
+                with start_server() as server:
+                    context = CheckContext(validator.for_replica(replica), server)
+                    self._run_checks(context, [*self.installed, *teacher, *self.golden])
+                    return _conclude(context)
+
+            yield run
 
     def _run_checks(self, context: CheckContext, closing: Sequence[Check]) -> None:
-        target = self.target
+        target = context.target
         _run(context, [IntegrityCheck()])
         try:
             context.server.load(target.name, target.spec.model_version)
@@ -148,11 +165,13 @@ def _conclude(context: CheckContext) -> Outcome:
     if context.has_failed and context.server.managed:
         server["log"] = context.server.log_tail()
     checkpoint = target.task.checkpoint
+    is_circular = _is_its_own_reference(context)
     report = build_report(
         target.name,
         context.results,
         investigation=investigation,
-        caveat=getattr(checkpoint, "caveat", None),
+        measuring_only=is_circular,
+        caveat=_CIRCULAR if is_circular else _caveat(target),
         notes=[
             *checkpoint.warnings,
             *context.validator.reference.source.notes,
@@ -167,7 +186,23 @@ def _conclude(context: CheckContext) -> Outcome:
         server=server,
         reference={} if target.spec.golden_only else context.validator.reference.source.describe(),
         seed=target.spec.seed,
+        changes=context.validator.changes_in(context.deployment) if context.deployment else {},
         **context.validator.settings,
     )
     files = {name: text for result in context.results for name, text in result.files.items()}
     return Outcome(report, case, files)
+
+
+def _is_its_own_reference(context: CheckContext) -> bool:
+    target = context.target
+    box = target.task.black_box
+    if not (box and context.deployment):
+        return False
+    place = str(target.folder.root) if target.folder and not target.spec.url else context.server.url
+    return box.served_as == (place, target.name, context.deployment.version)
+
+
+def _caveat(target: ValidationTarget) -> str | None:
+    if isinstance(target.examples[0], MadeUpRequest):
+        return made_up.CAVEAT
+    return getattr(target.task.checkpoint, "caveat", None)

@@ -20,6 +20,8 @@ class ValidationTarget:
     examples: Sequence[Example]
     # None for a server whose repository is not at hand.
     folder: ModelFolder | None
+    # Whether an ensemble's steps may be called too, to see the scores behind its labels.
+    looks_inside: bool = True
 
     @property
     def version(self) -> int | None:

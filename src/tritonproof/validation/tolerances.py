@@ -97,6 +97,8 @@ class Tolerances:
     # Tolerances that replace the measured ones: the user's own, or those of a saved case.
     overrides: Mapping[str, float | ToleranceCurve]
     rounding: Mapping[str, Rounding] = field(default_factory=dict)
+    # Where every tolerance came from, if the reference has no higher precision to measure it by.
+    origin: str | None = None
 
     def including(self, measured: Mapping[str, Rounding]) -> "Tolerances":
         """Return the tolerances that hold once these measurements count too."""
@@ -132,6 +134,8 @@ class Tolerances:
             return "set in the spec"
         if not (allowed or rounding.scale):
             return "its values must be equal"
+        if self.origin:
+            return self.origin
         if allowed > self.allowed(part):
             return f"from the reference's {precision.rough} rounding on that very input"
         if allowed < self.allowed(part) and rounding.error:

@@ -1,15 +1,17 @@
 """What the run needs for one kind of model: its probes, and how two answers are compared."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tritonproof import progress
-from tritonproof.errors import SignatureMismatch
+from tritonproof.errors import RequestFailed, SignatureMismatch
 from tritonproof.precisions import Precision
 from tritonproof.references.cache import CachedReference
 from tritonproof.reports.results import CheckResult, Diagnosis, Json
+from tritonproof.sequences import Spool
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.serving.server import Server
 from tritonproof.tasks.base import Example
@@ -20,6 +22,7 @@ from tritonproof.validation.deployment import Deployment, Round
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.turns import giving_way
 
 if TYPE_CHECKING:
     from tritonproof.validation.checks import Check, CheckContext
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 
 # Only one chunk's tensors are in memory at a time.
 CHUNK_EXAMPLES = 256
+# With more examples than this, their predictions are kept on disk.
+_MOST_IN_MEMORY = 8192
 # The name under which the user's own examples are logged.
 DATA = "data"
 
@@ -44,9 +49,9 @@ class DataComparison:
 
     # By the name of the check that each stands for.
     tallies: Mapping[str, Tally] = field(default_factory=dict)
-    reference: tuple[Prediction, ...] = ()
+    reference: Sequence[Prediction] = ()
     # None where the server gave nothing usable.
-    served: tuple[Prediction | None, ...] = ()
+    served: Sequence[Prediction | None] = ()
     # Where a text left the reference's at a near-tie.
     near_ties: tuple[str, ...] = ()
 
@@ -54,8 +59,8 @@ class DataComparison:
         names = {**self.tallies, **later.tallies}
         return DataComparison(
             {n: self.tallies.get(n, Tally()) + later.tallies.get(n, Tally()) for n in names},
-            self.reference + later.reference,
-            self.served + later.served,
+            (*self.reference, *later.reference),
+            (*self.served, *later.served),
             self.near_ties + later.near_ties,
         )
 
@@ -112,12 +117,22 @@ class Session(ABC):
             kept = [each for each in whole.requests if check == DATA or comparator.accepts(each)]
             log.dropped.extend(each for each in whole.requests if not any(each is k for k in kept))
             if kept:
-                round = Round(kept, whole.mode)
-                comparisons = comparator.compare(round, self.deployment.send(round))
-                log.record(check, round, comparisons)
-                found += comparisons
+                round = replace(whole, requests=kept)
+                with giving_way():
+                    outcomes = self.deployment.send(round)
+                if round.optional and any(isinstance(each, RequestFailed) for each in outcomes):
+                    log.declined += len(kept)
+                else:
+                    comparisons = comparator.compare(round, outcomes)
+                    log.record(check, round, comparisons)
+                    found += comparisons
             advance(len(whole.requests))
         return found
+
+    @property
+    def settled_keys(self) -> Json:
+        """The keys of a spec that this session worked out, which a golden file must keep."""
+        return {}
 
     def comparator_for(self, check: str) -> Comparator:
         """Return the comparator that this check's answers are held to."""
@@ -126,12 +141,17 @@ class Session(ABC):
     def compare_data(self, log: RequestLog) -> DataComparison:
         """Run all the examples through both sides, a chunk at a time, and merge the chunks."""
         merged = DataComparison()
+        store: Any = Spool if len(self.examples) > _MOST_IN_MEMORY else list
+        reference, served = store(), store()
         with progress.counting("Comparing", len(self.examples), "examples") as advance:
             for examples in chunks_of(self.examples):
                 own_log = RequestLog(log.history)
-                merged += self.compare_chunk(examples, own_log, advance)
+                chunk = self.compare_chunk(examples, own_log, advance)
+                reference.extend(chunk.reference)
+                served.extend(chunk.served)
+                merged += replace(chunk, reference=(), served=())
                 log.merge(own_log)
-        return merged
+        return replace(merged, reference=reference, served=served)
 
 
 class Validator(ABC):
@@ -140,6 +160,16 @@ class Validator(ABC):
     def __init__(self, target: ValidationTarget, reference: CachedReference) -> None:
         self.target = target
         self.reference = reference
+
+    def for_replica(self, target: ValidationTarget) -> "Validator":
+        """Return a validator for another server, which shares all that this one has prepared."""
+        other = copy.copy(self)
+        other.target = target
+        return other
+
+    def changes_in(self, deployment: Any) -> Json:
+        """Return how the deployment's config differs from the reference's, if that has one."""
+        return {}
 
     @classmethod  # noqa: B027 (optional)
     def preflight(cls, target: ValidationTarget) -> None:

@@ -1,5 +1,6 @@
 """Run `bench`, which measures a model under load and by default checks what it answers there."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,8 @@ from tritonproof.reports.report import BENCHMARK_ONLY, Report
 from tritonproof.reports.results import CheckResult, Diagnosis, Json, decide
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.spec import Spec
-from tritonproof.tasks import load_examples, open_task
+from tritonproof.tasks import load_examples
+from tritonproof.tasks.base import Task
 from tritonproof.validation.run import Outcome, Validation
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.workflows import replicas, targets
@@ -49,7 +51,7 @@ def _bench(
     module: Any,
     server: OpenServer | None,
 ) -> Report:
-    spec, folder = targets.resolve(name, given, module is not None)
+    spec, folder = targets.resolve(name, given, module)
     unapplied = unapplied_keys(name, given, folder)
     # The figures would be taken for those of the model that the spec describes.
     if wrong := next((each for each in unapplied if each.contradicted), None):
@@ -57,17 +59,29 @@ def _bench(
     if length := spec.benchmark.length:
         limits = spec.limits.model_copy(update={"min_length": length, "max_length": length})
         spec = spec.model_copy(update={"limits": limits})
-    task = open_task(spec, module) if spec.model or module is not None else None
+    has_reference = spec.model or module is not None
+    with targets.opened_task(name, spec, module) if has_reference else nullcontext() as task:
+        outcome = _run(name, spec, task, folder, baseline, benchmark_only, server)
+    notes = [*outcome.report.notes, *map(str, unapplied)]
+    return deliver(replace(outcome.report, notes=notes), spec, outcome.case)
+
+
+def _run(
+    name: str,
+    spec: Spec,
+    task: Task | None,
+    folder: ModelFolder | None,
+    baseline: gates.Baseline | None,
+    benchmark_only: bool,
+    server: OpenServer | None,
+) -> Outcome:
     if task is None and spec.data.source:
         raise InputError(f"Encoding data for '{name}' needs its tokenizer. Add --reference MODEL.")
     workload = workload_for(name, spec, task, load_examples(task, spec) if task else (), baseline)
     start_server = replicas.server_opener(name, spec, server)
     if task is None or benchmark_only:
-        outcome = Outcome(_measure_only(workload, start_server), None, {})
-    else:
-        outcome = _measure_and_compare(workload, folder, start_server)
-    notes = [*outcome.report.notes, *map(str, unapplied)]
-    return deliver(replace(outcome.report, notes=notes), spec, outcome.case)
+        return Outcome(_measure_only(workload, start_server), None, {})
+    return _measure_and_compare(workload, folder, start_server)
 
 
 def _measure_and_compare(
@@ -78,7 +92,9 @@ def _measure_and_compare(
     runtime = spec.reference_runtime.replace("poptorch", "torch")
     beside = {"golden_only": False, "reference_first": False, "reference_runtime": runtime}
     spec = spec.model_copy(update=beside)
-    target = ValidationTarget(workload.name, spec, workload.task, workload.examples, folder)
+    target = ValidationTarget(
+        workload.name, spec, workload.task, workload.examples, folder, looks_inside=False
+    )
     return Validation(target, partial(checks_under_load, workload)).run(start_server)
 
 

@@ -14,13 +14,14 @@ from tritonproof.serving.launchers import launcher_for, open_server
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import reference_of
-from tritonproof.tasks import open_task
+from tritonproof.tasks.base import Task
 from tritonproof.validation.cluster.reading import load_examples
 from tritonproof.validation.golden import require_golden_settings
 from tritonproof.validation.run import Validation
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.workflows.export import ExportJob
 from tritonproof.workflows.reporting import deliver
+from tritonproof.workflows.targets import opened_task
 
 
 def run_check(spec: Spec, given: Any = None, module: Any = None) -> Report:
@@ -61,7 +62,15 @@ def _check_layout(spec: Spec, given: Any, module: Any) -> Report:
         given = module
     job = ExportJob(spec, given)
     judged_by = reference_of(spec).model_copy(update={"precision": job.exporter.precision})
-    task = open_task(judged_by, module) if spec.reference or module is not None else job.task
+    if spec.state and module is None and not spec.reference:
+        module = job.task.checkpoint
+    if not spec.reference and module is None:
+        return _validate_export(spec, job, judged_by, job.task)
+    with opened_task(job.target.name, judged_by, module) as task:
+        return _validate_export(spec, job, judged_by, task)
+
+
+def _validate_export(spec: Spec, job: ExportJob, judged_by: Spec, task: Task) -> Report:
     target = ValidationTarget(job.target.name, judged_by, task, load_examples(task, spec), None)
     # What cannot be had should not cost an export.
     validation = Validation.plan(target)

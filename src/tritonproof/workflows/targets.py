@@ -1,25 +1,33 @@
 """Work out which deployed model a name means, and what its manifest adds to the spec."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tritonproof.errors import InputError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.storage import fetch, open_repository
+from tritonproof.models.black_boxes.deployed import DeployedBox
+from tritonproof.models.module_source import ModuleSource
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import SOURCE_KEYS, STORED_KEYS
 from tritonproof.spec.loading import factory_parts, inherit, reference_of
+from tritonproof.tasks.base import Task
+from tritonproof.tasks.reference_task import is_model_file, open_reference_task
 from tritonproof.validation import golden
+from tritonproof.workflows.deployed_reference import names_deployment, open_deployed, open_itself
 
 
-def resolve(name: str, spec: Spec, has_object: bool = False) -> tuple[Spec, ModelFolder | None]:
+def resolve(name: str, spec: Spec, module: Any = None) -> tuple[Spec, ModelFolder | None]:
     """Return the spec, completed from the manifest or golden file, and the model's folder.
 
-    The returned spec's `model` is the reference, if one is known. `has_object` says that the
-    caller has a loaded reference. The folder is None for a server that we cannot tie to one.
+    The returned spec's `model` is the reference, if one is known. `module` is a reference that
+    the caller has loaded. The folder is None for a server that we cannot tie to one.
     """
     # Behind a URL, a repository that was not named may hold another model of the same name.
     related = not spec.url or "repository" in spec.model_fields_set
+    has_object = module is not None
+    is_callable = isinstance(module, ModuleSource)
     root = open_repository(spec.repository)
     folder = fetch(ModelFolder.existing(root, name), spec.model_version) if related else None
     if folder and spec.model_version:
@@ -29,12 +37,34 @@ def resolve(name: str, spec: Spec, has_object: bool = False) -> tuple[Spec, Mode
         source = ModelFolder(root, name)
     manifest = source.manifest(spec.model_version or source.current_version()) if source else None
     if manifest:
-        unused = SOURCE_KEYS if has_object else ()
+        unused: tuple[str, ...] = SOURCE_KEYS if has_object else ()
+        if names_deployment(name, spec.reference) or is_model_file(spec.reference):
+            # The manifest says how the export stands to its torch model, and this is another.
+            unused = (*SOURCE_KEYS, "task", "task_options", "name_map", "precision", "tolerances")
+        elif factory_parts(spec.reference) or is_callable:
+            unused += ("task", "task_options") if manifest.spec.get("task") != "module" else ()
         spec = _inherited(spec, {k: v for k, v in manifest.spec.items() if k not in unused})
     if spec.golden and not (spec.model or spec.reference or has_object or spec.update_golden):
         recorded = golden.read(spec)
         spec = _inherited(spec, recorded.spec).model_copy(update={"golden_only": True})
     return reference_of(spec), folder
+
+
+@contextmanager
+def opened_task(
+    name: str, spec: Spec, module: Any = None, folder: ModelFolder | None = None
+) -> Iterator[Task]:
+    """Yield the task of a resolved spec, and keep any server that its reference needs running."""
+    with ExitStack() as stack:
+        if module is None and names_deployment(name, spec.reference):
+            module = stack.enter_context(open_deployed(name, spec))
+        elif module is None and spec.model is None and spec.update_golden:
+            module = stack.enter_context(open_itself(name, spec, folder))
+        if spec.ray and isinstance(module, DeployedBox):
+            raise spec.mistake(
+                "ray", "Each of Ray's workers runs the reference, so it cannot be a server."
+            )
+        yield open_reference_task(spec, module)
 
 
 def _inherited(spec: Spec, stored: Mapping[str, Any]) -> Spec:
@@ -44,5 +74,5 @@ def _inherited(spec: Spec, stored: Mapping[str, Any]) -> Spec:
         raise InputError(
             f"The reference is the code {stored['model']}. To run it, name it with --reference."
         )
-    allowed = (*STORED_KEYS, "name_map")
+    allowed = (*STORED_KEYS, "name_map", "readings")
     return inherit(spec, {key: value for key, value in stored.items() if key in allowed})

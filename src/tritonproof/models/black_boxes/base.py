@@ -46,6 +46,8 @@ class BlackBox(ABC):
     # Whether it runs here. If not, it may be production, and gets no input that could upset it.
     in_process = True
     may_be_upset = False
+    # For a deployment: its server's URL or its repository, and its name and version there.
+    served_as: tuple[str, str, int] | None = None
 
     @property
     def warnings(self) -> list[str]:
@@ -96,7 +98,9 @@ class AsDeployed:
             return self.box.run({names.get(name, name): array for name, array in inputs.items()})
         own = {info.name: info for info in self.box.signature.inputs}
         pairs = self._pairs(list(own), self.served.inputs).items()
-        feed = {name: _fitted(inputs[i.name], own[name], None) for name, i in pairs if i.name in inputs}
+        feed = {
+            name: _fitted(inputs[i.name], own[name], None) for name, i in pairs if i.name in inputs
+        }
         return self.box.run({n: _cast(a, own[n]) for n, a in feed.items()})
 
     def require_inputs(self) -> None:
@@ -118,7 +122,9 @@ class AsDeployed:
         """Return the deployment's outputs that match those of the box, and demand all of those."""
         for name in (*self.name_map, *self.name_map.values()):
             infos = (*self.served.inputs, *self.served.outputs)
-            other = self.name_map.get(name) or next(k for k, v in self.name_map.items() if v == name)
+            other = self.name_map.get(name) or next(
+                k for k, v in self.name_map.items() if v == name
+            )
             if not {name, other} & (known := {info.name for info in infos}):
                 hint = did_you_mean(other, known)
                 raise InputError(f"name_map: the deployment has no '{other}'. {hint}")
@@ -142,9 +148,18 @@ class AsDeployed:
         pairs = self._pairs(list(given), served, by_order=not self.box.offers_choice)
         # What is left is matched by the kind of its values, where that leaves no doubt.
         for is_float in (True, False):
-            ours = [n for n, a in given.items() if n not in pairs and (a.dtype.kind == "f") == is_float]
-            theirs = [i for i in served if i not in pairs.values() and (i.datatype in FLOAT_TYPES) == is_float]
-            ours, theirs = [n for n in ours if SHAPES_SUFFIX not in n], list(filter(_is_needed, theirs))
+            ours = [
+                n for n, a in given.items() if n not in pairs and (a.dtype.kind == "f") == is_float
+            ]
+            theirs = [
+                i
+                for i in served
+                if i not in pairs.values() and (i.datatype in FLOAT_TYPES) == is_float
+            ]
+            ours, theirs = (
+                [n for n in ours if SHAPES_SUFFIX not in n],
+                list(filter(_is_needed, theirs)),
+            )
             if len(ours) == len(theirs) == 1:
                 pairs |= _with_shapes({ours[0]: theirs[0]}, served)
         return {name: info for name, info in pairs.items() if name in given}
@@ -156,7 +171,9 @@ class AsDeployed:
         names = [name for name in names if not name.endswith(SHAPES_SUFFIX)]
         both_ways = {theirs: ours for ours, theirs in self.name_map.items()} | dict(self.name_map)
         pairs = {name: infos[both_ways[name]] for name in names if both_ways.get(name) in infos}
-        pairs |= {n: infos[n] for n in names if n not in pairs and n in infos.keys() - both_ways.keys()}
+        pairs |= {
+            n: infos[n] for n in names if n not in pairs and n in infos.keys() - both_ways.keys()
+        }
         left = [name for name in names if name not in pairs]
         free = [info for info in infos.values() if info not in pairs.values() and not info.optional]
         is_tuple = left == [f"output_{number}" for number in range(len(free))]
@@ -165,7 +182,9 @@ class AsDeployed:
         return _with_shapes(pairs, served)
 
 
-def _with_shapes(pairs: dict[str, TensorInfo], served: Sequence[TensorInfo]) -> dict[str, TensorInfo]:
+def _with_shapes(
+    pairs: dict[str, TensorInfo], served: Sequence[TensorInfo]
+) -> dict[str, TensorInfo]:
     """Add the tensors that hold the shapes of a sequence's steps."""
     infos = {info.name: info for info in served}
     wanted = {name + SHAPES_SUFFIX: info.name + SHAPES_SUFFIX for name, info in pairs.items()}
@@ -196,12 +215,21 @@ def _fitted(array: Array, info: TensorInfo, rows: int | None) -> Array:
         sizes = [size for size in array.shape[bool(rows) :] if size != 1]
         wanted = [size for size in pattern[bool(rows) :] if size != 1]
         sizes = [1] * (len(wanted) - len(sizes)) + sizes
-        if len(sizes) == len(wanted) and all(b in (a, DYNAMIC) for a, b in zip(sizes, wanted, strict=True)):
+        if len(sizes) == len(wanted) and all(
+            b in (a, DYNAMIC) for a, b in zip(sizes, wanted, strict=True)
+        ):
             rest = iter(sizes)
             with suppress(ValueError):
-                array = array.reshape([n if n == 1 or (rows and not axis) else next(rest) for axis, n in enumerate(pattern)])
+                array = array.reshape(
+                    [
+                        n if n == 1 or (rows and not axis) else next(rest)
+                        for axis, n in enumerate(pattern)
+                    ]
+                )
     if is_text(array):
-        return strings([str(x) if not isinstance(x, bytes) else x for x in array.ravel().tolist()], array.shape)
+        return strings(
+            [str(x) if not isinstance(x, bytes) else x for x in array.ravel().tolist()], array.shape
+        )
     if info.datatype in FLOAT_TYPES:
         return array if array.dtype.kind == "f" else array.astype(np.float64)
     is_whole = array.dtype.kind == "f" and info.datatype != "BYTES" and (array % 1 == 0).all()

@@ -61,12 +61,16 @@ class EstimatorBox(CallableBox):
 
     def _call(self, inputs: Arrays) -> Any:
         model: Any = self._function
-        columns = [array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1) for array in inputs.values()]
+        columns = [
+            array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1) for array in inputs.values()
+        ]
         table: Any = np.hstack(columns)
         if len(columns) > 1 and set(getattr(model, "feature_names_in_", ())) == inputs.keys():
             import pandas
 
-            table = pandas.DataFrame({name: inputs[name].ravel() for name in model.feature_names_in_})
+            table = pandas.DataFrame(
+                {name: inputs[name].ravel() for name in model.feature_names_in_}
+            )
         elif is_text(table) and table.shape[1] == 1 and not hasattr(model, "n_features_in_"):
             # A vectoriser takes a list of documents.
             table = table.ravel()
@@ -127,7 +131,9 @@ class StatefulBox(BlackBox):
         try:
             given = step.run(first)
         except RequestFailed as error:
-            raise InputError(f"{step.label} fails on its example inputs: {error}. Mend them.") from error
+            raise InputError(
+                f"{step.label} fails on its example inputs: {error}. Mend them."
+            ) from error
         self._state = {name: state_output(name, output, given) for name, output in state.items()}
         self._unrolled = Unrolled(step, self._state, {name: first[name] for name in state})
         self.examples = {name: array for name, array in examples.items() if name not in state}
@@ -143,7 +149,9 @@ def state_output(name: str, output: str, given: Arrays) -> str:
     for spelling in (output, f"{output}_out", f"{_LONE_OUTPUT}_{output}"):
         if spelling in given:
             return spelling
-    raise InputError(f"state.{name}: the model has no output '{output}'. {did_you_mean(output, given)}")
+    raise InputError(
+        f"state.{name}: the model has no output '{output}'. {did_you_mean(output, given)}"
+    )
 
 
 def _named(value: Any, stem: str) -> Arrays:

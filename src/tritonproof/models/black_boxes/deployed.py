@@ -23,11 +23,12 @@ class DeployedBox(BlackBox):
     runtime = "deployment"
     in_process = False
 
-    def __init__(self, model: TritonModel, description: Mapping[str, Any], label: str) -> None:
-        """`description` is what a report says of its server."""
+    def __init__(self, model: TritonModel, description: Mapping[str, Any], place: str) -> None:
+        """`description` is what a report says of its server. `place` is its URL or repository."""
         self.model = model
         self.description = description
-        self.label = label
+        self.served_as = (place, model.name, model.version)
+        self.label = f"{place}/{model.name}/{model.version}"
         self.signature = model.signature
         self.takes_sequences = model.signature.has_steps
         # An index that is out of range can leave a GPU's context broken for other clients.
@@ -55,7 +56,9 @@ class DeployedBox(BlackBox):
         rows = partial(differences, names=("reference", "served"))
         changed = rows(self.model.config, config)
         in_signature = [row for row in changed if row["key"].split(".")[0] in _SIGNATURE_KEYS]
-        sides = ({key: side.get(key) for key in _SERVER_KEYS} for side in (self.description, server))
+        sides = (
+            {key: side.get(key) for key in _SERVER_KEYS} for side in (self.description, server)
+        )
         return {
             "signature": in_signature,
             "config": [row for row in changed if row not in in_signature],

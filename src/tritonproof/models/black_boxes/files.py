@@ -17,7 +17,7 @@ class OnnxBox(BlackBox):
 
     runtime = "onnxruntime"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, examples: Arrays | None = None) -> None:
         if not path.is_file():
             raise InputError(f"The reference {path} does not exist. Check the path.")
         try:
@@ -25,6 +25,7 @@ class OnnxBox(BlackBox):
         except LoadRefused as error:
             raise InputError(f"Cannot load the reference {path}: {error}. Give another.") from error
         self.label = str(path)
+        self.examples = examples
         self.signature = self._runner.signature
 
     def run(self, inputs: Arrays) -> Arrays:

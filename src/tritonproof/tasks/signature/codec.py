@@ -51,7 +51,9 @@ class SignatureCodec(Codec):
         for steps, is_whole in map(self._steps, examples):
             run = steps if is_whole else [*run[: len(run) % _RUN_OF_STEPS], *steps]
             stacked = stack_sequences([run])
-            sequences.append({name: a for name, a in stacked.items() if name in self.binding.inputs})
+            sequences.append(
+                {name: a for name, a in stacked.items() if name in self.binding.inputs}
+            )
             run = [] if is_whole else run
         return rows_of(sequences, examples, self)
 
@@ -149,22 +151,23 @@ class SignatureCodec(Codec):
             steps = [example.arrays(inputs, True, INTEGER_RANGES[1])]
             return [{name: a[0, ...] for name, a in step.items()} for step in steps], False
         parts = list(example.steps) if example.is_sequence else _unstacked(example, inputs)
-        steps = [self.decoded_step(example, tensors, inputs) for tensors in parts]
+        steps = [decoded_step(example, tensors, inputs, self.binding) for tensors in parts]
         return steps, example.is_sequence or len(parts) > 1
 
-    def decoded_step(
-        self, example: RecordedRequest, tensors: Tensors, declared: Sequence[TensorInfo]
-    ) -> Arrays:
-        """Decode one step of a sequence, and take off the batch axis of 1 that it may have."""
-        ranks = {info.name: len(info.shape) for info in declared}
-        tensors = {
-            name: replace(t, extent="sample") if len(t.shape or ()) < ranks.get(name, 0) else t
-            for name, t in tensors.items()
-        }
-        arrays = decoded(example, tensors, declared, self.binding)
-        if row_count(arrays) != 1:
-            raise example.mistake("a step of a sequence must have one row. Mend or remove it.")
-        return {name: array[0, ...] for name, array in take_rows(arrays, [0]).items()}
+
+def decoded_step(
+    example: RecordedRequest, tensors: Tensors, declared: Sequence[TensorInfo], binding: Binding
+) -> Arrays:
+    """Decode one step of a sequence, and take off the batch axis of 1 that it may have."""
+    ranks = {info.name: len(info.shape) for info in declared}
+    tensors = {
+        name: replace(t, extent="sample") if len(t.shape or ()) < ranks.get(name, 0) else t
+        for name, t in tensors.items()
+    }
+    arrays = decoded(example, tensors, declared, binding)
+    if row_count(arrays) != 1:
+        raise example.mistake("a step of a sequence must have one row. Mend or remove it.")
+    return {name: array[0, ...] for name, array in take_rows(arrays, [0]).items()}
 
 
 def step_tensors(tensors: Sequence[TensorInfo]) -> list[TensorInfo]:
@@ -181,6 +184,9 @@ def _unstacked(example: RecordedRequest, inputs: Sequence[TensorInfo]) -> list[T
         return [tensors]
     steps = zip(*rows.values(), strict=False)
     return [
-        {n: RecordedTensor(np.asarray(a), np.shape(a), "row") for n, a in zip(rows, step, strict=True)}
+        {
+            n: RecordedTensor(np.asarray(a), np.shape(a), "row")
+            for n, a in zip(rows, step, strict=True)
+        }
         for step in steps
     ]

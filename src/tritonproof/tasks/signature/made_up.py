@@ -38,7 +38,9 @@ class MadeUpRequest:
         for info in (each for each in inputs if not each.optional):
             free = 1 if info.datatype == "BYTES" else size
             shape = [free if n == DYNAMIC else n for n in info.shape]
-            arrays[info.name] = _values(info, [1, *shape[1:]] if batched else shape, largest, random)
+            arrays[info.name] = _values(
+                info, [1, *shape[1:]] if batched else shape, largest, random
+            )
         return arrays
 
 
@@ -46,7 +48,9 @@ def _values(info: TensorInfo, shape: list[int], largest: int, random: np.random.
     name = info.name.lower()
     if info.datatype == "BYTES":
         count = int(np.prod(shape))
-        return np.reshape([random_text(int(random.integers(1, 24)), random) for _ in range(count)], shape)
+        return np.reshape(
+            [random_text(int(random.integers(1, 24)), random) for _ in range(count)], shape
+        )
     if "mask" in name or "type" in name:
         values = np.full(shape, int("mask" in name))
     elif info.datatype in FLOAT_TYPES:

@@ -76,7 +76,9 @@ class RowSpace(InputSpace):
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:
         first, other = (self.batch(1, 1) for _ in range(2))
-        alike = [Probe(f"another {name}", first | {name: other[name]}) for name in self._varied(first)]
+        alike = [
+            Probe(f"another {name}", first | {name: other[name]}) for name in self._varied(first)
+        ]
         probes = {"look-alikes": [Probe("a plain row", first), *alike]}
         sizes = [probe for axes in self._tied_axes for probe in self._sizes(axes)]
         return ({"lengths": sizes} if self.free else {}) | probes
@@ -89,7 +91,9 @@ class RowSpace(InputSpace):
         texts = [name for name, array in self.pool[0].items() if array.dtype.kind == "U"]
         for label, change in ODDITIES.items() if texts and self.may_invent_text else ():
             inputs = self.batch(2, 1)
-            changed = {n: np.vectorize(change)(inputs[n]) for n in texts if inputs[n].dtype.kind == "U"}
+            changed = {
+                n: np.vectorize(change)(inputs[n]) for n in texts if inputs[n].dtype.kind == "U"
+            }
             given = [text for array in changed.values() for text in array.ravel().tolist()]
             if not kinds_of(given) & set(self.limits.exclude):
                 probes.append(Probe(label, inputs | changed))
@@ -99,7 +103,9 @@ class RowSpace(InputSpace):
         """Yield rows of one shape for ever. Where those are few, others are made to fit."""
         rows = list(like)
         if len(rows) < _FEW_ROWS and self.free:
-            sizes = {axis: like[0][axis[0]].shape[axis[1]] for axis in self.free if axis[0] in like[0]}
+            sizes = {
+                axis: like[0][axis[0]].shape[axis[1]] for axis in self.free if axis[0] in like[0]
+            }
             fitted = (_resized(row, sizes) for row in self.pool if _shapes(row) != _shapes(like[0]))
             others = [row for row in fitted if _shapes(row) == _shapes(like[0])][: 4 * _FEW_ROWS]
             rows += others if others and self.takes(self.capacity.fill(others[0])) else []

@@ -19,6 +19,10 @@ from tritonproof.tasks.signature.made_up import MadeUpRequest
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Capacity, Signature, TensorInfo
 
 _SAMPLE_SIZE = 32
+NEEDS_STATE = (
+    "The deployment takes sequences. Name a factory as the reference, and say in a spec which of "
+    "its outputs are its next inputs: 'state: {INPUT: OUTPUT}'."
+)
 
 
 class SignatureTask(TensorTask):
@@ -32,7 +36,7 @@ class SignatureTask(TensorTask):
     checkpoint: BlackBox
 
     def __init__(self, checkpoint: BlackBox, spec: Spec) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint = self.black_box = checkpoint
         self._spec = spec
         if spec.task_options:
             raise spec.mistake("task_options", "only a task has options. Add --task, or drop them.")
@@ -72,6 +76,7 @@ class SignatureTask(TensorTask):
         self, offered: Signature, name_map: Mapping[str, str], examples: Sequence[Any]
     ) -> Binding:
         whole = _as_it_is(offered, offered.outputs)
+        self._require_same_kind(offered)
         if isinstance(self.checkpoint, NoReference):
             return whole
         reference = AsDeployed(self.checkpoint, offered, name_map)
@@ -91,6 +96,9 @@ class SignatureTask(TensorTask):
     def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
         return binding.input_ports, binding.output_ports
 
+    def black_box_names(self, spec: Spec) -> Mapping[str, str]:
+        return spec.name_map
+
     def whole_codec(self, binding: Binding, examples: Sequence[Any]) -> SignatureCodec:
         return self.codec(binding, examples)
 
@@ -99,7 +107,19 @@ class SignatureTask(TensorTask):
         deployed = AsDeployed(box, binding.signature, self._spec.name_map)
         reference = FunctionRunner(lambda inputs: deployed.run_whole(binding.outgoing(inputs)))
         limits = self._spec.limits
-        return SignatureCodec(binding, examples, box, reference, limits, binding.signature.has_steps)
+        return SignatureCodec(
+            binding, examples, box, reference, limits, binding.signature.has_steps
+        )
+
+    def _require_same_kind(self, offered: Signature) -> None:
+        box = self.checkpoint
+        if isinstance(box, NoReference) or box.takes_sequences == offered.has_steps:
+            return
+        if offered.has_steps and box.in_process:
+            raise InputError(NEEDS_STATE)
+        sides = ("the deployment", "the reference")
+        has, lacks = sides if offered.has_steps else sides[::-1]
+        raise SignatureMismatch(f"{has} keeps state between requests, and {lacks} none", "config")
 
     def _blame_signature(self, examples: Sequence[Any]) -> None:
         """A record that the reference's signature takes is no bad record."""

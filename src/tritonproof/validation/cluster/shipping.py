@@ -15,8 +15,8 @@ from tritonproof.model_repository.storage import fetch
 from tritonproof.models.module_source import ModuleSource
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import factory_parts
-from tritonproof.tasks import open_task
 from tritonproof.tasks.base import Example
+from tritonproof.tasks.reference_task import open_reference_task
 from tritonproof.validation.target import ValidationTarget
 
 _PART_BYTES = 32 << 20
@@ -105,7 +105,7 @@ class ShippedTarget:
             old = getattr(self.spec, key)
             moved[key] = type(old)(scratch / key / Path(old).absolute().relative_to(folder))
         spec = self.spec.model_copy(update=moved)
-        task = open_task(spec, self.given and ray.get(self.given))
+        task = open_reference_task(spec, self.given and ray.get(self.given))
         if task.identity != self.identity:
             raise EnvironmentProblem(
                 f"it finds other files for {self.spec.model} than the driver. Give a local folder."

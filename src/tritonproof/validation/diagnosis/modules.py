@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from tritonproof.runners.binding import Binding
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import share
 from tritonproof.validation.tensors.artifact import Artifact
+
+if TYPE_CHECKING:
+    from tritonproof.runners.torch_runner import TorchRunner
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,13 @@ class FailingInput:
 def trace_layers(failing: FailingInput, reference: Reference, precision: Precision) -> list[Layer]:
     """Return each module's error in running order, if both sides expose their modules."""
     models = [load_graph(path) for path in failing.artifact.paths]
-    boundaries = _boundaries([model.graph for model in models])
     runners = {each: reference.torch_runner(each) for each in (precision.rough, precision.fine)}
-    if not (boundaries and all(runners.values())):
+    if not all(runners.values()):
         return []
     traces = {each: runner.trace(failing.inputs) for each, runner in runners.items() if runner}
+    graphs = [model.graph for model in models]
+    module = cast("TorchRunner", runners["fp32"]).module
+    boundaries = _boundaries(graphs) or _any_value(graphs, traces[precision.fine], module)
     reference.release(keep="fp32")
     boundaries = {name: boundaries[name] for name in traces[precision.fine] if name in boundaries}
     boundaries, values = _tap_without_hiding(models, boundaries, failing)
@@ -63,9 +69,9 @@ def trace_layers(failing: FailingInput, reference: Reference, precision: Precisi
     for name, outputs in boundaries.items():
         want = traces["fp32"][name]
         errors = [
-            _gap(values[output], want, failing.significant)
+            _gap(values[output].reshape(want.shape), want, failing.significant)
             for output in outputs
-            if isinstance(values.get(output), np.ndarray) and values[output].shape == want.shape
+            if _could_be(values.get(output), want)
         ]
         if errors and name in traces[precision.rough]:
             rounding = _gap(
@@ -86,6 +92,28 @@ def first_wrong(layers: list[Layer]) -> str | None:
         if layer.ratio > 1 and all(parent.ratio > 1 / 4 for parent in parents):
             return layer.module
     return None
+
+
+def _could_be(value: object, want: Array) -> bool:
+    """A graph may hold a module's output with its batch and positions as one axis."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return False
+    return value.shape == want.shape or (value.shape, want.ndim) == (_flat_shape(want), 3)
+
+
+def _flat_shape(array: Array) -> tuple[int, int]:
+    return array[..., 0].size, array.shape[-1]
+
+
+def _any_value(graphs: list[Any], traced: Arrays, module: Any) -> dict[str, list[str]]:
+    """In a graph that does not name modules, any value may be any module's output."""
+    nodes = (node for graph in graphs for node in graph.node if node.op_type != "Constant")
+    values = [name for node in nodes for name in node.output if name]
+    kinds = {name: type(each).__name__ for name, each in module.named_modules()}
+    names = list(traced)
+    # An exporter folds a batch norm into the module before it, whose own output is then gone.
+    folded = {name for name, after in pairwise(names) if "BatchNorm" in kinds[after]}
+    return {name: values for name in names if name and name not in folded and traced[name].ndim}
 
 
 def _boundaries(graphs: list[Any]) -> dict[str, list[str]]:
@@ -115,11 +143,14 @@ def _tap_without_hiding(
 ) -> tuple[dict[str, list[str]], Arrays]:
     """An extra output stops a fusion, which may be the fault. Then tap coarser modules only."""
     own = [len(model.graph.output) for model in models]
+    taps: set[str] = set()
     for depth in sorted({name.count(".") for name in boundaries}, reverse=True):
         tapped = {
             module: names for module, names in boundaries.items() if module.count(".") <= depth
         }
-        taps = {name for names in tapped.values() for name in names}
+        finer, taps = taps, {name for names in tapped.values() for name in names}
+        if taps == finer:
+            continue
         for graph, count in zip((model.graph for model in models), own, strict=True):
             del graph.output[count:]
             made = {name for node in graph.node for name in node.output}

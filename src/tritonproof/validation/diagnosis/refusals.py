@@ -20,7 +20,7 @@ AUTO_COMPLETION = (
 def batching_was_guessed(target: ValidationTarget, model: TritonModel) -> bool:
     """Say whether Triton batches a model whose own config does not ask for that."""
     written = target.folder.config() if target.folder else model.config
-    return bool(model.signature.max_batch_size and not written.get("max_batch_size"))
+    return bool(int(model.config.get("max_batch_size", 0)) and not written.get("max_batch_size"))
 
 
 def explain_load(folder: ModelFolder, version: int | None) -> Diagnosis:

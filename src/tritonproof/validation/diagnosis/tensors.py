@@ -9,18 +9,24 @@ from typing import TYPE_CHECKING, cast
 from tritonproof.errors import InputError, ModelError, RequestFailed
 from tritonproof.model_repository.onnx_graph import read_facts
 from tritonproof.reports.results import Diagnosis
-from tritonproof.runners import Runner
+from tritonproof.runners import FunctionRunner, Runner
 from tritonproof.tensors import Arrays
+from tritonproof.triton.config_fields import state_pairs
+from tritonproof.triton.ensembles import Ensemble
 from tritonproof.triton.model import ensemble_steps
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.deployment import Round
 from tritonproof.validation.diagnosis import modules
+from tritonproof.validation.diagnosis.ensembles import EnsembleDiagnosis
+from tritonproof.validation.diagnosis.finishing import finishing_hints
+from tritonproof.validation.diagnosis.inner_values import ModelRun
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
 from tritonproof.validation.diagnosis.patterns import value_hints
 from tritonproof.validation.diagnosis.shrinking import shrink_input
 from tritonproof.validation.diagnosis.swaps import find_swap
 from tritonproof.validation.diagnosis.triggers import describe_trigger, limit_hints
 from tritonproof.validation.request_log import Observation, RequestLog
+from tritonproof.validation.saved_case import CONCURRENT_TRIES
 from tritonproof.validation.tensors.artifact import NO_OPTIMISATION, Artifact, OpenArtifact
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
 from tritonproof.validation.tensors.deployment import InProcess
@@ -30,6 +36,8 @@ if TYPE_CHECKING:
     from tritonproof.validation.tensors.session import TensorSession
 
 _TRIES_FOR_EACH_INSTANCE = 6
+# As a share of an output's magnitude.
+_HALF_PRECISION_ERROR = 0.01
 _OPTIMISER_HINT = (
     "It is right with ONNX Runtime's graph optimisations off. "
     "Set optimization.graph.level to 2 in the config, or change the runtime's version."
@@ -51,9 +59,15 @@ class TensorInvestigation(Investigation):
         super().__init__(log, session.deployment, self._failed.standard, reset)
 
     def explain(self) -> Explanation:
+        if blamed := self._blame_reference():
+            return blamed
         diagnosis, rounds = super().explain()
+        if ensemble := Ensemble.of(self._session.deployment.model):
+            steps = EnsembleDiagnosis(self._session, self.comparator, ensemble)
+            diagnosis = steps.added_to(diagnosis, rounds[-1])
         hints = [
             *value_hints(self._failed),
+            *finishing_hints(self._failed, self._session),
             *limit_hints(self.log.observations),
             *self._precision_hints(),
         ]
@@ -65,7 +79,7 @@ class TensorInvestigation(Investigation):
 
     def blame_files(self) -> Explanation | None:
         artifact = self._session.artifact
-        if not (artifact and self._is_wrong(runner := self._codec.adapt(artifact.runner))):
+        if not (artifact and self._is_wrong(runner := artifact.as_served)):
             return None
         label = artifact.file.label
         trigger, inputs = self._shrink(runner)
@@ -78,8 +92,7 @@ class TensorInvestigation(Investigation):
                 return replace(found, stage="config", reason=reason), rounds
         if self._passes_in_process(artifact.file, artifact, NO_OPTIMISATION):
             found = found.hinting(_OPTIMISER_HINT)
-        # Modules can be traced only where the graph takes the very tensors that failed.
-        if runner is artifact.runner and not self._session.precision.quantised:
+        if not (self._session.task.black_box or self._session.precision.quantised):
             found = self._with_layers(found, artifact, inputs)
         return found, rounds
 
@@ -108,10 +121,37 @@ class TensorInvestigation(Investigation):
         trigger, inputs = self._shrink(self._session.deployment)
         if artifact:
             reason = f"{artifact.file.label} is right in process; the error arises around it."
+        elif self._session.setup.signature.has_steps:
+            return self._blame_state(trigger, inputs)
         else:
             reason = "There is no ONNX file at hand to run in process, to tell export from serving."
         stage = "serving" if artifact else "unknown"
         return Diagnosis(stage, reason, trigger=trigger), [Round([inputs])]
+
+    def _blame_state(self, trigger: str, inputs: Arrays) -> Explanation:
+        first_step = {name: array[:, :1] for name, array in inputs.items()}
+        if not self.passes(self.deployment, Round([first_step])):
+            found = Diagnosis("unknown", "The first step of a sequence is wrong already.")
+        elif any(map(state_pairs, self._session.deployment.model.member_configs())):
+            reason = "A sequence's first step is right, so look at the `state` entries."
+            found = Diagnosis("config", reason)
+        else:
+            found = Diagnosis(
+                "serving", "A sequence's first step is right, so its state goes wrong."
+            )
+        return replace(found, trigger=trigger), [Round([inputs])]
+
+    def _blame_reference(self) -> Explanation | None:
+        """A reference that is a server may be the side that is wrong now and then."""
+        session = self._session
+        if not session.task.black_box or self._failed.answer is None:
+            return None
+        round = Round([self._failed.request] * CONCURRENT_TRIES)
+        again = InProcess(session.setup.baseline.runner(cached=False)).send(round)
+        if all(each.passed for each in self.comparator.compare(round, again)):
+            return None
+        reason = "The reference is not repeatable: asked again, it gave another answer."
+        return Diagnosis("reference", reason), [self.failure.alone]
 
     def _is_wrong(self, runner: Runner) -> bool:
         return not self.passes(InProcess(runner)) or self._varies(runner)
@@ -121,7 +161,7 @@ class TensorInvestigation(Investigation):
     ) -> bool:
         with suppress(ModelError, InputError):
             runner = file.open(like.ports, self._session.target.spec.name_map, level)
-            return not self._is_wrong(self._codec.adapt(runner))
+            return not self._is_wrong(like.adapt(replace(runner, complete=like.runner.complete)))
         return False
 
     def _varies(self, runner: Runner) -> bool:
@@ -159,23 +199,28 @@ class TensorInvestigation(Investigation):
         return describe_trigger(seen, self._codec.culprit(inputs)), inputs
 
     def _with_layers(self, found: Diagnosis, artifact: OpenArtifact, inputs: Arrays) -> Diagnosis:
+        session = self._session
         expected = self.comparator.expect(inputs)
+        own = ModelRun.of(self._codec, session.reference.source, inputs).inputs
+        if artifact.runner.binding is session.setup.binding and own is not inputs:
+            # The graph does its own preprocessing, so the model's inputs are not the graph's.
+            return found
 
         def still_fails(outputs: Arrays) -> bool:
-            return compare_outputs(expected, outputs).ratio(self._failed.tolerances) > 1
+            given = FunctionRunner(lambda inputs: artifact.runner.complete(inputs, outputs))
+            served = artifact.adapt(given).run(inputs)
+            return compare_outputs(expected, served).ratio(self._failed.tolerances) > 1
 
         failing = modules.FailingInput(
-            artifact.file, artifact.runner.binding, inputs, expected.significant, still_fails
+            artifact.file, artifact.runner.binding, own, expected.significant, still_fails
         )
-        session = self._session
         layers = modules.trace_layers(failing, session.reference.source, session.precision)
         table = tuple(layer.to_dict() for layer in layers)
         return replace(found, module=modules.first_wrong(layers), layers=table)
 
     def _with_swap(self, found: Diagnosis) -> Diagnosis:
         session = self._session
-        reference = session.reference.uncached.runner([p.name for p in session.setup.model_outputs])
-        swap = find_swap(self._failed, self._codec.adapt(reference))
+        swap = find_swap(self._failed, session.setup.baseline.runner(cached=False))
         if swap is None:
             return found
         side, *names = swap
@@ -189,6 +234,16 @@ class TensorInvestigation(Investigation):
             )
         return found.hinting(hint)
 
+    def _is_half_precision_error(self) -> bool:
+        """Say whether the worst failures would all have passed at fp16."""
+        tolerances = self._failed.tolerances
+        table = self.log.tolerance_table(tolerances)
+        errors = {p: row["largest_error"] for p, row in table.items() if row["largest_error"]}
+        return bool(errors) and all(
+            error <= _HALF_PRECISION_ERROR * tolerances.rounding[part].scale
+            for part, error in errors.items()
+        )
+
     def _precision_hints(self) -> list[str]:
         session = self._session
         if not session.precision.is_full:
@@ -198,6 +253,10 @@ class TensorInvestigation(Investigation):
         if stored != "fp32":
             hints.append(
                 f"The graph holds {stored} weights. If so meant, pass --precision {stored}."
+            )
+        elif session.task.black_box and self._is_half_precision_error():
+            hints.append(
+                "The error is of the size that fp16 makes. If so meant, pass --precision fp16."
             )
         if session.deployment.description["tf32"] != "off":
             hints.append("The server may be using TF32. If that is meant, pass --precision tf32.")

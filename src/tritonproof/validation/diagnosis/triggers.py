@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 
 from tritonproof.tasks.codec import BatchTraits
@@ -52,7 +53,7 @@ def describe_trigger(observations: Sequence[Observation], culprit: str | None) -
             named = {subject for condition in best for subject in condition.subjects}
             rest = [subject for subject in _SUBJECTS if subject not in named]
             tail = f" {' and '.join(rest).capitalize()} make{'s' * (len(rest) == 1)} no difference."
-            return f"Only {' and '.join(c.text for c in best)}.{tail * bool(rest)}"
+            return f"Only {' and '.join(c.text for c in best)}.{tail * bool(rest and named)}"
     if culprit and share < 0.5:
         return f"Only with certain values, such as {culprit}."
     return f"On {share:.0%} of the inputs, with no pattern in length, batch size or padding."
@@ -63,7 +64,11 @@ def limit_hints(observations: Sequence[Observation]) -> Iterator[str]:
     failing = [seen.traits for seen in observations if not seen.passed]
     passing = [seen.traits for seen in observations if seen.passed]
     shortest = min(traits.length for traits in failing)
-    if all(traits.padding - {"right"} for traits in failing):
+    always = frozenset.intersection(*(traits.kinds for traits in failing))
+    kinds = sorted(always.difference(*(traits.kinds for traits in passing)))
+    if passing and kinds:
+        yield f"If your clients send no such input, put in a spec: 'limits: {{exclude: [{kinds[0]}]}}'."
+    elif all(traits.padding - {"right"} for traits in failing):
         yield "If your clients pad only on the right, put in a spec: 'limits: {padding: [right]}'."
     elif passing and max(traits.length for traits in passing) < shortest > _USEFUL_LENGTH:
         longest = max(traits.length for traits in passing)
@@ -87,6 +92,8 @@ def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:
         padding,
         lambda t: bool(t.padding & kinds),
     )
+    for kind in sorted(frozenset.intersection(*(t.kinds for t in failing))):
+        yield _Condition(f"with inputs of the kind '{kind}'", (), partial(_is_of_kind, kind))
     yield _Condition("with no padding", padding, lambda t: not t.padding)
     yield _Condition(f"past {shortest - 1} {unit}", length, lambda t: t.length >= shortest)
     yield _Condition(f"at a length of {longest} or less", length, lambda t: t.length <= longest)
@@ -99,6 +106,10 @@ def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:
         length + rows,
         lambda t: t.rows * t.length >= smallest,
     )
+
+
+def _is_of_kind(kind: str, traits: BatchTraits) -> bool:
+    return kind in traits.kinds
 
 
 def _rank(kind: str) -> int:

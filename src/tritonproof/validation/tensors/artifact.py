@@ -1,17 +1,20 @@
 """The ONNX file behind a served model, run in process as a third party."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 
 from tritonproof.errors import InputError, ModelError
 from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, graph_file, uses_onnx
-from tritonproof.runners.binding import BoundRunner, Port, bind
+from tritonproof.runners import Runner
+from tritonproof.runners.binding import Binding, BoundRunner, Port, bind
 from tritonproof.runners.onnx_runner import OnnxChain, OnnxRunner
+from tritonproof.tasks.finishing.codec import LOGITS
 from tritonproof.triton.model import ensemble_steps
+from tritonproof.validation.tensors.baselines import Baseline
 
 NO_OPTIMISATION = 2
 
@@ -52,7 +55,12 @@ class Artifact:
         self, ports: GraphPorts, name_map: Mapping[str, str], level: int | None = None
     ) -> BoundRunner:
         """Load the files in process, and bind their tensors to the task's."""
-        runner = self.runner(level)
+        return self.bind(self.runner(level), ports, name_map)
+
+    def bind(
+        self, runner: OnnxChain, ports: GraphPorts, name_map: Mapping[str, str]
+    ) -> BoundRunner:
+        """Bind the tensors of the loaded files to the task's."""
         own = {info.name for info in (*runner.signature.inputs, *runner.signature.outputs)}
         # An ensemble's names are not those of its steps, and a config may hide some outputs.
         ours = {port.name for port in (*ports[0], *ports[1])}
@@ -78,6 +86,17 @@ class OpenArtifact:
     file: Artifact
     runner: BoundRunner
     ports: GraphPorts
+    # Puts the deployment's preprocessing and finishing around a runner, where the graph lacks them.
+    adapt: Callable[[Runner], Runner]
+
+    @property
+    def as_served(self) -> Runner:
+        """A runner of the file that takes and gives what the deployment does."""
+        return self.adapt(self.runner)
+
+    def reopened(self, runner: OnnxChain) -> Runner:
+        """Return the same for other graphs with the same tensors."""
+        return self.adapt(replace(self.runner, inner=runner))
 
 
 def members(folder: ModelFolder, version: int | None) -> Iterator[tuple[ModelFolder, int | None]]:
@@ -116,14 +135,48 @@ def candidates(folder: ModelFolder, version: int | None) -> Iterator[Artifact]:
 
 
 def find_artifact(
-    folder: ModelFolder | None, version: int | None, ports: GraphPorts, name_map: Mapping[str, str]
+    folder: ModelFolder | None, version: int | None, baseline: Baseline
 ) -> OpenArtifact | None:
-    """Open the first graph that has the task's inputs and outputs."""
+    """Open the first graph that has the tensors of the deployment, or of the model behind it."""
+    task, binding = baseline.task, baseline.binding
+    is_finished = any(port.reading not in (None, LOGITS) for port in binding.output_ports)
     for artifact in candidates(folder, version) if folder else ():
         with suppress(ModelError, InputError):
-            runner = artifact.open(ports, name_map)
-            capacity = runner.binding.capacity
-            # How a script pads for a graph of fixed shape is unknown, so that cannot stand in.
-            if artifact.whole or not (capacity.fixed_length or capacity.fixed_rows):
-                return OpenArtifact(artifact, runner, ports)
+            found = None
+            if artifact.whole and (task.black_box or is_finished):
+                found = _as_it_is_served(artifact, binding)
+            elif not task.black_box:
+                found = _as_the_model(artifact, baseline)
+            if found:
+                return found
     return None
+
+
+def _as_it_is_served(artifact: Artifact, binding: Binding) -> OpenArtifact | None:
+    chain = artifact.runner()
+    sides = (chain.signature.inputs, binding.signature.inputs)
+    own, served = ({(info.name, len(info.shape)) for info in side} for side in sides)
+    # Otherwise the config adds something, such as a reshape or a state.
+    if own != served or binding.signature.has_steps:
+        return None
+    ports = (binding.input_ports, binding.output_ports)
+    return OpenArtifact(artifact, BoundRunner(chain, binding), ports, _unchanged)
+
+
+def _as_the_model(artifact: Artifact, baseline: Baseline) -> OpenArtifact | None:
+    task, name_map = baseline.task, baseline.spec.name_map
+    chain = artifact.runner()
+    ports = task.model_ports(baseline.binding)
+    if not artifact.whole and len(ports[1]) == 1:
+        # The graph may stop early, and leave the pooling to a script.
+        ports = (ports[0], task.model_outputs(chain.signature, {}))
+    runner = replace(artifact.bind(chain, ports, name_map), complete=task.completed)
+    capacity = runner.binding.capacity
+    # How a script pads for a graph of fixed shape is unknown, so that cannot stand in.
+    if not artifact.whole and (capacity.fixed_length or capacity.fixed_rows):
+        return None
+    return OpenArtifact(artifact, runner, ports, baseline.codec.adapt)
+
+
+def _unchanged(runner: Runner) -> Runner:
+    return runner

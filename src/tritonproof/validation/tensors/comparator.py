@@ -28,12 +28,13 @@ from tritonproof.validation.tensors.outputs import (
     compare_outputs,
     stray_row,
 )
-from tritonproof.validation.tensors.rounding import RoundingMeter
+from tritonproof.validation.tensors.rounding import Meter
 from tritonproof.validation.tolerances import DRAWS, Tolerances
 
 # A response that uses more of its tolerance than this gets one that is measured on its own input.
 _MEASURED_SHARE = 1 / 2
 _LOOSE = "no tolerance applied, only shape, finiteness and mixed-up rows"
+_APPROXIMATE = "pictures that are resampled are judged as quality"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,7 @@ def output_errors(
     errors = compare_outputs(own, outcome, exact_text=tight)
     if tight:
         return errors
-    problem = errors.problem or stray_row(errors.served, own, everyone)
+    problem = errors.problem or (stray_row(errors.served, own, everyone) if everyone else None)
     return OutputErrors(problem=problem, served=errors.served)
 
 
@@ -67,12 +68,13 @@ class TensorComparator(Comparator):
     """Compares each response with what the baseline gives for the same request."""
 
     codec: Codec
-    outputs: Sequence[Port]
+    # The form that the baseline's outputs must have. With None, any form is right.
+    outputs: Sequence[Port] | None
     # The reference; or, for a quantised model, its own file.
     baseline: Runner
     tolerances: Tolerances
     # Without one, every response is held to `tolerances` as they are.
-    meter: RoundingMeter | None
+    meter: Meter | None
     # Another honest implementation of the reference. Where the two disagree, a row is undefined.
     second_opinion: Runner | None = None
     # Whether the numbers must match, for a request that is alone and for one that may be merged.
@@ -109,10 +111,15 @@ class TensorComparator(Comparator):
     def compare(self, round: Round, outcomes: Sequence[Outcome]) -> list[Comparison]:
         tight = self.tight_merged if round.concurrent else self.tight_alone
         expected = [self.expect(inputs) for inputs in round.requests]
-        return [
-            self._compare(inputs, own, output_errors(own, outcome, expected, tight), tight)
-            for inputs, own, outcome in zip(round.requests, expected, outcomes, strict=True)
-        ]
+        comparisons: list[Comparison] = []
+        for inputs, own, outcome in zip(round.requests, expected, outcomes, strict=True):
+            if self.codec.is_approximate(inputs):
+                loose = self._compare(inputs, own, output_errors(own, outcome, (), False), False)
+                comparisons.append(replace(loose, caveat=_APPROXIMATE, needs_quality=True))
+            else:
+                errors = output_errors(own, outcome, expected, tight)
+                comparisons.append(self._compare(inputs, own, errors, tight))
+        return comparisons
 
     def _run(self, inputs: Arrays) -> Expectation | ReferenceFailed:
         try:
@@ -122,7 +129,11 @@ class TensorComparator(Comparator):
         significant = self.codec.significant(inputs)
         pads = self.codec.server_pads
         # The baseline may be the model under test, so its outputs must have the right form too.
-        blank = {port.name: _blank(port, significant, outputs) for port in self.outputs}
+        blank = {port.name: _blank(port, significant, outputs) for port in self.outputs or ()}
+        if self.outputs is None:
+            if any(array.shape[:1] != significant.shape[:1] for array in outputs.values()):
+                return ReferenceFailed("its outputs do not have one row for each row of its inputs")
+            blank = {name: np.zeros_like(array) for name, array in outputs.items()}
         form = compare_outputs(Expectation(blank, significant, pads), outputs, exact_text=False)
         if form.problem and not (form.served and _only_under_padding(form.served, significant)):
             return ReferenceFailed(form.problem)
@@ -161,8 +172,13 @@ class TensorComparator(Comparator):
         undefined = np.zeros(len(own.significant), bool)
         with suppress(RequestFailed):
             other = self.second_opinion.run(inputs) if self.second_opinion else {}
-            for shares in compare_outputs(own, other).row_shares(self.tolerances):
+            errors = compare_outputs(own, other)
+            for shares in errors.row_shares(self.tolerances):
                 undefined |= shares > 1
+            # Only text can differ in some rows and leave the response whole.
+            for row in range(len(undefined)) if errors.problem and errors.served else ():
+                alone = compare_outputs(own.rows([row]), take_rows(errors.served, [row]))
+                undefined[row] |= bool(alone.problem) and any(map(is_text, other.values()))
         return np.flatnonzero(~undefined).tolist()
 
     def _needs_measuring(self, differences: Sequence[Difference]) -> bool:
@@ -174,7 +190,7 @@ class TensorComparator(Comparator):
         )
 
     def _measured_on(
-        self, inputs: Arrays, rows: list[int], errors: OutputErrors, meter: RoundingMeter
+        self, inputs: Arrays, rows: list[int], errors: OutputErrors, meter: Meter
     ) -> Tolerances:
         """Measure each output's worst row. Only if that excuses it are other failing rows tried."""
         worst = sorted({int(each.argmax()) for each in errors.row_shares(self.tolerances)})
@@ -204,9 +220,7 @@ def _only_under_padding(outputs: Arrays, significant: Array) -> bool:
 
 def _blank(port: Port, significant: Array, outputs: Arrays) -> Array:
     """The shape and type that an output must have. Sizes that the port leaves open are its own."""
-    if port.kind == "text":
-        return np.full(len(significant), "")
     own = outputs[port.name].shape if port.name in outputs else ()
     sizes = dict(enumerate(own)) | dict(enumerate(significant.shape))
     shape = [n if isinstance(n, int) else sizes.get(axis, 0) for axis, n in enumerate(port.axes)]
-    return np.zeros(shape, float if port.kind == "float" else int)
+    return np.zeros(shape, {"float": float, "integer": int, "text": str}[port.kind])

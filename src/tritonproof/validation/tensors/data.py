@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from tritonproof.runners import Runner
 from tritonproof.tasks.base import Example
@@ -47,7 +48,12 @@ def spread(examples: int, requests: int, advance: Advance) -> Advance:
 
 def row_outputs(outputs: Arrays, row: int, real: Array) -> Arrays:
     """Return one row of each output, without its padding."""
-    return {n: a[row, real] if real.ndim and not is_text(a) else a[row] for n, a in outputs.items()}
+    return {n: a[row, real] if _has_positions(a, real) else a[row] for n, a in outputs.items()}
+
+
+def _has_positions(array: Array, real: Array) -> bool:
+    """Beside outputs for each token, a text may be one for the whole row."""
+    return bool(real.ndim) and (not is_text(array) or array.shape[1:2] == real.shape)
 
 
 def predict_alone(
@@ -64,7 +70,7 @@ def predict_alone(
         real = codec.significant(inputs)[0]
         arrays = runner.run(inputs)
         if codec.server_pads:
-            arrays = {n: a.ravel() if is_text(a) else a[:, : real.size] for n, a in arrays.items()}
+            arrays = {n: a[:, : real.size] if a.ndim > 1 else a for n, a in arrays.items()}
         outputs.append(row_outputs(arrays, 0, real))
     return codec.predict(example, rows, outputs), outputs
 
@@ -87,16 +93,23 @@ def predict(
 
 def _by_length(rows: list[EncodedRow], codec: Codec) -> Iterator[list[EncodedRow]]:
     capacity = codec.capacity
+    for _, group in groupby((row for row in rows if row.whole_request), lambda row: row.example):
+        own = list(group)
+        yield from (
+            own[at : at + capacity.max_rows] for at in range(0, len(own), capacity.max_rows)
+        )
     batch: list[EncodedRow] = []
-    for row in sorted(rows, key=lambda row: row.size):
+    loose = (row for row in rows if not row.whole_request)
+    for row in sorted(loose, key=lambda row: (row.size, [] if codec.can_pad else _shapes(row))):
         too_big = (len(batch) + 1) * row.size > _BATCH_TOKENS and not capacity.fixed_rows
         unequal = bool(batch) and not codec.can_pad and _shapes(row) != _shapes(batch[0])
         if batch and (too_big or unequal or len(batch) == capacity.max_rows):
             yield batch
             batch = []
         batch.append(row)
-    yield batch
+    if batch:
+        yield batch
 
 
-def _shapes(row: EncodedRow) -> list[tuple[int, ...]]:
-    return [array.shape for array in row.arrays.values()]
+def _shapes(row: EncodedRow) -> list[tuple[str, tuple[int, ...]]]:
+    return [(name, array.shape) for name, array in row.arrays.items()]

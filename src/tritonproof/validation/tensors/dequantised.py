@@ -17,7 +17,6 @@ from onnx import helper, numpy_helper
 from tritonproof.errors import LoadRefused
 from tritonproof.model_repository.onnx_graph import load_graph, tensor_values
 from tritonproof.reports.results import CheckResult, Diagnosis
-from tritonproof.runners.binding import BoundRunner
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.checks import Check, CheckContext
 from tritonproof.validation.deployment import in_turn
@@ -59,8 +58,7 @@ class DequantisedCheck(Check):
             gap = f"errors within the noise of {context.session.precision.name}, off the data"
             detail = f"the file's rounding cannot be undone: {error}"
             return CheckResult(self.name, "skipped", detail, untested=(gap,))
-        codec = self.comparator.codec
-        sender = InProcess(codec.adapt(BoundRunner(chain, self.artifact.runner.binding)))
+        sender = InProcess(self.artifact.reopened(chain))
         comparator = self.comparator.prepared(self.requests)
         log = RequestLog()
         for round in in_turn(list(filter(comparator.accepts, self.requests))):

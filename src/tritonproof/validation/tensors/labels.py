@@ -5,7 +5,7 @@ classification extension. So a wrong file changes no tensor, and no other check 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tritonproof.errors import RequestFailed
@@ -29,17 +29,16 @@ class LabelsCheck(Check):
     """This check asks the server to name every class, and compares the names with `id2label`."""
 
     deployment: TensorDeployment
-    # The model's names, by the task's name for the output.
-    class_names: Mapping[str, Sequence[str]]
+    # The task's name for the output that scores every class, and the model's names for those.
+    output: str
+    class_names: Sequence[str]
     inputs: Arrays
     name: str = NAME
 
-    def run(self, context: CheckContext) -> list[CheckResult]:
-        return [self._result(output, names) for output, names in self.class_names.items()]
-
-    def _result(self, output: str, names: Sequence[str]) -> CheckResult:
+    def run(self, context: CheckContext) -> CheckResult:
+        names = self.class_names
         deployment = self.deployment
-        served_name = deployment.binding.outputs[output].name
+        served_name = deployment.binding.outputs[self.output].name
         try:
             given = deployment.class_names(self.inputs, served_name)
         except RequestFailed as error:

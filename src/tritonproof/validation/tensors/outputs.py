@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tritonproof.reports.wording import brief
+from tritonproof.tasks.finishing.items import answer_in, items_problem
 from tritonproof.tensors import (
     ALTERNATIVES_SUFFIX,
     Array,
     Arrays,
     alternatives_of,
-    as_text,
     bytes_of,
     is_text,
     take_rows,
@@ -115,10 +115,12 @@ def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = Tr
             )
         usable[name] = got
         if is_text(want):
-            problems.append(_text_problem(name, got, expected.outputs) if exact_text else None)
+            problems.append(_text_problem(name, got, expected) if exact_text else None)
         else:
             problems.append(_finiteness_problem(name, got, want, expected.significant))
             gaps[name] = _distances(got, want, expected.significant)
+            if (ties := expected.outputs.get(alternatives_of(name))) is not None:
+                gaps[name][_among(got, ties, gaps[name] > 0)] = 0
     return OutputErrors(gaps, expected.outputs, next(filter(None, problems), None), usable)
 
 
@@ -127,7 +129,7 @@ def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation])
 
     This is the test for outputs that rightly move with their batch.
     """
-    names = [name for name, array in served.items() if not is_text(array)]
+    names = [name for name, array in served.items() if array.dtype.kind == "f"]
     for row, real in enumerate(own.significant if names else ()):
         values = _row_values(served, names, real)[row]
         if len(values) < _TELLING_VALUES * len(names):
@@ -159,6 +161,9 @@ def _distances(got: Array, want: Array, significant: Array) -> Array:
     with np.errstate(invalid="ignore"):
         gaps = np.abs(got.astype(np.float64) - want)
     gaps[got == want] = 0
+    if want.dtype.kind != "f":
+        # Large integers that differ may be one float.
+        gaps = np.maximum(gaps, got != want)
     gaps[~significant] = 0
     return gaps
 
@@ -174,19 +179,32 @@ def _finiteness_problem(name: str, got: Array, want: Array, significant: Array) 
     return None
 
 
-def _text_problem(name: str, got: Array, expected: Arrays) -> str | None:
-    """Strings must be equal. Only where near-ties are listed may white space differ too."""
-    want = expected[name]
-    ties = expected.get(alternatives_of(name))
-    texts = as_text(got).ravel().tolist()
-    if ties is None:
-        right = [a == b for a, b in zip(bytes_of(got), bytes_of(want), strict=True)]
-    else:
-        right = [
-            text.split() in [answer.split() for answer in json.loads(answers)]
-            for text, answers in zip(texts, ties.ravel(), strict=True)
-        ]
-    if all(right):
-        return None
-    at = right.index(False)
-    return f"{name} is {texts[at]!r:.60}, not {as_text(want).ravel().tolist()[at]!r:.60}"
+def _among(got: Array, ties: Array, doubtful: Array) -> Array:
+    """Mark the doubtful integers that are listed as near-ties."""
+    right = np.zeros_like(doubtful)
+    for place in map(tuple, np.argwhere(doubtful)):
+        listed = json.loads(ties[place])
+        right[place] = listed is None or got[place] in listed
+    return right
+
+
+def _text_problem(name: str, got: Array, expected: Expectation) -> str | None:
+    """Strings must be equal, unless the reference lists what else is right."""
+    want = expected.outputs[name]
+    ties = expected.outputs.get(alternatives_of(name))
+    real = expected.significant
+    # A text for the whole row counts if any of the row's positions does.
+    real = real if want.shape[: real.ndim] == real.shape else real.any(axis=1)
+    sides = [bytes_of(side[real]) for side in (got, want)]
+    lists = [None] * len(sides[0]) if ties is None else ties[real].ravel().tolist()
+    for served, own, listed in zip(*sides, lists, strict=True):
+        if served == own:
+            continue
+        text = served.decode(errors="replace")
+        right = json.loads(listed or "[]")
+        if isinstance(right, dict):
+            if problem := items_problem(text, right):
+                return f"{name} {problem}"
+        elif right is not None and answer_in(text).split() not in map(str.split, right):
+            return f"{name} is {text!r:.60}, not {own.decode(errors='replace')!r:.60}"
+    return None

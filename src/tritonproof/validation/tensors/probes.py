@@ -34,7 +34,7 @@ class ProbePlan:
         return (each for check in self.checks for round in check.rounds for each in round.requests)
 
 
-def make_plan(codec: Codec, seed: int, load: ProbeLimits) -> ProbePlan:
+def make_plan(codec: Codec, seed: int, load: ProbeLimits, has_steps: bool = False) -> ProbePlan:
     """Draw the probes from the codec's input space. The same seed gives the same probes."""
     random = np.random.default_rng(seed)
     space = codec.space(random)
@@ -50,6 +50,7 @@ def make_plan(codec: Codec, seed: int, load: ProbeLimits) -> ProbePlan:
         _batch_order(space, capacity),
         concurrency := _concurrency(space, capacity, load, random),
     ]
+    checks += [_unfinished(space)] if has_steps else []
     # Last, since it fills the gaps that all the others left.
     probes, covered = space.coverage_probes()
     checks.append(_in_turn(space.coverage_check, covered, probes))
@@ -63,7 +64,7 @@ def make_plan(codec: Codec, seed: int, load: ProbeLimits) -> ProbePlan:
 
 
 def _in_turn(name: str, about: str, probes: Sequence[Probe]) -> ProbeCheck:
-    return ProbeCheck(name, about, in_turn([probe.inputs for probe in probes]))
+    return ProbeCheck(name, about, [Round([p.inputs], optional=p.optional) for p in probes])
 
 
 def _size(inputs: Arrays) -> int:
@@ -113,6 +114,14 @@ def _neighbours(together: Arrays, capacity: Capacity) -> list[Probe]:
 def _repeats(space: InputSpace) -> list[Probe]:
     a, b = (Probe(f"request {name}", space.varied_batch(2, _MEDIUM)) for name in "AB")
     return [a, a, b, b, a, a]
+
+
+def _unfinished(space: InputSpace) -> ProbeCheck:
+    modes = ("unfinished", "sync") * 3
+    rounds = [Round([space.batch(1, _SHORT)], mode) for mode in modes]
+    return ProbeCheck(
+        "unfinished", "sequences that start on the id of one that never ended", rounds
+    )
 
 
 def _batch_order(space: InputSpace, capacity: Capacity) -> ProbeCheck:

@@ -113,7 +113,7 @@ def serving_comparator(
         # One flipped rounding grows through the layers, so only the same runtime on the same
         # batch repeats itself.
         same = artifact.file.whole and server.onnxruntime == library_version("onnxruntime")
-        baseline = usual.codec.adapt(artifact.runner)
+        baseline = artifact.as_served
         comparator = replace(comparator, baseline=baseline, tight_alone=same, stage="export")
         how = "each row need only be nearest to what its file gives in process"
     else:

@@ -19,7 +19,7 @@ from tritonproof.validation.tensors.comparator import (
     TensorComparison,
     output_errors,
 )
-from tritonproof.validation.tensors.deployment import TritonDeployment
+from tritonproof.validation.tensors.deployment import Outcome, TritonDeployment
 from tritonproof.validation.tensors.outputs import Expectation
 from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
@@ -35,6 +35,9 @@ class _TensorIndex(BaseModel):
     rounds: list[list[dict[str, str]]]
     expected: list[dict[str, str]]
     significant: list[str]
+    unfinished: list[int] = []
+    bare: list[str] = []
+    tapped: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ class TensorRecording:
     expected: Sequence[Expectation]
     curves: Mapping[str, ToleranceCurve]
     tight: bool
+    # The rounds whose sequences are left unfinished.
+    unfinished: Sequence[int] = ()
+    # The outputs that the server gives with no batch axis.
+    bare: Sequence[str] = ()
+    # A tensor between an ensemble's steps that is expected too.
+    tapped: str | None = None
 
     @classmethod
     def of(
@@ -54,6 +63,7 @@ class TensorRecording:
         failure: Failure,
         rounds: Sequence[Round],
         binding: Binding,
+        tapped: str | None,
     ) -> "TensorRecording":
         """Record rounds that show the failure, at the tolerances that it was judged by."""
         comparison = cast(TensorComparison, failure.comparison)
@@ -67,6 +77,9 @@ class TensorRecording:
             ],
             {names[name]: curve for name, curve in comparison.tolerances.curves.items()},
             comparison.caveat is None,
+            [number for number, round in enumerate(rounds) if round.mode == "unfinished"],
+            [info.name for name, info in binding.outputs.items() if name in binding.bare],
+            tapped,
         )
 
     def store(self, put: Put) -> Json:
@@ -81,6 +94,9 @@ class TensorRecording:
             rounds=[[put_all(inputs) for inputs in requests] for requests in self.rounds],
             expected=[put_all(each.outputs) for each in self.expected],
             significant=[put(each.significant) for each in self.expected],
+            unfinished=list(self.unfinished),
+            bare=list(self.bare),
+            tapped=self.tapped,
         ).model_dump()
 
     @classmethod
@@ -100,17 +116,29 @@ class TensorRecording:
             name: ToleranceCurve((*stored.allowed_below.get(name, ()), (0, allowed)))
             for name, allowed in stored.allowed.items()
         }
-        return cls(rounds, expected, curves, stored.tight)
+        return cls(
+            rounds, expected, curves, stored.tight, stored.unfinished, stored.bare, stored.tapped
+        )
 
     def connect(self, server: Server, model: str, version: int | None) -> Deployment:
-        return TritonDeployment(server, model, version)
+        deployment = TritonDeployment(server, model, version)
+        if self.tapped:
+            deployment.tap(self.tapped)
+        return deployment
 
     def replay(self, deployment: Deployment) -> Difference:
-        for requests in self.rounds:
-            outcomes = deployment.send(Round.together(requests))
+        for number, requests in enumerate(self.rounds):
+            left_open = number in self.unfinished
+            round = Round(requests, "unfinished") if left_open else Round.together(requests)
+            outcomes = list(map(self._with_batch_axes, deployment.send(round)))
         tolerances = Tolerances(PRECISIONS["fp32"], self.curves)
         differences = (
             output_errors(own, outcome, self.expected, self.tight).worst(tolerances)
             for own, outcome in zip(self.expected, outcomes, strict=True)
         )
         return max(differences, key=lambda each: each.ratio)
+
+    def _with_batch_axes(self, outcome: Outcome) -> Outcome:
+        if not isinstance(outcome, dict):
+            return outcome
+        return {name: a[None] if name in self.bare else a for name, a in outcome.items()}

@@ -1,5 +1,6 @@
 """Measure a reference's own rounding error on given inputs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,24 +15,34 @@ from tritonproof.validation.tolerances import Rounding
 
 
 @dataclass(frozen=True)
-class RoundingMeter:
-    """Runs the reference at two precisions, and takes the gap between them for its rounding."""
+class Meter(ABC):
+    """Finds out how far honest answers to an input may lie from the reference's."""
 
-    reference: CachedReference
-    outputs: Sequence[str]
     codec: Codec
     precision: Precision
-    whole_batch: bool = False
+    # Whether a row's rounding depends on the other rows of its batch.
+    whole_batch: bool
 
+    @abstractmethod
     def measure(self, inputs: Arrays, draws: int) -> dict[str, Rounding]:
         """Return each numeric output's rounding, over `draws` runs that round differently."""
-        rough = [self._run(inputs, self.precision.rough, draw) for draw in range(draws)]
-        fine = self._run(inputs, self.precision.fine, 0)
-        return rounding_between(rough, Expectation(fine, self.codec.significant(inputs)))
 
     def measure_rows(self, inputs: Arrays, rows: list[int], draws: int) -> dict[str, Rounding]:
         """Measure on those rows of a batch, or on all if a row's rounding depends on the others."""
         return self.measure(inputs if self.whole_batch else take_rows(inputs, rows), draws)
+
+
+@dataclass(frozen=True)
+class RoundingMeter(Meter):
+    """Runs the reference at two precisions, and takes the gap between them for its rounding."""
+
+    reference: CachedReference
+    outputs: Sequence[str]
+
+    def measure(self, inputs: Arrays, draws: int) -> dict[str, Rounding]:
+        rough = [self._run(inputs, self.precision.rough, draw) for draw in range(draws)]
+        fine = self._run(inputs, self.precision.fine, 0)
+        return rounding_between(rough, Expectation(fine, self.codec.significant(inputs)))
 
     def _run(self, inputs: Arrays, precision: str, draw: int) -> Arrays:
         outputs = self.codec.adapt(self.reference.runner(self.outputs, precision, draw)).run(inputs)

@@ -5,16 +5,19 @@ from functools import cached_property, partial
 from typing import cast
 
 from tritonproof.references.cache import CachedReference
-from tritonproof.reports.results import CheckResult, Diagnosis
+from tritonproof.reports.results import CheckResult, Diagnosis, Json
 from tritonproof.serving.server import Server
 from tritonproof.spec import Limits
 from tritonproof.tasks.base import Example, TensorTask
+from tritonproof.tasks.finishing.classes import IGNORED
+from tritonproof.tasks.finishing.codec import LOGITS
 from tritonproof.tensors import Arrays
 from tritonproof.validation.checks import Check, CheckContext
 from tritonproof.validation.comparison import Comparator
 from tritonproof.validation.coverage import Reach
 from tritonproof.validation.deployment import ProbeLimits
 from tritonproof.validation.diagnosis.tensors import TensorInvestigation
+from tritonproof.validation.quality.checks import QualityCheck
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.target import ValidationTarget
@@ -25,9 +28,15 @@ from tritonproof.validation.tensors.comparator import TensorComparator, TensorCo
 from tritonproof.validation.tensors.deployment import TensorDeployment
 from tritonproof.validation.tensors.dequantised import DequantisedCheck
 from tritonproof.validation.tensors.labels import LabelsCheck
+from tritonproof.validation.tensors.recorded_outputs import (
+    RecordedOutputsCheck,
+    has_recorded_outputs,
+)
 from tritonproof.validation.tensors.recording import TensorRecording
+from tritonproof.validation.tensors.refused import naming_refused
 from tritonproof.validation.tensors.setup import TensorSetup
-from tritonproof.validation.validator import Advance, DataComparison, Session
+from tritonproof.validation.tensors.states import StatesCheck
+from tritonproof.validation.validator import DATA, Advance, DataComparison, Session
 
 
 class TensorSession(Session):
@@ -68,9 +77,19 @@ class TensorSession(Session):
     @cached_property
     def artifact(self) -> OpenArtifact | None:
         """The ONNX file behind the deployment, run in process, if there is one at hand."""
-        ports = (self.task.inputs, self.setup.model_outputs)
-        target = self.target
-        return find_artifact(target.folder, self.deployment.version, ports, target.spec.name_map)
+        return find_artifact(self.target.folder, self.deployment.version, self.setup.baseline)
+
+    @property
+    def readings(self) -> dict[str, str]:
+        """What each of a classifier's served outputs was taken to hold."""
+        binding = self.setup.binding
+        found = {binding.outputs[p.name].name: p.reading for p in binding.output_ports if p.reading}
+        return found | dict.fromkeys(binding.spare_outputs if found else (), IGNORED)
+
+    @property
+    def settled_keys(self) -> Json:
+        own = {name: each for name, each in self.readings.items() if name != self.deployment.tapped}
+        return {"readings": own} if own.items() - {(LOGITS, LOGITS)} else {}
 
     @property
     def concurrency_check(self) -> Check:
@@ -83,16 +102,35 @@ class TensorSession(Session):
         if self.setup.unrounded and self.artifact:
             requests = list({id(each): each for each in plan.requests()}.values())
             yield DequantisedCheck(self.artifact, self.setup.unrounded, requests)
+        states = StatesCheck(self.deployment.model) if self.server.managed else None
+        yield from [states] if states and states.applies else []
         yield DataCheck()
-        if self.task.class_names:
-            yield LabelsCheck(self.deployment, self.task.class_names, plan.alone)
+        if has_recorded_outputs(self.examples):
+            yield RecordedOutputsCheck(self.setup.binding, self.setup.comparator)
+        yield from self._labels_checks()
+        if self.target.spec.resampling == "quality" and not self.precision.quantised:
+            reason = "Its way of resampling pictures costs more quality than the margin allows."
+            if context.data.tallies[DATA].needs_quality:
+                yield QualityCheck(Diagnosis("serving", reason))
         if self.precision.quantised:
             stage = "export" if self.artifact and self.artifact.file.whole else "unknown"
             reason = f"The {self.precision.name} model lost more quality than the margin allows."
             yield quantised.QuantisedQualityCheck(Diagnosis(stage, reason))
         model = self.deployment.model
-        if stages.boundaries_of(model.config):
+        if stages.boundaries_of(model.config) and not self.task.black_box:
             yield stages.StagesCheck(model, self.reference, self.setup.comparator, plan.together)
+
+    def _labels_checks(self) -> Iterator[Check]:
+        classes = self.task.classes
+        binding = self.setup.binding
+        scores = [
+            port.name
+            for port in binding.output_ports
+            if port.reading in (None, LOGITS, "probabilities", "log-probabilities")
+            if binding.outputs[port.name].name != self.deployment.tapped
+        ]
+        if classes and len(classes.names) > 1 and scores:
+            yield LabelsCheck(self.deployment, scores[0], classes.names, self.setup.plan.alone)
 
     def comparator_for(self, check: str) -> Comparator:
         noise = self.setup.noise
@@ -115,7 +153,8 @@ class TensorSession(Session):
             capacity.max_rows if stated else None,
             plan.space.id_coverage(sent or [plan.together]),
             outputs | dict.fromkeys(binding.spare_outputs, False),
-            tuple(self._gaps()),
+            (*self._gaps(), *plan.space.gaps),
+            self.setup.baseline.why_undefined,
         )
 
     def _gaps(self) -> Iterator[str]:
@@ -126,7 +165,7 @@ class TensorSession(Session):
             yield f"the padding that the limits rule out ({', '.join(left_out)})"
         if not self.setup.comparator.tight_merged:
             yield "the values of merged requests, since the reference's rows depend on their batch"
-        if self.setup.noise and not self.artifact:
+        if self.precision.quantised and not (self.setup.noise and self.artifact):
             yield f"errors within the noise of {self.precision.name}, off the data"
 
     def requests_for(self, examples: Sequence[Example]) -> list[Arrays]:
@@ -141,12 +180,13 @@ class TensorSession(Session):
         in_flight = ProbeLimits.of(self.target.spec).in_flight
         rounds = data.rounds_of(batches, in_flight if self.comparator.tight_merged else 1)
         step = data.spread(len(examples), len(batches), advance)
-        comparisons = self.exchange("data", rounds, log, step)
+        with naming_refused(examples, self.setup.comparator):
+            comparisons = self.exchange(DATA, rounds, log, step)
         by_request = {id(each.request): cast(TensorComparison, each) for each in comparisons}
         in_order = [by_request[id(batch.inputs)] for batch in batches]
         own = [self._reference_outputs(each) for each in in_order]
         return DataComparison(
-            {"data": Tally.of(comparisons)},
+            {DATA: Tally.of(comparisons)},
             data.predict(codec, examples, batches, own),
             data.predict(codec, examples, batches, [each.answer or {} for each in in_order]),
         )
@@ -156,7 +196,9 @@ class TensorSession(Session):
         name = self.target.name
         investigation = TensorInvestigation(log, self, partial(self.server.reset, name))
         diagnosis, rounds = investigation.explain()
-        recording = TensorRecording.of(log.failure, rounds, self.setup.binding)
+        recording = TensorRecording.of(
+            log.failure, rounds, self.setup.binding, self.deployment.tapped
+        )
         return diagnosis, SavedCase(name, diagnosis.stage, recording)
 
     def _reference_outputs(self, comparison: TensorComparison) -> Arrays:
@@ -168,7 +210,13 @@ class TensorSession(Session):
         binding = self.setup.binding
         tensors = [*binding.inputs.values(), *binding.outputs.values()]
         detail = ", ".join(f"{tensor.name} {tensor.datatype}" for tensor in tensors)
-        return CheckResult("signature", "pass", detail, len(tensors), notes=notes)
+        readings = self.settled_keys.get("readings", {})
+        if taken := [f"'{name}' as {each}" for name, each in readings.items() if each != IGNORED]:
+            notes += (f"Read {', '.join(taken)}. To pin that, give --reading NAME=READING.",)
+        if tapped := self.deployment.tapped:
+            notes += (f"Labels hide small errors, so '{tapped}' between the steps was compared.",)
+        figures = {"readings": self.readings} if readings else {}
+        return CheckResult("signature", "pass", detail, len(tensors), figures=figures, notes=notes)
 
     def _reference_result(self) -> CheckResult:
         detail = "it gave the same outputs twice"

@@ -1,6 +1,6 @@
 """All that follows from a signature before any request: the probes, and the tolerances."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,26 +8,28 @@ from tritonproof import progress
 from tritonproof.errors import RequestFailed, did_you_mean
 from tritonproof.precisions import PRECISIONS, Precision
 from tritonproof.references.cache import CachedReference
-from tritonproof.runners.binding import Binding, Port, bind
-from tritonproof.runners.slices import InSlices
+from tritonproof.runners.binding import Binding
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tensors import Arrays, Signature, take_rows
+from tritonproof.validation.checks import ProbeCheck
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.deployment import ProbeLimits, attempt
 from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.tensors.baselines import Baseline, baseline_for
+from tritonproof.validation.tensors.boundaries import boundary_checks
 from tritonproof.validation.tensors.comparator import TensorComparator, output_errors
 from tritonproof.validation.tensors.data import batches_of
-from tritonproof.validation.tensors.directed import directed_checks
 from tritonproof.validation.tensors.outputs import compare_outputs
 from tritonproof.validation.tensors.probes import ProbePlan, make_plan
 from tritonproof.validation.tensors.quantised import quantisation_of
-from tritonproof.validation.tensors.rounding import RoundingMeter
+from tritonproof.validation.tensors.refused import naming_refused
+from tritonproof.validation.tensors.rounding import Meter
 from tritonproof.validation.tolerances import STEADY_SHARE, Tolerances
 from tritonproof.validation.validator import DATA
 
 _CALIBRATION_EXAMPLES = 4
-_STEADY = replace(PRECISIONS["fp32"], multiple=0, floor=STEADY_SHARE)
+_STEADY = replace(PRECISIONS["fp32"], multiple=0)
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,7 @@ class TensorSetup:
 
     signature: Signature
     binding: Binding
-    # The outputs of the torch model that the deployment's are made from.
-    model_outputs: Sequence[Port]
+    baseline: Baseline
     plan: ProbePlan
     comparator: TensorComparator
     # For a quantised model: holds answers to the reference, at the noise of quantisation.
@@ -56,33 +57,38 @@ def set_up(
     Raises SignatureMismatch, or ReferenceFailed if the reference cannot be trusted.
     """
     spec = target.spec
-    binding = bind(*task.ports(signature, spec.name_map), signature, spec.name_map)
-    model_outputs = task.model_outputs(signature, spec.name_map)
-    names = [port.name for port in model_outputs]
-    codec = task.codec(binding, target.examples)
-    precision = PRECISIONS[spec.precision or binding.precision]
-    plan = make_plan(codec, spec.seed, ProbeLimits.of(spec))
+    binding = task.bind(signature, spec.name_map, target.examples)
+    codec = task.whole_codec(binding, target.examples)
+    baseline = baseline_for(reference, task, spec, binding, codec)
+    examples = batches_of(codec, target.examples[:_CALIBRATION_EXAMPLES])[0].inputs
+    precision = baseline.precision(examples)
+    plan = make_plan(codec, spec.seed, ProbeLimits.of(spec), signature.has_steps)
 
     progress.log.info("Measuring the reference's own rounding")
-    meter = RoundingMeter(reference, names, codec, precision)
+    meter = baseline.meter(precision)
     tolerances = Tolerances(precision, _overrides(spec, binding))
-    runner = reference.runner(names)
+    if not baseline.has_precisions:
+        source = "the declared" if spec.precision else "its output type,"
+        origin = f"from the reference's own spread and {source} {precision.name}"
+        tolerances = replace(tolerances, origin=origin)
     comparator = TensorComparator(
-        codec, binding.output_ports, codec.adapt(runner), tolerances, meter
+        codec, baseline.output_ports, baseline.runner(), tolerances, meter
     )
-    examples = batches_of(codec, target.examples[:_CALIBRATION_EXAMPLES])[0].inputs
-    comparator.expect(examples)
+    with naming_refused(target.examples[:_CALIBRATION_EXAMPLES], comparator):
+        comparator.expect(examples)
     if not comparator.accepts(plan.together):
         first_row = codec.capacity.fill(take_rows(examples, [0]))
         plan = replace(plan, together=examples, alone=first_row)
     together = comparator.expect(plan.together)
     calibration = [*filter(comparator.accepts, plan.calibration), examples]
-    plan = replace(plan, checks=[*plan.checks, *directed_checks(target, reference, codec)])
+    plan = replace(plan, checks=[*plan.checks, *_aimed_checks(target, baseline, precision)])
     tolerances = _calibrated(tolerances, meter, calibration)
-    again = attempt(partial(codec.adapt(reference.uncached.runner(names)).run, plan.together))
+    again = attempt(partial(baseline.runner(cached=False).run, plan.together))
 
     # Rounding was measured on this same reference, so only a fixed bound can expose its noise.
-    steady = Tolerances(_STEADY, {}, tolerances.rounding)
+    # One with no other precision may be a GPU's, whose kernels need not repeat their last bits.
+    bound = STEADY_SHARE if baseline.has_precisions else max(STEADY_SHARE, precision.floor)
+    steady = Tolerances(replace(_STEADY, floor=bound, ceiling=1), {}, tolerances.rounding)
     if not (repeat := output_errors(together, again, (), tight=True).worst(steady)).passed:
         raise ReferenceFailed(f"it changes from run to run: {repeat.message}")
     first = replace(together.rows([0]), server_pads=True)
@@ -92,24 +98,23 @@ def set_up(
     independent = (
         codec.server_pads or alone.ratio(steady) <= 1 or all(alone.ratio(t) <= 1 for t in within)
     )
-    other = reference.second_opinion(names)
     comparator = replace(
         comparator,
-        baseline=codec.adapt(InSlices(runner) if independent else runner),
+        baseline=baseline.runner(in_slices=independent),
         tolerances=tolerances,
-        second_opinion=other and codec.adapt(InSlices(other) if independent else other),
+        second_opinion=baseline.second_opinion(precision, in_slices=independent),
         tight_merged=independent,
     )
 
     def at(other: Precision, whole_batch: bool) -> TensorComparator:
-        own = replace(meter, precision=other, whole_batch=whole_batch)
+        own = baseline.meter(other, whole_batch)
         measured = _calibrated(Tolerances(other, {}), own, calibration)
         return replace(comparator, tolerances=measured, meter=own)
 
     noise = unrounded = None
     beyond_noise = {DATA}
-    if precision.quantised:
-        scheme = quantisation_of(target)
+    scheme = quantisation_of(target) if precision.quantised else None
+    if scheme and baseline.has_precisions:
         noise = at(scheme.noise, whole_batch=True)
         # Whoever quantises a model may approximate its activations too, as fp16 would hide.
         unrounded = at(PRECISIONS["fp16"], whole_batch=False)
@@ -118,7 +123,7 @@ def set_up(
     return TensorSetup(
         signature,
         binding,
-        model_outputs,
+        baseline,
         plan,
         comparator,
         noise,
@@ -127,7 +132,19 @@ def set_up(
     )
 
 
-def _calibrated(tolerances: Tolerances, meter: RoundingMeter, batches: list[Arrays]) -> Tolerances:
+def _aimed_checks(
+    target: ValidationTarget, baseline: Baseline, precision: Precision
+) -> Iterator[ProbeCheck]:
+    if baseline.has_precisions:
+        # This imports torch, which no other kind of reference needs.
+        from tritonproof.validation.tensors.directed import directed_checks
+
+        yield from directed_checks(target, baseline.reference, baseline.codec)
+    elif precision.is_full and not baseline.binding.signature.has_steps:
+        yield from boundary_checks(baseline.codec, baseline.runner(), target.spec.seed)
+
+
+def _calibrated(tolerances: Tolerances, meter: Meter, batches: list[Arrays]) -> Tolerances:
     try:
         for inputs in batches:
             tolerances = tolerances.including(meter.measure(inputs, draws=1))

@@ -11,7 +11,7 @@ from tritonproof import progress
 from tritonproof.errors import LoadRefused, SignatureMismatch
 from tritonproof.model_repository import config as configs
 from tritonproof.references.cache import CachedReference
-from tritonproof.reports.results import Diagnosis
+from tritonproof.reports.results import Diagnosis, Json
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.serving.server import Server
 from tritonproof.tasks.base import Example, TensorTask
@@ -39,6 +39,8 @@ class TensorValidator(Validator):
         self._setups: dict[Signature, TensorSetup] = {}
 
     def run_reference_first(self, start_server: OpenServer) -> None:
+        if self._task.black_box:
+            return
         with suppress(LoadRefused, SignatureMismatch, ReferenceFailed):
             config = self._config_ahead(start_server)
             setup = self._set_up(signature_of(config))
@@ -63,13 +65,18 @@ class TensorValidator(Validator):
 
     def connect(self, server: Server) -> TensorDeployment:
         target = self.target
-        return TensorDeployment(server, target.name, target.spec, self._task, target.examples)
+        reference = None if target.spec.golden_only else self.reference
+        settings = (target.spec, self._task, target.examples, reference, target.looks_inside)
+        return TensorDeployment(server, target.name, *settings)
+
+    def changes_in(self, deployment: TensorDeployment) -> Json:
+        box = self._task.black_box
+        return box.changes_in(deployment.model.config, deployment.description) if box else {}
 
     def open_session(self, server: Server, deployment: TensorDeployment) -> TensorSession:
-        setup = self._set_up(deployment.model.signature)
-        if not setup.comparator.tight_merged and refusals.batching_was_guessed(
-            self.target, deployment.model
-        ):
+        setup = self._set_up(deployment.signature)
+        mixes_rows = not (setup.comparator.tight_merged or self._task.black_box)
+        if mixes_rows and refusals.batching_was_guessed(self.target, deployment.model):
             raise SignatureMismatch(
                 "the reference mixes its first axis, which is served as the batch", "config"
             )
@@ -79,14 +86,20 @@ class TensorValidator(Validator):
         self, deployment: TensorDeployment, example: Example, tie: float
     ) -> golden.Entry:
         prediction, rows = predict_alone(deployment.codec, deployment, example)
-        numeric = (name for name, array in rows[0].items() if not is_text(array))
+        # A run with no reference does not look inside an ensemble.
+        own = (
+            n for n, info in deployment.binding.outputs.items() if info.name != deployment.tapped
+        )
+        numeric = (name for name in own if name in rows[0] and not is_text(rows[0][name]))
         values = {name: np.concatenate([np.ravel(row[name]) for row in rows]) for name in numeric}
         return golden.Entry.of(example, prediction, values)
 
     def explain_signature(
         self, error: SignatureMismatch, deployment: TensorDeployment
     ) -> Diagnosis:
-        found = refusals.explain_signature(self.target, self._task)
+        found = (
+            None if self._task.black_box else refusals.explain_signature(self.target, self._task)
+        )
         found = found or super().explain_signature(error, deployment)
         if refusals.batching_was_guessed(self.target, deployment.model):
             return replace(found, stage="config", reason=refusals.AUTO_COMPLETION)

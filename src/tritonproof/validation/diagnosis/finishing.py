@@ -1,0 +1,86 @@
+"""Recognise the usual mistakes of a script that turns a model's outputs into an answer."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tritonproof.errors import RequestFailed
+from tritonproof.tasks.finishing.readings import softmax
+from tritonproof.tensors import Array, as_text
+from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.diagnosis.inner_values import ModelRun
+from tritonproof.validation.tensors.comparator import TensorComparison
+
+if TYPE_CHECKING:
+    from tritonproof.validation.tensors.session import TensorSession
+
+_ANOTHER_ORDER = "labels are in another order"
+_LABEL_REQUESTS = 24
+
+
+def finishing_hints(failed: TensorComparison, session: "TensorSession") -> Iterator[str]:
+    """Describe each wrong output that a known mistake would make of the right one."""
+    if failed.answer is None or failed.caveat:
+        return
+    binding = session.setup.binding
+    for port in binding.output_ports:
+        want, got = failed.expected.outputs.get(port.name), failed.answer.get(port.name)
+        if want is None or got is None:
+            continue
+        words = None
+        if port.reading in ("labels", "class-ids") and not np.array_equal(want, got):
+            words = _ANOTHER_ORDER if _are_renamed(port.name, session) else None
+        elif any(each.part == port.name and not each.passed for each in failed.differences):
+            words = next(_mistakes(port.name, failed, session), None)
+        if words:
+            yield f"In '{binding.outputs[port.name].name}', {words}."
+
+
+def _mistakes(name: str, failed: TensorComparison, session: "TensorSession") -> Iterator[str]:
+    real = failed.expected.significant
+    whole = failed.expected.outputs[name]
+    want, got = whole[real], failed.answer[name][real]
+
+    def explains(values: Array) -> bool:
+        allowed = 4 * failed.tolerances.allowed(name) + 1e-6 * np.abs(values)
+        return values.shape == got.shape and bool((np.abs(values - got) <= allowed).all())
+
+    classes = session.task.classes
+    if classes and want.shape[-1] == len(classes.names) > 1:
+        table = [side.reshape(-1, want.shape[-1]) for side in (want, got)]
+        order = np.argsort(table[0][0])[np.argsort(np.argsort(table[1][0]))]
+        is_shares = np.allclose(want.sum(-1), 1, atol=0.01)
+        forms = {
+            _ANOTHER_ORDER: want[..., order],
+            "softmax is applied twice" if is_shares else "softmax is applied": softmax(want),
+        }
+        yield from (words for words, values in forms.items() if explains(values))
+    if not session.task.black_box:
+        run = ModelRun.of(session.comparator.codec, session.reference.source, failed.request)
+        for words, values in session.task.mistaken_outputs(run.inputs, run.outputs).items():
+            yield from [words] if values.shape == whole.shape and explains(values[real]) else []
+
+
+def _are_renamed(name: str, session: "TensorSession") -> bool:
+    """Say whether each of the reference's labels always comes as one other label of its own."""
+    requests = [*session.requests_for(session.examples[:_LABEL_REQUESTS])]
+    requests += [each for _, each in zip(range(8), session.setup.plan.requests(), strict=False)]
+    pairs: list[tuple[object, object]] = []
+    for request in requests:
+        with suppress(RequestFailed, ReferenceFailed, KeyError, IndexError, ValueError):
+            expected = session.comparator.expect(request)
+            want = expected.outputs[name]
+            got = session.deployment.run(request)[name].reshape(len(want), -1, *want.shape[2:])
+            got = got[:, : want.shape[1]] if want.ndim > 1 else got[:, 0]
+            sides = (as_text(side[expected.significant]).ravel().tolist() for side in (want, got))
+            pairs += zip(*sides, strict=True)
+    return _is_one_to_one(pairs)
+
+
+def _is_one_to_one(pairs: Sequence[tuple[object, object]]) -> bool:
+    distinct = set(pairs)
+    sides = [{pair[side] for pair in distinct} for side in (0, 1)]
+    moved = sum(own != served for own, served in pairs)
+    return len(distinct) == len(sides[0]) == len(sides[1]) and moved > 2

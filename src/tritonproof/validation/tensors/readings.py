@@ -1,0 +1,133 @@
+"""Settle what each output of a served classifier holds, from a sample of its answers."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tritonproof.errors import InputError, RequestFailed
+from tritonproof.references.cache import CachedReference
+from tritonproof.runners.binding import Binding
+from tritonproof.spec import Spec
+from tritonproof.tasks.base import Example, TensorTask
+from tritonproof.tasks.finishing.classes import IGNORED, ClassOutputs, Options, with_readings
+from tritonproof.tensors import DYNAMIC, Array, Arrays, Signature, TensorInfo, as_text
+from tritonproof.triton.model import TritonModel
+from tritonproof.validation.tensors.baselines import ModelBaseline
+from tritonproof.validation.tensors.data import batches_of
+from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
+
+_SAMPLE_EXAMPLES = 16
+_SAMPLE_LENGTHS = (24, 64)
+
+
+@dataclass(frozen=True)
+class ReadingChooser:
+    """Asks a deployment a few times, and picks the reading that its values fit."""
+
+    model: TritonModel
+    task: TensorTask
+    classes: ClassOutputs
+    spec: Spec
+    examples: Sequence[Example]
+    # Where several readings fit, the one nearest to this is taken.
+    reference: CachedReference | None
+
+    def signature(self) -> Signature:
+        """Return the model's signature, with each output's reading and number of classes."""
+        offered = self.model.signature
+        if all(map(self._is_settled, self._options(offered))):
+            return offered
+        try:
+            answers = [answer for _, answer in self._sample]
+        except RequestFailed:
+            # The checks will meet the same error, and report it.
+            return offered
+        given = [info for info in offered.outputs if all(info.name in a for a in answers)]
+        sized = {info.name: self._with_width(info, answers[0][info.name]) for info in given}
+        offered = with_readings(offered, sized)
+        chosen = {
+            each.info.name: replace(each.info, reading=self._choose(each, offered))
+            for each in self._options(offered)
+            if each.readings and each.info.name in sized
+        }
+        return with_readings(offered, chosen)
+
+    def _options(self, offered: Signature) -> list[Options]:
+        name_map = self.spec.name_map
+        return self.classes.options(offered, name_map, self.task.input_ports(offered, name_map))
+
+    def _is_settled(self, options: Options) -> bool:
+        is_sure = options.readings == ("logits",) and options.is_named
+        return is_sure or not options.readings
+
+    def _bind(self, offered: Signature) -> Binding:
+        return self.task.bind(offered, self.spec.name_map, self.examples)
+
+    @cached_property
+    def _sample(self) -> list[tuple[Arrays, Arrays]]:
+        """Some requests in the task's names, and their answers in the deployment's."""
+        binding = self._bind(self.model.signature)
+        codec = self.task.whole_codec(binding, self.examples)
+        requests = [each.inputs for each in batches_of(codec, self.examples[:_SAMPLE_EXAMPLES])]
+        sample = [(inputs, self.model.run(binding.outgoing(inputs))) for inputs in requests]
+        space = codec.space(np.random.default_rng(0))
+        for inputs in (space.varied_batch(4, length) for length in _SAMPLE_LENGTHS):
+            with suppress(RequestFailed):
+                sample.append((inputs, self.model.run(binding.outgoing(inputs))))
+        return sample
+
+    def _with_width(self, info: TensorInfo, values: Array) -> TensorInfo:
+        """Fill in a last axis that the config leaves free, unless it is that of the rows."""
+        others = bool(self.model.signature.max_batch_size) + self.classes.per_token
+        if info.shape[-1:] != (DYNAMIC,) or not others < len(info.shape) == values.ndim:
+            return info
+        is_rows = len(info.shape) == 1 and self._bind(self.model.signature).capacity.max_rows > 1
+        return info if is_rows else replace(info, shape=(*info.shape[:-1], values.shape[-1]))
+
+    def _choose(self, options: Options, offered: Signature) -> str:
+        info = options.info
+        values = [answer[info.name] for _, answer in self._sample]
+        if info.name in self.spec.readings:
+            return options.readings[0]
+        fits = self._fits(values)
+        plausible = [reading for reading in options.readings if fits(reading)]
+        if not plausible and options.is_named and info.datatype == "BYTES":
+            raise self._unreadable(info, values[0])
+        if not plausible:
+            return options.readings[0] if options.is_named else IGNORED
+        if len(plausible) == 1 or self.reference is None:
+            return plausible[0]
+        return min(plausible, key=lambda each: self._distance(replace(info, reading=each), offered))
+
+    def _fits(self, values: Sequence[Array]) -> Callable[[str], bool]:
+        # One right answer is enough: the others may be the very fault.
+        return lambda reading: any(self.classes.could_be(reading, each) for each in values)
+
+    def _distance(self, info: TensorInfo, offered: Signature) -> float:
+        """Say how far the sample is from the reference, if this output is read in that way."""
+        assert self.reference
+        others = {each.name: replace(each, reading=IGNORED) for each in offered.outputs}
+        binding = self._bind(with_readings(offered, others | {info.name: info}))
+        codec = self.task.whole_codec(binding, self.examples)
+        runner = ModelBaseline(self.reference, self.task, self.spec, binding, codec).runner()
+        total = 0.0
+        for inputs, answer in self._sample:
+            with suppress(RequestFailed):
+                own = Expectation(runner.run(inputs), codec.significant(inputs), codec.server_pads)
+                served = binding.incoming(answer)
+                errors = compare_outputs(own, served)
+                total += sum(float(gaps.max(initial=0)) for gaps in errors.gaps.values())
+                total += bool(errors.problem)
+        return total
+
+    def _unreadable(self, info: TensorInfo, values: Array) -> InputError:
+        shown = next(iter(as_text(values).ravel().tolist()), "")
+        return InputError(
+            f"Cannot read the output '{info.name}': {shown!r:.60} is none of the model's labels "
+            f"({', '.join(self.classes.names[:4]):.80}), and no list of them in JSON. Give the "
+            "served names as 'id2label' under 'config_overrides' in a spec, or leave the output "
+            f"out with --reading {info.name}={IGNORED}."
+        )

@@ -1,0 +1,105 @@
+"""Estimate the rounding of a reference that has only one precision."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritonproof.errors import RequestFailed
+from tritonproof.precisions import Precision
+from tritonproof.runners import FunctionRunner, Runner
+from tritonproof.tensors import Array, Arrays, is_text, joined, row_count, take_rows
+from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
+from tritonproof.validation.tensors.rounding import Meter
+from tritonproof.validation.tolerances import Rounding
+
+# What a network of ordinary depth loses at each precision, as a share of a value's magnitude.
+_USUAL_ROUNDING = {"fp32": 1e-6, "tf32": 5e-4, "fp16": 1.5e-3, "bf16": 1.2e-2}
+# A small output is a sum of terms that are as large as its neighbours, up to about this.
+_USUAL_TERMS = 16
+_ROWS_ALONE = 4
+
+
+@dataclass(frozen=True)
+class SpreadMeter(Meter):
+    """Takes the reference's spread for its rounding: on a repeat, alone, and on nudged inputs."""
+
+    runner: Runner
+    # The same reference, asked a second time.
+    again: Runner
+
+    def measure(self, inputs: Arrays, draws: int) -> dict[str, Rounding]:
+        outputs = {n: a for n, a in self.runner.run(inputs).items() if not is_text(a)}
+        own = Expectation(outputs, self.codec.significant(inputs))
+        others = [self.again.run(inputs)]
+        with suppress(RequestFailed, ValueError):
+            others.append(self._with_rows_alone(inputs, outputs))
+            others += map(self.runner.run, nudged(inputs, self.precision, draws))
+        gaps = [compare_outputs(own, each).gaps for each in others]
+        return {
+            name: self._rounding(array, [each[name] for each in gaps if name in each], own)
+            for name, array in outputs.items()
+        }
+
+    def _with_rows_alone(self, inputs: Arrays, outputs: Arrays) -> Arrays:
+        rows = list(range(row_count(inputs)))
+        fill = self.codec.capacity.fill
+        alone = (self.runner.run(fill(take_rows(inputs, [row]))) for row in rows[:_ROWS_ALONE])
+        firsts = [take_rows({name: each[name] for name in outputs}, [0]) for each in alone]
+        return joined([*firsts, take_rows(outputs, rows[_ROWS_ALONE:])])
+
+    def _rounding(self, array: Array, gaps: list[Array], own: Expectation) -> Rounding:
+        if array.dtype.kind != "f":
+            return Rounding()
+        counts = np.zeros(array.shape, bool)
+        counts[own.significant] = True
+        counts &= np.isfinite(array)
+        sizes = np.abs(array[counts].astype(float))
+        scale = sizes.max(initial=0)
+        errors = _USUAL_ROUNDING[self.precision.rough] * np.maximum(sizes, min(scale, _USUAL_TERMS))
+        for spread in (each[counts] for each in gaps):
+            # A jump, as between the leaves of a tree, is no rounding.
+            is_rounding = spread <= self.precision.ceiling * scale / self.precision.multiple
+            errors = np.maximum(errors, np.where(is_rounding, spread, 0))
+        return Rounding.of(sizes, errors)
+
+
+def nudged(inputs: Arrays, precision: Precision, draws: int) -> list[Arrays]:
+    """Return copies whose floats have moved as far as rounding would, in pairs of directions."""
+    # A round number may be a category or a count, and loses nothing at any precision.
+    with np.errstate(over="ignore"):
+        movable = {
+            name: (array % 1 != 0) & (array.astype(np.float16).astype(float) != array)
+            for name, array in inputs.items()
+            if array.dtype.kind == "f" and np.isfinite(array).all()
+        }
+    if not any(each.any() for each in movable.values()):
+        return []
+    random = np.random.default_rng(0)
+    step = _USUAL_ROUNDING[precision.rough] / 2
+    copies = []
+    for _ in range(draws):
+        moves = {n: step * each * random.choice([-1, 1], each.shape) for n, each in movable.items()}
+        for sign in (1, -1):
+            moved = {n: inputs[n] * (1 + sign * each) for n, each in moves.items()}
+            copies.append(inputs | {n: a.astype(inputs[n].dtype) for n, a in moved.items()})
+    return copies
+
+
+def nudged_opinion(runner: Runner, precision: Precision) -> Runner:
+    """Return a runner that gives, for each value, the farthest that nudged inputs lead to."""
+
+    def run(inputs: Arrays) -> Arrays:
+        own = runner.run(inputs)
+        farthest = dict(own)
+        for other in map(runner.run, nudged(inputs, precision, draws=2)):
+            for name in (n for n, a in own.items() if n in other and other[n].shape == a.shape):
+                new, old = (_distance(side[name], own[name]) for side in (other, farthest))
+                farthest[name] = np.where(new > old, other[name], farthest[name])
+        return farthest
+
+    return FunctionRunner(run)
+
+
+def _distance(one: Array, other: Array) -> Array:
+    return np.abs(one - other) if one.dtype.kind == "f" else one != other

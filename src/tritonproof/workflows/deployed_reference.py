@@ -1,0 +1,123 @@
+"""Connect to a reference that is a deployment too: behind a URL, or in a model repository."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from tritonproof.errors import InputError, LoadRefused
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.models.black_boxes.deployed import DeployedBox
+from tritonproof.serving.launchers import open_server
+from tritonproof.serving.server import Server, attach
+from tritonproof.spec import Spec
+from tritonproof.spec.locations import is_url
+from tritonproof.triton import open_model
+from tritonproof.triton.rollout import RolloutWatch
+from tritonproof.validation.deployment import GENTLE_LOAD
+
+FLAG_PREFIX = "reference-"
+# KServe's own path, which is needed where a gateway puts a prefix before it.
+_KSERVE_PATH = re.compile(r"(.*)/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/infer)?")
+
+
+def names_deployment(name: str, reference: str | None) -> bool:
+    """Say whether a reference is a URL, or a folder of a model repository."""
+    return bool(reference and (is_url(reference) or _in_repository(name, Path(reference))))
+
+
+@contextmanager
+def open_deployed(name: str, spec: Spec) -> Iterator[DeployedBox]:
+    """Yield the deployment that the spec's `reference` names. By default its model is `name`."""
+    reference = str(spec.reference)
+    if found := None if is_url(reference) else _in_repository(name, Path(reference)):
+        with _serving(*found, spec) as box:
+            yield box
+        return
+    url, model, version = _url_parts(reference)
+    with attach(url, spec.reference_server, FLAG_PREFIX) as server:
+        with _watching(server, model or name, version, spec) as box:
+            yield box
+
+
+@contextmanager
+def open_itself(name: str, spec: Spec, folder: ModelFolder | None) -> Iterator[DeployedBox]:
+    """Yield the deployment under test as its own reference, so that it can be recorded alone."""
+    with ExitStack() as stack:
+        if spec.url:
+            server = stack.enter_context(attach(spec.url, spec.server))
+            yield stack.enter_context(_watching(server, name, spec.model_version, spec))
+        else:
+            assert folder
+            yield stack.enter_context(_serving(folder, spec.model_version, spec))
+
+
+@contextmanager
+def _watching(server: Server, name: str, version: int | None, spec: Spec) -> Iterator[DeployedBox]:
+    try:
+        model = open_model(server.client, name, version, spec.concurrency or GENTLE_LOAD.in_flight)
+    except InputError as error:
+        problem = str(error).removesuffix(" Check the name and --model-version.")
+        raise InputError(f"{problem} Name the reference as URL/MODEL/VERSION.") from error
+    with RolloutWatch(server.client, name, version).guarding():
+        yield DeployedBox(model, server.describe(model), server.url)
+
+
+@contextmanager
+def _serving(folder: ModelFolder, version: int | None, spec: Spec) -> Iterator[DeployedBox]:
+    if version:
+        folder.require_version(version)
+    # The ports that the spec may fix are those of the other server.
+    settings = spec.server.model_copy(
+        update={"grpc_port": None, "http_port": None, "also_load": ()}
+    )
+    with open_server(Spec(server=settings), folder.root) as server:
+        try:
+            server.load(folder.name, version)
+        except LoadRefused as error:
+            raise InputError(f"The reference {folder.path} does not load: {error}") from error
+        model = open_model(server.client, folder.name, version)
+        yield DeployedBox(model, server.describe(model), str(folder.root))
+
+
+def _url_parts(reference: str) -> tuple[str, str | None, int | None]:
+    """Split a reference into its server's URL, and the model and version that it names."""
+    malformed = InputError(
+        "Cannot read the reference's URL. Write it as grpc://host:8001/MODEL/VERSION, or behind a "
+        "gateway as https://host/PREFIX/v2/models/MODEL. The model and version may be left out."
+    )
+    try:
+        parts = urlsplit(reference)
+    except ValueError:
+        raise malformed from None
+    path = parts.path.rstrip("/")
+    if match := _KSERVE_PATH.fullmatch(path):
+        prefix, model, version = match.groups()
+    else:
+        prefix, model, version, *rest = [*path.split("/"), None, None]
+        if any(rest):
+            raise malformed
+    if version is not None and not (version.isdecimal() and int(version)):
+        raise malformed
+    url = parts._replace(path=prefix or "").geturl()
+    return url, model and unquote(model), int(version) if version else None
+
+
+def _in_repository(name: str, path: Path) -> tuple[ModelFolder, int | None] | None:
+    """Return the model that a version's folder, a model's folder or a repository stands for."""
+    path = path.absolute()
+    if path.name.isdecimal() and _is_model(path.parent) and (path.parent / "config.pbtxt").exists():
+        return ModelFolder(path.parent.parent, path.parent.name), int(path.name)
+    # The files of transformers make it a checkpoint, whatever else lies there.
+    if not path.is_dir() or any(path.glob("*config.json")):
+        return None
+    if path.name.isdecimal():
+        return ModelFolder(path.parent.parent, path.parent.name), int(path.name)
+    folder = next(filter(_is_model, (path, path / name)), None)
+    return folder and (ModelFolder(folder.parent, folder.name), None)
+
+
+def _is_model(path: Path) -> bool:
+    entries = path.iterdir() if path.is_dir() else ()
+    return any(each.name == "config.pbtxt" or each.name.isdecimal() for each in entries)
