@@ -167,4 +167,10 @@ def with_readings(signature: Signature, outputs: Mapping[str, TensorInfo]) -> Si
 
 
 def _kind_of(info: TensorInfo) -> str:
-    return "text" if info.datatype == "BYTES" else "float" if info.datatype in FLOAT_TYPES else "integer"
+    return (
+        "text"
+        if info.datatype == "BYTES"
+        else "float"
+        if info.datatype in FLOAT_TYPES
+        else "integer"
+    )

@@ -49,7 +49,9 @@ class FinishedCodec(CodecWrapper):
         order = [*_TELLING, *READINGS]
         port = min(self.outputs, key=lambda each: order.index(each.reading or LOGITS))
         pairs = zip(rows, outputs, strict=True)
-        logits = [{LOGITS: self._logits_behind(port, np.asarray(o[port.name]), r)} for r, o in pairs]
+        logits = [
+            {LOGITS: self._logits_behind(port, np.asarray(o[port.name]), r)} for r, o in pairs
+        ]
         return self.inner.predict(example, rows, logits)
 
     def _finish(self, port: Port, inputs: Arrays, logits: Logits) -> Finished:
@@ -81,7 +83,9 @@ class FinishedCodec(CodecWrapper):
         if port.reading in ("probabilities", "second-probability"):
             shares = values.astype(float).clip(1e-30, 1 - 1e-12)
             return np.log(shares) - self.like.independent * np.log1p(-shares)
-        return values if values.shape[-1] == len(names) else np.zeros((*values.shape[:-1], len(names)))
+        return (
+            values if values.shape[-1] == len(names) else np.zeros((*values.shape[:-1], len(names)))
+        )
 
     def _ranking(self, labels: Array) -> Array:
         """Only the first of the labels gets a logit above 0."""

@@ -79,7 +79,9 @@ def entities_of(tags: Sequence[str]) -> frozenset[Entity]:
 def finish_entities(grouping: Grouping, texts: Sequence[TokenisedText], logits: Logits) -> Finished:
     """Return each row's entities in JSON, and what a right answer must hold."""
     rows = zip(texts, logits.probabilities, strict=True)
-    shown, right = zip(*(_row(grouping, text, shares, logits) for text, shares in rows), strict=True)
+    shown, right = zip(
+        *(_row(grouping, text, shares, logits) for text, shares in rows), strict=True
+    )
     return np.array(shown)[:, None], np.array(right)[:, None]
 
 
@@ -88,7 +90,7 @@ def _row(grouping: Grouping, text: TokenisedText, shares: Array, like: Logits) -
     unit_of = {"token": int, "word": text.words.__getitem__, "spaced": text.spaced_word}
     units = [list(tokens) for _, tokens in groupby(real, unit_of[grouping.unit])]  # type: ignore[call-overload]
     chosen = [_chosen(shares[unit], grouping.choice) for unit in units]
-    tags = [like.names[each.argmax()] for each in chosen]
+    tags = [like.names[int(each.argmax())] for each in chosen]
     slack = min(like.tie, 1)
     doubts = {
         number
@@ -137,7 +139,7 @@ def tags_in(answer: str, text: TokenisedText) -> list[str]:
     """Return the tag that an answer in JSON gives to each token."""
     tags = ["O"] * len(text.tokens)
     for item in parse_items(answer) or ():
-        fields = {field: value for field, value in reversed(item)}
+        fields = dict(reversed(item))
         start = fields.get("start", text.text.find(str(fields.get("text"))))
         if not isinstance(start, int) or start < 0:
             continue

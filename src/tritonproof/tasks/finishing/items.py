@@ -20,20 +20,26 @@ _FIELD_OF_KEY = {key: field for field, keys in _KEYS.items() for key in keys}
 _MAX_DEPTH = 4
 
 
-def expected_items(required: Sequence[Fields], optional: Sequence[Fields] = (), spare: int = 0) -> str:
+def expected_items(
+    required: Sequence[Fields], optional: Sequence[Fields] = (), spare: int = 0
+) -> str:
     """Describe the right answers. Up to `spare` items that match none are let through."""
     return json.dumps({"required": required, "optional": optional, "spare": spare})
 
 
 def parse_items(text: str) -> list[list[tuple[str | None, Any]]] | None:
-    """Return the values of each item, with the field that their key names. None if it is no JSON."""
+    """Return each item's values, with the field that their key names. None if it is no JSON."""
     try:
         value = json.loads(text, parse_float=Decimal)
     except (ValueError, RecursionError):
         return None
     for _ in range(_MAX_DEPTH):
         # The list may be inside an object, or inside the list for a batch of one.
-        inner = list(value.values() if isinstance(value, dict) else value or ()) if _nests(value) else []
+        inner = (
+            list(value.values() if isinstance(value, dict) else value or ())
+            if _nests(value)
+            else []
+        )
         lists = [each for each in inner if isinstance(each, list) and all(map(_nests, each))]
         if len(lists) != 1 or (isinstance(value, list) and len(value) > 1):
             break
@@ -95,10 +101,17 @@ def _matches(item: Sequence[tuple[str | None, Any]], rank: int, right: Fields, s
     found = {skip}
     for field, value in item:
         # A value under a key that we do not know counts if it is right, and is ignored if not.
-        names = [field] if field in right else [name for name in right if name not in found]
+        names = (
+            [field] if field and field in right else [name for name in right if name not in found]
+        )
         fitting = [name for name in names if name != "rank" and _fits(value, name, right[name])]
         # Some say 'entity' for the words, and others for their label.
-        if not fitting and field == "label" and "text" in right and _fits(value, "text", right["text"]):
+        if (
+            not fitting
+            and field == "label"
+            and "text" in right
+            and _fits(value, "text", right["text"])
+        ):
             fitting = ["text"]
         if not fitting and field in right and field != skip:
             return False
@@ -120,4 +133,6 @@ def _fits(value: Any, field: str, right: Sequence[Any]) -> bool:
 
 
 def _bare(text: str) -> str:
-    return "".join(text.replace("##", "").replace("\u0120", "").replace("\u2581", "").lower().split())
+    return "".join(
+        text.replace("##", "").replace("\u0120", "").replace("\u2581", "").lower().split()
+    )

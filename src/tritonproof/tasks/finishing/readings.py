@@ -61,7 +61,9 @@ class Logits:
             return np.full(best.shape, "null")
         near = np.abs(self.values[..., None, :] - best[..., None]) <= self.tie
         rows = near.reshape(-1, len(names))
-        return np.reshape([json.dumps([names[n] for n in np.flatnonzero(r)]) for r in rows], best.shape)
+        return np.reshape(
+            [json.dumps([names[n] for n in np.flatnonzero(r).tolist()]) for r in rows], best.shape
+        )
 
 
 # An output, and for one that is no float, the other answers that are right.
@@ -101,12 +103,17 @@ def _ranked_items(logits: Logits, _: int) -> Finished:
             {
                 "label": [logits.names[n], int(n)],
                 "score": [float(shares[n]) - slack, float(shares[n]) + slack],
-                "rank": [int((row > row[n] + logits.tie).sum()), int((row >= row[n] - logits.tie).sum()) - 1],
+                "rank": [
+                    int((row > row[n] + logits.tie).sum()),
+                    int((row >= row[n] - logits.tie).sum()) - 1,
+                ],
             }
             for n in order[:_MAX_RANKED]
         ]
         sure = items[0]["rank"] == [0, 0]
-        texts.append(json.dumps([{"label": logits.names[order[0]], "score": float(shares[order[0]])}]))
+        texts.append(
+            json.dumps([{"label": logits.names[order[0]], "score": float(shares[order[0]])}])
+        )
         rights.append(expected_items(items[:sure], items[sure:], max(len(row) - _MAX_RANKED, 0)))
     return np.array(texts)[:, None], np.array(rights)[:, None]
 
@@ -123,8 +130,13 @@ READINGS = {
     "log-probabilities": Reading(
         "float",
         "all",
-        lambda x, _: (-np.logaddexp(0, -x.values) if x.independent else log_softmax(x.values), None),
-        lambda values, like: not like.independent and _are_probabilities(np.exp(np.minimum(values, 1)), like),
+        lambda x, _: (
+            -np.logaddexp(0, -x.values) if x.independent else log_softmax(x.values),
+            None,
+        ),
+        lambda values, like: (
+            not like.independent and _are_probabilities(np.exp(np.minimum(values, 1)), like)
+        ),
         ("logprob", "log_prob", "log_softmax"),
     ),
     "probabilities": Reading(
@@ -137,7 +149,9 @@ READINGS = {
     "scores": Reading(
         "float", "best", lambda x, k: (x.top(x.probabilities, k), None), _are_shares, _SHARE_WORDS
     ),
-    "top-logits": Reading("float", "best", lambda x, k: (x.top(x.values, k), None), words=("logit",)),
+    "top-logits": Reading(
+        "float", "best", lambda x, k: (x.top(x.values, k), None), words=("logit",)
+    ),
     "class-ids": Reading(
         "integer",
         "best",

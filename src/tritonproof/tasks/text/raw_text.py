@@ -13,7 +13,7 @@ from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
 from tritonproof.tasks.finishing.entities import TokenisedText
 from tritonproof.tasks.text import token_mistakes, tokens
-from tritonproof.tasks.text.text_kinds import kinds_of
+from tritonproof.tasks.text.text_kinds import kinds_of, without
 from tritonproof.tasks.text.text_probes import TextSpace
 from tritonproof.tensors import Array, Arrays, Capacity, Signature, TensorInfo, as_text, strings
 
@@ -100,12 +100,30 @@ class TextCodec(Codec):
 
     def rows_in(self, inputs: Arrays) -> list[Texts]:
         """Return the texts of each row of a request."""
-        columns = [as_text(inputs[port.name]).reshape(-1, *port.axes[1:] or [1]) for port in self.ports]  # type: ignore[arg-type]
+        texts = (as_text(inputs[port.name]) for port in self.ports)
+        columns = [each.reshape(len(each), -1) for each in texts]
         return [(row[0], row[1] if row[1:] else None) for row in np.hstack(columns).tolist()]
 
     def count_tokens(self, row: Texts) -> int:
         """Count a row's tokens before any cut."""
         return len(self.tokenizer(*row, verbose=False)[tokens.IDS])
+
+    def cut(self, row: Texts, length: int) -> Texts:
+        """Shorten the longer text until the row has at most `length` tokens."""
+        texts = [text for text in row if text is not None]
+        while (count := self.count_tokens(row)) > length and max(map(len, texts)) > 1:
+            at = int(np.argmax(list(map(len, texts))))
+            kept = max(min(len(texts[at]) * length // count, len(texts[at]) - 1), 1)
+            texts[at] = texts[at][:kept].strip() or "a"
+            row = (texts[0], texts[1] if texts[1:] else None)
+        return row
+
+    def within_limits(self, row: Texts) -> Texts:
+        """Return the row without whatever the limits say that the deployment need not take."""
+        excluded = self.limits.exclude
+        row = (without(row[0], excluded), None if row[1] is None else without(row[1], excluded))
+        is_bounded = self.limits.max_length or "too-long" in excluded
+        return self.cut(row, self.length) if is_bounded else row
 
     def prepare(self, inputs: Arrays) -> Arrays:
         """Return the model's own inputs for a request."""
@@ -119,7 +137,7 @@ class TextCodec(Codec):
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         rows = []
         for index, example in enumerate(examples):
-            for part, texts in enumerate(self.texts_of(example)):
+            for part, texts in enumerate(map(self.within_limits, self.texts_of(example))):
                 own, detail = self.tokenise(texts)[0]
                 arrays = {name: array[0, ...] for name, array in self.request([texts]).items()}
                 rows.append(EncodedRow(index, len(own[tokens.IDS]), arrays, detail, part))
@@ -128,7 +146,9 @@ class TextCodec(Codec):
     def significant(self, inputs: Arrays) -> Array:
         if not self.server_pads:
             return super().significant(inputs)
-        sizes = np.array([len(self.tokenise(row)[0][0][tokens.IDS]) for row in self.rows_in(inputs)])
+        sizes = np.array(
+            [len(self.tokenise(row)[0][0][tokens.IDS]) for row in self.rows_in(inputs)]
+        )
         return np.arange(sizes.max()) < sizes[:, None]
 
     def predict(
@@ -149,7 +169,9 @@ class TextCodec(Codec):
         kinds |= {"too-long"} if max(sizes) > self.length else set()
         if any(b and self.count_tokens((a, None)) > self.length // 2 for a, b in rows):
             kinds |= {"long-pairs"}
-        padding = frozenset(["right"] if len({min(size, self.length) for size in sizes}) > 1 else [])
+        padding = frozenset(
+            ["right"] if len({min(size, self.length) for size in sizes}) > 1 else []
+        )
         return BatchTraits(len(rows), max(sizes), padding, kinds=frozenset(kinds))
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tritonproof.tasks.codec import InputSpace, Probe, Random
 from tritonproof.tasks.sample_text import random_text
-from tritonproof.tasks.text.text_kinds import ODDITIES, without
+from tritonproof.tasks.text.text_kinds import ODDITIES
 from tritonproof.tasks.text.token_probes import MAX_SWEPT_IDS
 from tritonproof.tasks.text.tokens import IDS, MASK
 from tritonproof.tensors import Arrays
@@ -66,9 +66,14 @@ class TextSpace(InputSpace):
         lengths = [self.batch(1, size) for size in sorted(sizes) if size <= longest]
         lengths += self._past_the_limit()
         unlike = [self._texts(size) for size in (12, min(longest, 200), 0, 40)]
-        together = [self._request(unlike[: self._rows(4)]), self._request(unlike[::-1][: self._rows(4)])]
+        together = [
+            self._request(unlike[: self._rows(4)]),
+            self._request(unlike[::-1][: self._rows(4)]),
+        ]
         return {
-            "lengths": [Probe(f"length {self._codec.traits(each).length}", each) for each in lengths],
+            "lengths": [
+                Probe(f"length {self._codec.traits(each).length}", each) for each in lengths
+            ],
             "padding": [Probe("rows of unlike length", each) for each in together],
             "look-alikes": self._look_alikes(),
             "preprocessing": self._oddities(),
@@ -129,10 +134,7 @@ class TextSpace(InputSpace):
         return [Probe(label, self._request([self._fitted(row)])) for label, row in changes.items()]
 
     def _request(self, rows: Sequence["Texts"]) -> Arrays:
-        def allowed(text: str | None) -> str | None:
-            return text if text is None else without(text, self._excluded)
-
-        return self._codec.request([(allowed(a) or "", allowed(b)) for a, b in rows])
+        return self._codec.request([self._codec.within_limits(row) for row in rows])
 
     def _texts(self, length: int, cut: bool = True) -> "Texts":
         """Return one row of about `length` tokens. The first text of a pair is the short one."""
@@ -146,15 +148,7 @@ class TextSpace(InputSpace):
         return self._fitted(row, length) if cut else row
 
     def _fitted(self, row: "Texts", length: int | None = None) -> "Texts":
-        """Cut the longer text until the row has at most `length` tokens."""
-        length = max(length or self.max_length, self._codec.limits.min_length)
-        texts = [text for text in row if text is not None]
-        while (count := self._codec.count_tokens(row)) > length and max(map(len, texts)) > 1:
-            at = int(np.argmax(list(map(len, texts))))
-            kept = max(min(len(texts[at]) * length // count, len(texts[at]) - 1), 1)
-            texts[at] = texts[at][:kept].strip() or "a"
-            row = (texts[0], texts[1] if texts[1:] else None)
-        return row
+        return self._codec.cut(row, max(length or self.max_length, self._codec.limits.min_length))
 
     def _spelt(self, count: int, sample: bool = False) -> str:
         count = max(count, 1)
@@ -162,4 +156,6 @@ class TextSpace(InputSpace):
         self._dealt += len(fresh)
         ids = np.concatenate([fresh, self._random.choice(self._deck, count - len(fresh))])
         text = self._codec.tokenizer.decode(ids.tolist())
-        return " ".join("".join(c for c in text if c.isprintable() and c != "\ufffd").split()) or "a"
+        return (
+            " ".join("".join(c for c in text if c.isprintable() and c != "\ufffd").split()) or "a"
+        )

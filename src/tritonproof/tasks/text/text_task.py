@@ -154,8 +154,8 @@ class TextTask(TokenTask):
         if self._spec.data.source not in (None, "generated"):
             raise InputError(
                 f"Example {example.id} has {'one text' if wanted else 'two texts'}, and the "
-                f"deployment takes {'two' if wanted else 'one'}. Name the second text's column with "
-                f"--column {TEXT_PAIR}=NAME, or its input with --name-map {TEXT_PAIR}=NAME."
+                f"deployment takes {'two' if wanted else 'one'}. Name the second text's column "
+                f"with --column {TEXT_PAIR}=NAME, or its input with --name-map {TEXT_PAIR}=NAME."
             )
         return replace(example, pair=example.cluster if wanted else None)
 

@@ -23,7 +23,9 @@ _CHANGES: Mapping[str, Callable[[str], str]] = {
     "reads only the first line": lambda text: text.split("\n")[0],
     "deletes newlines": lambda text: re.sub("[\r\n]", "", text),
     "drops characters that are not ASCII": lambda text: text.encode("ascii", "ignore").decode(),
-    "strips accents": lambda text: re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text)),
+    "strips accents": lambda text: re.sub(
+        "[\u0300-\u036f]", "", unicodedata.normalize("NFD", text)
+    ),
     "drops punctuation": lambda text: re.sub(r"[^\w\s]", "", text),
     "reads UTF-8 as Latin-1": lambda text: text.encode().decode("latin-1"),
     "takes str() of the bytes, and so reads b'...'": lambda text: str(text.encode()),
@@ -36,32 +38,39 @@ def compare_tokens(codec: "TextCodec", inputs: Arrays, tensors: Arrays) -> dict[
     rows = codec.rows_in(inputs)
     own = codec.prepare(inputs)
     found = _compare_texts(codec, rows, tensors)
-    roles = _roles(tensors, len(own[IDS]))
-    if IDS not in roles or len(rows) != len(own[IDS]):
+    # A long passage makes several rows, and a script may make another number of them.
+    owners = [row for row in rows for _ in codec.tokenise(row)]
+    roles = _roles(tensors, len(owners) if len(owners) == len(rows) else None)
+    if IDS not in roles:
         return found
     served = {role: tensors[name] for role, name in roles.items()}
     served = {role: array for role, array in served.items() if array.shape == served[IDS].shape}
-    role, mistake = next(_mistakes(codec, rows, own, served), (None, None))
+    role, mistake = next(_mistakes(codec, owners, own, served), (None, None))
     return found | {name: mistake if each == role else None for each, name in roles.items()}
 
 
-def _compare_texts(codec: "TextCodec", rows: list["Texts"], tensors: Arrays) -> dict[str, str | None]:
+def _compare_texts(
+    codec: "TextCodec", rows: list["Texts"], tensors: Arrays
+) -> dict[str, str | None]:
     """Text that an earlier step has cleaned is right if it gives the same ids."""
     texts = [(n, as_text(a).ravel().tolist()) for n, a in tensors.items() if is_text(a)]
     if codec.pairs or len(texts) != 1 or len(texts[0][1]) != len(rows):
         return {}
     [(name, cleaned)] = texts
     pairs = ((row, _ids(codec, (text, None))) for row, text in zip(rows, cleaned, strict=True))
-    wrong = (_describe(codec, row, got) for row, got in pairs if got != _ids(codec, row))
+    wrong = (
+        _describe(codec, row, got, want) for row, got in pairs if got != (want := _ids(codec, row))
+    )
     return {name: next(wrong, None)}
 
 
-def _roles(tensors: Arrays, rows: int) -> dict[str, str]:
+def _roles(tensors: Arrays, rows: int | None) -> dict[str, str]:
     """Tell ids, mask and token types apart by their names, or else by their values."""
     tables = {
         name: array
         for name, array in tensors.items()
-        if array.ndim == 2 and len(array) == rows and array.size and array.dtype.kind in "iub"
+        if array.ndim == 2 and rows in (None, len(array)) and len(array)
+        if array.dtype.kind in "iub"
         if not any(word in name.lower() for word in _OTHER_WORDS)
     }
     roles: dict[str, str] = {}
@@ -71,8 +80,12 @@ def _roles(tensors: Arrays, rows: int) -> dict[str, str]:
             roles.setdefault(role, name)
     if len(tables) == len(tensors):
         unnamed = [name for name in tables if name not in roles.values()]
-        unnamed.sort(key=lambda name: (-int(tables[name].max()), -int(tables[name][:, 0].sum())))
-        roles |= zip([role for role in (IDS, MASK, TYPES) if role not in roles], unnamed, strict=False)
+        unnamed.sort(
+            key=lambda name: (-int(tables[name].max(initial=0)), -int(tables[name][:, :1].sum()))
+        )
+        roles |= zip(
+            [role for role in (IDS, MASK, TYPES) if role not in roles], unnamed, strict=False
+        )
     return roles
 
 
@@ -81,22 +94,28 @@ def _mistakes(
 ) -> Iterator[tuple[str, str]]:
     pad = codec.layout.pad_id
     mask = served.get(MASK, served[IDS] != pad).astype(bool)
-    for number, row in enumerate(rows):
+    gots = [ids[shown].tolist() for ids, shown in zip(served[IDS], mask, strict=True)]
+    wants = [ids[real == 1].tolist() for ids, real in zip(own[IDS], own[MASK], strict=True)]
+    if gots != wants and sorted(gots) == sorted(wants):
+        yield IDS, "gives the rows of a batch in another order"
+    if len(gots) != len(wants):
+        yield IDS, _wrong_windows(codec, len(gots), len(wants))
+    for number, (row, got, want) in enumerate(zip(rows, gots, wants, strict=False)):
         real = own[MASK][number] == 1
-        want = own[IDS][number, real].tolist()
         everything = served[IDS][number]
-        got = everything[mask[number]].tolist()
         if got != want and everything[everything != pad].tolist() == [n for n in want if n != pad]:
             covers = len(got) > len(want)
             yield MASK, "gives a mask that " + ("covers the padding" if covers else "hides tokens")
+        elif got != want and want != _ids(codec, row):
+            yield IDS, _wrong_windows(codec, len(gots), len(wants))
         elif got != want:
-            yield IDS, _describe(codec, row, got)
+            yield IDS, _describe(codec, row, got, want)
         elif TYPES in own.keys() & served.keys():
             types: Array = served[TYPES][number, mask[number]]
             if not np.array_equal(types, own[TYPES][number, real]):
                 how = f"that are all {types[0]}" if len(set(types)) == 1 else "that are wrong"
                 yield TYPES, f"gives token types {how}"
-    if not mask[:, 0].all() and codec.tokenizer.padding_side == "right":
+    if not mask[:, :1].all() and codec.tokenizer.padding_side == "right":
         yield IDS, "pads on the left, and the model's tokenizer on the right"
 
 
@@ -104,16 +123,30 @@ def _ids(codec: "TextCodec", row: "Texts") -> list[int]:
     return list(codec.tokenise(row)[0][0][IDS].tolist())
 
 
-def _describe(codec: "TextCodec", row: "Texts", got: list[int]) -> str:
-    want = _ids(codec, row)
+def _wrong_windows(codec: "TextCodec", given: int, needed: int) -> str:
+    if given == 1:
+        return f"reads only one window of a passage that takes {needed} of {codec.length} tokens"
+    return (
+        f"cuts the passage into other windows than the reference's {needed} of {codec.length} "
+        "tokens. If that is meant, set 'task_options.max_length' and 'task_options.stride'"
+    )
+
+
+def _describe(codec: "TextCodec", row: "Texts", got: list[int], want: list[int]) -> str:
     if found := _wrong_specials(codec, got, want):
         return found
     first, second = row
     for words, change in _CHANGES.items():
-        for changed in {(change(first), second and change(second)), (first, second and change(second))}:
+        for changed in {
+            (change(first), second and change(second)),
+            (first, second and change(second)),
+        }:
             if got == _ids(codec, changed):
                 return words
-    others = {"swaps the two texts": (second or "", first), "ignores the second text": (first, None)}
+    others = {
+        "swaps the two texts": (second or "", first),
+        "ignores the second text": (first, None),
+    }
     others["joins the two texts into one"] = (f"{first} {second}", None)
     for words, changed in others.items() if second else ():
         if got == _ids(codec, changed):
@@ -129,7 +162,11 @@ def _wrong_specials(codec: "TextCodec", got: list[int], want: list[int]) -> str 
         return None
     name = codec.tokenizer.convert_ids_to_tokens
     counts = {n: got.count(n) - want.count(n) for n in dict.fromkeys([*want, *got]) if n in special}
-    fewer = [f"no {name(n)}" if n not in got else f"one {name(n)} too few" for n, d in counts.items() if d < 0]
+    fewer = [
+        f"no {name(n)}" if n not in got else f"one {name(n)} too few"
+        for n, d in counts.items()
+        if d < 0
+    ]
     more = [f"one {name(n)} too many" for n, d in counts.items() if d > 0]
     return f"gives {' and '.join([*fewer, *more])}" if fewer or more else None
 
@@ -142,7 +179,9 @@ def _wrong_length(codec: "TextCodec", row: "Texts", got: list[int], want: list[i
     inner = max(len(got) - 2, 1)
     if len(whole) > len(got) > 3 and got[1:] == whole[-len(got) + 1 :]:
         return "cuts long text at its start, and the model's tokenizer at its end"
-    if len(got) < len(want) and got[:inner] == want[:inner]:
+    # A pair loses tokens from its longer text, which may be the first.
+    cut = codec.tokenizer(*row, truncation=True, max_length=len(got))[IDS] if inner > 1 else None
+    if len(got) < len(want) and (got[:inner] == want[:inner] or got == cut):
         return f"cuts at {len(got)} tokens, and the model takes {limit}"
     return None
 

@@ -85,7 +85,9 @@ class ImageClassification(PretrainedTask, TensorTask):
         self.inputs = (Port(PIXELS, "float", axes=(BATCH, *self._shape)),)
         self.outputs = (Port("logits", "float", axes=(BATCH, len(self._labels.names))),)
         several = checkpoint.config.problem_type == "multi_label_classification"
-        self.classes = ClassOutputs(self._labels.names, spec, several or len(self._labels.names) < 2)
+        self.classes = ClassOutputs(
+            self._labels.names, spec, several or len(self._labels.names) < 2
+        )
 
     def export_example(self) -> Arrays:
         return {PIXELS: np.zeros((2, *self._shape), np.float32)}

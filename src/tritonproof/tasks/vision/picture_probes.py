@@ -22,7 +22,8 @@ _KIND_OF_MODE = {"L": "grey", "LA": "alpha", "P": "palette", "RGBA": "alpha", "C
 def saved(picture: Any, kind: str = "PNG", **options: Any) -> bytes:
     """Return a picture as the bytes of a file."""
     file = io.BytesIO()
-    picture.save(file, kind, **options)
+    # The default level takes several times as long as a small model does.
+    picture.save(file, kind, **({"compress_level": 1} if kind == "PNG" else {}) | options)
     return file.getvalue()
 
 
@@ -79,7 +80,10 @@ class PictureSpace(InputSpace):
     def gaps(self) -> Sequence[str]:
         excluded = ", ".join(sorted(self.codec.limits.exclude))
         gaps = [f"the inputs that the limits exclude ({excluded})"] * bool(excluded)
-        return gaps + ["the exact outputs for pictures that are resized"] * self.codec.resampling_is_free
+        return (
+            gaps
+            + ["the exact outputs for pictures that are resized"] * self.codec.resampling_is_free
+        )
 
     def batch(self, rows: int, length: int) -> Arrays:
         size = self.codec.usual_size
@@ -132,7 +136,9 @@ class PictureSpace(InputSpace):
         size = (width + 9 * may_resize, height)
         files = {label: [save(self._picture(size))] for label, save in _FILES.items()}
         mixed = [files["a JPEG"][0], saved(self._picture((width, height))), files["a palette"][0]]
-        return self._probes(files | {"unlike files together": mixed[: self.codec.capacity.max_rows]})
+        return self._probes(
+            files | {"unlike files together": mixed[: self.codec.capacity.max_rows]}
+        )
 
     def _probes(self, rows: Mapping[str, list[Any]]) -> list[Probe]:
         probes = (Probe(label, self.codec.request(each)) for label, each in rows.items())

@@ -1,11 +1,11 @@
 """Say, in the user's terms, how a deployment's pixels differ from its model's processor's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tritonproof.tasks.vision.images import PIXELS
 from tritonproof.tensors import Array, Arrays
@@ -21,6 +21,14 @@ RESAMPLES = (
     "resamples in another way than the model's processor, as OpenCV does against Pillow. If that "
     "is meant, have it judged as quality with --resampling quality"
 )
+# What a script may do to a picture before it resizes it to the model's size.
+_FORMS: Mapping[str, Callable[[Any], Any]] = {
+    "squeezes the whole picture, where the model's processor crops it": lambda picture: picture,
+    "crops the middle square, unlike the model's processor": lambda picture: ImageOps.fit(
+        picture, (min(picture.size),) * 2
+    ),
+    "turns the picture grey": lambda picture: picture.convert("L").convert("RGB"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,8 @@ class _Scaling:
         parts = []
         if not np.allclose(self.divisor, own.divisor, rtol=slack / 255):
             parts.append(f"divides by {_numbers(self.divisor)}, not {_numbers(own.divisor)}")
-        offsets = [-each.shift / each.divisor for each in (self, own)]
-        is_same = np.allclose(*offsets, atol=slack / abs(own.divisor).max())
+        ours, theirs = (each.shift / each.divisor for each in (self, own))
+        is_same = np.allclose(ours, theirs, atol=slack / abs(own.divisor).max())
         if not is_same and not np.allclose(self.shift, own.shift, atol=slack):
             parts.append(f"subtracts {_numbers(self.shift)}, not {_numbers(own.shift)}")
         return ", and ".join(parts)
@@ -69,16 +77,32 @@ def compare_pixels(codec: "PictureCodec", inputs: Arrays, tensors: Arrays) -> di
             found[name] = _difference(got, own, slack, _versions(codec, inputs, scaling, levels))
         elif array.dtype == np.uint8:
             found |= _compare_decoded(codec, inputs, name, got, unscaled)
-    return found
+    resampled = [name for name, words in found.items() if words == RESAMPLES]
+    return found | dict.fromkeys(resampled, _small_difference(codec, inputs, levels))
+
+
+def _small_difference(codec: "PictureCodec", inputs: Arrays, levels: Array) -> str | None:
+    """Blame resampling only where there was some, and the user has not allowed it."""
+    if codec.is_approximate(inputs):
+        return None
+    is_flat = np.ptp(levels, axis=(2, 3)).max() < 1
+    if is_flat or not codec.traits(inputs).kinds & {"resized", "jpeg"}:
+        return f"gives pixels up to {_RESAMPLING:g} grey levels from the model's processor's"
+    return RESAMPLES
 
 
 def _compare_decoded(
     codec: "PictureCodec", inputs: Arrays, name: str, got: Array, unscaled: _Scaling
 ) -> dict[str, str | None]:
     upright, stored = (
-        np.moveaxis(np.asarray(codec.pictures_in(inputs, turn)[0]), 2, 0)[None] for turn in (True, False)
+        np.moveaxis(np.asarray(codec.pictures_in(inputs, turn)[0]), 2, 0)[None]
+        for turn in (True, False)
     )
-    versions = [("", upright), ("ignores the EXIF rotation", stored), ("channels are BGR", upright[:, ::-1])]
+    versions = [
+        ("", upright),
+        ("ignores the EXIF rotation", stored),
+        ("channels are BGR", upright[:, ::-1]),
+    ]
     fitting = [(words, each) for words, each in versions if each.shape == got[:1].shape]
     return {name: _difference(got[:1], unscaled, 0.51, iter(fitting))} if fitting else {}
 
@@ -90,23 +114,20 @@ def _versions(
     yield "", levels
     yield "channels are BGR", levels[:, ::-1]
     stored = codec.pictures_in(inputs, upright=False)
-    yield "ignores the EXIF rotation", scaling.levels(np.stack(list(map(codec.prepare_one, stored))))
+    unturned = np.stack([codec.prepare_one(each) for each in stored])
+    yield "ignores the EXIF rotation", scaling.levels(unturned)
+    yield "inverts the colours", 255 - levels
     yield "mirrors the picture", levels[..., ::-1]
     yield "turns the picture upside down", levels[..., ::-1, :]
     yield "swaps height and width", levels.swapaxes(2, 3).reshape(levels.shape)
-    yield "reshapes HWC to CHW, and does not transpose it", np.moveaxis(levels, 1, 3).reshape(levels.shape)
+    reshaped = np.moveaxis(levels, 1, 3).reshape(levels.shape)
+    yield "reshapes HWC to CHW, and does not transpose it", reshaped
     pictures = codec.pictures_in(inputs)
     if levels.shape[1] == 3:
         size = levels.shape[:1:-1]
-        side = min(pictures[0].size)
-        middle = [(n + sign * side) // 2 for sign in (-1, 1) for n in pictures[0].size]
-        forms = {
-            "squeezes the whole picture, where the model's processor crops it": lambda p: p.resize(size),
-            "crops the middle square, unlike the model's processor": lambda p: p.crop(middle).resize(size),
-            "turns the picture grey": lambda p: p.convert("L").convert("RGB").resize(size),
-        }
-        for words, form in forms.items():
-            yield words, np.stack([np.moveaxis(np.asarray(form(each)), 2, 0) for each in pictures])
+        for words, form in _FORMS.items():
+            formed = np.stack([np.asarray(form(each).resize(size)) for each in pictures])
+            yield words, np.moveaxis(formed, 3, 1)
 
 
 def _difference(
@@ -122,7 +143,8 @@ def _difference(
         for words, levels in known:
             sides = [_patches(each) if coarse else each for each in (got, levels)]
             allowed = _RESAMPLING if coarse else slack
-            fitted = own if np.abs(own.levels(sides[0]) - sides[1]).max() <= allowed else _fit(*sides)
+            is_own = np.abs(own.levels(sides[0]) - sides[1]).max() <= allowed
+            fitted = own if is_own else _fit(*sides)
             if fitted and np.abs(fitted.levels(sides[0]) - sides[1]).max() <= allowed:
                 # A script that reverses the channels last has reversed their scaling too.
                 turned = _Scaling(fitted.divisor[::-1], fitted.shift[::-1])
@@ -142,8 +164,10 @@ def _patches(pixels: Array) -> Array:
 
 def _fit(got: Array, levels: Array) -> _Scaling | None:
     """Find the scaling that would lead from the levels to these pixels, channel by channel."""
-    channels = [[np.ravel(side[:, n]).astype(float) for side in (got, levels)] for n in range(got.shape[1])]
+    channels = [
+        [np.ravel(side[:, n]).astype(float) for side in (got, levels)] for n in range(got.shape[1])
+    ]
     if any(np.ptp(pixels) == 0 or np.ptp(grey) < 4 * _RESAMPLING for pixels, grey in channels):
         return None
-    divisor, shift = np.array([np.polyfit(*pair, 1) for pair in channels]).T
-    return _Scaling(divisor, shift)
+    divisor, shift = np.array([np.polyfit(x, y, 1) for x, y in channels]).T
+    return _Scaling(divisor, shift) if (divisor > 0).all() else None

@@ -19,7 +19,7 @@ ANSWER = "answer"
 
 @dataclass(kw_only=True)
 class QuestionCodec(TextCodec):
-    """Each row's `detail` is its window. Where only the answer comes back, a row may have several."""
+    """Each row's `detail` is its window. If only the answer comes back, it may have several."""
 
     picker: SpanPicker
     outputs: tuple[str, ...]

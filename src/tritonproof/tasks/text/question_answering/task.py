@@ -113,7 +113,9 @@ class QuestionAnswering(TokenTask):
         picker = SpanPicker(
             options.max_answer_length, options.null_threshold, options.allow_no_answer
         )
-        splitter = self._splitter(layout := self._layout.within(self._spec.limits, binding.capacity))
+        splitter = self._splitter(
+            layout := self._layout.within(self._spec.limits, binding.capacity)
+        )
 
         def encode(example: Question) -> list[tuple[Arrays, object]]:
             return [(w.arrays, w) for w in splitter.windows(example.question, example.context)]
