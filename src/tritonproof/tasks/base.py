@@ -43,7 +43,9 @@ class Source(Protocol):
     """Where the torch model comes from."""
 
     label: str
-    warnings: list[str]
+
+    @property
+    def warnings(self) -> Sequence[str]: ...
 
     @property
     def revision(self) -> str | None: ...

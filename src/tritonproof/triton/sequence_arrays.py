@@ -5,6 +5,7 @@ Steps may differ in shape, so each array is padded, and a second one gives the s
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def with_steps(tensors: Sequence[TensorInfo], batched: bool) -> tuple[TensorInfo
 def stack_sequences(sequences: Sequence[Sequence[Arrays]]) -> Arrays:
     """Join sequences of equal length. A tensor that a step lacks has the shape [-1, ...] there."""
     steps = [step for sequence in sequences for step in sequence]
-    stacked = {}
+    stacked: Arrays = {}
     for name in dict.fromkeys(name for step in steps for name in step):
         given = [step[name] for step in steps if name in step]
         largest = tuple(np.max([array.shape for array in given], axis=0).astype(int))
@@ -36,7 +37,7 @@ def stack_sequences(sequences: Sequence[Sequence[Arrays]]) -> Arrays:
         shapes = np.full((len(steps), len(largest)), -1, np.int64)
         for number, step in enumerate(steps):
             if name in step:
-                values[(number, *map(slice, step[name].shape))] = step[name]
+                values[number, ...][_corner(step[name].shape)] = step[name]
                 shapes[number] = step[name].shape
         stacked |= {name: values, name + SHAPES_SUFFIX: shapes}
     counts = (len(sequences), len(sequences[0]))
@@ -54,11 +55,15 @@ def split_sequences(arrays: Arrays) -> list[list[Arrays]]:
             shapes = arrays.get(name + SHAPES_SUFFIX)
             shape = array.shape if shapes is None else shapes[place].tolist()
             if -1 not in shape:
-                found[name] = array[(*map(slice, shape), ...)]
+                found[name] = array[_corner(shape)]
         return found
 
     rows, length = arrays[names[0]].shape[:2]
     return [[step((row, number)) for number in range(length)] for row in range(rows)]
+
+
+def _corner(shape: Sequence[int]) -> Any:
+    return (*map(slice, shape), ...)
 
 
 def _blank(arrays: Sequence[Array]) -> object:

@@ -70,7 +70,7 @@ class SequenceRequest(Request):
 
     def send(self, client: Client) -> tuple[tuple[Response, ...], ...]:
         first, *others = (partial(self._play, client, steps) for steps in self.sequences)
-        waits = [first, *map(in_background, others)]
+        waits: list[Callable[[], tuple[Response, ...]]] = [first, *map(in_background, others)]
         try:
             return tuple(wait() for wait in waits)
         except TritonproofError:

@@ -9,6 +9,7 @@ from tritonproof.spec import Spec
 from tritonproof.spec.locations import is_url
 
 Answer = TypeVar("Answer")
+Mode = Literal["sync", "async", "concurrent", "unfinished"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Round:
     # "sync" and "async" requests wait for one another. "concurrent" ones share the server with
     # other requests, so its batcher may merge them.
     # An "unfinished" one holds sequences whose client goes away before their end.
-    mode: Literal["sync", "async", "concurrent", "unfinished"] = "sync"
+    mode: Mode = "sync"
     # True if nothing shows that the deployment must take these. They are dropped if it does not.
     optional: bool = False
 

@@ -36,9 +36,11 @@ def open_deployed(name: str, spec: Spec) -> Iterator[DeployedBox]:
             yield box
         return
     url, model, version = _url_parts(reference)
-    with attach(url, spec.reference_server, FLAG_PREFIX) as server:
-        with _watching(server, model or name, version, spec) as box:
-            yield box
+    with (
+        attach(url, spec.reference_server, FLAG_PREFIX) as server,
+        _watching(server, model or name, version, spec) as box,
+    ):
+        yield box
 
 
 @contextmanager
@@ -115,7 +117,7 @@ def _in_repository(name: str, path: Path) -> tuple[ModelFolder, int | None] | No
     if path.name.isdecimal():
         return ModelFolder(path.parent.parent, path.parent.name), int(path.name)
     folder = next(filter(_is_model, (path, path / name)), None)
-    return folder and (ModelFolder(folder.parent, folder.name), None)
+    return (ModelFolder(folder.parent, folder.name), None) if folder else None
 
 
 def _is_model(path: Path) -> bool:

@@ -30,6 +30,7 @@ class BlackBox(ABC):
     runtime: str
     label: str
     revision: None = None
+    warnings: Sequence[str] = ()
     # Nothing shows when it has changed, so its outputs are not kept from run to run.
     identity: None = None
     # What the verdict's own line must add.
@@ -48,10 +49,6 @@ class BlackBox(ABC):
     may_be_upset = False
     # For a deployment: its server's URL or its repository, and its name and version there.
     served_as: tuple[str, str, int] | None = None
-
-    @property
-    def warnings(self) -> list[str]:
-        return []
 
     @abstractmethod
     def run(self, inputs: Arrays) -> Arrays:

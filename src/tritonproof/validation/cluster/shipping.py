@@ -92,7 +92,9 @@ class ShippedTarget:
             examples,
             sources,
             _given(target),
-            target.folder and Parcel.of(target.folder.root, _served_files(target.folder, spec)),
+            Parcel.of(folder.root, _served_files(folder, spec))
+            if (folder := target.folder)
+            else None,
         )
 
     def unpack(self, scratch: Path) -> ValidationTarget:

@@ -67,7 +67,7 @@ def limit_hints(observations: Sequence[Observation]) -> Iterator[str]:
     always = frozenset.intersection(*(traits.kinds for traits in failing))
     kinds = sorted(always.difference(*(traits.kinds for traits in passing)))
     if passing and kinds:
-        yield f"If your clients send no such input, put in a spec: 'limits: {{exclude: [{kinds[0]}]}}'."
+        yield f"If no client sends that, put in a spec: 'limits: {{exclude: [{kinds[0]}]}}'."
     elif all(traits.padding - {"right"} for traits in failing):
         yield "If your clients pad only on the right, put in a spec: 'limits: {padding: [right]}'."
     elif passing and max(traits.length for traits in passing) < shortest > _USEFUL_LENGTH:

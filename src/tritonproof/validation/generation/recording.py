@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -23,7 +23,7 @@ from tritonproof.runners.generation import (
 from tritonproof.serving.server import Server
 from tritonproof.tensors import Array
 from tritonproof.validation.comparison import Difference
-from tritonproof.validation.deployment import Deployment, Round
+from tritonproof.validation.deployment import Deployment, Mode, Round
 from tritonproof.validation.generation.comparator import GenerationComparator, refusal_difference
 from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
 from tritonproof.validation.generation.reference import DECODE, PREFILL, TEXT
@@ -99,7 +99,7 @@ class _ExpectedAnswer(BaseModel):
 
 class _StoredRound(BaseModel):
     requests: list[GenerationRequest] = Field(min_length=1)
-    mode: Literal["sync", "async", "concurrent"]
+    mode: Mode
 
 
 class _GenerationIndex(BaseModel):

@@ -193,8 +193,8 @@ def _text_problem(name: str, got: Array, expected: Expectation) -> str | None:
     want = expected.outputs[name]
     ties = expected.outputs.get(alternatives_of(name))
     real = expected.significant
-    # A text for the whole row counts if any of the row's positions does.
-    real = real if want.shape[: real.ndim] == real.shape else real.any(axis=1)
+    # A text for the whole row has no padding.
+    real = real if want.shape[: real.ndim] == real.shape else np.ones(len(real), bool)
     sides = [bytes_of(side[real]) for side in (got, want)]
     lists = [None] * len(sides[0]) if ties is None else ties[real].ravel().tolist()
     for served, own, listed in zip(*sides, lists, strict=True):

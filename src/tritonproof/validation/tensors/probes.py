@@ -8,7 +8,7 @@ import numpy as np
 from tritonproof.tasks.codec import Codec, InputSpace, Probe, Random
 from tritonproof.tensors import Arrays, Capacity, row_count, take_rows
 from tritonproof.validation.checks import ProbeCheck
-from tritonproof.validation.deployment import FULL_LOAD, ProbeLimits, Round, in_turn
+from tritonproof.validation.deployment import FULL_LOAD, Mode, ProbeLimits, Round, in_turn
 
 _SHORT = 8
 _MEDIUM = 24
@@ -117,7 +117,7 @@ def _repeats(space: InputSpace) -> list[Probe]:
 
 
 def _unfinished(space: InputSpace) -> ProbeCheck:
-    modes = ("unfinished", "sync") * 3
+    modes: tuple[Mode, ...] = ("unfinished", "sync") * 3
     rounds = [Round([space.batch(1, _SHORT)], mode) for mode in modes]
     return ProbeCheck(
         "unfinished", "sequences that start on the id of one that never ended", rounds

@@ -1,4 +1,4 @@
-"""Fail a config whose states the embedded server pairs as written, and a native backend does not."""
+"""Fail a config whose states a native backend would pair in another way than it is written."""
 
 from collections.abc import Iterator
 
