@@ -58,7 +58,7 @@ def test_bare_quote_in_tsv_swallows_no_row():
 
 def test_row_that_holds_column_names_is_not_taken_for_the_header():
     assert read("d.csv", "text,topic\na,x\ntext,label\n") == [("a", None), ("text", None)]
-    assert len(read("d.txt", "a\tO\nb\tO\ntext\tO\n")) == 3
+    assert len(read("d.txt", "a\tx\nb\tx\ntext\tx\n")) == 3
 
 
 @pytest.mark.parametrize("cell", ['"[""a b"", ""c""]"', "\"['a b', 'c']\"", "['a b' 'c']"])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tritonproof.data.openai_payloads import unwrapped
 from tritonproof.data.records import ReadOptions, Record
 from tritonproof.errors import InputError
 from tritonproof.spec.text import read_text
@@ -28,7 +29,7 @@ def read_json(path: Path, options: ReadOptions | None = None) -> Iterator[Record
 
 def json_records(path: Path, text: str) -> Iterator[Record]:
     """Yield a record for each object in `text`, and for each item of a top-level list."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
+    decoder = json.JSONDecoder(object_pairs_hook=without_duplicates)
     position = 0
     line = 1
     while (start := _next_value(text, position)) < len(text):
@@ -45,7 +46,7 @@ def json_records(path: Path, text: str) -> Iterator[Record]:
             for index, item in enumerate(value):
                 yield Record.of(item, f"{path}: item {index + 1}")
         else:
-            yield Record.of(value, f"{path}:{line}")
+            yield from unwrapped(Record.of(value, f"{path}:{line}"))
         line += text.count("\n", start, position)
 
 
@@ -54,7 +55,8 @@ def _next_value(text: str, position: int) -> int:
     return gap.end() if gap else position
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object of its pairs, or raise ValueError if a key is there twice."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         names = [name for name, _ in pairs]

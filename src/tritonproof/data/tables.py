@@ -38,8 +38,8 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
     lines = _lines(read_data_text(path, options))
     usual = "\t" if ".tsv" in path.name.lower() else ","
     header = _find_header(lines, options, usual + _DELIMITERS)
-    if (header is None or header.line) and is_conll(lines):
-        return conll_records(path, lines)
+    if is_conll(lines, options, bool(header and not header.line)):
+        return conll_records(path, lines, options)
     if header is None and any(map(str.strip, lines)):
         first = next(line for line in lines if line.strip())
         raise InputError(
@@ -57,8 +57,8 @@ def read_plain(path: Path, options: ReadOptions) -> Iterator[Record]:
         return json_records(path, text)
     lines = _lines(text)
     header = _find_header(lines, options, "\t")
-    if (header is None or header.line or len(header.names) < 2) and is_conll(lines):
-        return conll_records(path, lines)
+    if is_conll(lines, options, bool(header and not header.line and len(header.names) > 1)):
+        return conll_records(path, lines, options)
     if header and len(header.names) > 1:
         return _table_records(path, lines, header)
     numbered = enumerate(lines, 1)
@@ -67,7 +67,7 @@ def read_plain(path: Path, options: ReadOptions) -> Iterator[Record]:
 
 def read_conll(path: Path, options: ReadOptions) -> Iterator[Record]:
     """Yield a record for each sentence of a CoNLL file."""
-    return conll_records(path, _lines(read_data_text(path, options)))
+    return conll_records(path, _lines(read_data_text(path, options)), options)
 
 
 def _lines(text: str) -> list[str]:
