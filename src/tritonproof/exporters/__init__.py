@@ -18,6 +18,7 @@ _GENERATING = "generation:GenerationExporter"
 EXPORTERS = {
     "onnx": {"tensors": "onnx:OnnxExporter", "generation": _GENERATING, "code": _GENERATING},
     "onnx file": {"tensors": "onnx_file:OnnxFileExporter"},
+    "onnx with state": {"tensors": "stateful:StatefulExporter"},
     "popef": {"tensors": "popef:PopefExporter"},
 }
 
@@ -66,7 +67,14 @@ def exporter_for(spec: Spec, task: Task) -> Exporter:
 
 
 def _exporter_class(spec: Spec, kind: str) -> type[Exporter]:
-    source = "onnx file" if spec.onnx_file else spec.format
+    source: str = "onnx file" if spec.onnx_file else spec.format
+    if spec.state and source != "onnx":
+        raise spec.mistake(
+            "state",
+            "only a torch module that is exported to ONNX gets its state kept by Triton. Write any "
+            "other model's config by hand, and run `validate`.",
+        )
+    source = "onnx with state" if spec.state else source
     if kind not in EXPORTERS[source]:
         raise spec.mistake(
             "format", f"Models for {kind} cannot be served as {source}. Export ONNX."

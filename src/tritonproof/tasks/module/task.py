@@ -88,6 +88,10 @@ class ModuleTask(TensorTask):
         sizes = probes.axis_sizes(self.inputs, self._examples)
         return self._shaped(3, {axis: max(size, 2) for axis, size in sizes.items()})
 
+    def outputs_for(self, inputs: Arrays) -> Arrays:
+        """Run the module in fp32, and return its outputs under the names of an export."""
+        return self._runner().run(inputs)
+
     def read_examples(self, records: Iterable[Record]) -> Sequence[ArrayRow]:
         return [self._row(record, number) for number, record in enumerate(records, 1)]
 
