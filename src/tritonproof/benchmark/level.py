@@ -18,8 +18,9 @@ from tritonproof.errors import RequestFailed, ServerError
 from tritonproof.reports.results import Json
 from tritonproof.spec import Spec
 from tritonproof.tensors import Arrays
-from tritonproof.triton.client import inference_error
+from tritonproof.triton.client import Request, inference_error
 from tritonproof.triton.grpc_client import decode_bytes, encode_request
+from tritonproof.triton.sequences import SequenceModel
 from tritonproof.validation.tensors.deployment import TritonDeployment
 
 # A worker that is busy for this share of the time limits what it measures.
@@ -96,11 +97,18 @@ class LoadGenerator:
         self._spec = spec
         self._keep_responses = keep_responses
         self._requests = [model.request(deployment.outgoing(payload)) for payload in payloads]
+        # The mean number of steps, if each request is some whole sequences.
+        self._steps = None
+        if isinstance(model, SequenceModel):
+            sequences = model.unthrottled(self._requests)
+            self._steps = float(np.mean([len(each.sequences[0]) for each in sequences]))
+            self._requests = list(sequences)
         endpoint = model.client.endpoint
         timeout = spec.server.request_timeout
         self._transport: Transport = ThroughClient(endpoint, timeout, self._requests)
         # Our own small HTTP/2 client is made for Triton itself, and anything may answer on a URL.
-        if endpoint.protocol == "grpc" and deployment.managed:
+        are_plain = all(type(request) is Request for request in self._requests)
+        if endpoint.protocol == "grpc" and deployment.managed and are_plain:
             messages = [framed(encode_request(r).SerializeToString()) for r in self._requests]
             self._transport = DirectGrpc(endpoint.host, endpoint.port, timeout, messages)
 
@@ -113,6 +121,8 @@ class LoadGenerator:
             processes = min(2 * processes, most)
         samples = [(payload, self._outputs(payload, raw)) for payload, raw in totals.samples]
         result["errors"] = totals.errors.total()
+        if self._steps:
+            result |= {"steps": self._steps, "steps_per_second": self._steps * result["throughput"]}
         return Measurement(vars(level) | result, totals.errors, samples, totals.covered)
 
     def _run(self, level: Level, processes: int, can_grow: bool, totals: _Totals) -> Json | None:
@@ -124,6 +134,10 @@ class LoadGenerator:
             ticks = workers.ticks()
             warm_up = self._warm_up(ticks, in_flight, processes, totals)
             if can_grow and warm_up.busy > CLIENT_BOUND:
+                # A sequence that is cut off would hold its slot until Triton times it out.
+                workers.stop()
+                for tick in ticks:
+                    totals.add(tick)
                 return None
             counters = server_times.read_counters(self._model)
             measured = _Totals()

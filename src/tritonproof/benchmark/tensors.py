@@ -1,15 +1,18 @@
 """The workloads of models that take and give tensors."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tritonproof.benchmark import payloads
 from tritonproof.benchmark.level import LoadGenerator
 from tritonproof.benchmark.sweep import Inspect, Sweep, batch_sizes
 from tritonproof.benchmark.workload import Requests, Workload
+from tritonproof.errors import InputError
 from tritonproof.reports.results import CheckResult
 from tritonproof.runners.binding import UNSTATED_MAX_ROWS
 from tritonproof.serving.server import Server
+from tritonproof.tasks.recorded import is_recorded
 from tritonproof.tensors import Capacity
 from tritonproof.validation.checks import Check, ProbeCheck
 from tritonproof.validation.deployment import in_turn
@@ -17,6 +20,8 @@ from tritonproof.validation.tensors.deployment import TensorDeployment, TritonDe
 
 if TYPE_CHECKING:
     from tritonproof.validation.tensors.session import TensorSession
+
+_OF_SEQUENCES = "Each sample is a whole sequence. Queue and compute times are those of one step."
 
 
 class SignatureWorkload(Workload):
@@ -41,7 +46,9 @@ class SignatureWorkload(Workload):
             size: LoadGenerator(deployment, each, self.spec, keep_responses=inspect is not None)
             for size, each in requests.items()
         }
-        return Sweep(self.spec.benchmark, generators, self.baseline, inspect).run()
+        first, *others = Sweep(self.spec.benchmark, generators, self.baseline, inspect).run()
+        notes = (_OF_SEQUENCES,) if deployment.model.signature.has_steps else ()
+        return [replace(first, notes=(*first.notes, *notes)), *others]
 
 
 class TensorWorkload(SignatureWorkload):
@@ -52,10 +59,23 @@ class TensorWorkload(SignatureWorkload):
 
     def requests(self, deployment: TensorDeployment) -> Requests:
         codec = deployment.codec
-        return {
+        requests = {
             size: payloads.from_examples(codec, self.examples, size, self.spec.seed)
             for size in batch_sizes(self.spec.benchmark, codec.capacity)
         }
+        if not (length := self.spec.benchmark.length):
+            return requests
+        if deployment.model.signature.has_steps:
+            return {
+                n: [payloads.with_steps(r, length) for r in each] for n, each in requests.items()
+            }
+        is_raw = any(info.datatype == "BYTES" for info in deployment.binding.inputs.values())
+        if is_raw or is_recorded(self.examples):
+            raise InputError(
+                "--length cuts and pads tokens, and raw or recorded inputs are sent as they are. "
+                "Leave it out, and give --data of the length that you want."
+            )
+        return requests
 
     def checks_at_rest(self, session: "TensorSession", requests: Requests) -> Iterable[Check]:
         rounds = in_turn([request for each in requests.values() for request in each])

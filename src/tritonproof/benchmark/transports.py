@@ -82,7 +82,8 @@ class DirectGrpc:
 class ThroughClient:
     """Sends requests through the ordinary clients, in threads, and returns decoded responses.
 
-    This serves HTTP, TLS and other hosts, where a proxy may be in the way.
+    This serves HTTP, TLS and other hosts, where a proxy may be in the way, and any request that is
+    more than one call: a sequence or a stream.
     """
 
     endpoint: "Endpoint"
@@ -114,7 +115,7 @@ class ThroughClient:
         from tritonproof.errors import RequestFailed
 
         try:
-            self._ended.put((tag, self._clients[connection].infer(self.requests[payload])))
+            self._ended.put((tag, self.requests[payload].send(self._clients[connection])))
         except RequestFailed as error:
             self._ended.put((tag, str(error)))
         except Exception as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tritonproof.reports import performance, plots, wording
+from tritonproof.reports import performance, plots, speed, wording
 from tritonproof.reports.plots import Plot, Point, scatter
 from tritonproof.reports.wording import brief
 
@@ -35,6 +35,7 @@ def render(report: Mapping[str, Any]) -> str:
         plots=list(_plots(report)),
         frame=plots,
         performance=performance,
+        speed=speed,
     )
     return wording.printable(page)
 

@@ -42,6 +42,8 @@ def headings(results: Results) -> list[str]:
 
 
 def _streaming(result: Mapping[str, Any]) -> dict[str, float | None]:
+    if "steps" in result:
+        return {"steps/s": result["steps_per_second"]}
     if "tokens_per_second" not in result:
         return {}
     medians = {"first token": "first_token_ms", "next token": "between_tokens_ms"}
@@ -56,10 +58,10 @@ def rows(results: Results) -> list[list[str]]:
         [
             load_label(result),
             str(result["batch_size"]),
-            _figure(result["throughput"]),
-            *map(_figure, _streaming(result).values()),
-            *(_figure(result["latency_ms"][name]) for name in _PERCENTILES),
-            *(_figure(result[key]) for key in ("queue_ms", "compute_ms", "mean_batch_size")),
+            figure(result["throughput"]),
+            *map(figure, _streaming(result).values()),
+            *(figure(result["latency_ms"][name]) for name in _PERCENTILES),
+            *(figure(result[key]) for key in ("queue_ms", "compute_ms", "mean_batch_size")),
             str(result["errors"]),
             _remarks(result),
         ]
@@ -69,13 +71,17 @@ def rows(results: Results) -> list[list[str]]:
 
 def table(results: Results) -> list[str]:
     """Return the performance table as aligned lines of text, followed by its legend."""
-    cells = [headings(results), *rows(results)]
+    return [*aligned([headings(results), *rows(results)]), LEGEND]
+
+
+def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
+    """Return a table's rows as lines, with the columns of figures set to the right."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (
         [first.ljust(widths[0]), *map(str.rjust, middle, widths[1:]), last]
         for first, *middle, last in cells
     )
-    return [*("  ".join(line).rstrip() for line in lines), LEGEND]
+    return ["  ".join(line).rstrip() for line in lines]
 
 
 def render_csv(results: Results) -> str:
@@ -103,7 +109,9 @@ def _record(result: Mapping[str, Any]) -> dict[str, Any]:
     latency = result["latency_ms"]
     outside = None
     if latency["mean"] is not None and result["compute_ms"] is not None:
-        outside = max(latency["mean"] - result["queue_ms"] - result["compute_ms"], 0)
+        # The server counts each step of a sequence as a request.
+        each = latency["mean"] / result.get("steps", 1)
+        outside = max(each - result["queue_ms"] - result["compute_ms"], 0)
     return {
         "Concurrency": result["clients"],
         "Inferences/Second": round(result["throughput"], 2),
@@ -121,7 +129,8 @@ def _record(result: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _figure(value: float | None) -> str:
+def figure(value: float | None) -> str:
+    """Return a number with about three digits, or a dash for none."""
     if value is None:
         return "-"
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"

@@ -26,7 +26,7 @@ CHECK_NAMES = (
     ),
     *("stages", "labels", "prompt-ids", "prefill", "decode", "text"),
     *("long-decode", "sampling", "stops", "bad-request", "rouge", "pass@k"),
-    *("data", "validation-data", "quality", "teacher", "golden"),
+    *("data", "validation-data", "quality", "speed", "teacher", "golden"),
 )
 # The entry point group under which other packages register checks.
 CHECKS_GROUP = "tritonproof.checks"
@@ -74,6 +74,8 @@ class Report:
     coverage: Json = field(default_factory=dict)
     # How the deployment differs from a reference that is a deployment too.
     changes: Json = field(default_factory=dict)
+    # Both sides' speed at each load, if it was asked for.
+    speed: list[Json] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tritonproof.reports import performance, wording
+from tritonproof.reports import performance, speed, wording
 from tritonproof.reports.wording import brief
 
 _INDENT = " " * 6
@@ -60,6 +60,7 @@ def _scope_lines(report: Mapping[str, Any]) -> Iterator[str]:
 def _benchmark_lines(report: Mapping[str, Any]) -> Iterator[str]:
     if report["benchmark"]:
         yield from performance.table(report["benchmark"])
+    yield from speed.table(report.get("speed", []))
     for check in report["checks"]:
         if check.get("gate") and check["detail"] != report["summary"]:
             yield f"{wording.GATE_WORDS[check['status']]}: {check['detail']}"

@@ -38,6 +38,10 @@ class SequenceIds:
         """Another process gets ids of its own."""
         return type(self), self._settings
 
+    def unbounded(self) -> "SequenceIds":
+        """Return a lender of the same kind of ids that keeps no sequence waiting."""
+        return SequenceIds(self._settings[0], 2**30)
+
     @contextmanager
     def borrowed(self) -> Iterator[int | str]:
         """Wait until there is room for another sequence, and yield its id."""
@@ -125,6 +129,11 @@ class SequenceModel(TritonModel):
 
         sequences = tuple(tuple(map(encoded, steps)) for steps in split_sequences(inputs))
         return SequenceRequest(self.name, "", "", (), sequences=sequences, ids=self._sequence_ids)
+
+    def unthrottled(self, requests: Sequence[Any]) -> list[SequenceRequest]:
+        """Return these requests with no bound on their open sequences, for a load that sets one."""
+        ids = self._sequence_ids.unbounded()
+        return [replace(request, ids=ids) for request in requests]
 
     def submit(self, inputs: Arrays) -> Callable[[], Arrays]:
         return in_background(lambda: self.run(inputs))

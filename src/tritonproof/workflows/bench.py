@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from tritonproof.benchmark import gates
+from tritonproof.benchmark.alternation import with_speed_check
 from tritonproof.benchmark.under_load import checks_under_load
 from tritonproof.benchmark.workload import Workload, workload_for
 from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
 from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.models.black_boxes.base import NoReference
 from tritonproof.reports.building import build_report
 from tritonproof.reports.report import BENCHMARK_ONLY, Report
 from tritonproof.reports.results import CheckResult, Diagnosis, Json, decide
@@ -17,11 +19,17 @@ from tritonproof.serving.launchers import OpenServer
 from tritonproof.spec import Spec
 from tritonproof.tasks import load_examples
 from tritonproof.tasks.base import Task
+from tritonproof.tasks.signature.made_up import MadeUpRequest
 from tritonproof.validation.run import Outcome, Validation
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.workflows import replicas, targets
 from tritonproof.workflows.export_keys import unapplied_keys
 from tritonproof.workflows.reporting import deliver, reporting_errors
+
+_MADE_UP = (
+    "Inputs were made up from the signature, and a model may refuse those. For real ones, give "
+    "recorded requests as --data, or add --reference."
+)
 
 
 def run_bench(
@@ -59,8 +67,11 @@ def _bench(
     if length := spec.benchmark.length:
         limits = spec.limits.model_copy(update={"min_length": length, "max_length": length})
         spec = spec.model_copy(update={"limits": limits})
-    has_reference = spec.model or module is not None
-    with targets.opened_task(name, spec, module) if has_reference else nullcontext() as task:
+    if spec.compare_speed and benchmark_only:
+        raise spec.mistake("compare_speed", "--benchmark-only measures one side. Leave one out.")
+    # Recorded requests need no reference to be sent, only to be checked.
+    has_task = spec.model or module is not None or spec.data.source or spec.compare_speed
+    with targets.opened_task(name, spec, module) if has_task else nullcontext() as task:
         outcome = _run(name, spec, task, folder, baseline, benchmark_only, server)
     notes = [*outcome.report.notes, *map(str, unapplied)]
     return deliver(replace(outcome.report, notes=notes), spec, outcome.case)
@@ -75,13 +86,15 @@ def _run(
     benchmark_only: bool,
     server: OpenServer | None,
 ) -> Outcome:
-    if task is None and spec.data.source:
-        raise InputError(f"Encoding data for '{name}' needs its tokenizer. Add --reference MODEL.")
     workload = workload_for(name, spec, task, load_examples(task, spec) if task else (), baseline)
     start_server = replicas.server_opener(name, spec, server)
-    if task is None or benchmark_only:
+    if benchmark_only or not (_has_reference(task) or spec.compare_speed):
         return Outcome(_measure_only(workload, start_server), None, {})
     return _measure_and_compare(workload, folder, start_server)
+
+
+def _has_reference(task: Task | None) -> bool:
+    return task is not None and not isinstance(task.black_box, NoReference)
 
 
 def _measure_and_compare(
@@ -95,17 +108,18 @@ def _measure_and_compare(
     target = ValidationTarget(
         workload.name, spec, workload.task, workload.examples, folder, looks_inside=False
     )
-    return Validation(target, partial(checks_under_load, workload)).run(start_server)
+    validation = Validation(target, partial(checks_under_load, workload))
+    return with_speed_check(validation).run(start_server)
 
 
 def _measure_only(workload: Workload, start_server: OpenServer) -> Report:
-    made_up = ("Inputs were made up from the signature. For real ones, add --reference.",)
+    is_made_up = not workload.examples or isinstance(workload.examples[0], MadeUpRequest)
     unchecked = CheckResult(
         "under-load",
         "skipped",
-        BENCHMARK_ONLY if workload.task else "no reference is known",
+        BENCHMARK_ONLY if _has_reference(workload.task) else "no reference is known",
         headline="measured only; no output was compared",
-        notes=() if workload.task else made_up,
+        notes=(_MADE_UP,) if is_made_up else (),
     )
     results = [unchecked]
     described: Json = {}

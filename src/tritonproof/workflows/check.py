@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
+from tritonproof.benchmark.alternation import with_speed_check
 from tritonproof.errors import InputError, ModelError, ServerError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.upkeep import served_state
@@ -73,7 +74,7 @@ def _check_layout(spec: Spec, given: Any, module: Any) -> Report:
 def _validate_export(spec: Spec, job: ExportJob, judged_by: Spec, task: Task) -> Report:
     target = ValidationTarget(job.target.name, judged_by, task, load_examples(task, spec), None)
     # What cannot be had should not cost an export.
-    validation = Validation.plan(target)
+    validation = with_speed_check(Validation.plan(target))
     if spec.format == "popef" and spec.server.chosen_launcher == "embedded":
         raise InputError(
             "The embedded Triton has no Poplar backend. Give --triton-binary or --image."

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tritonproof.benchmark.alternation import with_speed_check
 from tritonproof.errors import InputError, TritonproofError
 from tritonproof.progress import log
 from tritonproof.reports.report import Report
@@ -63,7 +64,8 @@ def _planned(name: str, given: Spec, module: Any) -> Iterator[Validation]:
         # A folder that has lost its weights is a mistake in the input, and not a wrong model.
         if folder and folder.readable_manifest(spec.model_version or folder.current_version()):
             protect_real_weights(task.checkpoint, spec, folder)
-        yield Validation.plan(ValidationTarget(name, spec, task, load_examples(task, spec), folder))
+        target = ValidationTarget(name, spec, task, load_examples(task, spec), folder)
+        yield with_speed_check(Validation.plan(target))
 
 
 def _run(

@@ -90,15 +90,19 @@ class AsDeployed:
 
     def run_whole(self, inputs: Arrays) -> Arrays:
         """Return all of the box's outputs, under its own names."""
+        return self.box.run(self.own_inputs(inputs))
+
+    def own_inputs(self, inputs: Arrays) -> Arrays:
+        """Put the deployment's inputs into the box's names, shapes and types."""
         if self.box.signature is None:
             names = {theirs: ours for ours, theirs in self.name_map.items()}
-            return self.box.run({names.get(name, name): array for name, array in inputs.items()})
+            return {names.get(name, name): array for name, array in inputs.items()}
         own = {info.name: info for info in self.box.signature.inputs}
         pairs = self._pairs(list(own), self.served.inputs).items()
         feed = {
             name: _fitted(inputs[i.name], own[name], None) for name, i in pairs if i.name in inputs
         }
-        return self.box.run({n: _cast(a, own[n]) for n, a in feed.items()})
+        return {n: _cast(a, own[n]) for n, a in feed.items()}
 
     def require_inputs(self) -> None:
         """Raise an error unless every input that either side needs has its match on the other."""
