@@ -23,8 +23,10 @@ ENTRY_POINT_GROUP = "tritonproof.references"
 CACHE_SIZE_VARIABLE = "TRITONPROOF_CACHE_MB"
 
 
-def reference_class(spec: Spec) -> type[Reference]:
-    """Return the kind of reference that the spec names."""
+def reference_class(task: Task, spec: Spec) -> type[Reference]:
+    """Return the kind of reference that runs the task's model, or its black box."""
+    if task.black_box:
+        return BlackBoxReference
     known = registry.registered(ENTRY_POINT_GROUP, REFERENCES)
     if spec.reference_runtime not in known:
         hint = did_you_mean(spec.reference_runtime, known)
@@ -43,7 +45,7 @@ def open_reference(
     `files` is the folder of the version under test, if that is at hand. If the reference will be
     `asked_again`, as for several replicas, all of its outputs are kept until the end.
     """
-    reference = (BlackBoxReference if task.black_box else reference_class(spec))(task, spec, files)
+    reference = reference_class(task, spec)(task, spec, files)
     with ExitStack() as stack:
         stores = []
         if spec.cache and not spec.golden_only and reference.cache_key:

@@ -4,7 +4,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from tritonproof import progress, registry
@@ -37,6 +36,8 @@ class CheckContext:
     open_session: Session | None = None
     log: RequestLog = field(default_factory=RequestLog)
     results: tuple[CheckResult, ...] = ()
+    _data: DataComparison | None = None
+    _scores: Scores | None = None
 
     @property
     def target(self) -> ValidationTarget:
@@ -60,18 +61,23 @@ class CheckContext:
     def has_failed(self) -> bool:
         return any(result.status == "fail" for result in self.results)
 
-    @cached_property
+    # Not a cached_property, whose lock in Python 3.11 would stop the other replicas' runs.
+    @property
     def data(self) -> DataComparison:
         """Both sides' answers to the examples. The first check that asks has them sent."""
-        if self.spec.ray:
-            return compare_on_cluster(self.validator, self.session, self.log)
-        return self.session.compare_data(self.log)
+        if self._data is None and self.spec.ray:
+            self._data = compare_on_cluster(self.validator, self.session, self.log)
+        elif self._data is None:
+            self._data = self.session.compare_data(self.log)
+        return self._data
 
-    @cached_property
+    @property
     def scores(self) -> Scores:
         """The task's metrics and agreement, for those answers."""
-        data = self.data
-        return Scores(self.target.task, self.session.examples, data.reference, data.served)
+        if self._scores is None:
+            sides = (self.data.reference, self.data.served)
+            self._scores = Scores(self.target.task, self.session.examples, *sides)
+        return self._scores
 
     def requests_for(self, examples: Sequence[Example]) -> list[Any]:
         """Return requests that carry these examples. For tensors, each is a dict of arrays."""

@@ -69,7 +69,7 @@ class Validation:
     @classmethod
     def plan(cls, target: ValidationTarget) -> "Validation":
         """Return a full validation, or raise for settings that should not cost an export."""
-        reference_class(target.spec)
+        reference_class(target.task, target.spec)
         _validator_class(target).preflight(target)
         return cls(
             target,
