@@ -91,6 +91,8 @@ def test_estimator_is_the_reference_for_its_onnx_conversion(triton, classifier):
         report = triton.validate(name, reference=model, data="rows.npz")
         assert report.verdict == "pass", report
         assert report.tolerances.keys() == {"label", "probabilities"}
+    onnx.save(graph, "forest.onnx")
+    assert tritonproof.check("forest.onnx", reference=forest, data="rows.npz").published
 
 
 @pytest.mark.parametrize(("threshold", "checks"), [(0.5, set()), (0.505, {"boundaries"})])

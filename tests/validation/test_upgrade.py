@@ -233,6 +233,14 @@ def test_two_versions_of_one_repository_are_compared(workshop, root):
     assert report.diagnosis["stage"] == "export"
 
 
+def test_onnx_file_is_checked_against_a_server_and_published(pair, workshop, root):
+    onnx.save(workshop.graph(), "model.onnx")
+    login = pair.old.server.url.replace("//", "//user:open-sesame@")
+    options = {"reference": f"{login}/same", "data": token_requests("r.json")}
+    assert tritonproof.check("model.onnx", name="qa", **options).published
+    assert "open-sesame" not in (root / "qa/1/manifest.json").read_text()
+
+
 def test_old_replica_is_named_whatever_its_place(pair):
     def new_version(root):
         script("fleet", "2 * x")(root)

@@ -62,8 +62,9 @@ def _check_layout(spec: Spec, given: Any, module: Any) -> Report:
     if spec.onnx_file and given is None:
         given = module
     job = ExportJob(spec, given)
+    spec = job.spec
     judged_by = reference_of(spec).model_copy(update={"precision": job.exporter.precision})
-    if spec.state and module is None and not spec.reference:
+    if spec.state and module is None and not (spec.reference or job.task.black_box):
         module = job.task.checkpoint
     if not spec.reference and module is None:
         return _validate_export(spec, job, judged_by, job.task)

@@ -26,6 +26,9 @@ from tritonproof.spec.fields import STANDARD_KEYS, STORED_KEYS
 from tritonproof.spec.loading import derived_name
 from tritonproof.spec.locations import Location
 from tritonproof.tasks import open_task
+from tritonproof.tasks.base import Task
+from tritonproof.tasks.reference_task import is_model_file, open_reference_task
+from tritonproof.workflows.deployed_reference import names_deployment
 from tritonproof.workflows.random_weights import protect_real_weights
 
 _UNVALIDATED = {"verdict": "unvalidated", "validation": None, "accepted_inconclusive": False}
@@ -125,11 +128,11 @@ class ExportJob:
 
         `given` is a model that the caller has already loaded.
         """
-        self.spec = spec
         self.target = ModelFolder(open_repository(spec.repository), derived_name(spec))
         if not spec.model and given is None:
             what = "--reference" if spec.onnx_file else "'model:' in the spec"
             raise spec.mistake("name", f"there is no torch model to go by. Name it with {what}.")
+        self.spec = _with_reference_apart(spec, self.target.name)
         if stage_owner(self.target.name):
             raise spec.mistake("name", "names like that are kept for stages. Choose another.")
         preflight(spec)
@@ -144,7 +147,7 @@ class ExportJob:
                 f"Cannot write to the repository {self.target.root}: {nearest} is not a writable "
                 "folder. Mend its permissions, or choose another with --repository."
             )
-        self.task = open_task(spec, given)
+        self.task = _task_of(self.spec, given)
         self.exporter = exporter_for(spec, self.task)
         self._libraries = {name: library_version(name) for name in self.exporter.libraries}
 
@@ -155,7 +158,7 @@ class ExportJob:
         spec = self.spec
         facts = [task.identity, task.name, self.exporter.settings, self._libraries]
         key = task.identity and fingerprint(facts)
-        if not (key and self._same_export(key)):
+        if not (task.black_box or (key and self._same_export(key))):
             # Bad weights are refused here, while the repository is still untouched.
             task.load()
         with (
@@ -200,7 +203,8 @@ class ExportJob:
         spec = self.spec
         serving = self.exporter.serving(files, self.target.name, version, self._overrides)
         stored = spec.model_dump(mode="json", include=set(STORED_KEYS), exclude_defaults=True)
-        stored |= {"task": self.task.name, "precision": self.exporter.precision}
+        stored |= {} if self.task.black_box else {"task": self.task.name}
+        stored |= {"precision": self.exporter.precision}
         stored |= {"spec_version": spec.spec_version}
         stored |= {"revision": source.revision} if source.revision else {}
         stored |= {"name_map": dict(serving.name_map)} if serving.name_map else {}
@@ -239,6 +243,18 @@ class ExportJob:
 
     def _path_of(self, manifest: Manifest) -> Path:
         return self.target.version_path(manifest.version)
+
+
+def _with_reference_apart(spec: Spec, name: str) -> Spec:
+    """Beside an ONNX file, `model` is the reference. No manifest may keep a server's login."""
+    if spec.onnx_file and (names_deployment(name, spec.model) or is_model_file(spec.model)):
+        return spec.model_copy(update={"model": None, "reference": spec.model})
+    return spec
+
+
+def _task_of(spec: Spec, given: Any) -> Task:
+    # An ONNX file is published as it is, so its reference may be of any kind.
+    return open_reference_task(spec, given) if spec.onnx_file else open_task(spec, given)
 
 
 def _have_same_configs(one: Manifest, other: Manifest) -> bool:
