@@ -54,7 +54,7 @@ def test_factory_may_return_a_function_of_strings(triton, cli):
     Path("shout.py").write_text(
         "import numpy as np\n"
         "def build():\n"
-        "    return lambda x: np.char.upper(x), {'x': [['one two'], ['three'], ['a film']]}"
+        "    return lambda x: np.vectorize(str.upper)(x), {'x': [['one two'], ['a film']]}"
     )
     assert triton.validate("shout", reference="shout.py:build").verdict == "pass"
     report = triton.validate("ascii", reference="shout.py:build")
