@@ -184,6 +184,26 @@ def test_record_that_the_reference_refuses_is_named(pair):
         pair.compare("same", data="r.json")
 
 
+def test_recorded_batch_that_only_the_old_deployment_takes_fails(pair):
+    pair.plant("narrow", script("narrow", "x"), script("narrow", "x", max_batch_size=2))
+
+    def compare(*sizes):
+        tensors = (
+            {"name": "x", "datatype": "FP32", "shape": [n, 1], "data": [0.5] * n} for n in sizes
+        )
+        Path("r.jsonl").write_text("\n".join(json.dumps({"inputs": [each]}) for each in tensors))
+        return pair.compare("narrow", data="r.jsonl")
+
+    assert "it has 3 rows, and the deployment takes 2" in compare(1, 2, 3).summary
+    with pytest.raises(InputError, match="line 2: it has 9 rows"):
+        compare(1, 9)
+
+
+def test_infinity_that_both_sides_give_is_no_fault(pair):
+    pair.plant("masked", script("masked", "np.where(x > 0, x, -np.inf)"))
+    assert pair.compare("masked", data=vectors("rows.npz")).verdict == "pass"
+
+
 def test_with_no_data_the_verdict_says_how_weak_it_is(pair):
     report = pair.compare("tanh")
     assert (report.verdict, "made up from the signature" in report.summary) == ("pass", True)

@@ -82,7 +82,11 @@ def recorded_arrays(example: RecordedRequest, binding: Binding) -> Arrays:
     signature = binding.signature
     if example.is_sequence:
         raise example.mistake("this is a sequence, and the deployment takes single requests.")
-    return binding.recorded(decoded(example, example.steps[0], signature.inputs, binding))
+    arrays = decoded(example, example.steps[0], signature.inputs, binding)
+    if 0 < signature.max_batch_size < row_count(arrays):
+        most = f"the deployment takes {signature.max_batch_size}"
+        raise example.mistake(f"it has {row_count(arrays)} rows, and {most}. Mend or remove it.")
+    return binding.recorded(arrays)
 
 
 def decoded(

@@ -1,6 +1,7 @@
 """Speak to a deployment in its own tensors, with requests that were recorded or made up."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tritonproof.data.recordings.requests import RecordedRequest, RecordedTensor, Tensors
-from tritonproof.errors import RequestFailed
+from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.models.black_boxes.base import BlackBox
 from tritonproof.runners import Runner
 from tritonproof.runners.binding import Binding
@@ -142,7 +143,21 @@ class SignatureCodec(Codec):
     def _batch(self, example: Any) -> Arrays:
         if isinstance(example, MadeUpRequest):
             return self._made_up(example, self._largest_integer)
-        return recorded_arrays(example, self.binding)
+        try:
+            return recorded_arrays(example, self.binding)
+        except InputError as error:
+            if not self._suits_other_deployment(example):
+                raise
+            refused = str(error).removesuffix(". Mend or remove it.").removesuffix(". Add it.")
+            raise SignatureMismatch(f"{refused}; the reference takes it", "config") from error
+
+    def _suits_other_deployment(self, example: RecordedRequest) -> bool:
+        """A request that the old deployment takes is no bad record."""
+        own = self.box.signature
+        with suppress(InputError):
+            if own and not self.box.in_process:
+                return bool(recorded_arrays(example, replace(self.binding, signature=own)))
+        return False
 
     def _steps(self, example: Any) -> tuple[list[Arrays], bool]:
         """Return an example's steps, and whether they are a whole sequence."""

@@ -13,7 +13,7 @@ from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.codec import Random
-from tritonproof.tasks.recorded import Outputs, closeness, is_recorded
+from tritonproof.tasks.recorded import Outputs, closeness
 from tritonproof.tasks.signature.codec import SignatureCodec
 from tritonproof.tasks.signature.made_up import MadeUpRequest
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Capacity, Signature, TensorInfo
@@ -82,11 +82,7 @@ class SignatureTask(TensorTask):
         reference = AsDeployed(self.checkpoint, offered, name_map)
         reference.require_inputs()
         codec = self.codec(whole, examples)
-        try:
-            first = whole.outgoing(codec.collate(codec.encode(examples[:1])[:1]))
-        except InputError:
-            self._blame_signature(examples)
-            raise
+        first = whole.outgoing(codec.collate(codec.encode(examples[:1])[:1]))
         try:
             given = reference.run_whole(first)
         except RequestFailed as error:
@@ -120,15 +116,6 @@ class SignatureTask(TensorTask):
         sides = ("the deployment", "the reference")
         has, lacks = sides if offered.has_steps else sides[::-1]
         raise SignatureMismatch(f"{has} keeps state between requests, and {lacks} none", "config")
-
-    def _blame_signature(self, examples: Sequence[Any]) -> None:
-        """A record that the reference's signature takes is no bad record."""
-        own = self.checkpoint.signature
-        if own and is_recorded(examples) and not self.checkpoint.in_process:
-            codec = self.codec(_as_it_is(own, own.outputs), examples)
-            codec.encode(examples[:1])
-            problem = f"the deployment does not take {examples[0].where}, and the reference does"
-            raise SignatureMismatch(problem, "config")
 
 
 def refusal(example: Any, error: Exception) -> InputError:

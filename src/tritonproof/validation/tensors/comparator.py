@@ -133,7 +133,8 @@ class TensorComparator(Comparator):
         if self.outputs is None:
             if any(array.shape[:1] != significant.shape[:1] for array in outputs.values()):
                 return ReferenceFailed("its outputs do not have one row for each row of its inputs")
-            blank = {name: np.zeros_like(array) for name, array in outputs.items()}
+            # Held to itself, only a NaN is amiss. An infinity may be a mask.
+            blank = outputs
         form = compare_outputs(Expectation(blank, significant, pads), outputs, exact_text=False)
         if form.problem and not (form.served and _only_under_padding(form.served, significant)):
             return ReferenceFailed(form.problem)
