@@ -195,13 +195,26 @@ def test_recorded_batch_that_only_the_old_deployment_takes_fails(pair):
         return pair.compare("narrow", data="r.jsonl")
 
     assert "it has 3 rows, and the deployment takes 2" in compare(1, 2, 3).summary
-    with pytest.raises(InputError, match="line 2: it has 9 rows"):
+    with pytest.raises(InputError, match=r"r\.jsonl:2: it has 9 rows"):
         compare(1, 9)
+
+
+def test_requests_may_be_recorded_under_the_old_names(pair):
+    answer = "def answer(self, feed):\n    return {'out': np.tanh(feed['features'])}"
+    ports = {
+        "input": deploy.entries(["features"], "FP32"),
+        "output": deploy.entries(["out"], "FP32"),
+    }
+    deploy.identity_model(pair.new.root, answer, name="renamed", **ports)
+    pair.new.server.load("renamed")
+    old = f"{pair.old.server.url}/tanh"
+    assert pair.compare("renamed", reference=old, data=vectors("rows.npz")).verdict == "pass"
 
 
 def test_infinity_that_both_sides_give_is_no_fault(pair):
     pair.plant("masked", script("masked", "np.where(x > 0, x, -np.inf)"))
-    assert pair.compare("masked", data=vectors("rows.npz")).verdict == "pass"
+    report = pair.compare("masked", data=vectors("rows.npz"))
+    assert (report.verdict, report.agreement) == ("pass", {"closeness": 100})
 
 
 def test_with_no_data_the_verdict_says_how_weak_it_is(pair):

@@ -62,6 +62,8 @@ def closeness(ours: Sequence[Outputs], theirs: Sequence[Outputs]) -> dict[str, l
     def of_values(one: Array, other: Array) -> float:
         if one.shape != other.shape:
             return 0.0
+        # An infinity that both sides give is no error.
+        one, other = (np.where(np.isinf(one) & (one == other), 0, side) for side in (one, other))
         error = np.linalg.norm(one - other) / max(float(np.linalg.norm(one)), 1e-30)
         return float(np.nan_to_num(1 - error).clip(0))
 

@@ -104,6 +104,15 @@ class AsDeployed:
         }
         return {n: _cast(a, own[n]) for n, a in feed.items()}
 
+    def input_names(self) -> dict[str, str]:
+        """Return the deployment's name for each of the box's inputs that it calls otherwise."""
+        own = (
+            [i.name for i in self.box.signature.inputs] if self.box.signature else [*self.name_map]
+        )
+        pairs = self._pairs(own, self.served.inputs, by_order=bool(self.box.signature))
+        served = {info.name for info in self.served.inputs}
+        return {name: info.name for name, info in pairs.items() if name not in served}
+
     def require_inputs(self) -> None:
         """Raise an error unless every input that either side needs has its match on the other."""
         if self.box.signature is None:

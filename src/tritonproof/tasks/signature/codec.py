@@ -1,6 +1,6 @@
 """Speak to a deployment in its own tensors, with requests that were recorded or made up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,6 +38,8 @@ class SignatureCodec(Codec):
     reference: Runner
     limits: Limits
     takes_sequences: bool
+    # Requests may have been recorded under the reference's names, which this leads from.
+    renames: Mapping[str, str]
     can_pad: bool = False
     server_pads: bool = False
 
@@ -45,6 +47,7 @@ class SignatureCodec(Codec):
         self.capacity = self.binding.capacity.within(self.limits.max_batch_size)
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
+        examples = list(map(self._renamed, examples)) if self.renames else examples
         if not self.takes_sequences:
             return rows_of([self._batch(each) for each in examples], examples, self)
         sequences = []
@@ -139,6 +142,12 @@ class SignatureCodec(Codec):
         signature = self.binding.signature
         arrays = example.arrays(signature.inputs, bool(signature.max_batch_size), largest)
         return self.binding.recorded(arrays)
+
+    def _renamed(self, example: Any) -> Any:
+        if isinstance(example, MadeUpRequest):
+            return example
+        steps = [{self.renames.get(n, n): t for n, t in step.items()} for step in example.steps]
+        return replace(example, steps=steps)
 
     def _batch(self, example: Any) -> Arrays:
         if isinstance(example, MadeUpRequest):

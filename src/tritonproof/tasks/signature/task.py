@@ -104,7 +104,13 @@ class SignatureTask(TensorTask):
         reference = FunctionRunner(lambda inputs: deployed.run_whole(binding.outgoing(inputs)))
         limits = self._spec.limits
         return SignatureCodec(
-            binding, examples, box, reference, limits, binding.signature.has_steps
+            binding,
+            examples,
+            box,
+            reference,
+            limits,
+            binding.signature.has_steps,
+            deployed.input_names(),
         )
 
     def _require_same_kind(self, offered: Signature) -> None:
