@@ -1,6 +1,8 @@
 """Hand-written ensembles that take raw input and give finished outputs."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +13,10 @@ import tritonproof
 from tests.support.ensembles import correct
 from tests.support.ensembles.faults import SCRIPT_FAULTS, cuts_at
 from tests.support.ensembles.networks import network
+from tests.support.ensembles.repository import Member, Wire
 from tests.support.ensembles.trials import shared_triton
 
+EXAMPLE = Path(__file__).parents[2] / "examples/ensemble"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -60,27 +64,30 @@ def test_resampling_can_be_judged_as_quality_and_that_excuses_nothing_else(trito
 
 
 @pytest.mark.slow
-def test_worked_example_fails_with_its_bug_and_passes_mended(workshop):
-    import transformers
+def test_worked_example_has_the_bug_that_its_page_describes(workshop, triton):
+    folder = network(workshop, "distilbert")
+    shutil.copytree(EXAMPLE / "models", triton.root, dirs_exist_ok=True)
+    shutil.copy(folder / "reference/tokenizer.json", triton.root / "tokenise/1")
+    (triton.root / "sentiment/1").mkdir()
+    logits = Wire("logits", "FP32", (2,))
+    files = {"model.onnx": folder / "model.onnx"}
+    Member("network", correct.BERT_INPUTS[:2], (logits,), files=files).write(triton.root)
+    report = triton.validate("sentiment", reference=folder / "reference")
+    assert report.diagnosis["step"] == "tokenise", str(report)
+    [quoted] = re.findall("Stage: .+", (EXAMPLE / "README.md").read_text())
+    assert quoted in str(report)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        network(workshop, "reader") / "reference",
-        model_input_names=["input_ids", "attention_mask"],
-    )
-    sizes = {"vocab_size": len(tokenizer), "dim": 32, "hidden_dim": 64, "n_layers": 1, "n_heads": 2}
-    config = transformers.DistilBertConfig(
-        **sizes, initializer_range=0.2, id2label={0: "NEGATIVE", 1: "POSITIVE"}
-    )
-    transformers.set_seed(0)
-    transformers.DistilBertForSequenceClassification(config).save_pretrained("tiny")
-    tokenizer.save_pretrained("tiny")
+
+@pytest.mark.big
+def test_worked_example_fails_with_its_bug_and_passes_mended():
     result = subprocess.run(
-        [Path(__file__).parents[2] / "examples/ensemble/run.sh", "./tiny"],
+        [EXAMPLE / "run.sh"],
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
         capture_output=True,
         text=True,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
+    print(result.stdout)
+    assert result.returncode == 0, result.stderr
     broken, mended = result.stdout.split("Mended:")
     assert "cuts at 96 tokens, and the model takes 512" in " ".join(broken.split())
     assert ("FAIL" in broken, "PASS" in mended) == (True, True)

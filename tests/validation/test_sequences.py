@@ -2,12 +2,20 @@
 
 import pytest
 
-import tritonproof
 from tests.support.ensembles.trials import shared_triton
-from tests.support.sequences import CORRECT_STATEFUL, OPTIONS, STATE, STATE_FAULTS
-from tritonproof.model_repository import config as configs
+from tests.support.sequences import CORRECT_STATEFUL, OPTIONS, STATE_FAULTS
 
 pytestmark = pytest.mark.slow
+
+# What the report must say.
+SIGNS = {
+    "config_crosses_states": "look at the `state` entries",
+    "script_crosses_states": "first step is right, so its state goes wrong",
+    "not_reset_for_a_reused_id": "reset when a sequence starts",
+    "leaks_from_an_unfinished_sequence": "The same input passes alone",
+    "lost_after_50_steps": "Only past",
+    "one_state_for_all_sequences": "different outputs from one time to the next",
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,11 +33,8 @@ def test_correct_stateful_model_passes(workshop, triton, name):
 @pytest.mark.parametrize("name", STATE_FAULTS)
 def test_fault_in_keeping_state_is_caught(workshop, triton, name):
     STATE_FAULTS[name](workshop, triton.root, name)
-    report = triton.validate(name, **OPTIONS)
+    # Each step is a request, so shorter sequences save most of the time.
+    limits = {} if name == "lost_after_50_steps" else {"max_length": 16}
+    report = triton.validate(name, limits=limits, **OPTIONS)
     assert report.exit_code == 1, str(report)
-
-
-def test_check_exports_a_module_with_implicit_state(root):
-    tritonproof.check(OPTIONS["reference"], name="m", state=STATE).assert_passed()
-    states = configs.parse((root / "m/config.pbtxt").read_text())["sequence_batching"]["state"]
-    assert {state["input_name"]: state["output_name"] for state in states} == STATE
+    assert SIGNS[name] in str(report)

@@ -52,6 +52,8 @@ class BatchTraits:
     unit: str = "tokens"
     # The kinds of raw input among its rows, as `limits.exclude` names them.
     kinds: frozenset[str] = frozenset()
+    # Whether it is raw text, whose rows of unlike length the server pads as it likes.
+    is_text: bool = False
 
 
 class InputSpace(ABC):

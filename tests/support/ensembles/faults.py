@@ -64,7 +64,7 @@ SCRIPT_FAULTS = {
         "reviews_pick", _LABELS, f"np.sort({_LABELS})", "labels are in another order"
     ),
     "softmax_twice": ScriptFault(
-        "reviews_pick", "softmax(raw)", "softmax(softmax(raw))", "softmax twice"
+        "reviews_pick", "softmax(raw)", "softmax(softmax(raw))", "softmax is applied twice"
     ),
     "nested_cuts_the_start": ScriptFault(
         "tickets_tokenise", _LIMIT, f'{_LIMIT}, direction="left"', "cuts long text at its start"
@@ -90,10 +90,13 @@ SCRIPT_FAULTS = {
         "strips accents",
     ),
     "entity_ends_one_short": ScriptFault(
-        "mentions_group", '"end": span["end"]', '"end": span["end"] - 1'
+        "mentions_group", '"end": span["end"]', '"end": span["end"] - 1', "whose end should be"
     ),
     "entity_offsets_in_bytes": ScriptFault(
-        "mentions_group", '"start": span["start"]', '"start": len(text[: span["start"]].encode())'
+        "mentions_group",
+        '"start": span["start"]',
+        '"start": len(text[: span["start"]].encode())',
+        "whose start should be",
     ),
     "neighbouring_entities_joined": ScriptFault("mentions_group", 'tag.startswith("B-") or ', ""),
     "mean_includes_padding": ScriptFault(
@@ -103,7 +106,7 @@ SCRIPT_FAULTS = {
         "the mean includes padding",
     ),
     "not_normalised": ScriptFault(
-        "search_pool", " / np.linalg.norm(pooled, axis=1, keepdims=True)", "", "normalise"
+        "search_pool", " / np.linalg.norm(pooled, axis=1, keepdims=True)", "", "normalisation"
     ),
     "first_token_for_the_mean": ScriptFault(
         "search_pool",
@@ -124,7 +127,9 @@ SCRIPT_FAULTS = {
         "photos_decode", "(pixels / 255", "(pixels[..., ::-1] / 255", "channels are BGR"
     ),
     "no_exif_rotation": ScriptFault("photos_decode", "ImageOps.exif_transpose", "", "EXIF"),
-    "only_takes_rgb": ScriptFault("photos_decode", _RGB, "pass", "ValueError"),
+    "only_takes_rgb": ScriptFault(
+        "photos_decode", _RGB, "pass", "of the kind 'alpha', 'cmyk', 'grey' or 'palette'"
+    ),
     "cmyk_read_as_rgba": ScriptFault(
         "photos_decode",
         _RGB,

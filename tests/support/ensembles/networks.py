@@ -15,6 +15,8 @@ ANIMALS = ["heron", "badger", "otter", "adder", "newt", "stoat", "crow", "mole"]
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SIZES |= {"intermediate_size": 64, "initializer_range": 0.2}
 _BERT = _SIZES | {"model_type": "bert", "max_position_embeddings": 128}
+_DISTILBERT = {"model_type": "distilbert", "dim": 32, "n_layers": 1, "n_heads": 2}
+_DISTILBERT |= {"hidden_dim": 64, "initializer_range": 0.2, "max_position_embeddings": 512}
 _RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [16], "depths": [1]}
 _VIT = _SIZES | {"model_type": "vit", "image_size": 32, "patch_size": 8}
 
@@ -22,6 +24,7 @@ _VIT = _SIZES | {"model_type": "vit", "image_size": 32, "patch_size": 8}
 NETWORKS = {
     "moods": ("ForSequenceClassification", _BERT, ["negative", "neutral", "positive", "mixed"]),
     "nli": ("ForSequenceClassification", _BERT, ["entailment", "neutral", "contradiction"]),
+    "distilbert": ("ForSequenceClassification", _DISTILBERT, ["NEGATIVE", "POSITIVE"]),
     "tagger": ("ForTokenClassification", _BERT, TAGS),
     "encoder": ("", _BERT, []),
     "reader": ("ForQuestionAnswering", _BERT | {"max_position_embeddings": 512}, []),
@@ -64,6 +67,8 @@ def _save(folder, name):
         values = values | {"vocab_size": len(tokenizer)}
         texts = [random_texts(32, random, 20) for _ in range(2 if name == "nli" else 1)]
         batch = tokenizer(*texts, padding=True, truncation=True, return_tensors="pt")
+        if name == "distilbert":
+            del batch["token_type_ids"]
     named = {"id2label": dict(enumerate(labels))} if labels else {}
     config = transformers.AutoConfig.for_model(**values, **named)
     torch.manual_seed(0)

@@ -44,5 +44,7 @@ class SharedTriton:
 @contextmanager
 def shared_triton(workshop, root):
     root.mkdir(parents=True, exist_ok=True)
-    with ManagedServer.start(launcher_for(ServerSpec()), root, ServerSpec()) as server:
+    # The configs are whole. To complete one, Triton would start its script a second time.
+    spec = ServerSpec(arguments=("--disable-auto-complete-config",))
+    with ManagedServer.start(launcher_for(spec), root, spec) as server:
         yield SharedTriton(workshop, root, server)

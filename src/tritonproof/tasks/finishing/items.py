@@ -1,6 +1,7 @@
 """Answers that are a set of items in JSON, such as entities. Their order and keys are free."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -8,6 +9,8 @@ from typing import Any
 
 # Each field is a list of its right spellings, or the least and the greatest right number.
 Fields = Mapping[str, Sequence[Any]]
+# A served item's values, each with the field that its key names.
+Item = Sequence[tuple[str | None, Any]]
 
 _KEYS = {
     "label": ("label", "entity_group", "entity", "type", "tag", "class", "entity_type", "category"),
@@ -18,6 +21,8 @@ _KEYS = {
 }
 _FIELD_OF_KEY = {key: field for field, keys in _KEYS.items() for key in keys}
 _MAX_DEPTH = 4
+# White space, and the marks by which tokenizers show where words start.
+_MARKS = re.compile(r"##|[\s\u0120\u2581]")
 
 
 def expected_items(
@@ -69,26 +74,58 @@ def _values(item: Any, field: str | None, depth: int = 0) -> Iterator[tuple[str 
             yield from _values(value, _FIELD_OF_KEY.get(str(key).lower()), depth + 1)
 
 
-def items_problem(text: str, expected: Mapping[str, Any], ignoring: str = "") -> str | None:
-    """Say how the served items differ from the expected ones, but for the field `ignoring`."""
+def items_problem(text: str, expected: Mapping[str, Any]) -> str | None:
+    """Say how the served items differ from the expected ones, if they do."""
     served = parse_items(text)
     if served is None:
         return f"is {text!r:.60}, which is no list in JSON"
-    left = [*expected["required"], *expected["optional"]]
+    by_score = sorted(range(len(served)), key=lambda n: -_score(served[n]))
+    ranks = {number: rank for rank, number in enumerate(by_score)}
+    # Items mostly come in the expected order, so each finds its match at the front.
+    required, optional = list(expected["required"]), list(expected["optional"])
     strays = []
-    for rank, item in enumerate(sorted(served, key=_score, reverse=True)):
-        match = next((each for each in left if _matches(item, rank, each, ignoring)), None)
-        left = [each for each in left if each is not match]
-        strays += [item] * (match is None)
-    missing = [each for each in expected["required"] if any(each is other for other in left)]
-    has = f"has {_shown(value for _, value in strays[0])}" if strays else ""
-    lacks = f"lacks {_shown(v[0] for k, v in missing[0].items() if k != 'rank')}" if missing else ""
-    if missing or len(strays) > expected["spare"]:
-        return " and ".join(filter(None, (has, lacks)))
-    return None
+    for number, item in enumerate(served):
+        if not (_take(required, item, ranks[number]) or _take(optional, item, ranks[number])):
+            strays.append(number)
+        if len(strays) > expected["spare"]:
+            break
+    if not required and len(strays) <= expected["spare"]:
+        return None
+    for number in strays:
+        if said := _one_wrong_field(served[number], ranks[number], required):
+            return said[0]
+    said = [f"has {_shown(value for _, value in served[number])}" for number in strays[-1:]]
+    for right in required:
+        if not strays or not any(_matches(served[n], rank, right) for n, rank in ranks.items()):
+            said.append(f"lacks {_shown(v[0] for field, v in right.items() if field != 'rank')}")
+            break
+    return " and ".join(said)
 
 
-def _score(item: Sequence[tuple[str | None, Any]]) -> Any:
+def _take(rights: list[Fields], item: Item, rank: int) -> bool:
+    """Remove the first of the right items that this one matches, and say whether there was one."""
+    at = next((n for n, right in enumerate(rights) if _matches(item, rank, right)), None)
+    if at is not None:
+        del rights[at]
+    return at is not None
+
+
+def _one_wrong_field(item: Item, rank: int, rights: Sequence[Fields]) -> list[str]:
+    """Describe each right item from which this one differs in only one field."""
+    has = f"has {_shown(value for _, value in item)}"
+    return [
+        f"{has}, whose {field} should be {_middle(right[field]):.80}"
+        for right in rights
+        for field in _KEYS
+        if field in right and _matches(item, rank, right, skip=field)
+    ]
+
+
+def _middle(right: Sequence[Any]) -> str:
+    return f"{sum(right) / len(right):.4g}" if isinstance(right[0], float) else str(right[0])
+
+
+def _score(item: Item) -> Any:
     return next((v for field, v in item if field == "score" and isinstance(v, Decimal | int)), 0)
 
 
@@ -97,22 +134,16 @@ def _shown(values: Iterator[Any]) -> str:
     return f"({', '.join(shown):.80})"
 
 
-def _matches(item: Sequence[tuple[str | None, Any]], rank: int, right: Fields, skip: str) -> bool:
+def _matches(item: Item, rank: int, right: Fields, skip: str = "") -> bool:
     found = {skip}
     for field, value in item:
         # A value under a key that we do not know counts if it is right, and is ignored if not.
-        names = (
-            [field] if field and field in right else [name for name in right if name not in found]
-        )
+        unseen = (name for name in right if name not in found)
+        names = [field] if field and field in right else unseen
         fitting = [name for name in names if name != "rank" and _fits(value, name, right[name])]
         # Some say 'entity' for the words, and others for their label.
-        if (
-            not fitting
-            and field == "label"
-            and "text" in right
-            and _fits(value, "text", right["text"])
-        ):
-            fitting = ["text"]
+        if not fitting and field == "label" and "text" in right:
+            fitting = ["text"] * _fits(value, "text", right["text"])
         if not fitting and field in right and field != skip:
             return False
         found.update(fitting[:1])
@@ -133,6 +164,4 @@ def _fits(value: Any, field: str, right: Sequence[Any]) -> bool:
 
 
 def _bare(text: str) -> str:
-    return "".join(
-        text.replace("##", "").replace("\u0120", "").replace("\u2581", "").lower().split()
-    )
+    return _MARKS.sub("", text).lower()

@@ -172,7 +172,7 @@ class TextCodec(Codec):
         padding = frozenset(
             ["right"] if len({min(size, self.length) for size in sizes}) > 1 else []
         )
-        return BatchTraits(len(rows), max(sizes), padding, kinds=frozenset(kinds))
+        return BatchTraits(len(rows), max(sizes), padding, kinds=frozenset(kinds), is_text=True)
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
         rows = self.rows_in(inputs)

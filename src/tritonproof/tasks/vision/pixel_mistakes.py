@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _ROUNDING = {2: 0.3, 4: 0.01, 8: 0.01}
 _RESAMPLING = 6.0
 _PATCHES = 4
+_BGR = "gives pixels whose channels are BGR"
 RESAMPLES = (
     "resamples in another way than the model's processor, as OpenCV does against Pillow. If that "
     "is meant, have it judged as quality with --resampling quality"
@@ -101,7 +102,7 @@ def _compare_decoded(
     versions = [
         ("", upright),
         ("ignores the EXIF rotation", stored),
-        ("channels are BGR", upright[:, ::-1]),
+        (_BGR, upright[:, ::-1]),
     ]
     fitting = [(words, each) for words, each in versions if each.shape == got[:1].shape]
     return {name: _difference(got[:1], unscaled, 0.51, iter(fitting))} if fitting else {}
@@ -112,7 +113,7 @@ def _versions(
 ) -> Iterator[tuple[str, Array]]:
     """Yield the right grey levels, and then what each common mistake would make of them."""
     yield "", levels
-    yield "channels are BGR", levels[:, ::-1]
+    yield _BGR, levels[:, ::-1]
     stored = codec.pictures_in(inputs, upright=False)
     unturned = np.stack([codec.prepare_one(each) for each in stored])
     yield "ignores the EXIF rotation", scaling.levels(unturned)
@@ -148,7 +149,7 @@ def _difference(
             if fitted and np.abs(fitted.levels(sides[0]) - sides[1]).max() <= allowed:
                 # A script that reverses the channels last has reversed their scaling too.
                 turned = _Scaling(fitted.divisor[::-1], fitted.shift[::-1])
-                is_turned = "BGR" in words and not turned.difference(own, 2 * allowed)
+                is_turned = words == _BGR and not turned.difference(own, 2 * allowed)
                 scaled = "" if is_turned else fitted.difference(own, 2 * allowed)
                 return ", and ".join(filter(None, (words, scaled))) or RESAMPLES
     return "gives other pixels than the model's processor"

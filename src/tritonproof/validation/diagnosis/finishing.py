@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tritonproof.errors import RequestFailed
+from tritonproof.runners import FunctionRunner
+from tritonproof.tasks.finishing.codec import LOGITS
 from tritonproof.tasks.finishing.readings import softmax
 from tritonproof.tensors import Array, as_text
 from tritonproof.validation.comparison import ReferenceFailed
@@ -59,6 +61,12 @@ def _mistakes(name: str, failed: TensorComparison, session: "TensorSession") -> 
         yield from (words for words, values in forms.items() if explains(values))
     if not session.task.black_box:
         run = ModelRun.of(session.comparator.codec, session.reference.source, failed.request)
+        if classes and LOGITS in run.outputs:
+            # The best classes' scores show it too, where the other classes' are not given.
+            again = FunctionRunner(lambda _: {LOGITS: softmax(run.outputs[LOGITS])})
+            values = session.comparator.codec.adapt(again).run(failed.request).get(name)
+            if values is not None and values.shape == whole.shape and explains(values[real]):
+                yield "softmax is applied twice"
         for words, values in session.task.mistaken_outputs(run.inputs, run.outputs).items():
             yield from [words] if values.shape == whole.shape and explains(values[real]) else []
 

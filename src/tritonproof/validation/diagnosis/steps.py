@@ -34,9 +34,10 @@ class WrongStep:
     def sentence(self) -> str:
         """Say what the step does, and how sure that is."""
         what = self.mistake or "gives a wrong output"
-        if self.is_certain:
-            return f"The step '{self.name}' gets the right inputs, and {what}."
-        return f"The step '{self.name}' {what}. Its own inputs could not all be checked."
+        inputs = "are right" if self.is_certain else "could not all be checked"
+        # Any advice comes after the first sentence of the mistake.
+        what, stop, advice = what.partition(". ")
+        return f"The step '{self.name}' {what}. Its own inputs {inputs}{stop}{advice}."
 
 
 @dataclass(frozen=True)

@@ -130,8 +130,13 @@ class TensorInvestigation(Investigation):
 
     def _blame_state(self, trigger: str, inputs: Arrays) -> Explanation:
         first_step = {name: array[:, :1] for name, array in inputs.items()}
+        varies = self._varies(self._session.deployment)
+        if varies:
+            trigger = "The same sequences give different outputs from one time to the next."
         if not self.passes(self.deployment, Round([first_step])):
             found = Diagnosis("unknown", "The first step of a sequence is wrong already.")
+            if varies:
+                found = found.hinting("Check that the state is reset when a sequence starts.")
         elif any(map(state_pairs, self._session.deployment.model.member_configs())):
             reason = "A sequence's first step is right, so look at the `state` entries."
             found = Diagnosis("config", reason)

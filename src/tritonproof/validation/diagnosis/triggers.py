@@ -1,5 +1,6 @@
 """Find the simplest condition that tells failing requests from passing ones."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -54,6 +55,9 @@ def describe_trigger(observations: Sequence[Observation], culprit: str | None) -
             rest = [subject for subject in _SUBJECTS if subject not in named]
             tail = f" {' and '.join(rest).capitalize()} make{'s' * (len(rest) == 1)} no difference."
             return f"Only {' and '.join(c.text for c in best)}.{tail * bool(rest and named)}"
+    if kinds := _failing_kinds(observations):
+        *others, last = (f"'{kind}'" for kind in kinds)
+        return f"Only with inputs of the kind {', '.join(others)}{' or ' * bool(others)}{last}."
     if culprit and share < 0.5:
         return f"Only with certain values, such as {culprit}."
     return f"On {share:.0%} of the inputs, with no pattern in length, batch size or padding."
@@ -64,15 +68,27 @@ def limit_hints(observations: Sequence[Observation]) -> Iterator[str]:
     failing = [seen.traits for seen in observations if not seen.passed]
     passing = [seen.traits for seen in observations if seen.passed]
     shortest = min(traits.length for traits in failing)
-    always = frozenset.intersection(*(traits.kinds for traits in failing))
-    kinds = sorted(always.difference(*(traits.kinds for traits in passing)))
-    if passing and kinds:
-        yield f"If no client sends that, put in a spec: 'limits: {{exclude: [{kinds[0]}]}}'."
+    if passing and (kinds := ", ".join(_failing_kinds(observations))):
+        yield f"If no client sends that, put in a spec: 'limits: {{exclude: [{kinds}]}}'."
     elif all(traits.padding - {"right"} for traits in failing):
         yield "If your clients pad only on the right, put in a spec: 'limits: {padding: [right]}'."
     elif passing and max(traits.length for traits in passing) < shortest > _USEFUL_LENGTH:
         longest = max(traits.length for traits in passing)
         yield f"If no input is longer, say so in a spec: 'limits: {{max_length: {longest}}}'."
+
+
+def _failing_kinds(observations: Sequence[Observation]) -> list[str]:
+    """Return a few kinds of raw input that never pass, if every failure is of one of them."""
+    passing = frozenset().union(*(seen.traits.kinds for seen in observations if seen.passed))
+    left = [seen.traits.kinds - passing for seen in observations if not seen.passed]
+    if not all(left):
+        return []
+    kinds = []
+    while left:
+        [(kind, _)] = Counter(kind for each in left for kind in sorted(each)).most_common(1)
+        kinds.append(kind)
+        left = [each for each in left if kind not in each]
+    return sorted(kinds)
 
 
 def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:
@@ -84,6 +100,7 @@ def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:
         if any(min(t.padding, key=_rank, default="") == kind for t in failing)
     )
     named = " or ".join(text for kind, text in _PADDINGS.items() if kind in kinds)
+    named = "rows of unlike length" if failing[0].is_text else named
     smallest = min(t.rows * t.length for t in failing)
     unit = failing[0].unit
     length, rows, padding = ((subject,) for subject in _SUBJECTS)
