@@ -38,6 +38,8 @@ def served(workshop, tmp_path_factory):
     """A repository, and the URL of a Triton that serves it."""
     root = tmp_path_factory.mktemp("workloads")
     deploy.identity_model(root, CHOOSY, name="choosy")
+    files = deploy.entries("x", "STRING", [1])
+    deploy.identity_model(root, "def answer(self, feed): int(feed['x'].item())", input=files)
     sequences.in_script(COUNTING)(workshop, root, "counting")
     sequences.STATE_FAULTS["config_crosses_states"](workshop, root, "crossed")
     correct.build(workshop, "reviews")[0].write(root)
@@ -70,6 +72,11 @@ def test_recorded_requests_are_sent_with_or_without_a_reference(served):
     assert {"at-rest", "under-load"} <= failed(wrong)
     with pytest.raises(InputError, match="--length"):
         tritonproof.bench("choosy", benchmark=QUICK | {"length": 4}, **options)
+
+
+def test_model_is_not_blamed_for_refusing_made_up_text(served):
+    with pytest.raises(InputError, match=r"refuses made-up text: .*some text.* --data"):
+        tritonproof.bench("identity", url=served[1], benchmark=QUICK)
 
 
 def test_stateful_model_gets_whole_sequences_of_the_length_asked_or_recorded(served):

@@ -102,6 +102,7 @@ def test_half_precision_and_the_users_own_batcher_are_kept(root):
         ("cell", {"state": {"h": "outptu"}}, "no output 'outptu'. Did you mean 'output'"),
         ("cell", {"state": {"h": "output", "x": "output"}}, "every input is state"),
         ("cell", {"stages": 2}, "Leave out the stages"),
+        ("cell", {"precision": "int8"}, "as fp32 or fp16"),
         ("cell", {"format": "popef"}, "exported to ONNX"),
         ("cell", {"triton_config": {"max_batch_size": 0}}, "give 1"),
         ("memory", {"dynamic_axes": {}}, r"\[1, 3\], and the output 'output_1' of \[2, 3\]"),

@@ -8,14 +8,14 @@ from tritonproof.benchmark import payloads
 from tritonproof.benchmark.level import LoadGenerator
 from tritonproof.benchmark.sweep import Inspect, Sweep, batch_sizes
 from tritonproof.benchmark.workload import Requests, Workload
-from tritonproof.errors import InputError
+from tritonproof.errors import InputError, RequestFailed, first_line
 from tritonproof.reports.results import CheckResult
 from tritonproof.runners.binding import UNSTATED_MAX_ROWS
 from tritonproof.serving.server import Server
 from tritonproof.tasks.recorded import is_recorded
 from tritonproof.tensors import Capacity
 from tritonproof.validation.checks import Check, ProbeCheck
-from tritonproof.validation.deployment import in_turn
+from tritonproof.validation.deployment import Round, in_turn
 from tritonproof.validation.tensors.deployment import TensorDeployment, TritonDeployment
 
 if TYPE_CHECKING:
@@ -34,10 +34,19 @@ class SignatureWorkload(Workload):
         signature = deployment.model.signature
         settings = self.spec.benchmark
         free = UNSTATED_MAX_ROWS if payloads.has_batch_axis(signature) else 1
-        return {
+        requests = {
             size: payloads.from_signature(signature, size, settings.length, self.spec.seed)
             for size in batch_sizes(settings, Capacity(signature.max_batch_size or free))
         }
+        # A signature does not say whether BYTES hold text, a picture or anything else.
+        if any(info.datatype == "BYTES" for info in signature.inputs):
+            [outcome] = deployment.send(Round(requests[min(requests)]))
+            if isinstance(outcome, RequestFailed):
+                raise InputError(
+                    f"'{self.name}' refuses made-up text: {first_line(outcome)}. Give recorded "
+                    "requests as --data, or name its model with --reference."
+                )
+        return requests
 
     def measure(
         self, deployment: Any, requests: Requests, inspect: Inspect | None = None

@@ -77,6 +77,12 @@ class StatefulExporter:
         Tracer(spec)
         if spec.pipeline.is_staged:
             raise spec.mistake("state", "a model with state is not cut up. Leave out the stages.")
+        if spec.precision == "int8":
+            raise spec.mistake(
+                "precision",
+                "in int8, a sequence's answers would depend on the others in its batch. Export a "
+                "model with state as fp32 or fp16.",
+            )
         if spec.triton_config.get("max_batch_size") == 0:
             raise spec.mistake(
                 "triton_config.max_batch_size",
