@@ -153,7 +153,9 @@ class TensorInvestigation(Investigation):
             return None
         round = Round([self._failed.request] * CONCURRENT_TRIES)
         again = InProcess(session.setup.baseline.runner(cached=False)).send(round)
-        if all(each.passed for each in self.comparator.compare(round, again)):
+        # A quantised model's own comparator has another baseline than the reference.
+        comparator = session.setup.comparator if session.precision.quantised else self.comparator
+        if all(each.passed for each in comparator.compare(round, again)):
             return None
         reason = "The reference is not repeatable: asked again, it gave another answer."
         return Diagnosis("reference", reason), [self.failure.alone]
