@@ -31,7 +31,7 @@ _RECORDINGS = {
 Put = Callable[[Array], str]
 
 
-class Recording(Protocol):
+class CaseRecording(Protocol):
     """Rounds of requests, and what the answers to the last round should be."""
 
     kind: ClassVar[str]
@@ -40,7 +40,7 @@ class Recording(Protocol):
         """Return its keys of the file's index."""
 
     @classmethod
-    def restore(cls, index: Json, entries: Mapping[str, Array]) -> "Recording":
+    def restore(cls, index: Json, entries: Mapping[str, Array]) -> "CaseRecording":
         """Rebuild it from a file. Raises KeyError or ValueError for a damaged one."""
 
     def connect(self, server: Server, model: str, version: int | None) -> Deployment:
@@ -66,7 +66,7 @@ class SavedCase:
 
     model: str
     stage: str
-    recording: Recording
+    recording: CaseRecording
     # None for a server behind a URL. A relative path starts at the file's folder.
     repository: str | None = None
     model_version: int | None = None

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from tritonproof.errors import InputError, ModelError, RequestFailed
-from tritonproof.model_repository.onnx_graph import read_facts
 from tritonproof.reports.results import Diagnosis
 from tritonproof.runners import FunctionRunner, Runner
 from tritonproof.tensors import Arrays
@@ -22,6 +21,7 @@ from tritonproof.validation.diagnosis.finishing import finishing_hints
 from tritonproof.validation.diagnosis.inner_values import ModelRun
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
 from tritonproof.validation.diagnosis.patterns import value_hints
+from tritonproof.validation.diagnosis.precision import precision_hints
 from tritonproof.validation.diagnosis.shrinking import shrink_input
 from tritonproof.validation.diagnosis.swaps import find_swap
 from tritonproof.validation.diagnosis.triggers import describe_trigger, limit_hints
@@ -36,8 +36,6 @@ if TYPE_CHECKING:
     from tritonproof.validation.tensors.session import TensorSession
 
 _TRIES_FOR_EACH_INSTANCE = 6
-# As a share of an output's magnitude.
-_HALF_PRECISION_ERROR = 0.01
 _OPTIMISER_HINT = (
     "It is right with ONNX Runtime's graph optimisations off. "
     "Set optimization.graph.level to 2 in the config, or change the runtime's version."
@@ -69,7 +67,7 @@ class TensorInvestigation(Investigation):
             *value_hints(self._failed),
             *finishing_hints(self._failed, self._session),
             *limit_hints(self.log.observations),
-            *self._precision_hints(),
+            *precision_hints(self._session, self.log, self._failed.tolerances),
         ]
         return self._with_swap(diagnosis).hinting(*hints), rounds
 
@@ -240,31 +238,3 @@ class TensorInvestigation(Investigation):
                 f"{hint} Check the steps of the ensemble."
             )
         return found.hinting(hint)
-
-    def _is_half_precision_error(self) -> bool:
-        """Say whether the worst failures would all have passed at fp16."""
-        tolerances = self._failed.tolerances
-        table = self.log.tolerance_table(tolerances)
-        errors = {p: row["largest_error"] for p, row in table.items() if row["largest_error"]}
-        return bool(errors) and all(
-            error <= _HALF_PRECISION_ERROR * tolerances.rounding[part].scale
-            for part, error in errors.items()
-        )
-
-    def _precision_hints(self) -> list[str]:
-        session = self._session
-        if not session.precision.is_full:
-            return []
-        hints = []
-        stored = read_facts(session.artifact.file.path).precision if session.artifact else "fp32"
-        if stored != "fp32":
-            hints.append(
-                f"The graph holds {stored} weights. If so meant, pass --precision {stored}."
-            )
-        elif session.task.black_box and self._is_half_precision_error():
-            hints.append(
-                "The error is of the size that fp16 makes. If so meant, pass --precision fp16."
-            )
-        if session.deployment.description["tf32"] != "off":
-            hints.append("The server may be using TF32. If that is meant, pass --precision tf32.")
-        return hints
