@@ -1,6 +1,7 @@
 """Compute both sides' task metrics, and judge whether a model that may differ kept its quality."""
 
 import math
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -106,14 +107,16 @@ class Scores:
     @cached_property
     def _agreement(self) -> dict[str, list[float]]:
         """A failed request agrees with nothing."""
-        answered = [index for index, each in enumerate(self.served) if each is not None]
+        answered = array("q", (index for index, each in enumerate(self.served) if each is not None))
         if not answered:
             return {"agreement": [0.0] * len(self.examples)}
         sides = (Selection(side, answered) for side in (self.examples, self.reference, self.served))
         measures = self.task.agreement(*sides)
         first = next(iter(measures))
-        by_index = dict(zip(answered, measures[first], strict=True))
-        return measures | {first: [by_index.get(i, 0.0) for i in range(len(self.examples))]}
+        of_all = [0.0] * len(self.examples)
+        for index, value in zip(answered, measures[first], strict=True):
+            of_all[index] = value
+        return measures | {first: of_all}
 
     def _scored(self, predictions: Sequence[Prediction | None]) -> list[dict[str, float]]:
         return [
