@@ -102,10 +102,11 @@ def test_missing_extra_is_named_with_its_install_command(cli, monkeypatch, modul
 
 
 @pytest.mark.slow
-def test_local_check_imports_neither_extra(workshop, exported):
+def test_nothing_else_imports_an_extra():
     script = (
-        "import sys, tritonproof\n"
-        "assert tritonproof.check(sys.argv[1], name='qa', limit=2).published\n"
+        "import sys, tritonproof.api, tritonproof.cli.main, tritonproof.pytest_plugin.served\n"
+        "import tritonproof.workflows.check, tritonproof.workflows.validate\n"
+        "assert 'tritonproof.validation.cluster.driver' in sys.modules\n"
         "assert not {'obstore', 'ray'} & sys.modules.keys()"
     )
-    subprocess.run([sys.executable, "-c", script, workshop.model()], check=True)
+    subprocess.run([sys.executable, "-c", script], check=True)

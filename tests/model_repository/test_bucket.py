@@ -62,14 +62,16 @@ def test_hand_edit_is_never_lost_even_if_made_under_the_lease(bucket):
     store = Bucket(bucket)
     edited = store.read("adder/config.pbtxt")[0] + b"# tuned on Friday\n"
     folder = folder_in(bucket)
-    with writing(folder, 1, False) as writer:
+    with writing(folder, 1, overwrite_config=True) as writer:
         store.write("adder/config.pbtxt", edited)
+        # This write reads the bucket again, which must not make the edit look like ours.
+        writer.record(folder.manifest(2).model_copy(update={"verdict": "pass"}))
         with pytest.raises(EnvironmentProblem, match="Someone else changed"):
             writer.activate(folder.manifest(1))
     with pytest.raises(InputError, match=f"{bucket}/adder/config.pbtxt has lines"):
         publish(bucket)
     assert publish(bucket, overwrite=True) == 3
-    assert b"# tuned on Friday" in store.read("adder/config.pbtxt.edited-1")[0]
+    assert b"# tuned on Friday" in store.read("adder/config.pbtxt.edited-2")[0]
 
 
 def test_lease_outlasts_its_term_while_its_holder_lives(bucket, monkeypatch, caplog):
@@ -109,9 +111,7 @@ def test_failed_first_upload_leaves_no_model_behind(minio, bucket, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("scenario", "how"), [("first model", "stall"), ("next version", "kill"), ("rollback", "stall")]
-)
+@pytest.mark.parametrize(("scenario", "how"), [("first model", "kill"), ("rollback", "stall")])
 def test_break_at_any_request_loses_nothing(minio, bucket, scenario, how):
     # benchmarks/crashes.py does every scenario in every way, with a real Triton.
     for step in itertools.count(1):

@@ -17,7 +17,9 @@ PROCESSES.set_forkserver_preload(
         "__main__",
         "obstore",
         "onnx",
+        "tests.support.bucket_crashes",
         "tritonproof.model_repository.upkeep",
+        "tritonproof.serving.embedded",
         "tritonproof.tasks.text.question_answering.examples",
     ]
 )

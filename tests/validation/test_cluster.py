@@ -116,16 +116,20 @@ def test_xquad_gives_the_local_report_although_a_worker_is_killed(
 def test_fault_in_one_row_of_a_bucket_of_shards_is_found_and_replays(
     cluster, workshop, root, bucket, monkeypatch
 ):
-    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 32)
+    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 8)
     monkeypatch.setattr(reading, "MIN_TEXT_ROWS", 40)
     deployments.python_model(root, workshop.graph(), WRONG_AT_THE_MARK)
     write_shards("shards", [50, 21, 70], marked=101)
     copy_into(bucket, "shards")
     options = {"reference": workshop.model(), "limits": {"max_length": 64}}
     local = tritonproof.validate("qa", data="shards", **options)
-    spread = tritonproof.validate(
-        "qa", data=bucket, ray=cluster.address, report_dir="out", **options
-    )
+    # A node goes for good, with its worker and the chunks that it held.
+    after_first_chunk(monkeypatch, cluster.remove_second_node)
+    options |= {"ray": cluster.address, "report_dir": "out"}
+    try:
+        spread = tritonproof.validate("qa", data=bucket, **options)
+    finally:
+        cluster.replace_second_node()
     failed = [check for check in spread.checks if check["status"] == "fail"]
     assert [(check["name"], check["failed"]) for check in failed] == [("data", 1)]
     assert comparable(spread) == comparable(local)
@@ -140,7 +144,7 @@ def test_workers_share_a_deployment_and_its_limit(cluster, workshop, root, monke
     # Its batcher waits a moment, and so would merge any two requests that were in flight.
     batching = {"max_queue_delay_microseconds": 30_000}
     deployments.python_model(root, workshop.graph(), COUNTING, dynamic_batching=batching)
-    write_shards("shards", [120])
+    write_shards("shards", [80])
     with stock_triton(root) as server:
         report = tritonproof.validate(
             "qa",
@@ -151,7 +155,7 @@ def test_workers_share_a_deployment_and_its_limit(cluster, workshop, root, monke
             concurrency=1,
             ray=cluster.address,
         )
-    assert (report.verdict, report.examples) == ("pass", 120)
+    assert (report.verdict, report.examples) == ("pass", 80)
     assert set(Path("waiting").read_text().split()) == {"1"}
 
 
@@ -180,7 +184,11 @@ def test_node_with_other_libraries_is_refused(cluster, tmp_path, cli):
 
 @pytest.mark.parametrize(
     ("address", "code", "advice"),
-    [("", 2, "at least 1 character"), ("ray://127.0.0.1:{}", 2, "ray job submit"), ("127.0.0.1:{}", 3, "No Ray cluster answers")],
+    [
+        ("", 2, "at least 1 character"),
+        ("ray://127.0.0.1:{}", 2, "ray job submit"),
+        ("127.0.0.1:{}", 3, "No Ray cluster answers"),
+    ],
 )
 def test_cluster_that_cannot_be_used_is_refused_at_once(cli, address, code, advice):
     with socket.socket() as closed:

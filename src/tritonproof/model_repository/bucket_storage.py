@@ -34,6 +34,8 @@ class BucketStorage:
         self._folder = folder
         self._lease = Lease(mirror.bucket, folder)
         self._last_change = 0.0
+        # As read when the lease was taken, or as written since. So any other write is a conflict.
+        self._etags: dict[str, str] = {}
 
     @contextmanager
     def locked(self, timeout: float) -> Iterator[None]:
@@ -41,14 +43,14 @@ class BucketStorage:
             self._last_change = time.monotonic()
             if not self._lease.settled:
                 self._shut_out_earlier_holder()
-            self._mirror.refresh()
+            self._read_afresh()
             yield
 
     def add_folder(self, source: Path, target: Path) -> None:
         key = self._mirror.key_of(target)
         is_model = "/" not in key
         config = f"{key}/{CONFIG_NAME}"
-        is_first_try = is_model and config not in self._mirror.objects
+        is_first_try = is_model and config not in self._etags
         if is_model:
             self._replace(config, PLACEHOLDER.encode())
         paths = (path for path in source.rglob("*") if path.is_file())
@@ -57,7 +59,8 @@ class BucketStorage:
         try:
             for each in uploads:
                 self._lease.renew()
-                self._mirror.remember(each, self._bucket.upload(files[each], each), files[each])
+                self._etags[each] = self._bucket.upload(files[each], each)
+                self._mirror.remember(each, self._etags[each], files[each])
             self._lease.renew()
         except BaseException:
             with suppress(TritonproofError):
@@ -90,12 +93,16 @@ class BucketStorage:
         while not self._lease.settled:
             # A write of the earlier holder may yet come first, and then counts as made in time.
             with suppress(ObjectChanged):
-                self._mirror.refresh()
+                self._read_afresh()
                 records = {ledger: Ledger().model_dump_json().encode()} | self._mirror.records
                 for key, content in records.items():
                     if key == ledger or self._is_ours(key):
                         self._put(key, content)
                 self._lease.settled = True
+
+    def _read_afresh(self) -> None:
+        self._mirror.refresh()
+        self._etags = {key: stored.etag for key, stored in self._mirror.objects.items()}
 
     def _is_ours(self, key: str) -> bool:
         name = key.partition("/")[0]
@@ -108,12 +115,11 @@ class BucketStorage:
         self._mirror.refresh()
 
     def _put(self, key: str, content: bytes) -> None:
-        # The renewal comes second, and so proves that this ETag is from before any takeover.
-        stored = self._mirror.objects.get(key)
+        # This also proves that the ETags are from before any takeover.
         self._lease.renew()
-        content = stamped(content, is_json=CONFIG_NAME not in key.rpartition("/")[2])
+        content = stamped(content, is_json=not key.rpartition("/")[2].startswith(CONFIG_NAME))
         try:
-            self._bucket.replace(key, content, stored.etag if stored else None)
+            self._etags[key] = self._bucket.replace(key, content, self._etags.get(key))
         except ObjectChanged:
             # If a takeover was the cause, this says so.
             self._lease.renew()
@@ -130,6 +136,7 @@ class BucketStorage:
         for each in sorted(set(keys) - kept, key=lambda k: (not _is_manifest(k), k == config, k)):
             self._lease.renew()
             self._bucket.delete(each)
+            self._etags.pop(each, None)
         self._mirror.refresh()
 
     def _take_back(self, uploads: list[str], placeholder: str | None) -> None:

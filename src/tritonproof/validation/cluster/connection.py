@@ -137,7 +137,9 @@ def _connect(address: str) -> None:
         _require_listener(address)
     own: dict[str, Any] = {"include_dashboard": False} if address == LOCAL else {}
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
+        # Ray Data's own actors make Ray's core print an error that is none.
+        with patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ}):
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
         _check_nodes()
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise EnvironmentProblem(

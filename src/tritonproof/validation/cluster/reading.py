@@ -11,6 +11,7 @@ from tritonproof.data.hub import MIN_TEXT_ROWS
 from tritonproof.data.records import Record
 from tritonproof.data.shards import Shard, find_shards
 from tritonproof.errors import TritonproofError
+from tritonproof.reports.wording import counted
 from tritonproof.sequences import Spool
 from tritonproof.spec import DataSpec, Spec
 from tritonproof.tasks.base import Example, Task
@@ -40,7 +41,7 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
 def _records(shards: Sequence[Shard], data: DataSpec, columns: Collection[str]) -> Any:
     import ray.data
 
-    progress.log.info("Reading %d shards on the cluster", len(shards))
+    progress.log.info("Reading %s on the cluster", counted(len(shards), "shard"))
     rows = [{"message": pack(shard)} for shard in shards]
     listed = ray.data.from_items(rows, override_num_blocks=len(rows))
     for row in listed.flat_map(_read_shard, fn_args=(data, columns)).iter_rows():
