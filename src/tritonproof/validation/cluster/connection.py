@@ -88,7 +88,7 @@ def running_on_cluster(in_order: bool) -> Iterator[None]:
     quiet = patch.object(logging.getLogger("ray.data"), "handlers", [logging.NullHandler()])
     try:
         with ray.data.DataContext.current(context), quiet, warnings.catch_warnings():
-            # Only that can bound the retries, so pyproject.toml keeps to a Ray that has it.
+            # Only that can bound the restarts, so pyproject.toml keeps to a Ray that has it.
             warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
             yield
     except ExecutionTimeoutError as error:

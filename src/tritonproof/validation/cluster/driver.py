@@ -18,8 +18,8 @@ from tritonproof.validation.deployment import ProbeLimits
 from tritonproof.validation.request_log import RequestLog
 from tritonproof.validation.validator import DataComparison, Session, Validator, chunks_of
 
-# A chunk that kills every worker that it meets must end the run.
-_CHUNK_RETRIES = 3
+# A chunk stays with its worker, so one that kills it every time ends the run after this many.
+_WORKER_RESTARTS = 5
 
 
 def compare_on_cluster(validator: Validator, session: Session, log: RequestLog) -> DataComparison:
@@ -66,7 +66,9 @@ def _results(validator: Validator, examples: Sequence[Example]) -> Iterator[dict
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=count, initial_size=count),
         num_cpus=1,
         num_gpus=int(on_gpu),
-        max_task_retries=_CHUNK_RETRIES,
+        max_restarts=_WORKER_RESTARTS,
+        # Any limit here would be used up before Ray has noticed that a node is gone.
+        max_task_retries=-1,
     )
     try:
         for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
