@@ -1,6 +1,6 @@
 """Have the workers read the shards of a data set, and keep its examples on the driver's disk."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -12,7 +12,7 @@ from tritonproof.data.records import Record
 from tritonproof.data.shards import Shard, find_shards
 from tritonproof.errors import TritonproofError
 from tritonproof.reports.wording import counted
-from tritonproof.sequences import Spool
+from tritonproof.sequences import Selection, Spool
 from tritonproof.spec import DataSpec, Spec
 from tritonproof.tasks.base import Example, Task
 from tritonproof.validation.cluster.connection import connected, running_on_cluster
@@ -26,13 +26,12 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
     shards = find_shards(spec.data) if spec.ray else []
     if not shards:
         return tasks.load_examples(task, spec)
-    examples: Spool[Example] = Spool()
     with (
         connected(spec),
         running_on_cluster(in_order=True),
         closing(_records(shards, spec.data, task.columns)) as records,
     ):
-        examples.extend(islice(_examples(task, records), spec.limit))
+        examples = examples_of(task, records, spec.limit)
     if not examples:
         raise spec.mistake("data", f"{spec.data.source} holds no examples. Give data with some.")
     return examples
@@ -60,19 +59,32 @@ def _read_shard(
         yield {"message": pack(error)}
 
 
-def _examples(task: Task, records: Iterator[Record]) -> Iterator[Example]:
-    """Turn records into examples a group at a time.
+def examples_of(task: Task, records: Iterable[Record], limit: int | None) -> Sequence[Example]:
+    """Turn records into examples a group at a time, and keep those on disk.
 
     A task may decide something from the whole set, such as that some questions have no answer. So
-    each later group is read together with the first.
+    each group is read after a leading one, which is the first until another changes how that reads.
     """
     size = _RECORDS_IN_A_MESSAGE if "image" in task.columns else MIN_TEXT_ROWS
     numbered = (_with_id(record, number) for number, record in enumerate(records, 1))
-    opening = list(islice(numbered, size))
-    first = task.read_examples(opening)
-    yield from first
-    while group := list(islice(numbered, size)):
-        yield from task.read_examples([*opening, *group])[len(first) :]
+    leading = list(islice(numbered, size))
+    alone = task.read_examples(leading)
+    groups: Spool[list[Record]] = Spool()
+    groups.extend([leading])
+    examples: Spool[Example] = Spool()
+    examples.extend(alone)
+    while not (limit and len(examples) >= limit) and (group := list(islice(numbered, size))):
+        together = task.read_examples([*leading, *group])
+        added = together[len(alone) :]
+        if alone and pack(together[0]) != pack(alone[0]):
+            leading = group
+            alone = task.read_examples(leading)
+            examples = Spool()
+            for earlier in groups:
+                examples.extend(task.read_examples([*leading, *earlier])[len(alone) :])
+        groups.extend([group])
+        examples.extend(added)
+    return Selection(examples, range(len(examples))[:limit]) if limit else examples
 
 
 def _with_id(record: Record, position: int) -> Record:
