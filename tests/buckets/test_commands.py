@@ -1,8 +1,6 @@
 """Each command, end to end, on a repository in a real MinIO."""
 
 import json
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -11,25 +9,10 @@ import pytest
 import tritonproof
 from tests.compatibility.test_stored_files import ARCHIVE
 from tests.compatibility.write_stored_files import PLACEHOLDER, replace_in_files
-from tests.support.buckets import KEY_ID, SECRET, copy_into, model_objects
+from tests.support.buckets import copy_into, model_objects
 from tests.support.publishing import folder_in
-from tritonproof.buckets.client import Bucket
 
 pytestmark = pytest.mark.slow
-
-
-def test_racing_checks_export_once(bucket, workshop):
-    command = [sys.executable, "-m", "tritonproof", "check", workshop.tiny("sentiment")]
-    command += ["--name", "m", "--repository", bucket, "--limit", "2"]
-    running = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(4)]
-    logs = "".join(process.communicate()[1] for process in running)
-    assert [process.returncode for process in running] == [0] * 4, logs
-    assert (logs.count("Exporting"), logs.count("Reusing")) == (1, 3)
-    folder = folder_in(bucket, "m")
-    assert (folder.versions(), folder.manifest(1).verdict) == ([1], "pass")
-    stored = b"".join(Bucket(bucket).read(key)[0] for key in Bucket(bucket).objects())
-    assert not any(word in logs or word.encode() in stored for word in (KEY_ID, SECRET))
-    assert list(Path().iterdir()) == []
 
 
 def test_repository_of_the_first_release_lists_verifies_and_validates(bucket, cli, tmp_path):

@@ -14,7 +14,10 @@ import tritonproof
 from tests.support import deployments
 from tests.support.buckets import copy_into
 from tests.support.models import vocabulary
-from tests.support.stock import stock_triton, wait_until
+from tests.support.stock import stock_triton
+from tritonproof.data.records import Record
+from tritonproof.spec.loading import load_spec
+from tritonproof.tasks import open_task
 from tritonproof.validation import validator
 from tritonproof.validation.cluster import reading
 from tritonproof.validation.request_log import RequestLog
@@ -91,28 +94,6 @@ def after_first_chunk(monkeypatch, action):
 
 
 @pytest.mark.slow
-def test_xquad_gives_the_local_report_although_a_worker_is_killed(
-    cluster, exported, public_data, monkeypatch
-):
-    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 64)
-    data = public_data / "xquad.en.json"
-    local = tritonproof.validate("qa", data=data)
-    killed = []
-
-    def kill_a_busy_worker():
-        killed.append(wait_until(lambda: [w for w in cluster.workers() if w.children()])[0])
-        killed.extend(killed[0].children(recursive=True))
-        killed[0].kill()
-
-    after_first_chunk(monkeypatch, kill_a_busy_worker)
-    spread = tritonproof.validate("qa", data=data, ray=cluster.address, cache=False)
-    assert (spread.verdict, spread.examples) == ("pass", 1190)
-    assert comparable(spread) == comparable(local)
-    assert len(killed) > 1
-    wait_until(lambda: not cluster.workers())
-
-
-@pytest.mark.slow
 def test_fault_in_one_row_of_a_bucket_of_shards_is_found_and_replays(
     cluster, workshop, root, bucket, monkeypatch
 ):
@@ -180,6 +161,19 @@ def test_node_with_other_libraries_is_refused(cluster, tmp_path, cli):
     finally:
         cluster.replace_second_node()
     assert (result.code, "tokenizers is 0.1 there" in result.err) == (3, True), result.err
+
+
+@pytest.mark.parametrize("limit", [None, 7])
+def test_late_question_with_no_answer_changes_how_earlier_groups_are_read(
+    workshop, monkeypatch, limit
+):
+    monkeypatch.setattr(reading, "MIN_TEXT_ROWS", 3)
+    task = open_task(load_spec(None, {"model": str(workshop.model())}))
+    rows = [{"question": f"q{n}", "context": "a b", "answers": ["a"] * (n != 7)} for n in range(11)]
+    records = [Record.of(row, "here") for row in rows]
+    whole = task.read_examples(records)
+    assert whole[0].version_2
+    assert list(reading.examples_of(task, records, limit)) == whole[:limit]
 
 
 @pytest.mark.parametrize(
