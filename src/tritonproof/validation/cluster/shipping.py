@@ -77,6 +77,7 @@ class ShippedTarget:
     def of(cls, target: ValidationTarget, examples: Sequence[Example]) -> "ShippedTarget":
         """Put the target's files in the object store."""
         spec = target.spec
+        folder = target.folder
         settings = {
             # Several workers may share a node.
             "server": spec.server.model_copy(update={"grpc_port": None, "http_port": None}),
@@ -92,7 +93,7 @@ class ShippedTarget:
             examples,
             sources,
             _given(target),
-            target.folder and Parcel.of(target.folder.root, _served_files(target.folder, spec)),
+            Parcel.of(folder.root, _served_files(folder, spec)) if folder else None,
         )
 
     def unpack(self, scratch: Path) -> ValidationTarget:
