@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,15 +22,21 @@ from tests.support.cluster import two_nodes
 from tests.support.models import vocabulary
 
 SHARD_ROWS = 10_000
+TIMES = {
+    "seconds": "Time of the data check",
+    "driver_seconds": "CPU time of the driver",
+    "total_seconds": "CPU time of all processes",
+}
 
 
 @dataclass
 class Run:
-    """The time of the data check, and the peak memory and CPU time of the driver alone."""
+    """The times of one validation, and the peak memory of its driver."""
 
     seconds: float
     megabytes: int
-    cpu_seconds: float
+    driver_seconds: float
+    total_seconds: float
     metrics: dict
 
 
@@ -45,22 +52,32 @@ def write_shards(folder, rows):
     return folder
 
 
+def note_cpu_times(times):
+    """Note the CPU time of every process that this one has started, the cluster's included."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            times[process.pid] = sum(process.cpu_times()[:2])
+    return times
+
+
 def validate(folder, data, *flags):
     command = [sys.executable, "-m", "tritonproof", "validate", "m", "--data", data, "--no-cache"]
     command += ["--report-dir", "out", *flags]
+    times = note_cpu_times({})
+    before = sum(times.values())
     process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-    driver = psutil.Process(process.pid)
-    peak = 0
-    cpu_seconds = 0
+    # The kernel keeps the peak, so no sample can miss it.
     while process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, driver.memory_info().rss)
-            cpu_seconds = sum(driver.cpu_times()[:2])
-        time.sleep(0.05)
+        with suppress(TypeError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1])
+        note_cpu_times(times)
+        time.sleep(0.5)
     assert process.returncode == 0
     report = json.loads((folder / "out/report.json").read_text())
     [check] = [check for check in report["checks"] if check["name"] == "data"]
-    return Run(check["seconds"], peak >> 20, cpu_seconds, report["metrics"])
+    total = sum(times.values()) - before
+    return Run(check["seconds"], peak >> 10, times[process.pid], total, report["metrics"])
 
 
 def main():
@@ -78,18 +95,23 @@ def main():
         runs = {}
         for rows in (few, many):
             data = write_shards(folder / f"data-{rows}", rows)
-            runs |= {(way, rows): validate(folder, data, *flags) for way, flags in ways.items()}
+            for way, flags in ways.items():
+                runs[way, rows] = validate(folder, data, *flags)
+                print(f"{way}, {rows} rows: {runs[way, rows]}", flush=True)
             assert runs["Ray", rows].metrics == runs["local", rows].metrics
     for way in ways:
         small, large = runs[way, few], runs[way, many]
-        each_row = (large.seconds - small.seconds) / (many - few)
-        driver = (large.cpu_seconds - small.cpu_seconds) / (many - few)
         print(
-            f"{way}: {small.megabytes} MiB on {few} rows and {large.megabytes} MiB on {many}: "
-            f"{large.megabytes / small.megabytes:.2f}x. The data check took {small.seconds:.1f} s "
-            f"and {large.seconds:.1f} s: {small.seconds - few * each_row:.1f} s, and "
-            f"{each_row * 1000:.3f} ms a row. The driver's CPU time is {driver * 1000:.3f} ms a row."
+            f"{way}: the driver took {small.megabytes} MiB on {few} rows and {large.megabytes} MiB "
+            f"on {many}: {large.megabytes / small.megabytes:.2f}x"
         )
+        for name, label in TIMES.items():
+            first, second = getattr(small, name), getattr(large, name)
+            each_row = (second - first) / (many - few)
+            print(
+                f"  {label}: {first:.1f} s and {second:.1f} s, which is "
+                f"{first - few * each_row:.1f} s and {each_row * 1000:.3f} ms a row"
+            )
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def in_bucket(scenarios, ways):
     bucket_storage.CLOCK_STEP_SECONDS = 0
     with running_minio() as minio:
         os.environ.update(minio.environment)
-        for scenario, how in itertools.product(scenarios or bucket_crashes.SCENARIOS, ways):
+        for how, scenario in itertools.product(ways, scenarios or bucket_crashes.SCENARIOS):
             for step in itertools.count(1):
                 url = minio.new_url()
                 if not bucket_crashes.crash(minio, url, scenario, step, how):
