@@ -102,8 +102,9 @@ class TensorSession(Session):
         if self.setup.unrounded and self.artifact:
             requests = list({id(each): each for each in plan.requests()}.values())
             yield DequantisedCheck(self.artifact, self.setup.unrounded, requests)
-        states = StatesCheck(self.deployment.model) if self.server.managed else None
-        yield from [states] if states and states.applies else []
+        # On a native backend, the comparison itself shows how the states are paired.
+        if self.server.launcher_name == "embedded":
+            yield from StatesCheck.of(self.deployment.model)
         yield DataCheck()
         if has_recorded_outputs(self.examples):
             yield RecordedOutputsCheck(self.setup.binding, self.setup.comparator)
