@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tritonproof
@@ -61,6 +62,29 @@ def test_resampling_can_be_judged_as_quality_and_that_excuses_nothing_else(trito
     assert report.verdict != "fail", str(report)
     report, step = triton.validate_fault("bgr", resampling="quality", margin=0.5)
     assert (report.exit_code, report.diagnosis["step"]) == (1, step), str(report)
+
+
+@pytest.mark.slow
+def test_step_is_named_against_a_module_that_prepares_its_own_input(workshop, triton):
+    import torch
+    import transformers
+
+    ensemble, folder = correct.build(workshop, "camera")
+
+    class Whole(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.vit = transformers.AutoModelForImageClassification.from_pretrained(folder)
+
+        def forward(self, frame):
+            pixels = frame.to(self.vit.dtype).permute(0, 3, 1, 2) / 127.5 - 1
+            return {"raw": self.vit(pixels).logits}
+
+    SCRIPT_FAULTS["divides_by_128"].planted(ensemble, "_whole").write(triton.root)
+    frames = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
+    options = {"reference": Whole().eval(), "example_inputs": {"frame": frames}}
+    report = triton.validate("camera_whole", **options)
+    assert report.diagnosis["step"] == "camera_scale_whole", str(report)
 
 
 @pytest.mark.slow

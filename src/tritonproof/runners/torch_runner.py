@@ -109,6 +109,22 @@ class TorchRunner:
             self.run(inputs)
         return {name: outputs[0] for name, outputs in calls.items() if len(outputs) == 1}
 
+    def module_inputs(self, inputs: Arrays) -> list[Array]:
+        """Return the float tensors that each module is given, such as pixels scaled on the way."""
+        given: dict[int, Any] = {}
+
+        def keep(_module: Any, arguments: Any, keywords: Any) -> None:
+            for each in (*arguments, *keywords.values()):
+                if torch.is_tensor(each) and each.is_floating_point() and id(each) not in given:
+                    # The tensor is kept too, so that no later one gets its id.
+                    given[id(each)] = (each, _to_array(each).copy())
+
+        with ExitStack() as hooks:
+            for module in self.module.modules():
+                hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
+            self.run(inputs)
+        return [array for _, array in given.values()]
+
     def tap(self, inputs: Arrays, boundaries: Sequence[str]) -> Arrays:
         """Return the tensors between the stages of a pipeline."""
         tapped: Arrays = {}

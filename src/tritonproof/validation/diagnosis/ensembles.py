@@ -47,6 +47,7 @@ class EnsembleDiagnosis:
         if is_export or found.stage == "config" or round.concurrent:
             return replace(found, step=wrong.name).hinting(*[wrong.sentence] * bool(wrong.mistake))
         stage = "serving" if wrong.is_script or holds_file else "export"
+        stage = stage if wrong.is_certain else "unknown"
         return Diagnosis(stage, wrong.sentence, trigger=found.trigger, step=wrong.name)
 
     def _wrong_steps(self, round: Round) -> Iterator[WrongStep]:

@@ -77,6 +77,7 @@ class ModelValues:
         if runner := self.reference.torch_runner("fp32"):
             with suppress(RequestFailed):
                 known += runner.trace(self.run.inputs).values()
+                known += runner.module_inputs(self.run.inputs)
         return known
 
 
