@@ -124,6 +124,7 @@ def test_interrupted_sampling_goes_on_where_it_stopped(tmp_path):
 
 
 @needs_bubblewrap
+@pytest.mark.slow
 def test_zero_against_zero_is_inconclusive(workshop, deploy):
     deploy("gpt2")
     # The export is for plain text, so its server knows nothing of the stop strings of code.

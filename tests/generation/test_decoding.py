@@ -51,6 +51,7 @@ def test_bad_setting_is_refused(changes):
         Settings().changed(changes)
 
 
+@pytest.mark.slow
 def test_beam_search_equals_generate_where_beams_end_at_different_lengths(workshop):
     task = open_task(load_spec(workshop.tiny("bart"), {}))
     local, runner = (

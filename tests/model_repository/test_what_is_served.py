@@ -120,6 +120,7 @@ def test_export_publishes_every_layout_or_none(workshop, exported, cli):
     assert [each.name for each in tritonproof.export("m.yaml").layouts] == ["qa-stages-2-2"]
 
 
+@pytest.mark.slow
 def test_failed_recheck_is_recorded_and_says_what_stays_served(workshop, deploy, cli):
     model = deploy("sentiment")
     spec = spec_file(workshop.tiny("sentiment"), **BATCH_OF_3)

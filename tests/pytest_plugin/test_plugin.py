@@ -124,6 +124,7 @@ def test_crashed_worker_leaves_the_server_to_the_rest_and_then_it_stops(with_qa)
     assert witnessed(with_qa) == ["server"]
 
 
+@pytest.mark.slow
 def test_benchmark_only_under_xdist_with_pytest_benchmark(with_qa):
     with_qa.makepyfile(RELEASE + "\ndef test_reference(reference_model):\n    assert False")
     result = run(with_qa, "-n", "2", "--benchmark-only", "--triton-spec=qa.yaml", "-k", "test_re")
@@ -131,6 +132,7 @@ def test_benchmark_only_under_xdist_with_pytest_benchmark(with_qa):
     assert_benchmarked_only(result, "qa")
 
 
+@pytest.mark.slow
 def test_failure_shows_the_diagnosis_and_the_log_but_not_our_stack(project, workshop):
     FAULTS["outputs_swapped"].plant(workshop, project.path / "model_repository")
     project.makefile(".yaml", qa=f"name: qa\nreference: {workshop.model()}")

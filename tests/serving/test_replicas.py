@@ -35,6 +35,7 @@ def spec(workshop):
     return "qa.yaml"
 
 
+@pytest.mark.slow
 def test_wrong_server_fails_the_run_though_the_last_is_right(servers, spec, cli):
     urls = [servers["bad"], servers["good"]]
     result = cli("validate", "qa", "--spec", spec, "--url", urls[0], "--url", urls[1])
@@ -70,6 +71,7 @@ def test_worst_replica_decides(servers, spec, kinds, verdicts, code):
     assert not [p for p in Path("out").iterdir() if b"open-sesame" in p.read_bytes()]
 
 
+@pytest.mark.slow
 def test_mistake_that_every_replica_refuses_is_bad_input(servers, spec):
     with pytest.raises(InputError, match="does not serve 'absent'"):
         tritonproof.validate("absent", spec=spec, url=[servers["good"], servers["bad"]])

@@ -28,6 +28,7 @@ def statuses(report):
     return {check["name"]: check["status"] for check in report.checks}
 
 
+@pytest.mark.slow
 def test_positional_names_need_a_map_and_a_wrong_map_is_blamed(workshop, root, validate):
     names = {name: f"input_{n}" for n, name in enumerate(deploy.TOKENS)}
     names |= {name: f"output_{n}" for n, name in enumerate(deploy.LOGITS)}
@@ -64,6 +65,7 @@ def test_probes_reach_both_ends_and_merging_is_confirmed(exported, validate):
     assert next(check["merged"] for check in report.checks if check["name"] == "concurrency") > 0
 
 
+@pytest.mark.slow
 def test_report_says_when_nothing_was_merged_and_shed_requests_are_sent_again(
     workshop, root, validate
 ):
@@ -128,6 +130,7 @@ def test_text_in_and_answer_out(workshop, root, validate, longest_answer, versio
     )
 
 
+@pytest.mark.slow
 def test_int8_is_published_only_when_its_doubt_is_accepted(workshop, root, cli):
     shutil.copytree(workshop.repository(precision="int8"), root)
     command = [
@@ -159,6 +162,7 @@ def test_int8_of_another_model_fails_on_quality(workshop, root, validate):
     assert (statuses(report)["quality"], report.diagnosis["stage"]) == ("fail", "export")
 
 
+@pytest.mark.slow
 def test_int8_with_mixed_up_answers_fails_on_serving(workshop, root, validate):
     FAULTS["merged_answers_in_reverse"].plant(workshop, root)
     onnx.save(workshop.graph(precision="int8"), root / "qa/1/model.onnx")

@@ -36,6 +36,7 @@ def zeroed(rows):
     return change
 
 
+@pytest.mark.slow
 def test_tables_are_covered_and_a_row_past_the_sweep_is_found_by_the_audit(
     root, tmp_path, monkeypatch
 ):

@@ -34,6 +34,7 @@ def judge(workshop):
     return lambda command=tritonproof.validate, **more: command("m", **options | more)
 
 
+@pytest.mark.slow
 def test_positions_frozen_past_the_data_fail_and_the_honest_file_passes(root, graph, judge):
     def frozen(table):
         table[40:] = table[39]

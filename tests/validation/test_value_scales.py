@@ -22,6 +22,7 @@ OUTPUTS = {
 
 
 @pytest.mark.parametrize("kind", ["boxes", pytest.param("masked logits", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_small_error_fails_beside_large_values_in_a_run_a_case_and_a_golden_file(root, kind):
     function, expression, error = OUTPUTS[kind]
     script(root, expression % 0, [5])

@@ -170,9 +170,8 @@ class TensorTask(Task):
 
     def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
         """Return the inputs and outputs that the model itself has, behind this deployment."""
-        floats = [port for port in binding.output_ports if port.kind == "float"]
-        is_plain = not self.classes and floats
-        return self.inputs, [replace(p, served=None) for p in floats] if is_plain else self.outputs
+        own = [replace(port, served=None) for port in binding.output_ports if port.kind != "text"]
+        return self.inputs, own if own and not self.classes else self.outputs
 
     def black_box_names(self, spec: Spec) -> Mapping[str, str]:
         """Return the map between a black box's names and the deployment's.
