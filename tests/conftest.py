@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -37,6 +38,14 @@ def workshop(tmp_path_factory, worker_id):
 @pytest.fixture(autouse=True)
 def _own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Keep the collector from walking all of torch and transformers, many times in each test."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
