@@ -51,11 +51,11 @@ def request(values, sequence=None, start=False, end=False):
 
 
 @pytest.mark.slow
-def test_server_loads_exactly_what_the_rules_allow(server, repository):
+def test_server_loads_exactly_what_the_rules_allow(root):
     for case in RULES:
-        deploy_case(repository, case)
-    found = {name: seen["loads"] for name, seen in observe_all(server, RULES).items()}
-    assert found == {case["name"]: case["loads"] for case in RULES}
+        deploy_case(root, case)
+    expected = [(case, {"loads": case["loads"]}) for case in RULES]
+    assert observe_all(root, expected) == {case["name"]: loads for case, loads in expected}
 
 
 @pytest.mark.parametrize(

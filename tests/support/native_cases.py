@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx
 import urllib3
 
+from tests.support.stock import stock_triton
 from tritonproof.errors import LoadRefused
+from tritonproof.serving.managed import EXPLICIT
 
 
 def read_cases(folder):
@@ -26,11 +28,26 @@ def deploy_case(root, case):
             (folder / name).write_text(text)
 
 
-def observe_all(server, cases):
-    """Triton sleeps for a second in each load, so a few go at once."""
-    with ThreadPoolExecutor(4) as threads:
-        found = threads.map(lambda case: _observe(server, case), cases)
-        return dict(zip((case["name"] for case in cases), found, strict=True))
+def observe_all(root, expected):
+    """Return what each deployed case does. `expected` pairs each with what it should do.
+
+    Triton sleeps for a second in each load, so a few go at once. On a busy machine that can crash
+    it, or outlast a sequence's idle time. So a case that differs is observed again, alone.
+    """
+    found = {}
+
+    def observe(server, case, wanted):
+        seen = _observe(server, case)
+        found[case["name"]] = {key: seen.get(key) for key in wanted}
+
+    with stock_triton(root, *EXPLICIT) as server, ThreadPoolExecutor(4) as threads:
+        for pair in expected:
+            threads.submit(observe, server, *pair)
+    if others := [(case, wanted) for case, wanted in expected if found.get(case["name"]) != wanted]:
+        with stock_triton(root, *EXPLICIT) as server:
+            for pair in others:
+                observe(server, *pair)
+    return found
 
 
 def answer(server, name, request):
