@@ -27,7 +27,7 @@ SIGNS = {
     "stale_rows_after_a_small_batch": ("batch-order", "Only after 1 earlier request"),
     "cache_ignores_the_mask": ("look-alikes", "The same input passes alone"),
     "merged_answers_in_reverse": ("concurrency", "Only when requests are merged"),
-    "doubled_start_token": ("data", "inner/1/model.onnx is right in process"),
+    "doubled_start_token": ("data", "The step 'tokenise' gives one [CLS] too many"),
     "batch_axis_counted_twice": ("load", "the batch axis is implicit"),
     "output_left_out_of_the_config": ("signature", "end_logits is missing"),
     "unfilled_template": ("load", "${max_batch_size} was never filled in"),
