@@ -65,7 +65,9 @@ def _loaded(spec: Spec) -> Any:
     if spec.model is None:
         return NoReference()
     if factory_parts(spec.model):
-        return ModuleSource(*call_factory(spec), spec.model)
+        model, inputs = call_factory(spec)
+        is_torch = hasattr(model, "named_modules")
+        return ModuleSource(model.eval() if is_torch else model, inputs, spec.model)
     if spec.model.lower().endswith(".onnx"):
         return OnnxBox(Path(spec.model), _example_inputs(spec, None))
     if is_model_file(spec.model):
@@ -80,11 +82,10 @@ def _as_black_box(given: Any, spec: Spec) -> BlackBox | None:
     model = given.module
     is_torch = hasattr(model, "named_modules")
     if is_torch and not (spec.state or hasattr(model, "graph_for") or hasattr(model, "_c")):
-        model.eval()
         return None
     examples = _example_inputs(spec, given.example_inputs)
     if is_torch:
-        box = TorchBox(model.eval(), given.label, examples)
+        box = TorchBox(model, given.label, examples)
         box.name_examples()
         return box
     if callable(model):
