@@ -82,6 +82,22 @@ KINDS = {
     ),
 }
 VOCABULARY_SIZE = 500
+# The architecture and its head, for the kinds that are only a shrunken default config.
+MORE_KINDS = {
+    "masked": ("bert", "ForMaskedLM"),
+    "ctc": ("wav2vec2", "ForCTC"),
+    "keywords": ("hubert", "ForSequenceClassification"),
+    "ast": ("audio-spectrogram-transformer", "ForAudioClassification"),
+    "whisper": ("whisper", "ForConditionalGeneration"),
+    "marian": ("marian", "MTModel"),
+    "dino": ("dinov2", "Model"),
+    "detr": ("detr", "ForObjectDetection"),
+    "segformer": ("segformer", "ForSemanticSegmentation"),
+    "timm": ("timm_wrapper", "ForImageClassification"),
+    "clip": ("clip", "Model"),
+    "mixtral": ("mixtral", "ForCausalLM"),
+    "longformer": ("longformer", "ForQuestionAnswering"),
+}
 
 
 def byte_tokenizer(template):
@@ -110,6 +126,10 @@ def save(folder, kind, seed):
     import torch
     import transformers
 
+    if kind not in KINDS:
+        from tests.support import architectures
+
+        return architectures.save(folder, *MORE_KINDS[kind], seed=seed)
     ending, values = KINDS[kind]
     sizes = {"initializer_range": 0.2} | (
         {} if "Image" in ending else {"vocab_size": VOCABULARY_SIZE}

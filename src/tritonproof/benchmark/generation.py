@@ -22,7 +22,7 @@ class GenerationWorkload(Workload):
         return GenerationDeployment.on(server, self.name, version, self.task.defaults)
 
     def requests(self, deployment: GenerationDeployment) -> Requests:
-        prompts = [example.prompt for example in self.examples]
+        prompts = [example.prompt for example in self.examples[: _PAYLOADS * _MAX_ROWS]]
         streamed = replace(self.task.greedy, stream=True)
 
         def request(number: int, rows: int) -> GenerationRequest:

@@ -22,6 +22,7 @@ WORKLOADS = {
     "tensors": "tritonproof.benchmark.tensors:TensorWorkload",
     "generation": _GENERATING,
     "code": _GENERATING,
+    "speech": _GENERATING,
 }
 
 # By batch size, the requests that the benchmark cycles through.

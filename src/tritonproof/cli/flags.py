@@ -118,6 +118,12 @@ ARTIFACT: Group = (
     (
         NAME,
         Flag("format", "format", "The artifact's format: onnx or popef.", "NAME"),
+        Flag(
+            "interface",
+            "interface",
+            "What the export takes: tensors, or text and files.",
+            "tensors|raw",
+        ),
         Flag("stages", "stages", "Layers for each stage, or a count of stages.", "N,N"),
         RELEASE,
         OVERWRITE,
@@ -171,7 +177,12 @@ VALIDATION: Group = (
             list[str],
             _pairs("=", "--reading OUTPUT0=probabilities"),
         ),
-        Flag("resampling", "resampling", "How resized pictures are judged.", "exact|quality"),
+        Flag(
+            "resampling",
+            "resampling",
+            "How resized pictures and sounds are judged.",
+            "exact|quality",
+        ),
         Flag("margin", "margin", "The share of quality that must be kept (0.99).", "SHARE"),
         Flag("teacher", "teacher", "Another model, whose quality it must keep.", "MODEL"),
         Flag("golden", "golden", "Recorded outputs that it must give.", "FILE"),

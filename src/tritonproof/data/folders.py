@@ -1,4 +1,4 @@
-"""Read folders of images, and folders of parallel `.source` and `.target` line files."""
+"""Read folders of images or sounds, and folders of parallel `.source` and `.target` line files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,13 +9,16 @@ from tritonproof.errors import InputError, did_you_mean
 from tritonproof.progress import log
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+SUFFIXES = {"image": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES}
 _SPLIT_ORDER = ("val", "test", "train")
 
 
-def read_images(folder: Path) -> list[Record]:
-    """Return a record for each image under a folder, in order of path.
+def read_files(folder: Path, column: str, options: ReadOptions) -> list[Record]:
+    """Return a record for each image or sound under a folder, in order of path.
 
-    An image in a subfolder has that subfolder's name as its `folder` field.
+    A file in a subfolder has that subfolder's name as its `folder` field. A sound has the text of
+    the .txt file of its name as its `text`, or its line of a LibriSpeech .trans.txt.
     """
     files = [
         path
@@ -23,17 +26,30 @@ def read_images(folder: Path) -> list[Record]:
         if path.is_file()
         and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
     ]
-    images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
-    if images and (others := sorted(set(files) - set(images))):
-        log.warning("Not read as images: %d other files, such as %s", len(others), others[0])
+    wanted = [path for path in files if path.suffix.lower() in SUFFIXES[column]]
+    notes = [path for path in files if column == "audio" and path.suffix.lower() == ".txt"]
+    kind = "images" if column == "image" else column
+    if wanted and (others := sorted(set(files) - {*wanted, *notes})):
+        log.warning("Not read as %s: %d other files, such as %s", kind, len(others), others[0])
+    texts = dict(pair for path in notes for pair in _transcripts(path, options))
     return [
         Record(
-            {"id": path.relative_to(folder).as_posix(), "image": str(path)}
-            | ({} if path.parent == folder else {"folder": path.parent.name}),
+            {"id": path.relative_to(folder).as_posix(), column: str(path)}
+            | ({} if path.parent == folder else {"folder": path.parent.name})
+            | ({"text": texts[path.with_suffix("")]} if path.with_suffix("") in texts else {}),
             str(path),
         )
-        for path in images
+        for path in wanted
     ]
+
+
+def _transcripts(path: Path, options: ReadOptions) -> list[tuple[Path, str]]:
+    """Return each text in a file, with the path of its sound less the suffix."""
+    text = read_data_text(path, options)
+    if not path.name.endswith(".trans.txt"):
+        return [(path.with_suffix(""), " ".join(text.split()))]
+    lines = (line.strip().partition(" ") for line in text.splitlines())
+    return [(path.parent / name, words) for name, _, words in lines]
 
 
 def read_line_pairs(folder: Path, split: str | None, options: ReadOptions) -> Iterator[Record]:

@@ -53,18 +53,19 @@ def _rows(
     rows = datasets.load_dataset(source, config, split=split, streaming=streaming)
     features = rows.features or {}
     class_names = class_names_in(features)
-    images = [name for name, feature in features.items() if isinstance(feature, datasets.Image)]
+    kinds = (datasets.Image, datasets.Audio)
+    files = [name for name, feature in features.items() if isinstance(feature, kinds)]
     if not streaming:
-        for name in images:
-            rows = rows.cast_column(name, datasets.Image(decode=False))
-    elif images:
+        for name in files:
+            rows = rows.cast_column(name, type(features[name])(decode=False))
+    elif files:
         rows = islice(rows.decode(False), limit)
     else:
         rows = islice(rows, max(limit or 0, MIN_TEXT_ROWS))
     for row in rows:
-        for image in (row[name] for name in images if streaming):
-            # A streamed folder of images gives each one's address on the hub.
-            if image and not image["bytes"]:
-                with xopen(image["path"], "rb") as file:
-                    image["bytes"] = file.read()
+        for item in (row[name] for name in files if streaming):
+            # A streamed folder of files gives each one's address on the hub.
+            if item and not item["bytes"]:
+                with xopen(item["path"], "rb") as file:
+                    item["bytes"] = file.read()
         yield row, class_names

@@ -50,8 +50,8 @@ def _read(source: str, data: DataSpec, options: ReadOptions, limit: int | None) 
     path = Path(source)
     if path.is_dir() and any(path.glob("*.source")):
         return folders.read_line_pairs(path, data.split, options)
-    if path.is_dir() and "image" in options.columns:
-        return folders.read_images(path / (data.split or ""))
+    if path.is_dir() and (media := options.columns & folders.SUFFIXES.keys()):
+        return _read_media(path / (data.split or ""), min(media), options)
     if path.is_dir() or not looks_like_path(source):
         return read_dataset(source, data, limit)
     if not path.exists():
@@ -65,6 +65,18 @@ def _read(source: str, data: DataSpec, options: ReadOptions, limit: int | None) 
             "Use JSON, JSON Lines, CSV, TSV, CoNLL, Parquet or plain text."
         )
     return READERS[suffix](path, options)
+
+
+def _read_media(folder: Path, column: str, options: ReadOptions) -> Iterable[Record]:
+    """A `metadata` table, as `datasets` lays such folders out, lists the files if there is one."""
+    tables = (path for suffix in (".csv", ".jsonl") for path in folder.glob(f"metadata{suffix}"))
+    table = next(tables, None)
+    if table is None:
+        return folders.read_files(folder, column, options)
+    return (
+        replace(each, fields={**each.fields, column: str(folder / each.text("file_name").strip())})
+        for each in READERS[table.suffix](table, options)
+    )
 
 
 def _with_columns(

@@ -70,7 +70,7 @@ class TritonPythonModel:
 
     def _rows(self, request: Any) -> list[Row]:
         tensors = {each.name(): each.as_numpy().ravel().tolist() for each in request.inputs()}
-        texts = tensors["text_input"]
+        texts = tensors.get("text_input") or tensors["audio"]
         rows = list[Row]()
         for text, raw in zip(
             texts, tensors.get("sampling_parameters", [b"{}"] * len(texts)), strict=True
@@ -78,6 +78,6 @@ class TritonPythonModel:
             changes = json.loads(raw or "{}")
             if not isinstance(changes, dict):
                 raise BadRequest("sampling_parameters must be a JSON object")
-            prompt = changes.pop("prompt_token_ids", text.decode())
+            prompt = text if "audio" in tensors else changes.pop("prompt_token_ids", text.decode())
             rows.append(self._engine.accept(prompt, self._defaults.changed(changes), len(rows)))
         return rows

@@ -43,6 +43,12 @@ def constrained(
         scores[[gram[-1] for gram in grams if gram[:-1] == tail]] = -np.inf
     if len(tokens) < settings.min_new_tokens:
         scores[list(facts.end_ids)] = -np.inf
+    if len(tokens) < len(facts.opening_ids):
+        allowed = list(facts.opening_ids[len(tokens)])
+        scores[np.setdiff1d(np.arange(len(scores)), allowed)] = -np.inf
+    else:
+        is_first = len(tokens) == len(facts.opening_ids)
+        scores[[*facts.banned_ids, *(facts.banned_first_ids if is_first else ())]] = -np.inf
     for step, forced in (
         (0, facts.forced_first_id),
         (settings.max_new_tokens - 1, facts.forced_last_id),

@@ -9,8 +9,17 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from . import beams, choosing
+from .audio import log_mel, read_audio
 from .graphs import Batch, Graphs
-from .settings import TOKENIZER_FILE, BadRequest, Facts, Settings, cut_at_stop, is_list_of
+from .settings import (
+    FILTERS_FILE,
+    TOKENIZER_FILE,
+    BadRequest,
+    Facts,
+    Settings,
+    cut_at_stop,
+    is_list_of,
+)
 
 # Rows times their longest length. It bounds the cache of one batch.
 _BATCH_TOKENS = 16_384
@@ -24,6 +33,8 @@ class Row:
     settings: Settings
     # Its place in its request, so that equal prompts with one seed give different samples.
     place: int = 0
+    # For a sound, its features stand in for the prompt, which is empty.
+    features: Any = None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Any] = field(default_factory=list)
     prompt_logprobs: list[Any] = field(default_factory=list)
@@ -50,7 +61,7 @@ class Row:
     def details(self) -> dict[str, Any]:
         """Return the row's ids, logprobs and finish reason, for the `details` output."""
         return {
-            "prompt_token_ids": self.prompt,
+            "prompt_token_ids": self.prompt or None,
             "token_ids": self.tokens,
             "finish_reason": self.finish_reason,
             "logprobs": self.logprobs if self.settings.logprobs else None,
@@ -69,18 +80,24 @@ class Engine:
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        if self._facts.max_input:
+        if self._facts.hearing:
+            self._filters = np.load(folder / FILTERS_FILE)
+        elif self._facts.max_input:
             self._tokenizer.enable_truncation(self._facts.max_input)
 
     def accept(self, prompt: object, settings: Settings, place: int = 0) -> Row:
-        """Return a row for a prompt, which is text or token ids. Raises BadRequest."""
+        """Return a row for a prompt, which is text, ids or an audio file. Raises BadRequest."""
         facts = self._facts
+        if not all(0 <= token < facts.vocabulary for token in settings.forced_token_ids):
+            raise BadRequest(f"token ids run from 0 to {facts.vocabulary - 1}")
+        if facts.hearing:
+            return self._accept_sound(prompt, settings, place)
         ids: Any = (
             self._tokenizer.encode(facts.prefix + prompt).ids if isinstance(prompt, str) else prompt
         )
         if not is_list_of(int, ids) or not ids:
             raise BadRequest("the prompt holds no tokens")
-        if not all(0 <= token < facts.vocabulary for token in (*ids, *settings.forced_token_ids)):
+        if not all(0 <= token < facts.vocabulary for token in ids):
             raise BadRequest(f"token ids run from 0 to {facts.vocabulary - 1}")
         row = Row(list(ids), settings, place)
         held = 1 if facts.has_encoder else len(ids)
@@ -88,6 +105,20 @@ class Engine:
             raise BadRequest(
                 f"{len(ids)} prompt tokens and {row.budget} new ones do not fit in {facts.context}"
             )
+        return row
+
+    def _accept_sound(self, content: Any, settings: Settings, place: int) -> Row:
+        facts = self._facts
+        assert facts.hearing
+        assert facts.max_input
+        try:
+            samples = read_audio(content, facts.hearing.rate, facts.max_input / facts.hearing.rate)
+        except ValueError as error:
+            raise BadRequest(str(error)) from error
+        features = log_mel(samples, self._filters, facts.hearing.hop, facts.max_input)
+        row = Row([], settings, place, features)
+        if 1 + row.budget > facts.context:
+            raise BadRequest(f"{row.budget} new tokens do not fit in {facts.context}")
         return row
 
     def run(self, rows: Sequence[Row]) -> Iterator[Row]:
@@ -112,6 +143,7 @@ class Engine:
                 yield [row]
                 continue
             longest = len(row.prompt) + max(each.budget for each in (row, *group))
+            longest += 0 if row.features is None else row.features.shape[1]
             too_long = longest > self._facts.context and not self._facts.has_encoder
             if group and (too_long or (len(group) + 1) * longest > _BATCH_TOKENS):
                 yield group
@@ -121,7 +153,7 @@ class Engine:
             yield group
 
     def _decode(self, rows: list[Row]) -> Iterator[Row]:
-        prompts = [row.prompt for row in rows]
+        prompts = [row.features if self._facts.hearing else row.prompt for row in rows]
         batch = Batch(self._graphs, prompts, self._facts.start_id, self._facts.rope_switch)
         logits = self._prefill(batch, rows)
         if _searches(rows[0]):

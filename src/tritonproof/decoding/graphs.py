@@ -63,31 +63,47 @@ class Graphs:
         self.encoder = Graph(encoder, devices[0], threads, True, tf32) if encoder.exists() else None
 
 
+def _padded(prompts: Sequence[Any], on_the_left: bool) -> tuple[Any, Any]:
+    """Return the ids as one array, and a mask of those that are not padding."""
+    width = max(map(len, prompts))
+    ids, real = np.zeros((2, len(prompts), width), np.int64)
+    for row, prompt in enumerate(prompts):
+        place = slice(width - len(prompt), width) if on_the_left else slice(len(prompt))
+        ids[row, place] = prompt
+        real[row, place] = 1
+    return ids, real
+
+
+def _encoded(encoder: Graph, prompts: Sequence[Any]) -> dict[str, Any]:
+    """Run the encoder on token ids or on the features of sounds, for the decoder to attend to."""
+    first = encoder.inputs[0]
+    if first.name == "input_ids":
+        ids, real = _padded(prompts, on_the_left=False)
+        return encoder.run({"input_ids": ids, "attention_mask": real}) | {"encoder_mask": real}
+    kind = np.float16 if first.type == "tensor(float16)" else np.float32
+    made = encoder.run({first.name: np.stack(prompts).astype(kind)})
+    frames = next(iter(made.values())).shape[2]
+    return made | {"encoder_mask": np.ones((len(prompts), frames), np.int64)}
+
+
 class Batch:
     """Rows that are decoded in step. Causal prompts are padded on the left."""
 
     def __init__(
         self,
         graphs: Graphs,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[Any],
         start: int | None,
         rope_switch: int | None = None,
     ) -> None:
         self._graphs = graphs
         self._rope_switch = rope_switch
         rows = len(prompts)
-        width = max(map(len, prompts))
-        ids, real = np.zeros((2, rows, width), np.int64)
-        for row, prompt in enumerate(prompts):
-            place = slice(len(prompt)) if graphs.encoder else slice(width - len(prompt), width)
-            ids[row, place] = prompt
-            real[row, place] = 1
         self._fixed: dict[str, Any] = {}
         if graphs.encoder:
-            self._fixed = graphs.encoder.run({"input_ids": ids, "attention_mask": real})
-            self._fixed["encoder_mask"] = real
-            ids = np.full((rows, 1), start, np.int64)
-            real = np.ones((rows, 1), np.int64)
+            self._fixed = _encoded(graphs.encoder, prompts)
+            prompts = [[start]] * rows
+        ids, real = _padded(prompts, on_the_left=True)
         self._prompts, self._real = ids, real
         self._mask = np.zeros((rows, 0), np.int64)
         self._cache = {

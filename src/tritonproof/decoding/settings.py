@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 FACTS_FILE = "generation.json"
 TOKENIZER_FILE = "tokenizer.json"
+FILTERS_FILE = "mel-filters.npy"
 FORMAT_VERSION = 1
 # The config's parameter that holds the settings for requests that give none.
 DEFAULTS_PARAMETER = "generation_defaults"
@@ -94,6 +95,14 @@ def is_list_of(kind: type, value: object) -> bool:
 
 
 @dataclass(frozen=True)
+class Hearing:
+    """How a model takes sound: its samples in a second, and the samples between two frames."""
+
+    rate: int
+    hop: int
+
+
+@dataclass(frozen=True)
 class Facts:
     """The limits and special tokens of a model, which a version stores in generation.json."""
 
@@ -109,6 +118,13 @@ class Facts:
     forced_last_id: int | None = None
     # For a causal model with LongRoPE: the length past which every position is encoded anew.
     rope_switch: int | None = None
+    # For each of the first steps, the only tokens that it may choose from.
+    opening_ids: Sequence[Sequence[int]] = ()
+    # Tokens that are never chosen after those steps, and tokens that are not chosen next.
+    banned_ids: Sequence[int] = ()
+    banned_first_ids: Sequence[int] = ()
+    # For a model whose prompt is a sound. Its `max_input` counts samples.
+    hearing: Hearing | None = None
 
     @property
     def has_encoder(self) -> bool:
@@ -116,7 +132,7 @@ class Facts:
 
     def write(self, folder: Path) -> None:
         """Write generation.json in a version's folder."""
-        text = json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, indent=2)
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
         (folder / FACTS_FILE).write_text(text + "\n")
 
     @classmethod
@@ -125,7 +141,8 @@ class Facts:
         values = json.loads((folder / FACTS_FILE).read_bytes())
         if values.pop("format_version") > FORMAT_VERSION:
             raise ValueError(f"{FACTS_FILE} is of a later format")
-        return cls(**values)
+        hearing = values.pop("hearing", None)
+        return cls(**values, hearing=hearing and Hearing(**hearing))
 
     def text_of(
         self, decode: Callable[[list[int]], str], prompt: Sequence[int], tokens: Sequence[int]

@@ -13,10 +13,12 @@ from tritonproof.model_repository.config import Config
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Task
 
-_GENERATING = "generation:GenerationExporter"
+_GENERATING = dict.fromkeys(("generation", "code", "speech"), "generation:GenerationExporter")
 # By the source of the files, and then by the kind of task.
 EXPORTERS = {
-    "onnx": {"tensors": "onnx:OnnxExporter", "generation": _GENERATING, "code": _GENERATING},
+    "onnx": {"tensors": "onnx:OnnxExporter", **_GENERATING},
+    # A generating model takes text or sound in any case.
+    "raw onnx": {"tensors": "raw:RawExporter", **_GENERATING},
     "onnx file": {"tensors": "onnx_file:OnnxFileExporter"},
     "onnx with state": {"tensors": "stateful:StatefulExporter"},
     "popef": {"tensors": "popef:PopefExporter"},
@@ -41,6 +43,8 @@ class Exporter(Protocol):
     settings: dict[str, Any]
     libraries: tuple[str, ...]
     precision: str
+    # How `write` traced the model, if it did.
+    method: str | None
 
     def __init__(self, spec: Spec, task: Any) -> None:
         """Refuse a plan that does not suit the model, before any weights are read."""
@@ -75,6 +79,11 @@ def _exporter_class(spec: Spec, kind: str) -> type[Exporter]:
             "other model's config by hand, and run `validate`.",
         )
     source = "onnx with state" if spec.state else source
+    if spec.interface == "raw" and source != "onnx":
+        raise spec.mistake(
+            "interface", "only a transformers model that is exported to ONNX can take raw input."
+        )
+    source = "raw onnx" if spec.interface == "raw" else source
     if kind not in EXPORTERS[source]:
         raise spec.mistake(
             "format", f"Models for {kind} cannot be served as {source}. Export ONNX."

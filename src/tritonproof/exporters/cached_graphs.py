@@ -15,6 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from tritonproof.decoding.graphs import PAST, PRESENT
 from tritonproof.errors import ExportFailed, first_line
 from tritonproof.exporters.onnx_tracing import Tracer
+from tritonproof.runners.torch_runner import as_tensors
 from tritonproof.tasks.thresholds import rope_switch
 from tritonproof.tensors import Arrays
 
@@ -23,7 +24,7 @@ _CROSS = "cross."
 _ROWS = 2
 _NEW = 3
 _PAST = 5
-_SOURCE = 7
+SOURCE_LENGTH = 7
 
 
 def causal(tracer: Tracer, module: Any) -> Any:
@@ -89,24 +90,31 @@ def _rope_by_row(module: Any, switch: int, lengths: Callable[[], Any]) -> Iterat
         yield
 
 
-def encoder(tracer: Tracer, module: Any) -> Any:
-    """Trace an encoder. It outputs the keys and values that each decoder layer attends to."""
+def encoder_and_decoder(tracer: Tracer, module: Any, source: Arrays) -> tuple[Any, Any]:
+    """Trace an encoder and one step of its decoder. `source` is one row of the encoder's inputs."""
+    example = {name: array.repeat(_ROWS, axis=0) for name, array in source.items()}
+    caches = _sample_cache(module, as_tensors(example, tracer.precision))
+    return _encoder(tracer, module, example, caches), _decoder(tracer, module, caches)
+
+
+def _encoder(tracer: Tracer, module: Any, example: Arrays, caches: Any) -> Any:
+    """Its outputs are the keys and values that each decoder layer attends to."""
 
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
         cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-        _run(model, cache, **given, decoder_input_ids=given["input_ids"][:, :1])
+        rows = next(iter(given.values())).shape[0]
+        _run(model, cache, **given, decoder_input_ids=torch.ones((rows, 1), dtype=torch.int64))
         return list(_flat(_CROSS, cache.cross_attention_cache).values())
 
-    example = {name: _ones(_SOURCE).numpy() for name in ("input_ids", "attention_mask")}
-    example["attention_mask"][0, -1] = 0
-    names = list(_flat(_CROSS, _sample_cache(module).cross_attention_cache))
-    return tracer.trace(module, call, example, dict.fromkeys(example, ("batch", "source")), names)
+    if "attention_mask" in example:
+        example["attention_mask"][0, -1] = 0
+    # The features of a sound have a fixed size.
+    axes = {n: ("batch", "source") if a.ndim == 2 else ("batch",) for n, a in example.items()}
+    names = list(_flat(_CROSS, caches.cross_attention_cache))
+    return tracer.trace(module, call, example, axes, names)
 
 
-def decoder(tracer: Tracer, module: Any) -> Any:
-    """Trace one step of an encoder-decoder model's decoder."""
-    caches = _sample_cache(module)
-
+def _decoder(tracer: Tracer, module: Any, caches: Any) -> Any:
     def call(model: Any, given: dict[str, Any]) -> list[Any]:
         mask = given["encoder_mask"]
         cache = EncoderDecoderCache(_filled(PAST, given), _filled(_CROSS, given))
@@ -121,7 +129,8 @@ def decoder(tracer: Tracer, module: Any) -> Any:
         )
         return [logits, *_flat(PRESENT, cache.self_attention_cache).values()]
 
-    example = {"input_ids": _ones(1).numpy(), "encoder_mask": _ones(_SOURCE).numpy()}
+    length = caches.cross_attention_cache.get_seq_length()
+    example = {"input_ids": _ones(1).numpy(), "encoder_mask": _ones(length).numpy()}
     example["encoder_mask"][0, -1] = 0
     axes = {"input_ids": ("batch", 1), "encoder_mask": ("batch", "source")}
     cached = _flat(PAST, caches.self_attention_cache) | _flat(_CROSS, caches.cross_attention_cache)
@@ -149,11 +158,11 @@ def _run(model: Any, cache: Any, **inputs: Any) -> Any:
     return model(**inputs, use_cache=True).logits
 
 
-def _sample_cache(module: Any) -> Any:
+def _sample_cache(module: Any, source: dict[str, Any] | None = None) -> Any:
     cache = DynamicCache()
     inputs = {"input_ids": _ones(_PAST)}
-    if module.config.is_encoder_decoder:
-        inputs = {"input_ids": _ones(_SOURCE), "decoder_input_ids": _ones(_PAST)}
+    if source:
+        inputs = {**source, "decoder_input_ids": _ones(_PAST)}
         cache = EncoderDecoderCache(cache, DynamicCache())
     problem = "it stays empty"
     try:

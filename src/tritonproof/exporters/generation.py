@@ -6,14 +6,20 @@ wheels of what the loop imports, since NVIDIA's image has only NumPy.
 
 import json
 import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tritonproof import decoding
 from tritonproof.decoding.graphs import ENCODER_FILE, decoder_file
-from tritonproof.decoding.settings import DEFAULTS_PARAMETER, TOKENIZER_FILE, Settings
-from tritonproof.decoding.wheels import CARRIED, WHEELS_FOLDER
+from tritonproof.decoding.settings import DEFAULTS_PARAMETER, FILTERS_FILE, TOKENIZER_FILE, Settings
+from tritonproof.decoding.wheels import CARRIED, CARRIED_FOR_SOUND, WHEELS_FOLDER
 from tritonproof.errors import EnvironmentProblem
 from tritonproof.exporters import Serving, cached_graphs
+from tritonproof.exporters.methods import traced
 from tritonproof.exporters.onnx_config import USE_TF32
 from tritonproof.exporters.onnx_cutting import cut
 from tritonproof.exporters.onnx_tracing import LIBRARIES, Tracer
@@ -22,13 +28,12 @@ from tritonproof.files import fingerprint, sha256_of
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository import releases
 from tritonproof.progress import log
-from tritonproof.runners.triton_generator import SIGNATURE
+from tritonproof.runners.triton_generator import signature_for
 from tritonproof.serving.wheels import fetch_wheels
 from tritonproof.spec import Spec
 from tritonproof.tasks.generation.task import GenerationTask
 
 _SOURCES = sorted(Path(decoding.__file__).parent.glob("*.py"))
-_PACKAGES = ("numpy", *CARRIED)
 _REQUIREMENTS = "numpy\nonnxruntime\ntokenizers<1\n"
 _MODEL_FILE = """\
 from pathlib import Path
@@ -56,10 +61,12 @@ class GenerationExporter:
         self._task = task
         self._tracer = Tracer(spec)
         self._plan = plan_for(spec, task)
-        self._tokenizer = task.tokenizer.backend_tokenizer.to_str()
+        self._tokenizer = task.served_tokenizer.to_str()
         self.precision = self._tracer.precision
-        self._wheels = _wheels_to_carry(spec)
-        files = [vars(task.facts), self._tokenizer, [sha256_of(path) for path in _SOURCES]]
+        self.method: str | None = None
+        self._packages = (*CARRIED, *(CARRIED_FOR_SOUND if task.facts.hearing else ()))
+        self._wheels = _wheels_to_carry(spec, self._packages)
+        files = [asdict(task.facts), self._tokenizer, [sha256_of(path) for path in _SOURCES]]
         files += [wheel.name for wheel in self._wheels]
         self.settings = (
             self._tracer.settings | self._plan.cut_settings | {"files": fingerprint(files)}
@@ -71,12 +78,19 @@ class GenerationExporter:
 
     def write(self, files: Path) -> None:
         tracer = self._tracer
-        module = self._task.load("eager", self.precision)
-        if self._task.facts.has_encoder:
-            tracer.save(cached_graphs.encoder(tracer, module), files / ENCODER_FILE)
-            decoder = cached_graphs.decoder(tracer, module)
-        else:
-            decoder = cached_graphs.causal(tracer, module)
+        task = self._task
+
+        def trace(tracer: Tracer, module: Any) -> tuple[Any, Any]:
+            if not task.facts.has_encoder:
+                return None, cached_graphs.causal(tracer, module)
+            source = task.source_inputs([1] * cached_graphs.SOURCE_LENGTH)
+            return cached_graphs.encoder_and_decoder(tracer, module, source)
+
+        (encoder, decoder), self.method = traced(self._plan.spec, task, tracer, trace)
+        if encoder:
+            tracer.save(encoder, files / ENCODER_FILE)
+        if task.facts.hearing:
+            np.save(files / FILTERS_FILE, task.mel_filters)  # type: ignore[attr-defined]
         for number, stage in enumerate(
             cut(decoder, self._plan) if self._plan.is_staged else [decoder], 1
         ):
@@ -84,7 +98,9 @@ class GenerationExporter:
         self._task.facts.write(files)
         (files / TOKENIZER_FILE).write_text(self._tokenizer, encoding="utf-8")
         (files / "model.py").write_text(_MODEL_FILE)
-        (files / "requirements.txt").write_text(_REQUIREMENTS)
+        (files / "requirements.txt").write_text(
+            _REQUIREMENTS + "".join(f"{name}\n" for name in self._packages[len(CARRIED) :])
+        )
         for folder, paths in (("decoding", _SOURCES), (WHEELS_FOLDER, self._wheels)):
             for path in paths:
                 (files / folder).mkdir(exist_ok=True)
@@ -98,7 +114,7 @@ class GenerationExporter:
         parameters = {
             DEFAULTS_PARAMETER: json.dumps(defaults),
             "devices": ",".join(device or "cpu" for device in self._plan.devices),
-            "python_packages": " ".join(_PACKAGES),
+            "python_packages": " ".join(["numpy", *self._packages]),
             "use_tf32": USE_TF32.get(self.precision, "0"),
         }
         base = {
@@ -111,17 +127,17 @@ class GenerationExporter:
             raise self._plan.spec.mistake(
                 "triton_config.max_batch_size", "it must be 1 or more here."
             )
-        return Serving(configs.derive(name, base, SIGNATURE, overrides))
+        return Serving(configs.derive(name, base, signature_for(self._task.facts), overrides))
 
 
-def _wheels_to_carry(spec: Spec) -> list[Path]:
+def _wheels_to_carry(spec: Spec, packages: Sequence[str]) -> list[Path]:
     """Return the wheels, or none with a warning, since the model still runs where they are."""
-    advice = f"Install {' and '.join(CARRIED)} in the Python of the server that is to load it."
+    advice = f"Install {' and '.join(packages)} in the Python of the server that is to load it."
     release = releases.release(spec.triton_release or releases.DEFAULT_RELEASE).name
     if release < _FIRST_THAT_FITS_THE_WHEELS:
         log.warning("The model's wheels do not fit the Python of Triton %s. %s", release, advice)
     try:
-        return fetch_wheels()
+        return fetch_wheels(packages)
     except EnvironmentProblem as error:
         log.warning("The model will carry no wheels, because pip failed:\n%s\n%s", error, advice)
         return []

@@ -18,6 +18,7 @@ class OnnxFileExporter:
     """Copies an ONNX file and its external weights, and derives a config from its graph."""
 
     libraries: tuple[str, ...] = ()
+    method: str | None = None
 
     def __init__(self, spec: Spec, task: TensorTask) -> None:
         self._spec = spec

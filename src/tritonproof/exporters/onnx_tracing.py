@@ -1,6 +1,7 @@
 """Trace a torch module to an ONNX graph, and save graphs with their weights beside them."""
 
 import contextlib
+import copy
 import io
 import logging
 import warnings
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import EnvironmentProblem, ExportFailed, first_line
+from tritonproof.files import scratch_folder
 from tritonproof.model_repository import releases
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, SCOPES_KEY
 from tritonproof.spec import Spec
@@ -38,12 +40,19 @@ class Tracer:
             )
         release = releases.release(spec.triton_release or releases.DEFAULT_RELEASE)
         self._opset = min(release.max_opset, max(_IR_VERSION_OF_OPSET))
+        self._by_torchscript = False
         self._label = spec.model or "the module"
         self.settings: dict[str, Any] = {
             "revision": REVISION,
             "precision": self.precision,
             "opset": self._opset,
         }
+
+    def with_torchscript(self) -> "Tracer":
+        """Return a tracer that records one run of the model, as torch's older exporter does."""
+        other = copy.copy(self)
+        other._by_torchscript = True
+        return other
 
     def trace(
         self,
@@ -71,25 +80,22 @@ class Tracer:
 
         half = self.precision == "fp16"
         shapes = [{i: a for i, a in enumerate(axes[n]) if isinstance(a, str)} for n in example]
+        wrapped = ByName().eval().to(torch.float16 if half else torch.float32)
+        tensors = tuple(as_tensors(example, "fp16" if half else "fp32").values())
+        names = {"input_names": list(example), "output_names": list(outputs)}
+        options: dict[str, Any] = {"opset_version": self._opset, "verbose": False, **names}
         try:
             with _quiet():
-                model = torch.onnx.export(
-                    ByName().eval().to(torch.float16 if half else torch.float32),
-                    tuple(as_tensors(example, "fp16" if half else "fp32").values()),
-                    dynamo=True,
-                    dynamic_shapes=(tuple(shapes),),
-                    input_names=list(example),
-                    output_names=list(outputs),
-                    opset_version=self._opset,
-                    verbose=False,
-                ).model
-        except torch.onnx.OnnxExporterError as error:
-            raise ExportFailed(
-                f"torch cannot export {self._label} to ONNX: "
-                f"{first_line(error.__cause__ or error)}. "
-                "Look for a branch on a tensor's values; for a transformers model, try "
-                "'attention: sdpa' in a spec."
-            ) from error
+                if self._by_torchscript:
+                    free = dict(zip(example, shapes, strict=True))
+                    model = _recorded(wrapped, tensors, free, options)
+                else:
+                    model = torch.onnx.export(
+                        wrapped, tensors, dynamo=True, dynamic_shapes=(tuple(shapes),), **options
+                    ).model
+        except Exception as error:  # The older exporter lets the model's own errors through.
+            cause = first_line(error.__cause__ or error)
+            raise ExportFailed(f"torch cannot export {self._label} to ONNX: {cause}.") from error
         _strip_metadata(model)
         model.ir_version = _IR_VERSION_OF_OPSET[self._opset]
         return model
@@ -110,6 +116,23 @@ class Tracer:
                 f"Cannot write the export in {path.parent}: {error.strerror or error}. "
                 "Free some space, or point TRITONPROOF_CACHE at a larger disk."
             ) from error
+
+
+def _recorded(module: Any, tensors: Any, free: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Export through TorchScript, and return the model with its weights in memory."""
+    import onnx_ir
+    import torch
+
+    with torch.no_grad(), scratch_folder() as folder:
+        ranks = zip(options["output_names"], (each.ndim for each in module(*tensors)), strict=True)
+        # It would keep the sizes that it saw, for any axis of an output that has no name.
+        free = free | {
+            n: {a: f"{n}_{a}" if a else "batch" for a in range(rank)} for n, rank in ranks
+        }
+        script = torch.jit.trace(module, tensors, check_trace=False)
+        path = folder / DEFAULT_FILE
+        torch.onnx.export(script, tensors, str(path), dynamo=False, dynamic_axes=free, **options)
+        return onnx_ir.external_data.load_to_model(onnx_ir.load(path))
 
 
 def _strip_metadata(model: Any) -> None:

@@ -32,6 +32,7 @@ class PopefExporter:
     """Compiles a transformers model for a fixed batch, and configures the Poplar backend."""
 
     libraries: tuple[str, ...] = ("transformers",)
+    method: str | None = None
 
     def __init__(self, spec: Spec, task: TensorTask) -> None:
         if not isinstance(task, PretrainedTask) or not hasattr(task.skeleton(), "save_pretrained"):

@@ -33,6 +33,7 @@ class StatefulExporter:
     """
 
     libraries: tuple[str, ...] = LIBRARIES
+    method: str | None = None
 
     def __init__(self, spec: Spec, task: TensorTask) -> None:
         if not isinstance(task, ModuleTask):

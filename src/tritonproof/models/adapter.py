@@ -1,30 +1,42 @@
-"""Find a PEFT adapter, such as LoRA, beside a model's weights, and merge it into them."""
+"""Find a PEFT adapter such as LoRA, and apply it to a model: as it was trained, or merged."""
 
-import json
+import copy
 import warnings
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError, first_line
 from tritonproof.files import sha256_of
-from tritonproof.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, HOW_TO_MERGE, ModelFiles
+from tritonproof.models.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    HOW_TO_MERGE,
+    ModelFiles,
+    read_adapter_config,
+)
+from tritonproof.models.library_errors import loading
 
 # The ending of the architecture that each of peft's task types puts on a base model.
 _HEADS = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
+    "FEATURE_EXTRACTION": "Model",
 }
 # peft puts this before the model's own name for each weight.
 _KEY_PREFIX = "base_model.model."
+_LAST_LAYERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
+# Under this attribute, a model with unmerged layers keeps the PeftModel that can merge them.
+_WRAPPER = "_peft_wrapper"
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """The files of an adapter that was saved in the same folder as its base model."""
+    """The files of an adapter, which may lie beside its base model's or alone."""
 
     config_path: Path
     weights_path: Path
@@ -47,11 +59,7 @@ class Adapter:
                 f"{files.location} holds part of an adapter: {missing} is missing. "
                 "Save the adapter again, or remove it to use the base model."
             )
-        try:
-            config = dict(json.loads(config_path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{config_path} is damaged. Save the adapter again.") from error
-        return cls(config_path, weights_path, config)
+        return cls(config_path, weights_path, read_adapter_config(config_path))
 
     @property
     def head(self) -> str | None:
@@ -63,31 +71,37 @@ class Adapter:
         """Everything about the adapter that decides the merged weights."""
         return [sha256_of(self.config_path), sha256_of(self.weights_path), version("peft")]
 
-    def weight_names(self) -> set[str]:
-        """Return the model's names for the weights in the adapter, such as a trained head's."""
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight in the adapter, such as a trained head's, by its name."""
         from peft import load_peft_weights
 
-        weights = load_peft_weights(str(self.weights_path.parent), device="cpu")
-        return {name.removeprefix(_KEY_PREFIX) for name in weights}
+        with loading("the adapter", str(self.weights_path.parent)):
+            weights = load_peft_weights(str(self.weights_path.parent), device="cpu")
+        return {name.removeprefix(_KEY_PREFIX): tuple(each.shape) for name, each in weights.items()}
 
-    def merge_into(self, model: Any) -> Any:
-        """Return `model` with the adapter in its weights. Every adapter weight must fit."""
+    @property
+    def class_count(self) -> int | None:
+        """The width of the classifier that the adapter trained, which no config of it states."""
+        return next((self.shapes[name][0] for name in _LAST_LAYERS if name in self.shapes), None)
+
+    def applied_to(self, model: Any) -> Any:
+        """Return peft's wrapper of `model` with this adapter. Every adapter weight must fit."""
         from peft import PeftModel
 
         folder = self.config_path.parent
         try:
             with warnings.catch_warnings(action="ignore"):
-                adapted = PeftModel.from_pretrained(
+                return PeftModel.from_pretrained(
                     model, str(folder), torch_device="cpu", strict_adapter_check="error"
                 )
         except Exception as error:  # Each kind of adapter has errors of its own.
             cause = " ".join(str(error).split())[:240].rstrip(".")
             raise InputError(
-                f"The adapter in {folder} does not fit the weights beside it: {cause}. Give the "
+                f"The adapter in {folder} does not fit the weights of its base: {cause}. Give the "
                 "--task that it was trained for, and any 'num_labels' under 'config_overrides'. "
                 f"Or merge it yourself: {HOW_TO_MERGE}."
             ) from error
-        return merged(adapted, f"The adapter in {folder}")
 
 
 def is_adapted(module: Any) -> bool:
@@ -95,8 +109,29 @@ def is_adapted(module: Any) -> bool:
     return any(base.__name__ == "PeftModel" for base in type(module).__mro__)
 
 
-def merged(adapted: Any, label: str) -> Any:
-    """Return the plain transformers model that computes what the PeftModel `adapted` does."""
+def unwrapped(adapted: Any) -> Any:
+    """Return the transformers model inside a PeftModel, with the adapter's layers unmerged."""
+    model = adapted.get_base_model()
+    # As a plain attribute it is no submodule, which would make the tree of modules a loop.
+    vars(model)[_WRAPPER] = adapted
+    return model
+
+
+def merge_adapters(module: Any) -> Any:
+    """Merge every adapter in `module` into its weights, in place, and return the module."""
+    for model in list(module.modules()):
+        if adapted := vars(model).pop(_WRAPPER, None):
+            _merge(adapted)
+    return module
+
+
+def as_merged(module: Any) -> Any:
+    """Return the module itself if it has no adapter, and else a merged copy."""
+    has_adapter = any(_WRAPPER in vars(each) for each in module.modules())
+    return merge_adapters(copy.deepcopy(module)) if has_adapter else module
+
+
+def _merge(adapted: Any) -> None:
     config = adapted.active_peft_config
     try:
         if config.is_prompt_learning or config.is_adaption_prompt:
@@ -105,10 +140,10 @@ def merged(adapted: Any, label: str) -> Any:
             raise ValueError("it adds layers")
         _untie_adapted_weights(adapted)
         with warnings.catch_warnings(action="ignore"):
-            return adapted.merge_and_unload(safe_merge=True)
+            adapted.merge_and_unload(safe_merge=True)
     except Exception as error:  # Each kind of adapter has errors of its own.
         raise InputError(
-            f"{label} cannot be merged into the model's weights: {first_line(error)}. "
+            f"The adapter cannot be merged into the model's weights: {first_line(error)}. "
             "Check it as a torch module, from a factory that loads it with peft."
         ) from error
 

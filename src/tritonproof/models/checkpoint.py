@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.files import fingerprint, sha256_of
-from tritonproof.models.adapter import Adapter, is_adapted, merged
+from tritonproof.models.adapter import Adapter, as_merged, is_adapted, merge_adapters, unwrapped
 from tritonproof.models.files import ADAPTER_CONFIG, ModelFiles, locate
 from tritonproof.models.library_errors import loading
 from tritonproof.spec import Spec
@@ -45,6 +46,7 @@ class Checkpoint:
         self._files: ModelFiles | None = None
         # The class that the task builds the model with, and the weights that each class lacked.
         self._auto_class: str | None = None
+        self._has_pooler = True
         self._lacking: dict[str, list[str]] = {}
         if module is not None:
             self.label = f"the given {type(module).__name__}"
@@ -55,18 +57,24 @@ class Checkpoint:
                     "'example_inputs'."
                 )
             if is_adapted(module):
-                module = merged(copy.deepcopy(module), f"The adapter of {self.label}")
+                module = unwrapped(copy.deepcopy(module))
+                as_merged(module)
             self.config = module.config
         else:
             self.label = str(spec.model)
             self._files = locate(self.label, spec.revision)
             self.config = self._read_config(self._files)
+            self._fit_head_to_adapter()
         self.module = module
 
     @property
     def revision(self) -> str | None:
         """The commit, for a model on the hub."""
         return self._files.revision if self._files else None
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return self._spec.trust_remote_code
 
     @cached_property
     def architectures(self) -> list[str]:
@@ -80,7 +88,35 @@ class Checkpoint:
         modules = self._files.find("modules.json")
         if modules and b'.Pooling"' in modules.read_bytes():
             return [f"{family}Model"]
+        if self.config.model_type == "timm_wrapper" and not self.config.architectures:
+            return [family + ("ForImageClassification" if self.config.num_labels else "Model")]
         return list(self.config.architectures or [])
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the model is an encoder or decoder with no head."""
+        return f"{type(self.config).__name__.removesuffix('Config')}Model" in self.architectures
+
+    def own_class(self, endings: tuple[str, ...] = ("",)) -> str:
+        """Return the class that the model was saved as, if its name has such an ending.
+
+        Any other model is loaded with no head.
+        """
+        import transformers
+
+        names = (name for name in self.architectures if name.endswith(endings))
+        return next((name for name in names if hasattr(transformers, name)), "AutoModel")
+
+    @property
+    def modalities(self) -> frozenset[str]:
+        """What the model reads: some of text, image, audio and video."""
+        import transformers
+
+        kind = getattr(transformers, self.own_class()) if self.module is None else self.module
+        named = getattr(kind, "input_modalities", None)
+        if named is None and type(self.config) in transformers.MODEL_MAPPING:
+            named = getattr(transformers.MODEL_MAPPING[type(self.config)], "input_modalities", None)
+        return frozenset([named] if isinstance(named, str) else named or ["text"])
 
     @cached_property
     def identity(self) -> str | None:
@@ -132,11 +168,18 @@ class Checkpoint:
             )
         files = self._files
         if self._adapter:
-            notes.append("The adapter that is saved beside the weights is merged into them.")
+            base = (
+                f"the weights of {files.base.location}" if files and files.base else "the weights"
+            )
+            notes.append(
+                f"The adapter is merged into {base} for export. The reference keeps it apart."
+            )
         elif files and files.is_unknown(ADAPTER_CONFIG):
             notes.append(
                 "Offline, it is unknown whether the model has an adapter. None is applied."
             )
+        if any(map(_holds_bf16, self._weights if files and not self._spec.golden_only else ())):
+            notes.append("The weights are stored in bf16, and were widened to fp32 with no loss.")
         if files and not files.revision:
             notes += [
                 f"The adapter in {path.parent} is not applied, since it is not beside the weights."
@@ -148,7 +191,7 @@ class Checkpoint:
     warnings: list[str] = cached_property(_source_notes)  # type: ignore[assignment]
 
     def load(self, auto_class: str, attention: str | None = None, precision: str = "fp32") -> Any:
-        """Return a new copy of the model in eval mode, with any adapter merged into its weights.
+        """Return a new copy of the model in eval mode, with any adapter applied and not merged.
 
         `attention` names the attention implementation, unless the spec chooses one.
         """
@@ -169,13 +212,14 @@ class Checkpoint:
             "trust_remote_code": self._spec.trust_remote_code,
         }
         config = copy.deepcopy(self.config)
+        base = self._files.base or self._files
         with torch.random.fork_rng(devices=[]), loading("the weights", self.label):
             torch.manual_seed(self._spec.weights_seed)
             if not self._weights:
-                return loader.from_config(config, **options).eval()
+                return _from_config(loader, config, **options).eval()
             model, report = loader.from_pretrained(
-                self._files.location if self._spec.trust_remote_code else self._weights[0].parent,
-                revision=self.revision,
+                base.location if self._spec.trust_remote_code else self._weights[0].parent,
+                revision=base.revision,
                 config=config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -184,8 +228,12 @@ class Checkpoint:
             )
             absent = {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
             if self._adapter:
-                model = self._adapter.merge_into(model)
-                absent -= self._adapter.weight_names()
+                model = unwrapped(self._adapter.applied_to(model))
+                absent -= self._adapter.shapes.keys()
+                if auto_class not in self._lacking:
+                    # One that cannot be merged needs peft's wrapper to run, so it is refused.
+                    as_merged(model)
+        self._has_pooler = not any(key.startswith("pooler.") for key in absent)
         # A bare encoder's pooler is not on the way to its hidden states.
         lacking = sorted(key for key in absent if not key.startswith("pooler."))
         if lacking and not self._spec.allow_random_weights:
@@ -197,9 +245,14 @@ class Checkpoint:
         self._lacking[auto_class] = lacking
         return model.eval()
 
+    @property
+    def has_trained_pooler(self) -> bool:
+        """Whether the weights that were last loaded had all of the model's pooler."""
+        return self._has_pooler
+
     def save(self, auto_class: str, folder: Path) -> None:
         """Save the model as it is loaded here, so that another Python can load the same one."""
-        model = self.load(auto_class)
+        model = merge_adapters(self.load(auto_class))
         with loading("a copy", self.label):
             model.save_pretrained(folder)
 
@@ -212,8 +265,10 @@ class Checkpoint:
             return self.module
         self._auto_class = auto_class
         with torch.device("meta"), loading("the architecture", self.label):
-            return getattr(transformers, auto_class).from_config(
-                copy.deepcopy(self.config), trust_remote_code=self._spec.trust_remote_code
+            return _from_config(
+                getattr(transformers, auto_class),
+                copy.deepcopy(self.config),
+                trust_remote_code=self._spec.trust_remote_code,
             )
 
     def file(self, name: str) -> Path | None:
@@ -229,23 +284,14 @@ class Checkpoint:
         with loading(name, self.label):
             return path and json.loads(path.read_bytes())
 
-    def image_processor(self) -> Any:
-        """Return the model's image processor, or None if it came without one."""
-        import transformers
-
-        if path := self.file("preprocessor_config.json"):
-            with loading("the image processor", self.label):
-                return transformers.AutoImageProcessor.from_pretrained(
-                    path.parent, backend="pil", trust_remote_code=self._spec.trust_remote_code
-                )
-        return None
-
     def tokenizer(self) -> Any:
         """Return the tokenizer. Only a config alone may lack one, and it then gets None."""
         import transformers
 
-        name = self._spec.tokenizer or (self._files.location if self._files else None)
-        name = name or self.module.name_or_path
+        files = self._files
+        if files and files.base and not any(map(files.find_own, _TOKENIZER_FILES)):
+            files = files.base
+        name = self._spec.tokenizer or (files.location if files else self.module.name_or_path)
         bare = not name or (
             looks_like_path(name) and not any(Path(name, f).is_file() for f in _TOKENIZER_FILES)
         )
@@ -257,7 +303,7 @@ class Checkpoint:
                 f"There are no tokenizer files in {name or self.label}. "
                 "Save the tokenizer beside the model, or name one with --tokenizer.",
             )
-        revision = None if self._spec.tokenizer else self.revision
+        revision = files.revision if files and not self._spec.tokenizer else None
         with loading("the tokenizer", self.label):
             return transformers.AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=self._spec.trust_remote_code
@@ -280,12 +326,21 @@ class Checkpoint:
             )
         return weights
 
+    def _fit_head_to_adapter(self) -> None:
+        """A base model's config knows nothing of the classes that an adapter was trained on."""
+        is_stated = {"num_labels", "id2label"} & self._spec.config_overrides.keys()
+        if self._files and self._files.base and self._adapter and not is_stated:
+            count = self._adapter.class_count
+            if count and count != self.config.num_labels:
+                self.config.num_labels = count
+
     def _read_config(self, files: ModelFiles) -> Any:
         from transformers import AutoConfig
 
         overrides = self._spec.config_overrides
         with loading(str(files.config), self.label):
             trusted = self._spec.trust_remote_code
+            files = files.base if files.base and files.base.config == files.config else files
             config = AutoConfig.from_pretrained(
                 files.location if trusted and files.config.name == "config.json" else files.config,
                 revision=files.revision,
@@ -300,6 +355,21 @@ class Checkpoint:
                     )
                 setattr(config, key, value)
         return config
+
+
+def _from_config(loader: Any, config: Any, trust_remote_code: bool, **options: Any) -> Any:
+    if hasattr(loader, "from_config"):
+        return loader.from_config(config, trust_remote_code=trust_remote_code, **options)
+    return loader._from_config(config, **options)
+
+
+def _holds_bf16(path: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    # A file of another kind, or a damaged one, is for the loader to read or refuse.
+    with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
+        return any(file.get_slice(name).get_dtype() == "BF16" for name in file.keys())  # noqa: SIM118
+    return False
 
 
 def takes_input(skeleton: Any, name: str) -> bool:

@@ -1,8 +1,9 @@
 """Find a model's files in a folder or on the hub, at one fixed revision."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NoReturn
 
 from tritonproof.errors import EnvironmentProblem, InputError, first_line
 from tritonproof.spec.loading import looks_like_path
@@ -29,9 +30,15 @@ class ModelFiles:
     config: Path
     # The commit, for a model on the hub.
     revision: str | None
+    # For an adapter that was saved without its base model: that model's files.
+    base: "ModelFiles | None" = None
 
     def find(self, name: str) -> Path | None:
         """Return the file `name`, or None if it is absent or, offline, was never downloaded."""
+        return self.find_own(name) or (self.base.find(name) if self.base else None)
+
+    def find_own(self, name: str) -> Path | None:
+        """Return the file `name` as `find` does, but never a base model's."""
         if self.revision:
             # The cache marks a file that a commit lacks, which saves asking the hub again.
             absent = not isinstance(self._cached(name), str | None)
@@ -52,17 +59,19 @@ class ModelFiles:
         """Return whether we are offline, and the cache cannot tell if the hub has this file."""
         from huggingface_hub import constants
 
+        if self.base and not self.find_own(name) and self.base.is_unknown(name):
+            return True
         return bool(self.revision and constants.HF_HUB_OFFLINE) and self._cached(name) is None
 
     def weights(self) -> list[Path]:
         """Return the files that hold the base model's weights. A config alone has none."""
         if self.config.name != "config.json":
             return []
+        if self.base:
+            return self.base.weights() or _refuse_base(self.location, "it has no weights")
         for name in _WEIGHT_NAMES:
             if path := self.find(name):
                 return [path, *self._shards(path)]
-        if self.find(ADAPTER_CONFIG):
-            raise _adapter_alone(self.location)
         for path in [] if self.revision else sorted(Path(self.location).iterdir()):
             if path.suffix in _WEIGHT_SUFFIXES and path.name != "training_args.bin":
                 raise InputError(
@@ -93,25 +102,65 @@ class ModelFiles:
 
 def locate(model: str, revision: str | None) -> ModelFiles:
     """Find the config of a folder, a config file or a hub id, and pin a hub id to one commit."""
+    files = _located(model, revision)
+    if files.config.name == ADAPTER_CONFIG:
+        base = _base_of(files, files.config)
+        return replace(files, config=base.config, base=base)
+    # A trainer may save the config beside an adapter, and still leave the weights out.
+    is_folder = not files.revision and files.config.name == "config.json"
+    if is_folder and not any(map(files.find, _WEIGHT_NAMES)):
+        adapter = files.find(ADAPTER_CONFIG)
+        return replace(files, base=_base_of(files, adapter)) if adapter else files
+    return files
+
+
+def _located(model: str, revision: str | None) -> ModelFiles:
+    """Return files whose `config` is the model's, or else an adapter's."""
     path = Path(model)
+    names = ("config.json", ADAPTER_CONFIG)
     if looks_like_path(model):
         if not path.exists():
             raise InputError(f"The model {path} does not exist. Check the path.")
-        config = path / "config.json" if path.is_dir() else path
-        if not config.is_file() and (path / ADAPTER_CONFIG).is_file():
-            raise _adapter_alone(model)
-        if not config.is_file() or config.suffix != ".json":
+        candidates = [path / name for name in names] if path.is_dir() else [path]
+        config = next((each for each in candidates if each.is_file()), None)
+        if not (config and config.suffix == ".json"):
             raise InputError(
                 f"{path} has no config.json. Give the folder that save_pretrained() wrote."
             )
         return ModelFiles(str(config.parent), config, None)
-    downloaded = _download(model, "config.json", revision)
+    downloaded = next(filter(None, (_download(model, name, revision) for name in names)), None)
     if downloaded is None:
-        if _download(model, ADAPTER_CONFIG, revision):
-            raise _adapter_alone(model)
         raise _not_on_hub(model, revision)
     # The hub's cache keeps each commit's files in a folder of that name.
     return ModelFiles(model, downloaded, downloaded.parent.name)
+
+
+def read_adapter_config(path: Path) -> dict[str, Any]:
+    """Return the settings that peft saved with an adapter."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Save the adapter again.") from error
+
+
+def _base_of(adapter: ModelFiles, config: Path) -> ModelFiles:
+    """Find the model that an adapter's config names."""
+    settings = read_adapter_config(config)
+    name = str(settings.get("base_model_name_or_path") or "")
+    if not name:
+        _refuse_base(adapter.location, "its config names none")
+    if not adapter.revision and any(map(adapter.find, _WEIGHT_NAMES)):
+        _refuse_base(adapter.location, "the weights beside it have no config.json")
+    # peft keeps a path as it was typed, so a relative one starts wherever the training ran.
+    starts = () if adapter.revision else (Path.cwd(), *Path(adapter.location).parents[:2])
+    folder = next((start / name for start in starts if (start / name).is_dir()), None)
+    try:
+        base = _located(str(folder or name), settings.get("revision"))
+    except InputError:
+        _refuse_base(adapter.location, f"'{name}' is neither a folder here nor on the hub")
+    if base.config.name != "config.json":
+        _refuse_base(adapter.location, f"'{name}' is no whole model")
+    return base
 
 
 def _download(model: str, name: str, revision: str | None) -> Path | None:
@@ -139,10 +188,10 @@ def _download(model: str, name: str, revision: str | None) -> Path | None:
         ) from error
 
 
-def _adapter_alone(model: str) -> InputError:
-    return InputError(
-        f"{model} holds an adapter without its base model. Save the base model's config and "
-        f"weights in the same folder, or {HOW_TO_MERGE}."
+def _refuse_base(adapter: str, problem: str) -> NoReturn:
+    raise InputError(
+        f"{adapter} holds an adapter without its base model: {problem}. Put that model's folder or "
+        f"id under 'base_model_name_or_path' in {ADAPTER_CONFIG}, or save it in the same folder."
     )
 
 

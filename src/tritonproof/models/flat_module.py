@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,13 +27,15 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """Wrap any module so that it takes tensors by name and returns a flat dict of tensors.
 
-    With `by_position`, the inputs are passed on in order and without their names.
+    With `by_position`, the inputs are passed on in order and without their names. `kept` names the
+    only outputs that are returned.
     """
 
-    def __init__(self, module: Any, by_position: bool) -> None:
+    def __init__(self, module: Any, by_position: bool, kept: Sequence[str] | None = None) -> None:
         super().__init__()
         self.module = module
         self.by_position = by_position
+        self.kept = kept
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
         """Run the module, and name each tensor after its place in the result."""
@@ -45,7 +47,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
             while name in inputs or name in outputs:
                 name += "_out"
             outputs[name] = tensor
-        return outputs
+        return outputs if self.kept is None else {name: outputs[name] for name in self.kept}
 
 
 class RowByRow(torch.nn.Module):  # type: ignore[misc]

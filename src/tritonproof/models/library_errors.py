@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tritonproof.errors import InputError, TritonproofError, first_line
+from tritonproof.errors import InputError, TritonproofError, first_line, missing_extra
 
 
 @contextmanager
@@ -20,6 +20,8 @@ def loading(what: str, label: str) -> Iterator[None]:
     except TritonproofError:
         raise
     except Exception as error:  # Each file format has errors of its own.
+        if "requires the timm library" in " ".join(str(error).split()):
+            raise missing_extra(f"{label} is built with timm, which", "timm") from error
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{label} needs code from its own repository, which would run with your "

@@ -1,4 +1,4 @@
-"""Get a user's plain torch module and its example inputs, from a factory or from Python."""
+"""Get a user's plain torch module and its example inputs, from a factory, a file or Python."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,7 @@ import numpy as np
 
 from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, first_line
+from tritonproof.models.torch_files import load_torch_file
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import factory_parts
 from tritonproof.tensors import Arrays
@@ -36,18 +37,20 @@ class ModuleSource:
     @classmethod
     def from_factory(cls, spec: Spec) -> "ModuleSource":
         """Call the spec's factory, which must return a torch module."""
-        return cls.of(*call_factory(spec), spec)
-
-    @classmethod
-    def of(cls, module: Any, inputs: Any, spec: Spec) -> "ModuleSource":
-        """Take what the spec's factory returned."""
         import torch
 
+        module, inputs = call_factory(spec)
         if not isinstance(module, torch.nn.Module):
             raise spec.mistake(
                 "model", f"{spec.model} returned a {type(module).__name__}. Return a torch module."
             )
         return cls(module.eval(), inputs, str(spec.model))
+
+    @classmethod
+    def from_file(cls, spec: Spec) -> "ModuleSource":
+        """Load the module that the spec's file holds."""
+        module, inputs = load_torch_file(Path(str(spec.model)), spec.trust_remote_code)
+        return cls(module, inputs, str(spec.model))
 
     def arrays(self, spec: Spec) -> tuple[Arrays, bool]:
         """Return the example inputs by name, and whether the module takes them by position."""
@@ -86,8 +89,11 @@ def call_factory(spec: Spec) -> tuple[Any, Any]:
 
 def _named_arrays(given: Any, module: Any) -> Arrays:
     """Return the inputs as arrays. Those with no names take `forward`'s, in order."""
-    parameters = signature(module.forward).parameters.values()
-    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if schema := getattr(module.forward, "schema", None):
+        names = [argument.name for argument in schema.arguments[1:]]
+    else:
+        parameters = signature(module.forward).parameters.values()
+        names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if not isinstance(given, Mapping):
         values = list(given) if isinstance(given, tuple | list) else [given]
         names += [f"input_{number}" for number in range(len(names), len(values))]

@@ -11,6 +11,10 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _METRIC_LABELS = {
     "exact_match": "EM",
     "f1": "F1",
+    "wer": "WER",
+    "mean_iou": "mean IoU",
+    "bleu": "BLEU",
+    "chrf": "chrF",
     "rouge1": "ROUGE-1",
     "rouge2": "ROUGE-2",
     "rougeL": "ROUGE-L",

@@ -1,5 +1,6 @@
 """What every engine that generates text has in common: prompts, answers and features."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,8 +9,28 @@ from typing import Any, Protocol
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
 from tritonproof.errors import LoadRefused, RequestFailed, first_line
 
-# A prompt is text, or token ids.
-Prompt = str | tuple[int, ...]
+
+@dataclass(frozen=True, repr=False)
+class Sound:
+    """An audio file as a prompt. It is kept in Base64, so that a saved case can hold it as JSON."""
+
+    base64: str
+
+    def __repr__(self) -> str:
+        return f"an audio file of {len(self.content):,} bytes"
+
+    @classmethod
+    def of(cls, content: bytes) -> "Sound":
+        """Wrap the bytes of a file."""
+        return cls(b64encode(content).decode())
+
+    @property
+    def content(self) -> bytes:
+        return b64decode(self.base64)
+
+
+# A prompt is text, token ids or a sound.
+Prompt = str | tuple[int, ...] | Sound
 # For each position, the logprobs of some tokens by id.
 Steps = list[dict[int, float]]
 
@@ -66,7 +87,7 @@ class Generation:
             text,
             tokens=details["token_ids"],
             prompt_ids=details["prompt_token_ids"],
-            prompt_count=len(details["prompt_token_ids"]),
+            prompt_count=details["prompt_token_ids"] and len(details["prompt_token_ids"]),
             logprobs=steps("logprobs"),
             prompt_logprobs=steps("prompt_logprobs"),
             token_count=len(details["token_ids"]),
@@ -161,7 +182,8 @@ class LocalGenerator:
 
     def generate(self, prompts: Sequence[Prompt], settings: Settings) -> list[Generation]:
         try:
-            rows = [self._engine.accept(prompt, settings, n) for n, prompt in enumerate(prompts)]
+            given = (each.content if isinstance(each, Sound) else each for each in prompts)
+            rows = [self._engine.accept(prompt, settings, n) for n, prompt in enumerate(given)]
         except BadRequest as error:
             raise RequestFailed(str(error)) from error
         for row in self._engine.run(rows):

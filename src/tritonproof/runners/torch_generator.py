@@ -1,8 +1,9 @@
 """Generates with a transformers model, and scores any tokens with it in passes with no cache."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -34,7 +35,7 @@ class DecodingRules:
 def generate(
     runner: TorchRunner,
     rules: DecodingRules,
-    prompt: Sequence[int],
+    source: Arrays,
     stops: Callable[[list[int]], bool],
     count: int = 1,
 ) -> Arrays:
@@ -44,8 +45,12 @@ def generate(
     model = runner.module
     # Whatever the settings leave unsaid must not come from the model's own config.
     model.generation_config = transformers.GenerationConfig()
-    ids = torch.tensor([list(prompt)], device=model.device)
-    start = 1 if facts.has_encoder else len(prompt)
+    inputs = _on_device(model, source)
+    start = 1 if facts.has_encoder else inputs["input_ids"].shape[1]
+    # Whisper's own `generate` adds tokens and retries, which the rules say or leave out.
+    call = (
+        partial(transformers.GenerationMixin.generate, model) if facts.hearing else model.generate
+    )
 
     def stopped(sequences: Any, _scores: Any, **_: Any) -> Any:
         return torch.tensor([stops(row[start:]) for row in sequences.tolist()], device=model.device)
@@ -53,12 +58,11 @@ def generate(
     started = time.perf_counter()
     with runner.running(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed or 0)
-        sequences = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
+        sequences = call(
+            **inputs,
             generation_config=_config(rules, count),
             logits_processor=transformers.LogitsProcessorList(
-                _repetition_penalty(rules) if rules.unpenalised else []
+                [*(_repetition_penalty(rules) if rules.unpenalised else []), *_bans(facts, start)]
             ),
             stopping_criteria=transformers.StoppingCriteriaList([stopped] if settings.stop else []),
         )
@@ -71,6 +75,37 @@ def generate(
         )
         row[next(ends, len(row)) :] = -1
     return {"tokens": tokens, "seconds": np.array(time.perf_counter() - started)}
+
+
+def _on_device(model: Any, source: Arrays) -> dict[str, Any]:
+    return {
+        name: torch.tensor(
+            a, device=model.device, dtype=model.dtype if a.dtype.kind == "f" else None
+        )
+        for name, a in source.items()
+    }
+
+
+def _bans(facts: Facts, start: int) -> list[Any]:
+    """Return the model's own rules on which tokens may come, as processors of transformers."""
+    count = len(facts.opening_ids)
+    bans = [
+        transformers.SuppressTokensLogitsProcessor(list(facts.banned_ids)),
+        transformers.SuppressTokensAtBeginLogitsProcessor(
+            list(facts.banned_first_ids), start + count
+        ),
+    ]
+
+    def apply(history: Any, scores: Any) -> Any:
+        step = history.shape[1] - start
+        if step < count:
+            only = transformers.PrefixConstrainedLogitsProcessor(
+                lambda *_: list(facts.opening_ids[step]), 1
+            )
+            return only(history, scores)
+        return transformers.LogitsProcessorList(bans)(history, scores)
+
+    return [apply] if count or facts.banned_ids or facts.banned_first_ids else []
 
 
 def _config(rules: DecodingRules, count: int) -> Any:
@@ -93,7 +128,7 @@ def _config(rules: DecodingRules, count: int) -> Any:
 
 
 def score(runner: TorchRunner, rules: DecodingRules, draw: int, inputs: Arrays) -> Arrays:
-    """Score `tokens` as the continuation of `prompt`.
+    """Score `tokens` as the continuation of the prompt, which the other inputs hold.
 
     `wanted` holds token ids for each of the last positions. The result has their logprobs, the
     best logprobs there, the magnitude of the logits, and how each of `tokens` stands among its
@@ -102,13 +137,13 @@ def score(runner: TorchRunner, rules: DecodingRules, draw: int, inputs: Arrays) 
     facts = rules.facts
     settings = rules.settings
     model = runner.module
-    prompt, tokens, wanted = (
-        torch.tensor(inputs[n], device=model.device) for n in ("prompt", "tokens", "wanted")
-    )
-    before = torch.tensor([facts.start_id], device=model.device) if facts.has_encoder else prompt
+    source = _on_device(model, inputs)
+    tokens = source.pop("tokens")
+    wanted = source.pop("wanted")
+    before = tokens.new_tensor([facts.start_id]) if facts.has_encoder else source["input_ids"][0]
     sequence = torch.cat([before, tokens])[None]
     with runner.running(draw):
-        logits = _logits(model, rules, prompt, sequence[:, :-1], len(wanted))
+        logits = _logits(model, rules, source, sequence[:, :-1], len(wanted))
     wide = torch.promote_types(logits.dtype, torch.float32)
     logits = logits.to(wide, copy=rules.penalised_logprobs)
     scale = _scale(logits)
@@ -136,10 +171,10 @@ def score(runner: TorchRunner, rules: DecodingRules, draw: int, inputs: Arrays) 
     return arrays | dict(zip(("own", "least", "best", "best_id"), table.T, strict=True))
 
 
-def _logits(model: Any, rules: DecodingRules, prompt: Any, fed: Any, count: int) -> Any:
+def _logits(model: Any, rules: DecodingRules, source: Any, fed: Any, count: int) -> Any:
     """Return the logits at the last `count` positions of `fed`, as decoding meets them."""
     if rules.facts.has_encoder:
-        output = model(input_ids=prompt[None], decoder_input_ids=fed, use_cache=False)
+        output = model(**source, decoder_input_ids=fed, use_cache=False)
         return output.logits[0, -count:]
     # The logits of a whole long prompt would take gigabytes.
     can_keep = "logits_to_keep" in signature(model.forward).parameters
@@ -149,7 +184,7 @@ def _logits(model: Any, rules: DecodingRules, prompt: Any, fed: Any, count: int)
         return model(input_ids=ids, use_cache=False, **keep).logits[0, -kept:]
 
     switch = rules.facts.rope_switch
-    if switch is None or not len(prompt) <= switch < fed.shape[1]:
+    if switch is None or not source["input_ids"].shape[1] <= switch < fed.shape[1]:
         return last(fed, count)
     # The steps before the switch were decoded while the sequence was still short.
     late = fed.shape[1] - switch
@@ -209,4 +244,4 @@ def _penalties(rules: DecodingRules, start: int) -> list[Any]:
                 start + settings.max_new_tokens, facts.forced_last_id
             )
         )
-    return processors
+    return [*processors, *_bans(facts, start)]

@@ -104,7 +104,7 @@ class TorchRunner:
             return keep
 
         with ExitStack() as hooks:
-            for name, module in self.module.named_modules():
+            for name, module in self._hookable():
                 hooks.enter_context(module.register_forward_hook(keeper(name)))
             self.run(inputs)
         return {name: outputs[0] for name, outputs in calls.items() if len(outputs) == 1}
@@ -120,7 +120,7 @@ class TorchRunner:
                     given[id(each)] = (each, _to_array(each).copy())
 
         with ExitStack() as hooks:
-            for module in self.module.modules():
+            for _, module in self._hookable():
                 hooks.enter_context(module.register_forward_pre_hook(keep, with_kwargs=True))
             self.run(inputs)
         return [array for _, array in given.values()]
@@ -167,6 +167,11 @@ class TorchRunner:
             elif draw:
                 modes.enter_context(torch_modes.Redrawn(draw))
             yield
+
+    def _hookable(self) -> Iterator[tuple[str, Any]]:
+        """TorchScript calls its inner modules without Python, so it takes no hooks."""
+        modules = self.module.named_modules()
+        return (pair for pair in modules if not isinstance(pair[1], torch.jit.ScriptModule))
 
     def restoring(self) -> AbstractContextManager[None]:
         """Undo whatever the module changes in itself during the block."""

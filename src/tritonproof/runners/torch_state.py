@@ -24,6 +24,7 @@ class StateGuard:
             (name, table, dict(table))
             for name, module in self._module.named_modules()
             for table in (vars(module), module._modules, module._buffers)
+            if isinstance(table, dict)
         ]
         buffers = [(name, each, each._version) for name, each in self._module.named_buffers()]
         try:

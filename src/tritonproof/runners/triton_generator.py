@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tritonproof.decoding.settings import Settings
+from tritonproof.decoding.settings import Facts, Settings
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.runners.generation import (
     DECODE_LOOP_FEATURES,
@@ -15,25 +15,37 @@ from tritonproof.runners.generation import (
     GenerationDefaults,
     Generator,
     Prompt,
+    Sound,
 )
 from tritonproof.runners.triton_engines import TensorRtLlmGenerator, VllmGenerator
-from tritonproof.tensors import Signature, TensorInfo, as_text
+from tritonproof.tensors import Signature, TensorInfo, as_text, strings
 from tritonproof.triton.model import TritonModel
 
 _TEXT = (-1, 1)
-SIGNATURE = Signature(
-    (
-        TensorInfo("text_input", "BYTES", _TEXT),
-        TensorInfo("sampling_parameters", "BYTES", _TEXT, True),
-    ),
-    (TensorInfo("text_output", "BYTES", _TEXT), TensorInfo("details", "BYTES", _TEXT)),
-)
+
+
+def signature_for(facts: Facts) -> Signature:
+    """Return the signature of our export of such a model."""
+    return Signature(
+        (
+            TensorInfo("audio" if facts.hearing else "text_input", "BYTES", _TEXT),
+            TensorInfo("sampling_parameters", "BYTES", _TEXT, True),
+        ),
+        (TensorInfo("text_output", "BYTES", _TEXT), TensorInfo("details", "BYTES", _TEXT)),
+    )
 
 
 def open_generator(model: TritonModel, defaults: GenerationDefaults) -> Generator:
     """Return the client that speaks the model's signature, or raise InputError if none does."""
     inputs = {info.name for info in model.signature.inputs}
     outputs = {info.name for info in model.signature.outputs}
+    if defaults.facts.hearing:
+        if inputs == {"audio", "sampling_parameters"} and outputs >= {"text_output", "details"}:
+            return TritonGenerator(model, defaults)
+        raise InputError(
+            f"'{model.name}' is not our export of Whisper. Compare it with a callable or with "
+            "another deployment, and give recorded requests as --data."
+        )
     if "text_input" in inputs and "text_output" in outputs:
         if "sampling_parameters" in inputs:
             kind = TritonGenerator if "details" in outputs else VllmGenerator
@@ -72,11 +84,13 @@ class TritonGenerator:
     def _request(self, prompts: Sequence[Prompt], settings: Settings) -> list[Generation]:
         sent = {k: v for k, v in vars(settings).items() if (k, v) not in self._assumed.items()}
         parameters = [
-            sent if isinstance(p, str) else sent | {"prompt_token_ids": p} for p in prompts
+            sent | {"prompt_token_ids": p} if isinstance(p, tuple) else sent for p in prompts
         ]
+        files = [prompt.content for prompt in prompts if isinstance(prompt, Sound)]
+        written = [prompt if isinstance(prompt, str) else "" for prompt in prompts]
         request = self.model.request(
             {
-                "text_input": np.array([[p if isinstance(p, str) else ""] for p in prompts]),
+                "audio" if files else "text_input": strings(files or written, _TEXT),
                 "sampling_parameters": np.array([[json.dumps(each)] for each in parameters]),
             }
         )

@@ -3,6 +3,7 @@
 import platform
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,18 +15,18 @@ from tritonproof.serving.interpreter import MIN_GLIBC, VERSIONS
 from tritonproof.serving.packages import embedded_pins, run_pip, target_flags
 
 
-def fetch_wheels() -> list[Path]:
+def fetch_wheels(packages: Sequence[str] = CARRIED) -> list[Path]:
     """Return the embedded server's own pinned wheels, for each Python that it runs on.
 
     They are downloaded once, into the cache folder. Raises EnvironmentProblem if pip fails.
     """
-    pins = "".join(f"{embedded_pins()[name]}\n" for name in CARRIED)
+    pins = "".join(f"{embedded_pins()[name]}\n" for name in packages)
     # A model that is exported on a Mac is most likely bound for an x86 server.
     machine = platform.machine() if sys.platform == "linux" else "x86_64"
     folder = cache_folder("wheels") / fingerprint([pins, VERSIONS, machine])[:16]
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            log.info("Downloading %s for the model to carry, once", " and ".join(CARRIED))
+            log.info("Downloading %s for the model to carry, once", ", ".join(packages))
             with scratch_folder() as work:
                 (work / "pins.txt").write_text(pins)
                 for version in VERSIONS:

@@ -102,11 +102,13 @@ class Spec(Section):
     task_options: dict[str, Any] = Field(default_factory=dict)
 
     format: Literal["onnx", "popef"] = "onnx"
+    interface: Literal["tensors", "raw"] = "tensors"
     onnx_file: Path | None = None
     pipeline: PipelineSpec = PipelineSpec()
     layouts: tuple[Layout, ...] = ()
     poplar_python: Path | None = None
     precision: Precision | None = None
+    precisions: Annotated[tuple[Precision, ...], CommaList] = ()
     triton_release: Text | None = None
     triton_config: dict[str, Any] = Field(default_factory=dict)
     overwrite_config: bool = False
@@ -152,7 +154,11 @@ class Spec(Section):
     @model_validator(mode="before")
     @classmethod
     def _gather_pipeline(cls, values: Any) -> Any:
-        return gather_pipeline(values) if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        if isinstance(values.get("precision"), list | tuple):
+            values = values | {"precision": None, "precisions": values["precision"]}
+        return gather_pipeline(values)
 
     # Hidden from type checkers, which would otherwise accept any attribute of a spec.
     if not TYPE_CHECKING:
@@ -215,6 +221,7 @@ STORED_KEYS = (
     "task",
     *STANDARD_KEYS,
     "format",
+    "interface",
     "pipeline",
     "precision",
     "triton_release",

@@ -1,14 +1,40 @@
-"""Expand a spec that lists several pipeline layouts into one spec for each layout."""
+"""Expand a spec that lists several pipeline layouts or precisions into one spec for each."""
 
 from tritonproof.spec.fields import Spec
 from tritonproof.spec.loading import derived_name
 
 
 def each_layout(spec: Spec) -> list[Spec]:
-    """Return a spec for each layout, or the spec itself if it lists none.
+    """Return a spec for each precision of each layout, or the spec itself if it lists neither.
 
     The first keeps the model's name, and is the only one that may record the golden file.
     """
+    return [each for layout in _layouts(spec) for each in _precisions(layout)]
+
+
+def _precisions(spec: Spec) -> list[Spec]:
+    # One precision that is given too, as on the command line, picks from the list.
+    listed = list(dict.fromkeys(spec.precisions))
+    specs = []
+    for precision in [spec.precision] if spec.precision and listed else listed:
+        update: dict[str, object] = {"precisions": (), "precision": precision}
+        if precision != listed[0]:
+            # The first precision's outputs are not those of another.
+            update |= _renamed(spec, str(precision)) | {"golden": None}
+        specs.append(spec.model_copy(update=update))
+    return specs or [spec]
+
+
+def _renamed(spec: Spec, label: str) -> dict[str, object]:
+    report_dir = spec.report_dir and spec.report_dir / label
+    return {
+        "name": f"{derived_name(spec)}-{label}",
+        "update_golden": False,
+        "report_dir": report_dir,
+    }
+
+
+def _layouts(spec: Spec) -> list[Spec]:
     if not spec.layouts:
         return [spec]
     if spec.pipeline.stages:
@@ -21,7 +47,6 @@ def each_layout(spec: Spec) -> list[Spec]:
         }
         if specs:
             label = "whole" if layout == (1,) else f"stages-{'-'.join(map(str, layout))}"
-            update |= {"name": f"{derived_name(spec)}-{label}", "update_golden": False}
-            update |= {"report_dir": spec.report_dir and spec.report_dir / label}
+            update |= _renamed(spec, label)
         specs.append(spec.model_copy(update=update))
     return specs

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from tritonproof.spec.section import CommaList, Section
 
 Padding = Literal["right", "left", "holes"]
-# The kinds of raw text and pictures that probes send, and that a deployment may be spared.
+# The kinds of raw text, pictures and sound that probes send, and that a deployment may be spared.
 InputKind = Literal[
     "empty",
     "upper-case",
@@ -26,6 +26,10 @@ InputKind = Literal[
     "png",
     "jpeg",
     "resized",
+    "flac",
+    "stereo",
+    "resampled",
+    "wide-samples",
 ]
 
 

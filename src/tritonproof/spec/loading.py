@@ -45,7 +45,9 @@ _SECTIONS = (
     *((name,) for name in ("data", "benchmark", "pipeline", *_SERVERS)),
     *((side, "tls") for side in _SERVERS),
 )
-_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|gz|csv|tsv|txt|conll|parquet|npz|ya?ml)$", re.I)
+_FILE_SUFFIX = re.compile(
+    r"\.(jsonl?|ndjson|gz|csv|tsv|txt|conll|parquet|npz|ya?ml|pt[h2]?|ckpt)$", re.I
+)
 _FACTORY = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")
 
 
@@ -140,7 +142,7 @@ def derived_name(spec: Spec) -> str:
         where = f"{spec.origin.path}: " if spec.origin.path else ""
         raise InputError(f"{where}no model is named. Add 'model:' with a hub id or a folder.")
     path = Path(spec.model)
-    stem = re.sub(r"\.(json|onnx|py(?=:))", "", path.name)
+    stem = re.sub(r"\.(json|onnx|py(?=:)|pt[h2]?$)", "", path.name)
     stem = path.parent.name if path.name in ("config.json", "model.onnx") else stem
     return re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip(".-")[:128] or "model"
 

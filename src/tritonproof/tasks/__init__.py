@@ -15,6 +15,7 @@ from tritonproof.data.shards import read_source
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.module_source import ModuleSource
+from tritonproof.models.torch_files import is_torch_file
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import factory_parts
 from tritonproof.tasks.base import Example, Task
@@ -22,14 +23,22 @@ from tritonproof.tasks.base import Example, Task
 # The first that suits a model is its task.
 TASKS = {
     "question-answering": "text.question_answering.task:QuestionAnswering",
+    "audio-classification": "audio.audio_classification:AudioClassification",
     "text-classification": "text.text_classification:TextClassification",
     "token-classification": "text.token_classification:TokenClassification",
     "image-classification": "vision.image_classification:ImageClassification",
+    "object-detection": "vision.object_detection:ObjectDetection",
+    "image-segmentation": "vision.segmentation:Segmentation",
+    "automatic-speech-recognition": "audio.speech_recognition:SpeechRecognition",
+    "translation": "generation.translation:Translation",
     "summarization": "generation.summarization:Summarization",
     "text-generation": "generation.task:TextGeneration",
     "code-generation": "generation.code:CodeGeneration",
     "feature-extraction": "text.feature_extraction:FeatureExtraction",
+    "image-feature-extraction": "vision.image_embedding:ImageEmbedding",
+    "fill-mask": "text.fill_mask:FillMask",
     "module": "module.task:ModuleTask",
+    "tensor-comparison": "module.any_model:AnyModel",
 }
 ENTRY_POINT_GROUP = "tritonproof.tasks"
 GENERATED_EXAMPLES = 64
@@ -45,6 +54,8 @@ def open_task(spec: Spec, given: Any = None) -> Task:
         task_class(spec, spec.task)
     if given is None and factory_parts(spec.model):
         given = ModuleSource.from_factory(spec)
+    elif given is None and is_torch_file(spec.model):
+        given = ModuleSource.from_file(spec)
     if isinstance(given, ModuleSource) or spec.task == "module":
         if not isinstance(given, ModuleSource) or spec.task not in (None, "module"):
             raise spec.mistake(
@@ -53,10 +64,11 @@ def open_task(spec: Spec, given: Any = None) -> Task:
             )
         return task_class(spec, "module")(given, spec)
     checkpoint = Checkpoint(spec, given)
-    for name in [spec.task] if spec.task else known:
+    # Tasks from other packages go before the one that suits every model.
+    for name in [spec.task] if spec.task else sorted(known, key=list(TASKS)[-1].__eq__):
         task = task_class(spec, name)
         if spec.task or task.suits(checkpoint):
-            return task(checkpoint, spec)
+            return task.variant_for(checkpoint)(checkpoint, spec)
     found = ", ".join(checkpoint.architectures) or "no architecture"
     raise spec.mistake(
         "model",
@@ -90,8 +102,8 @@ def _recorded(task: Task, spec: Spec) -> Sequence[Example] | None:
     if source.lower().endswith(".npz"):
         names = {plain_name(name) for name in array_names(Path(source))}
         is_positional = task.name == "module" and "arr_0" in names
-        # An array can hold no path, so a picture's name there is the deployment's.
-        own = set(task.columns) - ({"image", "img"} if task.name != "module" else set())
+        # An array can hold no path, so a file's name there is the deployment's.
+        own = set(task.columns) - ({"image", "img", "audio"} if task.name != "module" else set())
         if spec.data.columns or is_positional or names & own:
             return None
     recording = read_recording(spec.data, spec.limit)

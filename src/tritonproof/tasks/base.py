@@ -1,5 +1,7 @@
 """What the rest of the package needs of a task: a model, its examples, and its metrics."""
 
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +13,21 @@ from tritonproof.errors import InputError
 from tritonproof.files import fingerprint
 from tritonproof.models.black_boxes.base import BlackBox
 from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.precisions import PRECISIONS
 from tritonproof.runners.binding import Binding, Port, bind, signature_for
 from tritonproof.spec import Spec
-from tritonproof.spec.section import AnySection, parse_section
+from tritonproof.spec.section import AnySection, Section, parse_section
 from tritonproof.tasks.codec import Codec, Prediction, Random
 from tritonproof.tasks.finishing.classes import ClassOutputs
+from tritonproof.tasks.finishing.unordered import UnorderedCodec
+from tritonproof.tasks.raw_interface import (
+    Postprocessing,
+    Preprocessing,
+    class_finishing,
+    plain_finishing,
+)
 from tritonproof.tasks.recorded import RecordedCodec, is_recorded
-from tritonproof.tensors import Array, Arrays, Signature
+from tritonproof.tensors import FLOAT_TYPES, NUMBER_TYPES, Array, Arrays, Signature
 
 
 class Example(Protocol):
@@ -80,6 +90,11 @@ class Task(ABC):
         """Say whether the model's own files imply this task."""
         return False
 
+    @classmethod
+    def variant_for(cls, checkpoint: Checkpoint) -> type["Task"]:
+        """Return the class that does this task for that kind of model."""
+        return cls
+
     @property
     def identity(self) -> str | None:
         """A hash of all that decides the outputs, or None where that cannot be known."""
@@ -135,6 +150,8 @@ class TensorTask(Task):
     outputs: tuple[Port, ...]
     # For a classifier: its classes, and the forms in which a deployment may give them.
     classes: ClassOutputs | None = None
+    # The outputs whose second axis lists a set, such as detections, in no fixed order.
+    unordered_outputs: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def export_example(self) -> Arrays:
@@ -142,6 +159,14 @@ class TensorTask(Task):
 
     def require_exportable(self) -> None:
         """Refuse a model that can be a reference, and cannot be exported."""
+
+    def preprocessing(self) -> Preprocessing:
+        """Return the step before the network, in an export that takes raw input."""
+        raise InputError(f"The task '{self.name}' has no raw input. Leave out --interface raw.")
+
+    def postprocessing(self) -> Postprocessing:
+        """Return the step after the network. By default it passes the outputs on as they are."""
+        return class_finishing(self.classes) if self.classes else plain_finishing(self.outputs)
 
     @abstractmethod
     def codec(self, binding: Binding, examples: Sequence[Example]) -> Codec:
@@ -161,6 +186,29 @@ class TensorTask(Task):
         finished = self.classes and self.classes.ports(offered, name_map, inputs)
         return finished or self.model_outputs(offered, name_map)
 
+    def with_finished(
+        self,
+        port: Port | None,
+        own: Sequence[Port],
+        offered: Signature,
+        name_map: Mapping[str, str],
+    ) -> Sequence[Port]:
+        """Put a finished output in the place of the model's `own`, if the deployment gives it.
+
+        The port's `reading` is a pattern for the names that such an output goes by.
+        """
+        if port is None:
+            return own
+        types = {"BYTES"} if port.kind == "text" else NUMBER_TYPES - set(FLOAT_TYPES)
+        fitting = [info.name for info in offered.outputs if info.datatype in types]
+        if not fitting:
+            return own
+        named = [name for name in fitting if re.search(str(port.reading), name.lower())] or fitting
+        mapped = {*name_map, *name_map.values()}
+        served = named[0] if len(named) == 1 and port.name not in mapped else None
+        given = mapped | {info.name for info in offered.outputs}
+        return [replace(port, served=served), *(each for each in own if each.name in given)]
+
     def bind(
         self, offered: Signature, name_map: Mapping[str, str], examples: Sequence[Example]
     ) -> Binding:
@@ -171,7 +219,8 @@ class TensorTask(Task):
     def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
         """Return the inputs and outputs that the model itself has, behind this deployment."""
         own = [replace(port, served=None) for port in binding.output_ports if port.kind != "text"]
-        return self.inputs, own if own and not self.classes else self.outputs
+        is_finished = self.classes or any(port.reading for port in binding.output_ports)
+        return self.inputs, own if own and not is_finished else self.outputs
 
     def black_box_names(self, spec: Spec) -> Mapping[str, str]:
         """Return the map between a black box's names and the deployment's.
@@ -186,6 +235,8 @@ class TensorTask(Task):
         codec = self.codec(binding, () if recorded else examples)
         if self.classes:
             codec = self.classes.finishing(codec, binding)
+        if self.unordered_outputs:
+            codec = UnorderedCodec(codec, self.unordered_outputs)
         return RecordedCodec(codec, binding) if recorded else codec
 
     def completed(self, inputs: Arrays, outputs: Arrays) -> Arrays:
@@ -209,7 +260,7 @@ class PretrainedTask(Task):
 
     has_attention_kernels = True
     # The class that loads it, and the endings of the architectures that imply it.
-    auto_class: ClassVar[str]
+    auto_class: str
     architecture_suffixes: ClassVar[tuple[str, ...]] = ()
 
     checkpoint: Checkpoint
@@ -235,6 +286,15 @@ class PretrainedTask(Task):
 
     def save(self, folder: Path) -> None:
         self.checkpoint.save(self.auto_class, folder)
+
+    def near_tie(self, binding: Binding) -> float:
+        """Return how close two logits may be, and rightly come out in either order."""
+        precision = PRECISIONS[self._spec.precision or binding.precision]
+        # The choices of a quantised model are judged as quality.
+        return math.inf if precision.quantised else precision.near_tie
+
+    def _require_no_options(self) -> None:
+        self._options(Section)
 
     def _options(self, section: type[AnySection]) -> AnySection:
         return parse_section(section, self._spec.task_options, self._spec.origin, ("task_options",))

@@ -11,9 +11,10 @@ from tritonproof.models.black_boxes.callables import (
     StatefulBox,
     TorchBox,
 )
-from tritonproof.models.black_boxes.files import TORCH_SUFFIXES, OnnxBox, load_torchscript
+from tritonproof.models.black_boxes.files import OnnxBox
 from tritonproof.models.module_source import ModuleSource, call_factory
 from tritonproof.models.preprocessor_files import PreprocessorFiles
+from tritonproof.models.torch_files import is_torch_file
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import factory_parts
 from tritonproof.tasks import open_task, task_class
@@ -23,8 +24,8 @@ from tritonproof.tensors import FLOAT_TYPES
 
 
 def is_model_file(reference: str | None) -> bool:
-    """Say whether a reference is an ONNX file or a TorchScript file, by its name."""
-    return (reference or "").lower().endswith((".onnx", *TORCH_SUFFIXES))
+    """Say whether a reference is an ONNX file or a file of a torch module, by its name."""
+    return (reference or "").lower().endswith(".onnx") or is_torch_file(reference)
 
 
 def open_reference_task(spec: Spec, given: Any = None) -> Task:
@@ -71,7 +72,7 @@ def _loaded(spec: Spec) -> Any:
     if spec.model.lower().endswith(".onnx"):
         return OnnxBox(Path(spec.model), _example_inputs(spec, None))
     if is_model_file(spec.model):
-        return ModuleSource(load_torchscript(Path(spec.model)), None, spec.model)
+        return ModuleSource.from_file(spec)
     return None
 
 

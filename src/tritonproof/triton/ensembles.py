@@ -1,6 +1,6 @@
 """Call the steps of an ensemble one by one, to see the tensors that pass between them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
@@ -63,11 +63,11 @@ class Ensemble:
             # A gateway may show the ensemble and hide its steps.
             return None
 
-    def trace(self, inputs: Arrays, until: str | None = None) -> Trace:
-        """Run the steps on a request, up to the one that makes the tensor `until`."""
+    def trace(self, inputs: Arrays, until: Collection[str] = ()) -> Trace:
+        """Run the steps on a request, or only until they have made the tensors in `until`."""
         tensors = dict(inputs)
         for step in self.steps:
-            if until in tensors:
+            if until and tensors.keys() >= set(until):
                 break
             try:
                 tensors |= self._call(step, tensors)
@@ -106,14 +106,14 @@ def _leaves(model: TritonModel, outer: Mapping[str, str], prefix: str) -> Iterat
 
 
 class TappedModel(TritonModel):
-    """An ensemble that also gives one of the tensors between its steps, by calling those itself."""
+    """An ensemble that also gives some tensors from between its steps, by calling those."""
 
-    def __init__(self, model: TritonModel, ensemble: Ensemble, tap: str) -> None:
+    def __init__(self, model: TritonModel, ensemble: Ensemble, taps: Sequence[str]) -> None:
         vars(self).update(vars(model))
         self.ensemble = ensemble
-        self.tap = tap
-        info = dict(ensemble.makers[tap].described_outputs())[tap]
-        outputs = (*model.signature.outputs, replace(info, name=tap))
+        self.taps = tuple(taps)
+        inner = (replace(dict(ensemble.makers[n].described_outputs())[n], name=n) for n in taps)
+        outputs = (*model.signature.outputs, *inner)
         self.signature = replace(model.signature, outputs=outputs)
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -124,7 +124,7 @@ class TappedModel(TritonModel):
         return lambda: self._with_tap(inputs, result())
 
     def _with_tap(self, inputs: Arrays, outputs: Arrays) -> Arrays:
-        trace = self.ensemble.trace(inputs, until=self.tap)
+        trace = self.ensemble.trace(inputs, until=self.taps)
         if trace.error:
             raise trace.error
-        return outputs | {name: array for name, array in trace.tensors.items() if name == self.tap}
+        return outputs | {name: array for name, array in trace.tensors.items() if name in self.taps}

@@ -36,6 +36,7 @@ VALIDATORS = {
     "tensors": "tritonproof.validation.tensors.validator:TensorValidator",
     "generation": "tritonproof.validation.generation.validator:GenerationValidator",
     "code": "tritonproof.validation.generation.code:CodeValidator",
+    "speech": "tritonproof.validation.generation.speech:SpeechValidator",
 }
 
 _CIRCULAR = "the reference is this very deployment, so it was only compared with itself"

@@ -11,6 +11,7 @@ from typing import Any
 
 from tritonproof.errors import InputError
 from tritonproof.exporters import exporter_for, preflight
+from tritonproof.exporters.methods import USUAL_METHOD
 from tritonproof.files import fingerprint, link_or_copy, scratch_folder
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, stage_owner
@@ -149,6 +150,7 @@ class ExportJob:
             )
         self.task = _task_of(self.spec, given)
         self.exporter = exporter_for(spec, self.task)
+        self._method: str | None = None
         self._libraries = {name: library_version(name) for name in self.exporter.libraries}
 
     @contextmanager
@@ -181,6 +183,9 @@ class ExportJob:
         else:
             log.info("Exporting %s", self.spec.onnx_file or self.task.checkpoint.label)
             self.exporter.write(files)
+        self._method = earlier.source.get("export_method") if earlier else self.exporter.method
+        if self._method not in (None, USUAL_METHOD):
+            self.task.checkpoint.warnings.append(f"It was exported with {self._method}.")  # type: ignore[attr-defined]
         hashes = earlier.files if earlier else hash_files(files)
         if key is None:
             # Only its files can tell whether such a model has changed.
@@ -216,6 +221,7 @@ class ExportJob:
                 "model": source.label,
                 "revision": source.revision,
                 "identity": source.identity,
+                "export_method": self._method,
                 # A given ONNX file has weights of its own.
                 "caveat": None if spec.onnx_file else getattr(source, "caveat", None),
             },

@@ -50,14 +50,15 @@ def unapplied_keys(name: str, given: Spec, folder: ModelFolder | None) -> list[U
 
 def _artifact_keys(given: Spec, manifest: Manifest | None) -> Iterator[UnappliedKey]:
     stated = given.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-    if len(set(given.layouts)) > 1:
-        yield UnappliedKey("layouts", "lists several models, and this run has only one", False)
+    for key in ("layouts", "precisions"):
+        if len(set(getattr(given, key))) > 1:
+            yield UnappliedKey(key, "lists several models, and this run has only one", False)
     if manifest is None:
-        for key in ("format", "pipeline", "triton_release", "onnx_file"):
+        for key in ("format", "interface", "pipeline", "triton_release", "onnx_file"):
             if getattr(given, key) != getattr(Spec(), key):
                 yield UnappliedKey(key, "cannot be confirmed, since no manifest is at hand", False)
         return
-    keys = ("format", "pipeline", "triton_release", "precision")
+    keys = ("format", "interface", "pipeline", "triton_release", "precision")
     exported = Spec.model_validate({k: v for k, v in manifest.spec.items() if k in keys})
     recorded = exported.model_dump(mode="json")
     pairs = {key: (stated[key], recorded[key]) for key in keys if key in stated}
@@ -96,7 +97,8 @@ def _config_keys(
     own, steps = _served_configs(name, given, folder, manifest)
     for key, written in overrides.items():
         wanted = _normalised({key: written}).get(key)
-        served = [own] if key in _OF_THE_ENSEMBLE or not steps else steps
+        networks = [step for step in steps if step.get("backend") != "python"] or steps
+        served = [own] if key in _OF_THE_ENSEMBLE or not steps else networks
         lenient = bool(given.url) and key in _COMPLETED
         # In a pipeline, `devices` places each stage, whatever this field says.
         if key == "instance_group" and given.pipeline.devices:

@@ -12,12 +12,17 @@ Fields = Mapping[str, Sequence[Any]]
 # A served item's values, each with the field that its key names.
 Item = Sequence[tuple[str | None, Any]]
 
+BOX_FIELDS = ("xmin", "ymin", "xmax", "ymax")
 _KEYS = {
     "label": ("label", "entity_group", "entity", "type", "tag", "class", "entity_type", "category"),
     "text": ("word", "text", "span", "mention", "value"),
     "start": ("start", "begin", "start_char", "char_start", "start_offset"),
     "end": ("end", "stop", "end_char", "char_end", "end_offset"),
     "score": ("score", "confidence", "probability", "prob"),
+    "xmin": ("xmin", "x_min", "x1", "left"),
+    "ymin": ("ymin", "y_min", "y1", "top"),
+    "xmax": ("xmax", "x_max", "x2", "right"),
+    "ymax": ("ymax", "y_max", "y2", "bottom"),
 }
 _FIELD_OF_KEY = {key: field for field, keys in _KEYS.items() for key in keys}
 _MAX_DEPTH = 4
@@ -148,6 +153,7 @@ def _matches(item: Item, rank: int, right: Fields, skip: str = "") -> bool:
             return False
         found.update(fitting[:1])
     is_placed = "text" in found or {"start", "end"} <= found or "text" not in right
+    is_placed = is_placed and right.keys() & BOX_FIELDS <= found
     return "label" in found and is_placed and _fits(rank, "rank", right.get("rank", (rank, rank)))
 
 

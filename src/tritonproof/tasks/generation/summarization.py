@@ -1,7 +1,7 @@
 """Defines summarisation with an encoder-decoder model, under its own generation config."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from tritonproof.decoding.settings import Facts
 from tritonproof.models.checkpoint import Checkpoint
@@ -22,21 +22,27 @@ class Summarization(GenerationTask):
 
     name = "summarization"
     auto_class = "AutoModelForSeq2SeqLM"
-    architecture_suffixes = ("ForConditionalGeneration", "WithLMHeadModel")
+    architecture_suffixes: ClassVar[tuple[str, ...]] = (
+        "ForConditionalGeneration",
+        "WithLMHeadModel",
+    )
     options_class = SummaryOptions
     options: SummaryOptions
     sample_name = "articles"
-    prompt_columns = ("source", "article", "document", "text", "dialogue")
-    target_columns = ("target", "summary", "highlights")
-    columns = (*prompt_columns, *target_columns, "id")
+    prompt_columns: ClassVar[tuple[str, ...]] = (
+        "source",
+        "article",
+        "document",
+        "text",
+        "dialogue",
+    )
+    target_columns: ClassVar[tuple[str, ...]] = ("target", "summary", "highlights")
+    columns: tuple[str, ...] = (*prompt_columns, *target_columns, "id")
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
-        config = checkpoint.config
-        reads_text = getattr(config, "is_encoder_decoder", False) and not hasattr(
-            config, "num_mel_bins"
-        )
-        return reads_text and super().suits(checkpoint)
+        has_encoder = getattr(checkpoint.config, "is_encoder_decoder", False)
+        return has_encoder and super().suits(checkpoint) and checkpoint.modalities == {"text"}
 
     def _own_config(self) -> dict[str, Any]:
         own = super()._own_config()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field, NonNegativeInt
 
 from tritonproof.data.json_files import read_json
@@ -22,6 +23,7 @@ from tritonproof.tasks.generation.rouge import likeness, rouge
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
 from tritonproof.tasks.thresholds import rope_switch
+from tritonproof.tensors import Arrays
 
 _FROM_THE_MODEL = (
     "repetition_penalty",
@@ -100,8 +102,8 @@ class GenerationTask(PretrainedTask):
         super().__init__(checkpoint, spec)
         self.options = self._options(self.options_class)
         self.tokenizer = tokenizer_of(checkpoint)
-        if not self.tokenizer.is_fast:
-            raise InputError("The server tokenises with `tokenizers`. Use a fast tokenizer.")
+        # The same tokenizer, as a server has it.
+        self.served_tokenizer = self._served_tokenizer()
         own = self._own_config()
         self.facts = self._facts(own)
         # What the task and the user set. Anything else a server must get right by itself.
@@ -124,12 +126,18 @@ class GenerationTask(PretrainedTask):
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Return the token ids that the model is given for a prompt."""
-        if not isinstance(prompt, str):
+        if isinstance(prompt, tuple):
             return list(prompt)
+        assert isinstance(prompt, str)
         limit = (
             {"truncation": True, "max_length": self.facts.max_input} if self.facts.max_input else {}
         )
         return list(self.tokenizer(self.facts.prefix + prompt, verbose=False, **limit)["input_ids"])
+
+    def source_inputs(self, prompt: Sequence[int]) -> Arrays:
+        """Return the torch model's inputs for what `encode` gave, as a batch of one."""
+        ids = np.array([prompt], np.int64)
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
     def text_of(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
         """Return the text that these tokens add after the prompt."""
@@ -150,14 +158,12 @@ class GenerationTask(PretrainedTask):
     def defaults(self) -> GenerationDefaults:
         """What a client must know of this model to ask an engine for text."""
         stated = frozenset(self.stated)
-        return GenerationDefaults(
-            self.settings, stated, self.tokenizer.backend_tokenizer, self.facts
-        )
+        return GenerationDefaults(self.settings, stated, self.served_tokenizer, self.facts)
 
     @cached_property
     def tokenizer_key(self) -> str:
         """A hash of the tokenizer, for cache keys."""
-        return fingerprint(self.tokenizer.backend_tokenizer.to_str())
+        return fingerprint(self.served_tokenizer.to_str())
 
     @property
     def longest_prompt(self) -> int:
@@ -207,6 +213,11 @@ class GenerationTask(PretrainedTask):
 
     def _fitting(self, examples: Iterable[PromptExample]) -> list[PromptExample]:
         return [each for each in examples if len(self.encode(each.prompt)) <= self.longest_prompt]
+
+    def _served_tokenizer(self) -> Any:
+        if not self.tokenizer.is_fast:
+            raise InputError("The server tokenises with `tokenizers`. Use a fast tokenizer.")
+        return self.tokenizer.backend_tokenizer
 
     def _own_config(self) -> dict[str, Any]:
         """Older models keep their generation settings in config.json."""

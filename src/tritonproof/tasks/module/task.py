@@ -53,7 +53,7 @@ class ModuleTask(TensorTask):
     def __init__(self, checkpoint: ModuleSource, spec: Spec) -> None:
         self.checkpoint = checkpoint
         self._spec = spec
-        self._examples, self._by_position = checkpoint.arrays(spec)
+        self._examples, self._by_position = self._example_arrays()
         self.columns = tuple(map(plain_name, self._examples))
         if spec.task_options:
             raise spec.mistake("task_options", "a torch module has no options. Leave them out.")
@@ -146,6 +146,12 @@ class ModuleTask(TensorTask):
     ) -> dict[str, list[float]]:
         return closeness(ours, theirs)
 
+    def _example_arrays(self) -> tuple[Arrays, bool]:
+        return self.checkpoint.arrays(self._spec)
+
+    def _dynamic_axes(self) -> dict[str, dict[int, str]]:
+        return self._spec.dynamic_axes
+
     def _runner(self) -> TorchRunner:
         return TorchRunner(self.load, None, "fp32", "cpu")
 
@@ -178,7 +184,7 @@ class ModuleTask(TensorTask):
         return domain.widened() if widen and port.kind == "float" else domain
 
     def _input(self, name: str, array: Array) -> Port:
-        named = {axis: word for axis, word in self._spec.dynamic_axes.get(name, {}).items() if axis}
+        named = {axis: word for axis, word in self._dynamic_axes().get(name, {}).items() if axis}
         if max(named, default=0) >= array.ndim or BATCH in named.values():
             raise self._spec.mistake(
                 f"dynamic_axes.{name}",
@@ -196,7 +202,8 @@ class ModuleTask(TensorTask):
         except RequestFailed as error:
             raise InputError(
                 f"{label} fails on its example inputs ({', '.join(self._examples)}): {error}. "
-                "Check their names, shapes and types, and that the first axis is the batch."
+                "Check their names, shapes and types, and that the first axis is a batch of any "
+                "size."
             ) from error
         if not runs[2]:
             raise InputError(f"{label} returns no tensor. Return tensors, or containers of them.")

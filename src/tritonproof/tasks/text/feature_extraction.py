@@ -1,8 +1,7 @@
 """The feature-extraction task, which turns each text into one embedding."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,29 +14,18 @@ from tritonproof.models.pooling import EMBEDDING, HIDDEN, SentenceEncoder
 from tritonproof.models.sentence_files import SentenceConfig
 from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.spec import Spec
+from tritonproof.tasks.embeddings import Embedding, embedding_agreement, names_an_embedding
+from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, vector_finishing
 from tritonproof.tasks.text.text_task import Text, TextTask
 from tritonproof.tasks.text.tokens import MASK
 from tritonproof.tensors import Array, Arrays, Signature
 
-# Finding neighbours takes time with the square of this.
-_MAX_NEIGHBOURS = 2000
 _POOLING_WORDS = {
     "mean": "the mean",
     "cls": "the first token",
     "max": "the maximum",
     "lasttoken": "the last token",
 }
-
-
-@dataclass(frozen=True)
-class Embedding:
-    """The vector of one text, as a unit vector and a length."""
-
-    direction: Array
-    norm: float
-
-    def __str__(self) -> str:
-        return f"{len(self.direction)} dimensions"
 
 
 class FeatureExtraction(TextTask):
@@ -65,11 +53,8 @@ class FeatureExtraction(TextTask):
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
-        bare = f"{type(checkpoint.config).__name__.removesuffix('Config')}Model"
-        reads_text = hasattr(checkpoint.config, "vocab_size")
-        return reads_text and (
-            bare in checkpoint.architectures or bool(checkpoint.file("modules.json"))
-        )
+        reads_text = hasattr(checkpoint.config, "vocab_size") and checkpoint.modalities == {"text"}
+        return reads_text and (checkpoint.is_bare or bool(checkpoint.file("modules.json")))
 
     @property
     def identity(self) -> str | None:
@@ -92,7 +77,7 @@ class FeatureExtraction(TextTask):
         vectors = [
             info.name
             for info in offered.outputs
-            if info.name not in states and re.search("embed|vector|sentence", info.name.lower())
+            if info.name not in states and names_an_embedding(info.name)
         ]
         if states and not vectors and EMBEDDING not in names:
             served = states[0] if len(states) == 1 else None
@@ -130,27 +115,20 @@ class FeatureExtraction(TextTask):
 
     def predict(self, outputs: Arrays) -> Embedding:
         vector = outputs[EMBEDDING] if EMBEDDING in outputs else outputs[HIDDEN].mean(axis=0)
-        vector = vector.astype(np.float32)
-        norm = max(float(np.linalg.norm(vector)), 1e-12)
-        return Embedding(vector / norm, norm)
+        return Embedding.of(vector)
 
     def agreement(
         self, examples: Sequence[Text], ours: Sequence[Embedding], theirs: Sequence[Embedding]
     ) -> dict[str, list[float]]:
-        one, other = (np.array([each.direction for each in side]) for side in (ours, theirs))
-        measures = {}
-        if one.shape == other.shape:
-            # The right direction at another length would still spoil a search by dot product.
-            alike = [0.8 < a.norm / b.norm < 1.25 for a, b in zip(ours, theirs, strict=True)]
-            measures["cosine"] = (
-                np.nan_to_num((one * other).sum(axis=1) * alike).clip(0, 1).tolist()
-            )
-        # Of equal texts, either is as good a neighbour as the other.
-        texts = np.array([hash(example.cluster) for example in examples])
-        measures["neighbour_agreement"] = (
-            (texts[_neighbours(one)] == texts[_neighbours(other)]).astype(float).tolist()
-        )
-        return measures
+        return embedding_agreement(examples, ours, theirs)
+
+    def preprocessing(self) -> Preprocessing:
+        step = super().preprocessing()
+        script = replace(step.script, prompt=self._config.prompt)
+        return replace(step, script=script, inputs=step.inputs[:1])
+
+    def postprocessing(self) -> Postprocessing:
+        return vector_finishing()
 
     def _tokenised(self, example: Text, length: int) -> list[Any]:
         prompted = replace(example, text=self._config.prompt + example.cluster)
@@ -171,12 +149,3 @@ def _add_lower_casing(tokenizer: Any) -> None:
     backend = tokenizer.backend_tokenizer
     own = [] if backend.normalizer is None else [backend.normalizer]
     backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-
-
-def _neighbours(vectors: Array) -> Array:
-    """Return the index of each vector's nearest neighbour within its own block of vectors."""
-    nearest = []
-    for start in range(0, len(vectors), _MAX_NEIGHBOURS):
-        block = vectors[start : start + _MAX_NEIGHBOURS]
-        nearest.append(start + (block @ block.T - 3 * np.eye(len(block))).argmax(axis=1))
-    return np.concatenate(nearest)

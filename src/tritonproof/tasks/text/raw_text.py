@@ -84,6 +84,8 @@ class TextCodec(Codec):
     # Whether the deployment must take text past `length`, and a pair in which both texts are.
     cuts_long_text: bool
     cuts_both: bool
+    # Whether a request may leave the second text out. An empty one then stands for none.
+    pair_is_optional: bool = False
     can_pad: bool = True
 
     @property
@@ -96,13 +98,20 @@ class TextCodec(Codec):
         table = strings([text or "" for row in rows for text in row], (len(rows), 2))
         if len(self.ports[0].axes) == 2:
             return self.capacity.fill({self.ports[0].name: table})
-        return self.capacity.fill({port.name: table[:, n] for n, port in enumerate(self.ports)})
+        is_single = self.pair_is_optional and not any(pair for _, pair in rows)
+        ports = self.ports[: 1 if is_single else None]
+        return self.capacity.fill({port.name: table[:, n] for n, port in enumerate(ports)})
 
     def rows_in(self, inputs: Arrays) -> list[Texts]:
         """Return the texts of each row of a request."""
-        texts = (as_text(inputs[port.name]) for port in self.ports)
+        texts = (as_text(inputs[port.name]) for port in self.ports if port.name in inputs)
         columns = [each.reshape(len(each), -1) for each in texts]
-        return [(row[0], row[1] if row[1:] else None) for row in np.hstack(columns).tolist()]
+        rows = [(row[0], row[1] if row[1:] else None) for row in np.hstack(columns).tolist()]
+        return [(text, pair or None) for text, pair in rows] if self.pair_is_optional else rows
+
+    def collate(self, rows: Sequence[EncodedRow]) -> Arrays:
+        batches = ({name: array[None] for name, array in row.arrays.items()} for row in rows)
+        return self.request([texts for batch in batches for texts in self.rows_in(batch)])
 
     def count_tokens(self, row: Texts) -> int:
         """Count a row's tokens before any cut."""

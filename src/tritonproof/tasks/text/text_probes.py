@@ -139,8 +139,12 @@ class TextSpace(InputSpace):
     def _texts(self, length: int, cut: bool = True) -> "Texts":
         """Return one row of about `length` tokens. The first text of a pair is the short one."""
         length = max(min(length, self.max_length) if cut else length, _FEWEST_TOKENS)
-        own = length - self._codec.tokenizer.num_special_tokens_to_add(self._codec.pairs)
-        if not self._codec.pairs:
+        # Where the second text is optional, most clients send one.
+        pairs = self._codec.pairs and not (
+            self._codec.pair_is_optional and self._random.integers(3)
+        )
+        own = length - self._codec.tokenizer.num_special_tokens_to_add(pairs)
+        if not pairs:
             row: Texts = (self._spelt(own), None)
         else:
             first = min(max(own // 4, 1), 12)

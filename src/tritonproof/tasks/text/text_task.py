@@ -12,10 +12,12 @@ from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.processing.text import Tokenise
 from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, Random
+from tritonproof.tasks.raw_interface import Preprocessing, column
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.raw_text import TextCodec, Texts, for_text, text_ports
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
@@ -100,7 +102,16 @@ class TextTask(TokenTask):
         return [Text(f"generated-{number}", text) for number, text in enumerate(texts, 1)]
 
     def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
-        return text_ports(offered, name_map, (TEXT, TEXT_PAIR), self._takes_pairs) or self.inputs
+        # An optional input under the task's own name is surely meant for a second text.
+        wanted = self._takes_pairs or any(info.name == TEXT_PAIR for info in offered.inputs)
+        return text_ports(offered, name_map, (TEXT, TEXT_PAIR), wanted) or self.inputs
+
+    def preprocessing(self) -> Preprocessing:
+        length = self._text_length(self._spec.limits.max_length or self._layout.max_length)
+        side = self._tokenizer.truncation_side
+        script = Tokenise(self._tokenizer_definition(), self._layout.pad_id, length, side)
+        inputs = [column(TEXT), column(TEXT_PAIR, optional=not self._takes_pairs)]
+        return Preprocessing(script, inputs, ["tokenizers"])
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         layout = self._layout.within(self._spec.limits, binding.capacity)
@@ -118,17 +129,24 @@ class TextTask(TokenTask):
     def _tags_tokens(self) -> bool:
         return bool(self.classes and self.classes.per_token)
 
+    def _text_length(self, most: int) -> int:
+        # The position table may be longer than what the model was trained on.
+        own = self._max_length or self._tokenizer.model_max_length
+        return int(min(most, self._layout.max_length, own))
+
     def _text_codec(self, binding: Binding, length: int, per_token: bool) -> TextCodec:
         limits = self._spec.limits
-        # The position table may be longer than what the model was trained on.
-        length = min(length, self._max_length or self._tokenizer.model_max_length)
+        length = self._text_length(length)
+        second = binding.inputs.get(TEXT_PAIR)
+        pair_is_optional = bool(second and second.optional)
 
         @lru_cache(_REMEMBERED_ROWS)
         def tokenise(row: Texts) -> list[tuple[Arrays, Any]]:
             return [self._text_row(row, length)]
 
         def texts_of(example: Text) -> list[Texts]:
-            return self._texts(self._with_pair(example, codec.pairs), length)
+            wanted = bool(example.pair) if pair_is_optional else codec.pairs
+            return self._texts(self._with_pair(example, wanted), length)
 
         cuts = not limits.max_length
         codec = TextCodec(
@@ -144,6 +162,7 @@ class TextTask(TokenTask):
             server_pads=per_token,
             cuts_long_text=cuts,
             cuts_both=cuts and (len(binding.inputs) > 1 or len(binding.input_ports[0].axes) > 1),
+            pair_is_optional=pair_is_optional,
         )
         return codec
 

@@ -2,22 +2,24 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.processing.text import GroupEntities
 from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.codec import EncodedRow
 from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tasks.finishing.entities import Entity, TokenisedText, entities_of
 from tritonproof.tasks.labels import Labels
+from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
 from tritonproof.tasks.text.raw_text import Texts
-from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
-from tritonproof.tensors import Arrays
+from tritonproof.tasks.text.text_task import LABEL, TEXT, Text, TextTask
+from tritonproof.tensors import DYNAMIC, Arrays
 
 _WORDS = ("tokens", "words", "text", "sentence")
 _TAGS = ("tags", "ner_tags", *LABEL)
@@ -59,6 +61,16 @@ class TokenClassification(TextTask):
     def sample_examples(self) -> Sequence[Text]:
         tags = (f"{prefix}-{kind}" for prefix in "BI" for kind in ("PER", "ORG", "LOC"))
         return self._sample("entities", labelled=all(map(self._labels.knows, tags)))
+
+    def preprocessing(self) -> Preprocessing:
+        step = super().preprocessing()
+        extras = [column("word_ids", "INT64", DYNAMIC), column("offsets", "INT64", DYNAMIC, 2)]
+        script = replace(step.script, with_places=True)
+        return replace(step, script=script, inputs=step.inputs[:1], extras=extras)
+
+    def postprocessing(self) -> Postprocessing:
+        script = GroupEntities(self._labels.names)
+        return Postprocessing(script, [column("entities")], also_takes=[TEXT])
 
     def measure(self, label: frozenset[Entity], prediction: Tagging) -> dict[str, float]:
         found = prediction.entities

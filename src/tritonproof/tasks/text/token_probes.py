@@ -16,6 +16,9 @@ _SWEEP_LENGTH = 48
 _SWEEP_ROWS = 16
 # Attention needs memory with the square of the length. This is 32 rows of 512 tokens.
 _ATTENTION_CELLS = 32 * 512**2
+# These bound the outputs of one probe and of the sweep, for a model that scores every token.
+_PROBE_VALUES = 1 << 24
+_SWEPT_VALUES = 1 << 27
 # Longer rows cost too much to pad in every way.
 _LONGEST_PADDED = 1024
 _PADDING_LABELS = {"right": "right padding", "left": "left padding", "holes": "holes in the mask"}
@@ -33,8 +36,9 @@ class TokenSpace(InputSpace):
         # The padding id is never a real token: a server may derive its mask from it.
         self._reserved = {n for n in (layout.pad_id, layout.end_id) if n is not None}
         ids = np.delete(np.arange(layout.vocabulary), list(self._reserved))
-        if len(ids) > MAX_SWEPT_IDS:
-            middle = random.choice(ids[_END_IDS:-_END_IDS], MAX_SWEPT_IDS - 2 * _END_IDS, False)
+        most = max(min(MAX_SWEPT_IDS, _SWEPT_VALUES // layout.values_per_token), 3 * _END_IDS)
+        if len(ids) > most:
+            middle = random.choice(ids[_END_IDS:-_END_IDS], most - 2 * _END_IDS, False)
             ids = np.concatenate([ids[:_END_IDS], middle, ids[-_END_IDS:]])
         self._deck = random.permutation(ids)
 
@@ -51,7 +55,9 @@ class TokenSpace(InputSpace):
         return {}
 
     def rows_within(self, length: int, tokens: int) -> int:
-        return max(min(super().rows_within(length, tokens), _ATTENTION_CELLS // length**2), 1)
+        by_outputs = _PROBE_VALUES // (length * self._layout.values_per_token)
+        most = min(_ATTENTION_CELLS // length**2, by_outputs)
+        return max(min(super().rows_within(length, tokens), most), 1)
 
     def batch(self, rows: int, length: int) -> Arrays:
         return self._masked(np.ones((self._rows(rows), self._length(length)), bool))

@@ -1,11 +1,13 @@
 """What all tasks share whose deployments take token ids."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import PretrainedTask, TensorTask
@@ -28,6 +30,16 @@ class TokenTask(PretrainedTask, TensorTask):
 
     def export_example(self) -> Arrays:
         return self._layout.export_example()
+
+    def _tokenizer_definition(self) -> str:
+        """Return the tokenizer as JSON, for a script that has only the `tokenizers` library."""
+        if not self._tokenizer.is_fast:
+            raise InputError("A script needs a fast tokenizer. Leave out --interface raw.")
+        backend = copy.deepcopy(self._tokenizer.backend_tokenizer)
+        # transformers leaves the settings of its last call in there.
+        backend.no_padding()
+        backend.no_truncation()
+        return str(backend.to_str())
 
     def _require_room(self, max_length: int | None) -> None:
         if (max_length or 0) > self._layout.max_length:

@@ -36,6 +36,8 @@ class TokenLayout:
     thresholds: tuple[int, ...] = ()
     # The longest input before `limits` cut it, if they did.
     uncut_length: int | None = None
+    # How many values the model gives for each token, where that makes long probes costly.
+    values_per_token: int = 1
 
     @classmethod
     def of(cls, skeleton: Any, tokenizer: Any) -> "TokenLayout":

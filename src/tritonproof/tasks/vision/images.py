@@ -1,40 +1,41 @@
 """Pictures from files, and made-up ones for probes."""
 
-import io
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from tritonproof.errors import InputError, first_line
-from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
+from tritonproof.processing.images import read_picture
+from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random, stacked
+from tritonproof.tasks.media import Media
 from tritonproof.tensors import Array, Arrays, Capacity
 
 PIXELS = "pixel_values"
-MAX_PIXELS = 120_000_000
+PIXEL_MASK = "pixel_mask"
 
 
 def open_picture(source: str | bytes, where: str, upright: bool = True) -> Any:
     """Open a file or its bytes in RGB, and by default turned upright as a viewer shows it."""
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file,
-        ):
-            if file.width * file.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, which is the limit")
-            picture = ImageOps.exif_transpose(file) if upright else file
-            if picture.mode.startswith("I"):
-                # Pillow would clip 16-bit grey to white.
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return picture.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            return read_picture(source, upright)
+    except ValueError as error:
         raise InputError(
             f"{where}: cannot read the image: {first_line(error)}. Mend or remove it."
         ) from error
+
+
+def picture_of(example: Media) -> Any:
+    """Read or make up an example's picture, and return it as a PIL image."""
+    if not isinstance(example.source, int):
+        return open_picture(example.source, example.where)
+    random = np.random.default_rng(example.source)
+    picture = made_up_picture(random, *random.integers(40, 500, 2).tolist())
+    return picture if example.source % 4 else picture.convert("L").convert("RGB")
 
 
 def made_up_picture(random: Random, width: int = 160, height: int = 120) -> Any:
@@ -65,26 +66,29 @@ class ImageSpace(InputSpace):
 
     coverage_check: ClassVar[str] = "values"
 
-    prepare: Callable[[Any], Array]
+    # From a picture to one row of the model's inputs.
+    prepare: Callable[[Any], Arrays]
     capacity: Capacity
-    side: int
+    # The height and width of those inputs.
+    sides: tuple[int, ...]
     random: Random
 
     @property
     def max_length(self) -> int:
-        return self.side
+        return max(self.sides)
 
     @property
     def bounds(self) -> Bounds:
-        ends = [self.prepare(Image.new("RGB", (64, 64), shade)) for shade in ("black", "white")]
+        pictures = (Image.new("RGB", list(self.sides[::-1]), shade) for shade in ("black", "white"))
+        ends = [self.prepare(picture)[PIXELS] for picture in pictures]
         return {PIXELS: (np.minimum(*ends), np.maximum(*ends))}
 
     def batch(self, rows: int, length: int) -> Arrays:
-        pictures = [made_up_picture(self.random) for _ in range(self.capacity.rows_for(rows))]
-        return {PIXELS: np.stack([self.prepare(picture) for picture in pictures])}
+        return stacked([self.prepare(self._made_up()) for _ in range(self.capacity.rows_for(rows))])
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:
-        first = self.batch(1, 0)[PIXELS]
+        inputs = self.batch(1, 0)
+        first = inputs[PIXELS]
         patched = first.copy()
         patched[..., -32:, -32:] *= -1
         changes = {
@@ -94,11 +98,15 @@ class ImageSpace(InputSpace):
             "rotated": first[..., ::-1, ::-1],
             "channels reversed": first[:, ::-1],
         }
-        return {"look-alikes": [Probe(label, {PIXELS: a.copy()}) for label, a in changes.items()]}
+        probes = [Probe(label, inputs | {PIXELS: a.copy()}) for label, a in changes.items()]
+        return {"look-alikes": probes}
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
         probes = []
         for label, change in EXTREMES.items():
-            picture = Image.fromarray(change(np.asarray(made_up_picture(self.random))))
-            probes.append(Probe(label, self.capacity.fill({PIXELS: self.prepare(picture)[None]})))
+            picture = Image.fromarray(change(np.asarray(self._made_up())))
+            probes.append(Probe(label, self.capacity.fill(stacked([self.prepare(picture)]))))
         return probes, ", ".join(EXTREMES)
+
+    def _made_up(self) -> Image.Image:
+        return made_up_picture(self.random)

@@ -116,7 +116,8 @@ def _versions(
     yield _BGR, levels[:, ::-1]
     stored = codec.pictures_in(inputs, upright=False)
     unturned = np.stack([codec.prepare_one(each) for each in stored])
-    yield "ignores the EXIF rotation", scaling.levels(unturned)
+    if unturned.shape == levels.shape:
+        yield "ignores the EXIF rotation", scaling.levels(unturned)
     yield "inverts the colours", 255 - levels
     yield "mirrors the picture", levels[..., ::-1]
     yield "turns the picture upside down", levels[..., ::-1, :]

@@ -12,15 +12,26 @@ from tritonproof.errors import InputError, RequestFailed, first_line
 from tritonproof.runners import FunctionRunner, Runner
 from tritonproof.runners.binding import BATCH, Port
 from tritonproof.spec import Limits
-from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
+from tritonproof.tasks.codec import (
+    BatchTraits,
+    Codec,
+    EncodedRow,
+    InputSpace,
+    Prediction,
+    Random,
+    stacked,
+)
+from tritonproof.tasks.media import Finish, run_on_items
 from tritonproof.tasks.vision import pixel_mistakes
-from tritonproof.tasks.vision.images import PIXELS, open_picture
+from tritonproof.tasks.vision.images import PIXELS, open_picture, picture_of
 from tritonproof.tasks.vision.picture_probes import PictureSpace, describe_file, saved
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Capacity, Signature, bytes_of
 
 IMAGE = "image"
 _FILE_BYTES = "bytes"
 _CHANNELS = (3, 1)
+# A processor that keeps a picture's shape bounds its longer side, so a strip costs little.
+_STRIP = (400, 40)
 
 
 def picture_ports(offered: Signature) -> list[Port]:
@@ -54,6 +65,9 @@ class PictureCodec(Codec):
     # From a picture to the model's pixels, and from its outputs to a prediction.
     prepare_one: Callable[[Any], Array]
     predict_one: Callable[[Arrays], Prediction]
+    finish: Finish
+    # Whether the model's input has each picture's own shape.
+    keeps_shape: bool
     can_pad: bool = False
     server_pads: bool = False
 
@@ -76,6 +90,8 @@ class PictureCodec(Codec):
     @cached_property
     def native_size(self) -> tuple[int, int] | None:
         """The size of a picture that the model's processor crops at most, and does not resize."""
+        if self.keeps_shape:
+            return None
         height, width = self.prepare_one(Image.new("RGB", (64, 64))).shape[1:]
         random = np.random.default_rng(0)
         for size in ((width + more, height + more) for more in range(width // 2 + 2)):
@@ -87,7 +103,8 @@ class PictureCodec(Codec):
     @property
     def usual_size(self) -> tuple[int, int]:
         """The size of the probes that are not about size."""
-        return self.fixed_size or self.native_size or (320, 240)
+        other = _STRIP if self.keeps_shape else self.native_size or (320, 240)
+        return self.fixed_size or other
 
     def request(self, rows: Sequence[Any]) -> Arrays:
         """Return the request that carries these pictures, or these files' bytes."""
@@ -103,15 +120,12 @@ class PictureCodec(Codec):
 
     def prepare(self, inputs: Arrays) -> Arrays:
         """Return the model's own inputs for a request."""
-        try:
-            return {PIXELS: np.stack([self.prepare_one(each) for each in self.pictures_in(inputs)])}
-        except (InputError, ValueError) as error:
-            raise RequestFailed(first_line(error)) from error
+        return stacked(self._prepared(inputs)[1])
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         def row(example: Any) -> Array:
             # It is opened in any case, so that a broken file is named.
-            picture = example.open()
+            picture = picture_of(example)
             return self._carried((self.takes_files and example.content()) or picture)
 
         side = max(self.usual_size)
@@ -123,7 +137,7 @@ class PictureCodec(Codec):
         return self.predict_one(outputs[0])
 
     def adapt(self, runner: Runner) -> Runner:
-        return FunctionRunner(lambda inputs: runner.run(self.prepare(inputs)))
+        return FunctionRunner(lambda x: run_on_items(runner, *self._prepared(x), self.finish))
 
     def space(self, random: Random) -> InputSpace:
         return PictureSpace(self, random)
@@ -145,7 +159,16 @@ class PictureCodec(Codec):
         return self.resampling_is_free and bool(self.traits(inputs).kinds & {"resized", "jpeg"})
 
     def compare_prepared(self, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
-        return pixel_mistakes.compare_pixels(self, inputs, tensors)
+        is_ragged = self.keeps_shape and len(inputs[IMAGE]) > 1
+        return {} if is_ragged else pixel_mistakes.compare_pixels(self, inputs, tensors)
+
+    def _prepared(self, inputs: Arrays) -> tuple[list[Any], list[Arrays]]:
+        try:
+            pictures = self.pictures_in(inputs)
+            rows = [{PIXELS: self.prepare_one(picture)} for picture in pictures]
+        except (InputError, ValueError) as error:
+            raise RequestFailed(first_line(error)) from error
+        return pictures, rows
 
     def _files_in(self, inputs: Arrays) -> list[bytes]:
         if self.port.kind == "text":

@@ -27,7 +27,7 @@ class GenerationInvestigation(Investigation):
 
     def explain(self) -> Explanation:
         diagnosis, rounds = super().explain()
-        prompts = [p if isinstance(p, str) else list(p) for p in self._request.prompts]
+        prompts = [list(p) if isinstance(p, tuple) else p for p in self._request.prompts]
         shown = prompts[0] if len(prompts) == 1 else prompts
         return diagnosis.hinting(f"Prompt: {shown!r:.160}"), rounds
 

@@ -31,7 +31,7 @@ class ModelRun:
 
         def run(inputs: Arrays) -> Arrays:
             runs.append(cls(inputs, reference.run(inputs)))
-            return runs[0].outputs
+            return runs[-1].outputs
 
         codec.adapt(FunctionRunner(run)).run(request)
         return runs[0]

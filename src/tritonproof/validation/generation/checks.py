@@ -67,8 +67,7 @@ class BadRequestCheck(Check):
         if not self.session.comparator.features.whole_context:
             return CheckResult(self.name, "skipped", "the engine sets its own limit on prompts")
         good = GenerationRequest((self.probes.prompt(6),), _short(self.session.scored, 2))
-        too_long = (0,) * (self.session.task.facts.context + 1)
-        bad = GenerationRequest((too_long,), good.settings, must_fail=True)
+        bad = GenerationRequest((self.probes.too_long(),), good.settings, must_fail=True)
         rounds = [Round.together([good, bad, good])]
         return context.compare_rounds(self.name, "an over-long prompt fails alone", rounds)
 
@@ -85,8 +84,9 @@ class PromptsCheck(Check):
         probes = len(context.log.observations)
         data = context.data
         results = []
-        for part, about in PARTS.items():
+        for part in session.parts:
             tally = data.tallies[part]
+            about = PARTS[part]
             about = about if tally.compared else "the engine does not return this"
             results.append(tally.result(part, about, session.unit))
         *others, text = results
@@ -101,7 +101,7 @@ class PromptsCheck(Check):
             notes.append(
                 f"Not checked, since the engine does not return them: {', '.join(skipped)}."
             )
-        prompts = counted(len(session.examples), "prompt")
+        prompts = counted(len(session.examples), session.unit)
         headline = f"{prompts} and {probes} probes match the reference"
         text = context.scores.added_to(replace(text, headline=headline, notes=tuple(notes)))
         yield from others

@@ -73,9 +73,10 @@ class GenerationComparator(Comparator):
     ) -> Iterator[Comparison]:
         refusal = refusal_difference(request, outcome)
         twins = self.twin.ask(request) if self.twin and alone and not refusal else None
+        unit = "samples" if self.reference.task.facts.hearing else "tokens"
         for row, prompt in enumerate(request.prompts):
             ids = self.reference.task.encode(prompt)
-            traits = BatchTraits(len(request.prompts), len(ids))
+            traits = BatchTraits(len(request.prompts), len(ids), unit=unit)
             if refusal or isinstance(outcome, RequestFailed):
                 yield Comparison(request, None, traits, (refusal,) if refusal else ())
                 continue

@@ -54,7 +54,9 @@ class GenerationProbes:
             self._context = min(features.context or self._context, self._context) - _RESERVED
         answer = 0 if task.facts.has_encoder else task.settings.max_new_tokens
         # The longest prompt that this engine can answer in full.
-        self.room = min(task.longest_prompt, self._context - answer)
+        self.room = task.longest_prompt
+        if not task.facts.hearing:
+            self.room = min(self.room, self._context - answer)
         self._longest = min(self.room, task.options.long_prompt_tokens or _SHORT_PROMPT)
         is_set = "long_prompt_tokens" in task.options.model_fields_set
         self._reach = self._longest if is_set else min(self.room, _THRESHOLD_REACH)
@@ -74,10 +76,7 @@ class GenerationProbes:
         longest = self._longest
         lengths = sorted({min(length, longest) for length in (*_LENGTHS, longest)})
         unequal = tuple(self.prompt(length) for length in (17, 1, 60, 5, 33, 18))
-        first: Any = self.prompt(12)
-        alike = [
-            GenerationRequest((p,), self._plain) for p in (first, first[:-2] + self.prompt(12)[-2:])
-        ]
+        alike = [GenerationRequest((prompt,), self._plain) for prompt in self._alike()]
         burst = [
             request(4 + 3 * n, max_new_tokens=1 + n % self._plain.max_new_tokens) for n in range(8)
         ]
@@ -130,6 +129,15 @@ class GenerationProbes:
     def ids(self, count: int) -> tuple[int, ...]:
         """Return random token ids from the whole vocabulary."""
         return tuple(self._random.integers(self._task.facts.vocabulary, size=count).tolist())
+
+    def too_long(self) -> Prompt:
+        """Return a prompt that no right engine can answer."""
+        return (0,) * (self._task.facts.context + 1)
+
+    def _alike(self) -> tuple[Prompt, Prompt]:
+        first: Any = self.prompt(12)
+        other: Any = self.prompt(12)
+        return first, first[:-2] + other[-2:]
 
     def _request(self, length: int, **changes: object) -> GenerationRequest:
         return GenerationRequest((self.prompt(length),), self._plain.changed(changes))
@@ -190,16 +198,16 @@ class GenerationProbes:
             return ProbeCheck("vocabulary", "no token ids are sent", [])
         ends = [*range(min(count // 8, total)), *range(max(total - count // 8, 0), total)]
         ids = list(dict.fromkeys([*ends, *self._random.permutation(total).tolist()]))[:count]
-        ids = self._random.permutation(ids).tolist()
-        width = min(_SWEEP_LENGTH, self.room)
-        settings = replace(self._plain, max_new_tokens=1)
-        requests = [
-            GenerationRequest((tuple(ids[n : n + width]),), settings)
-            for n in range(0, len(ids), width)
-        ]
+        requests = self._sweeping(self._random.permutation(ids).tolist())
         return _in_turn(
             "vocabulary", f"{len(ids):,} of {total:,} token ids, both ends included", requests
         )
+
+    def _sweeping(self, ids: list[int]) -> list[GenerationRequest]:
+        width = min(_SWEEP_LENGTH, self.room)
+        settings = replace(self._plain, max_new_tokens=1)
+        prompts = (tuple(ids[at : at + width]) for at in range(0, len(ids), width))
+        return [GenerationRequest((prompt,), settings) for prompt in prompts]
 
 
 def _in_turn(name: str, about: str, requests: list[GenerationRequest]) -> ProbeCheck:

@@ -21,6 +21,7 @@ from tritonproof.runners.generation import (
     comparable,
 )
 from tritonproof.serving.server import Server
+from tritonproof.tasks.generation.task import GenerationTask
 from tritonproof.tensors import Array
 from tritonproof.validation.comparison import Difference
 from tritonproof.validation.deployment import Deployment, Mode, Round
@@ -199,10 +200,10 @@ def _expect(
     # A quantised model is held to its own files, or else only to the prompt's ids.
     made = comparator.twin.ask(request) if comparator.twin else None
     if not isinstance(made, list):
-        return [_ExpectedAnswer(prompt_ids=task.encode(prompt)) for prompt in request.prompts]
+        return [_ExpectedAnswer(prompt_ids=_token_ids(prompt, task)) for prompt in request.prompts]
     return [
         _ExpectedAnswer(
-            prompt_ids=task.encode(prompt),
+            prompt_ids=_token_ids(prompt, task),
             tokens=twin.tokens or [],
             text=comparable(twin.text),
             prompt_logprobs=twin.prompt_logprobs or [],
@@ -243,7 +244,7 @@ def _from_reference(
     text = comparable(reference.text(ids, tokens, settings))
     beams_may_differ = settings.num_beams > 1 and not comparator.tolerances.precision.is_full
     return _ExpectedAnswer(
-        prompt_ids=ids,
+        prompt_ids=_token_ids(prompt, task),
         tokens=tokens,
         text=None if settings.temperature or beams_may_differ else text,
         near_ties=[each for each in near_ties if not text.startswith(each)],
@@ -253,6 +254,10 @@ def _from_reference(
         certain=len(TextFollower(reference, ids, greedy, tie).certain(tokens, text)),
         piecewise_text=comparable("".join(task.text_of([], [token]) for token in tokens)),
     )
+
+
+def _token_ids(prompt: Prompt, task: GenerationTask) -> list[int]:
+    return [] if task.facts.hearing else task.encode(prompt)
 
 
 def _largest_error(recorded: Steps, served: Steps) -> float:

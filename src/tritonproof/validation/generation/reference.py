@@ -55,17 +55,17 @@ class GenerationReference:
         def stops(tokens: list[int]) -> bool:
             return cut_at_stop(task.text_of(ids, tokens), settings.stop) is not None
 
-        def run(_: Arrays) -> Arrays:
-            return torch_generator.generate(self._runner("fp32"), rules, ids, stops, count)
+        def run(source: Arrays) -> Arrays:
+            return torch_generator.generate(self._runner("fp32"), rules, source, stops, count)
 
         key = ["generate", asdict(rules), count, settings.stop and task.tokenizer_key]
-        inputs = {"prompt": np.array(ids)}
-        made = self.cached.remembering(run, key).run(inputs)
+        made = self.cached.remembering(run, key).run(task.source_inputs(ids))
+        known = None if task.facts.hearing else ids
         rows = ([token for token in row if token >= 0] for row in made["tokens"].tolist())
         seconds = [float(made["seconds"])]
         return [
             Generation(
-                self.text(ids, row, settings), row, ids, token_count=len(row), arrivals=seconds
+                self.text(ids, row, settings), row, known, token_count=len(row), arrivals=seconds
             )
             for row in rows
         ]
@@ -93,7 +93,7 @@ class GenerationReference:
         settings = replace(_as_decoded(settings), seed=None, stop=())
         rules = replace(self._rules(settings, prompt), penalised_logprobs=penalised)
         run = partial(torch_generator.score, self._runner(precision), rules, draw)
-        inputs = {"prompt": np.array(prompt), "tokens": np.array(tokens), "wanted": wanted}
+        inputs = self.task.source_inputs(prompt) | {"tokens": np.array(tokens), "wanted": wanted}
         key = ["score", precision, draw, asdict(rules)]
         scores = self.cached.remembering(run, key).run(inputs)
         if precision == "fp32" and np.isnan(scores["top"]).any():

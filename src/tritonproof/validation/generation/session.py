@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version as library_version
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from tritonproof.decoding.settings import FACTS_FILE
 from tritonproof.errors import LoadRefused
@@ -24,7 +24,12 @@ from tritonproof.validation.generation.comparator import GenerationComparator, o
 from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
 from tritonproof.validation.generation.probes import GenerationProbes
 from tritonproof.validation.generation.recording import GenerationRecording
-from tritonproof.validation.generation.reference import PREFILL, TEXT, GenerationReference
+from tritonproof.validation.generation.reference import (
+    PREFILL,
+    PROMPT_IDS,
+    TEXT,
+    GenerationReference,
+)
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.target import ValidationTarget
@@ -37,6 +42,7 @@ class GenerationSession(Session):
 
     kind = "generation"
     unit = "prompt"
+    probes_class: ClassVar[type[GenerationProbes]] = GenerationProbes
 
     deployment: GenerationDeployment
     comparator: GenerationComparator
@@ -57,7 +63,7 @@ class GenerationSession(Session):
         self.precision = tolerances.precision
         features = self._features_with_context()
         self.reference = replace(reference, penalises_prompt=features.penalises_prompt)
-        self.probes = GenerationProbes(self.task, target.spec.seed, features)
+        self.probes = self.probes_class(self.task, target.spec.seed, features)
         self.examples = self._fitting_examples(features)
         # Sampled text cannot be compared, so the data is decoded greedily.
         self.greedy = self.task.greedy
@@ -78,6 +84,12 @@ class GenerationSession(Session):
             if files and (files / FACTS_FILE).is_file():
                 return GenerationDeployment(LocalGenerator(files))
         return None
+
+    @property
+    def parts(self) -> list[str]:
+        """The parts of an answer that are compared. A sound has no token ids."""
+        absent = (PROMPT_IDS, PREFILL) if self.task.facts.hearing else ()
+        return [part for part in checks.PARTS if part not in absent]
 
     def checks(self, context: CheckContext) -> Iterator[Check]:
         yield from self.probes.checks(ProbeLimits.of(self.target.spec).in_flight)
@@ -122,7 +134,7 @@ class GenerationSession(Session):
         sent = self.task.options.probed_token_ids * self.comparator.features.token_prompts
         ids = {"token ids": (min(sent, facts.vocabulary), facts.vocabulary)}
         compared = {part for seen in log.observations for part in seen.parts}
-        parts = [part for part in checks.PARTS if not (part == PREFILL and facts.has_encoder)]
+        parts = [part for part in self.parts if not (part == PREFILL and facts.has_encoder)]
         context = min(self.comparator.features.context or facts.context, facts.context)
         longest = facts.max_input or context - self.task.settings.max_new_tokens
         return Reach(longest, None, ids, {part: part in compared for part in parts})

@@ -20,7 +20,6 @@ from tritonproof.tasks.generation.task import GenerationTask, PromptExample
 from tritonproof.validation import golden
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.generation.deployment import GenerationDeployment
-from tritonproof.validation.generation.probes import GenerationProbes
 from tritonproof.validation.generation.reference import DECODE, PREFILL, GenerationReference
 from tritonproof.validation.generation.session import GenerationSession
 from tritonproof.validation.generation.text_only import TextFollower
@@ -127,11 +126,11 @@ class GenerationValidator(Validator):
             raise spec.mistake(f"tolerances.{name}", f"there is no tolerance '{name}'. {hint}")
         precision = PRECISIONS[spec.precision or "fp32"]
         tolerances = Tolerances(precision, spec.tolerances)
-        probes = GenerationProbes(task, spec.seed + 1, DECODE_LOOP_FEATURES)
+        probes = self.session_class.probes_class(task, spec.seed + 1, DECODE_LOOP_FEATURES)
         first = cast(PromptExample, self.target.examples[0]).prompt
         count = min(16, task.greedy.max_new_tokens)
         short = replace(task.greedy, num_beams=1, max_new_tokens=count, min_new_tokens=0)
-        ids = task.encode(first)[-128:]
+        ids = task.encode(first)[None if task.facts.hearing else -128 :]
         tokens = reference.generate(first, short)[0].tokens or [0]
         for prompt, made in ((ids, tokens), (task.encode(probes.prompt(48)), probes.ids(count))):
             tolerances = tolerances.including(reference.rounding(prompt, made, precision, draws=1))

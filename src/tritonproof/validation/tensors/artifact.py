@@ -118,10 +118,13 @@ def candidates(folder: ModelFolder, version: int | None) -> Iterator[Artifact]:
     """Yield every ONNX file that the model, or one of its steps, may be running."""
     manifest = folder.manifest(version)
     if manifest and manifest.stages:
-        first, *later = (ModelFolder(folder.root, name) for name in manifest.stages)
+        stages = [ModelFolder(folder.root, name) for name in manifest.stages]
+        # An export that takes raw input has a script at either end.
+        graphs = [stage for stage in stages if stage.config().get("backend") != "python"]
+        first, *later = graphs or stages
         level = first.config().get("optimization", {}).get("graph", {}).get("level", 0)
         paths = tuple(stage.version_path(1) / DEFAULT_FILE for stage in (first, *later))
-        yield Artifact(paths[0], first, level, whole=True, later=paths[1:])
+        yield Artifact(paths[0], first, level, whole=len(paths) == len(stages), later=paths[1:])
         return
     for member, number in members(folder, version):
         config, path = member.config(), member.version_path(number or 0)

@@ -34,7 +34,7 @@ from tritonproof.validation.tolerances import DRAWS, Tolerances
 # A response that uses more of its tolerance than this gets one that is measured on its own input.
 _MEASURED_SHARE = 1 / 2
 _LOOSE = "no tolerance applied, only shape, finiteness and mixed-up rows"
-_APPROXIMATE = "pictures that are resampled are judged as quality"
+_APPROXIMATE = "inputs that are resampled are judged as quality"
 
 
 @dataclass(frozen=True, kw_only=True)

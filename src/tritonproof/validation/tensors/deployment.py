@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from tritonproof.errors import InputError, QueueFull, RequestFailed, ServerError
+from tritonproof.model_repository.layout import stage_owner
 from tritonproof.references.cache import CachedReference
 from tritonproof.runners import Runner
 from tritonproof.runners.binding import Binding
@@ -17,6 +18,7 @@ from tritonproof.tasks.signature.task import NEEDS_STATE
 from tritonproof.tensors import Arrays, Signature
 from tritonproof.triton import open_model
 from tritonproof.triton.ensembles import Ensemble, TappedModel
+from tritonproof.triton.model import ensemble_steps
 from tritonproof.triton.rollout import RolloutWatch
 from tritonproof.triton.sequences import SequenceModel
 from tritonproof.triton.streams import StreamedModel
@@ -59,12 +61,13 @@ class TritonDeployment:
                 raise _too_busy(outcomes[index])
         return [self.incoming(outcome) for outcome in outcomes]
 
-    def tap(self, tensor: str) -> None:
-        """Have every answer of an ensemble hold one of the tensors between its steps too."""
+    def tap(self, tensors: Sequence[str]) -> None:
+        """Have every answer of an ensemble hold these tensors between its steps too."""
         ensemble = Ensemble.of(self.model)
-        if not (ensemble and tensor in ensemble.makers):
-            raise InputError(f"No step of '{self.model.name}' gives '{tensor}'. Validate it anew.")
-        self.model = TappedModel(self.model, ensemble, tensor)
+        if not (ensemble and ensemble.makers.keys() >= set(tensors)):
+            names = " and ".join(f"'{name}'" for name in tensors)
+            raise InputError(f"No step of '{self.model.name}' gives {names}. Validate it anew.")
+        self.model = TappedModel(self.model, ensemble, tensors)
 
     def _start(self, request: Arrays, round: Round) -> Callable[[], Arrays]:
         if round.mode == "unfinished" and isinstance(self.model, SequenceModel):
@@ -120,6 +123,8 @@ class TensorDeployment(TritonDeployment):
     @cached_property
     def signature(self) -> Signature:
         """The model's signature, with what each of a classifier's outputs was found to hold."""
+        if self._looks_inside and (network_outputs := self._network_outputs()):
+            self.tap(network_outputs)
         classes = self._task.classes
         if not classes:
             return self.model.signature
@@ -127,14 +132,14 @@ class TensorDeployment(TritonDeployment):
         found = ReadingChooser(self.model, *settings).signature()
         binding = self._task.bind(found, self._spec.name_map, self._examples)
         if self._looks_inside and (tap := self._inner_scores(binding, len(classes.names))):
-            self.tap(tap)
+            self.tap([tap])
             found = ReadingChooser(self.model, *settings).signature()
         return found
 
     @property
-    def tapped(self) -> str | None:
-        """The tensor between an ensemble's steps that is compared too, if one is."""
-        return self.model.tap if isinstance(self.model, TappedModel) else None
+    def tapped(self) -> tuple[str, ...]:
+        """The tensors between an ensemble's steps that are compared too."""
+        return self.model.taps if isinstance(self.model, TappedModel) else ()
 
     @cached_property
     def binding(self) -> Binding:
@@ -145,6 +150,15 @@ class TensorDeployment(TritonDeployment):
     def codec(self) -> Codec:
         """The codec that suits this deployment's signature."""
         return self._task.whole_codec(self.binding, self._examples)
+
+    def _network_outputs(self) -> list[str]:
+        """Name the model's outputs inside our own export that takes raw input, if this is one."""
+        steps = ensemble_steps(self.model.config)
+        if not all(stage_owner(step["model_name"]) for step in steps):
+            return []
+        names = [port.name for port in self._task.outputs]
+        made = {name for step in steps[:-1] for name in step["output_map"].values()}
+        return names if made >= set(names) and Ensemble.of(self.model) else []
 
     def _inner_scores(self, binding: Binding, classes: int) -> str | None:
         """Find the scores inside an ensemble that gives only labels, which hide small errors."""

@@ -16,6 +16,7 @@ from onnx import helper, numpy_helper
 
 from tritonproof.errors import LoadRefused
 from tritonproof.model_repository.onnx_graph import load_graph, tensor_values
+from tritonproof.models.adapter import as_merged
 from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.checks import Check, CheckContext
@@ -79,7 +80,7 @@ def _reference_matrices(context: CheckContext) -> Mapping[tuple[int, ...], list[
     runner = context.validator.reference.source.torch_runner("fp32")
     if runner is None:
         raise _UnknownScheme("the reference does not expose its weights")
-    matrices = (each for each in runner.module.parameters() if each.ndim == 2)
+    matrices = (each for each in as_merged(runner.module).parameters() if each.ndim == 2)
     return by_shape(each.detach().cpu().numpy() for each in matrices)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tritonproof.errors import ModelError
+from tritonproof.models.adapter import as_merged
 from tritonproof.references.cache import CachedReference
 from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import counted
@@ -87,7 +88,7 @@ def _audit(target: ValidationTarget, runner: TorchRunner) -> WeightAudit | None:
     # A file that cannot be read is for the load check to report.
     with suppress(ModelError, OSError, ValueError):
         paths = [path for artifact in files for path in artifact.paths]
-        return audit_weights(runner.module, paths) if paths else None
+        return audit_weights(as_merged(runner.module), paths) if paths else None
     return None
 
 

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from tritonproof.reports.wording import brief
 from tritonproof.tasks.finishing.items import answer_in, items_problem
+from tritonproof.tasks.finishing.unordered import in_expected_order
 from tritonproof.tensors import (
     ALTERNATIVES_SUFFIX,
     Array,
@@ -101,6 +103,7 @@ def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = Tr
     usable = {}
     gaps = {}
     problems = []
+    served = in_expected_order(served, expected.outputs)
     for name, want in expected.outputs.items():
         if name.endswith(ALTERNATIVES_SUFFIX):
             continue
@@ -119,7 +122,8 @@ def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = Tr
         else:
             problems.append(_finiteness_problem(name, got, want, expected.significant))
             gaps[name] = _distances(got, want, expected.significant)
-            if (ties := expected.outputs.get(alternatives_of(name))) is not None:
+            ties = expected.outputs.get(alternatives_of(name))
+            if ties is not None and want.dtype.kind != "f":
                 gaps[name][_among(got, ties, gaps[name] > 0)] = 0
     return OutputErrors(gaps, expected.outputs, next(filter(None, problems), None), usable)
 
@@ -202,9 +206,18 @@ def _text_problem(name: str, got: Array, expected: Expectation) -> str | None:
             continue
         text = served.decode(errors="replace")
         right = json.loads(listed or "[]")
-        if isinstance(right, dict):
+        if isinstance(right, dict) and "edits" not in right:
             if problem := items_problem(text, right):
                 return f"{name} {problem}"
-        elif right is not None and answer_in(text).split() not in map(str.split, right):
+        elif not _is_also_right(text, own.decode(errors="replace"), right):
             return f"{name} is {text!r:.60}, not {own.decode(errors='replace')!r:.60}"
     return None
+
+
+def _is_also_right(text: str, own: str, right: Any) -> bool:
+    """`right` lists other answers, or says how many characters may differ. None allows any."""
+    if isinstance(right, dict):
+        from rapidfuzz.distance import Levenshtein
+
+        return Levenshtein.distance(text.strip(), own) <= right["edits"]
+    return right is None or answer_in(text).split() in map(str.split, right)

@@ -37,7 +37,7 @@ class _TensorIndex(BaseModel):
     significant: list[str]
     unfinished: list[int] = []
     bare: list[str] = []
-    tapped: str | None = None
+    tapped: str | list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class TensorRecording:
     unfinished: Sequence[int] = ()
     # The outputs that the server gives with no batch axis.
     bare: Sequence[str] = ()
-    # A tensor between an ensemble's steps that is expected too.
-    tapped: str | None = None
+    # The tensors between an ensemble's steps that are expected too.
+    tapped: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -63,7 +63,7 @@ class TensorRecording:
         failure: Failure,
         rounds: Sequence[Round],
         binding: Binding,
-        tapped: str | None,
+        tapped: Sequence[str],
     ) -> "TensorRecording":
         """Record rounds that show the failure, at the tolerances that it was judged by."""
         comparison = cast(TensorComparison, failure.comparison)
@@ -96,7 +96,7 @@ class TensorRecording:
             significant=[put(each.significant) for each in self.expected],
             unfinished=list(self.unfinished),
             bare=list(self.bare),
-            tapped=self.tapped,
+            tapped=list(self.tapped),
         ).model_dump()
 
     @classmethod
@@ -116,9 +116,8 @@ class TensorRecording:
             name: ToleranceCurve((*stored.allowed_below.get(name, ()), (0, allowed)))
             for name, allowed in stored.allowed.items()
         }
-        return cls(
-            rounds, expected, curves, stored.tight, stored.unfinished, stored.bare, stored.tapped
-        )
+        tapped = [stored.tapped] if isinstance(stored.tapped, str) else stored.tapped or ()
+        return cls(rounds, expected, curves, stored.tight, stored.unfinished, stored.bare, tapped)
 
     def connect(self, server: Server, model: str, version: int | None) -> Deployment:
         deployment = TritonDeployment(server, model, version)

@@ -9,7 +9,8 @@ import numpy as np
 from tritonproof.precisions import Precision
 from tritonproof.references.cache import CachedReference
 from tritonproof.tasks.codec import Codec
-from tritonproof.tensors import Arrays, is_text, take_rows
+from tritonproof.tasks.finishing.unordered import unordered_in
+from tritonproof.tensors import Arrays, alternatives_of, is_text, take_rows
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
 from tritonproof.validation.tolerances import Rounding
 
@@ -46,14 +47,15 @@ class RoundingMeter(Meter):
 
     def _run(self, inputs: Arrays, precision: str, draw: int) -> Arrays:
         outputs = self.codec.adapt(self.reference.runner(self.outputs, precision, draw)).run(inputs)
-        return {name: array for name, array in outputs.items() if not is_text(array)}
+        marks = set(map(alternatives_of, unordered_in(outputs)))
+        return {name: a for name, a in outputs.items() if not is_text(a) or name in marks}
 
 
 def rounding_between(rough: Sequence[Arrays], fine: Expectation) -> dict[str, Rounding]:
     """Return how far outputs at a lower precision lie from those at a higher one."""
     gaps = [compare_outputs(fine, outputs).gaps for outputs in rough]
     measured = {}
-    for name, array in fine.outputs.items():
+    for name, array in ((n, a) for n, a in fine.outputs.items() if not is_text(a)):
         values = array[fine.significant]
         errors = np.max([each[name][fine.significant] for each in gaps], axis=0)
         # A reference that overflows at this precision says nothing about honest rounding.

@@ -83,12 +83,15 @@ class TensorSession(Session):
     def readings(self) -> dict[str, str]:
         """What each of a classifier's served outputs was taken to hold."""
         binding = self.setup.binding
-        found = {binding.outputs[p.name].name: p.reading for p in binding.output_ports if p.reading}
+        ports = binding.output_ports if self.task.classes else ()
+        found = {binding.outputs[port.name].name: port.reading for port in ports if port.reading}
         return found | dict.fromkeys(binding.spare_outputs if found else (), IGNORED)
 
     @property
     def settled_keys(self) -> Json:
-        own = {name: each for name, each in self.readings.items() if name != self.deployment.tapped}
+        own = {
+            name: each for name, each in self.readings.items() if name not in self.deployment.tapped
+        }
         return {"readings": own} if own.items() - {(LOGITS, LOGITS)} else {}
 
     @property
@@ -110,7 +113,7 @@ class TensorSession(Session):
             yield RecordedOutputsCheck(self.setup.binding, self.setup.comparator)
         yield from self._labels_checks()
         if self.target.spec.resampling == "quality" and not self.precision.quantised:
-            reason = "Its way of resampling pictures costs more quality than the margin allows."
+            reason = "Its way of resampling costs more quality than the margin allows."
             if context.data.tallies[DATA].needs_quality:
                 yield QualityCheck(Diagnosis("serving", reason))
         if self.precision.quantised:
@@ -128,7 +131,7 @@ class TensorSession(Session):
             port.name
             for port in binding.output_ports
             if port.reading in (None, LOGITS, "probabilities", "log-probabilities")
-            if binding.outputs[port.name].name != self.deployment.tapped
+            if binding.outputs[port.name].name not in self.deployment.tapped
         ]
         if classes and len(classes.names) > 1 and scores:
             yield LabelsCheck(self.deployment, scores[0], classes.names, self.setup.plan.alone)
@@ -214,8 +217,10 @@ class TensorSession(Session):
         readings = self.settled_keys.get("readings", {})
         if taken := [f"'{name}' as {each}" for name, each in readings.items() if each != IGNORED]:
             notes += (f"Read {', '.join(taken)}. To pin that, give --reading NAME=READING.",)
-        if tapped := self.deployment.tapped:
-            notes += (f"Labels hide small errors, so '{tapped}' between the steps was compared.",)
+        if tapped := " and ".join(f"'{name}'" for name in self.deployment.tapped):
+            notes += (
+                f"Its answers hide small errors, so {tapped} between the steps was compared.",
+            )
         figures = {"readings": self.readings} if readings else {}
         return CheckResult("signature", "pass", detail, len(tensors), figures=figures, notes=notes)
 

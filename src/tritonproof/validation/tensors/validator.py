@@ -88,7 +88,9 @@ class TensorValidator(Validator):
         prediction, rows = predict_alone(deployment.codec, deployment, example)
         # A run with no reference does not look inside an ensemble.
         own = (
-            n for n, info in deployment.binding.outputs.items() if info.name != deployment.tapped
+            n
+            for n, info in deployment.binding.outputs.items()
+            if info.name not in deployment.tapped
         )
         numeric = (name for name in own if name in rows[0] and not is_text(rows[0][name]))
         values = {name: np.concatenate([np.ravel(row[name]) for row in rows]) for name in numeric}

@@ -15,6 +15,8 @@ from tritonproof.tensors import Arrays, alternatives_of
 QUESTION = "question"
 CONTEXT = "context"
 ANSWER = "answer"
+# The sum of the answer's two logits.
+SPAN_LOGIT = "span_logit"
 
 
 @dataclass(kw_only=True)
@@ -36,7 +38,11 @@ class QuestionCodec(TextCodec):
                 return outputs
             each = ({START: s, END: e} for s, e in zip(logits[START], logits[END], strict=True))
             by_row = ([window for _, window in self.tokenise(row)] for row in self.rows_in(inputs))
-            answers = [self._right_answers(own, [next(each) for _ in own]) for own in by_row]
+            rows = [(own, [next(each) for _ in own]) for own in by_row]
+            answers = [self._right_answers(*row) for row in rows]
+            if SPAN_LOGIT in self.outputs:
+                best = [self.picker.ranked(*row, self.must_abstain)[0][0] for row in rows]
+                outputs[SPAN_LOGIT] = np.array(best, logits[START].dtype)
             return outputs | {
                 ANSWER: np.array([texts[0] for texts in answers]),
                 alternatives_of(ANSWER): np.array([json.dumps(texts) for texts in answers]),

@@ -32,6 +32,17 @@ class SpanPicker:
         tie: float = 0.0,
     ) -> list[str]:
         """Return the best answer across windows, and then any that score within `tie` of it."""
+        candidates = self.ranked(windows, outputs, may_abstain, tie)
+        return [text for score, text in candidates if not score < candidates[0][0] - tie]
+
+    def ranked(
+        self,
+        windows: Sequence[ContextWindow],
+        outputs: Sequence[Arrays],
+        may_abstain: bool,
+        tie: float = 0.0,
+    ) -> list[tuple[float, str]]:
+        """Return the best answers of each window with their scores, the very best first."""
         candidates = []
         for window, logits in zip(windows, outputs, strict=True):
             scores = self._span_scores(window, logits)
@@ -49,8 +60,7 @@ class SpanPicker:
                 for window, logits in zip(windows, outputs, strict=True)
             )
             candidates.append((null - self.null_threshold, ""))
-        candidates.sort(key=lambda candidate: -candidate[0])
-        return [text for score, text in candidates if not score < candidates[0][0] - tie]
+        return sorted(candidates, key=lambda candidate: -candidate[0])
 
     def _span_scores(self, window: ContextWindow, logits: Arrays) -> Array:
         """Score each span inside the context, indexed by [first token, further tokens]."""

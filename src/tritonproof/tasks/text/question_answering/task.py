@@ -12,11 +12,13 @@ from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.precisions import PRECISIONS
+from tritonproof.processing.answers import PickAnswer, SplitPassage
 from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Codec, EncodedRow, Random
 from tritonproof.tasks.finishing.items import answer_in
+from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
 from tritonproof.tasks.text.question_answering.examples import (
     COLUMNS,
     Question,
@@ -28,6 +30,7 @@ from tritonproof.tasks.text.question_answering.raw_text import (
     ANSWER,
     CONTEXT,
     QUESTION,
+    SPAN_LOGIT,
     QuestionCodec,
 )
 from tritonproof.tasks.text.question_answering.scoring import score_answer
@@ -36,11 +39,13 @@ from tritonproof.tasks.text.question_answering.windows import USUAL_LENGTH, Wind
 from tritonproof.tasks.text.raw_text import Texts, for_text, text_ports
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import TokenLayout
-from tritonproof.tensors import FLOAT_TYPES, Arrays, Signature, as_text
+from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Signature, as_text
 
 # Text cut from the middle of a word can take a few more tokens than it did in place.
 _RETOKENISING_SLACK = 8
 _REMEMBERED_ROWS = 1024
+# The most windows that an export makes of one request.
+_MAX_WINDOWS = 64
 
 
 class QuestionAnsweringOptions(Section):
@@ -106,7 +111,34 @@ class QuestionAnswering(TokenTask):
         has_logits = logits[0].served or START in mapped
         answer = recognised(Port(ANSWER, "text", axes=(BATCH,)), ANSWER, True)
         names = {info.name.lower() for info in offered.outputs} | mapped
-        return [*logits, *[answer] * (ANSWER in names)] if has_logits else [answer]
+        if has_logits:
+            return [*logits, *[answer] * (ANSWER in names)]
+        score = Port(SPAN_LOGIT, "float", axes=(BATCH,), reading=SPAN_LOGIT)
+        return [answer, *[score] * (SPAN_LOGIT in names)]
+
+    def preprocessing(self) -> Preprocessing:
+        limits = self._spec.limits
+        splitter = self._splitter(self._layout.within(limits, self._layout.capacity))
+        tokens = (self._tokenizer_definition(), self._layout.pad_id, self._tokenizer.cls_token_id)
+        cuts = (splitter.length, splitter.stride, splitter.max_question, _MAX_WINDOWS)
+        extras = [column("offsets", "INT64", DYNAMIC, 2), column("passage")]
+        extras += [column("owner", "INT64"), column("null_position", "INT64")]
+        inputs = [column(QUESTION), column(CONTEXT)]
+        script = SplitPassage(*tokens, *cuts)
+        return Preprocessing(script, inputs, ["tokenizers"], extras, max_network_rows=_MAX_WINDOWS)
+
+    def postprocessing(self) -> Postprocessing:
+        options = self._settings
+        if options.allow_no_answer is None:
+            self.checkpoint.warnings.append(
+                "The export always gives an answer. For a model that was trained on SQuAD v2, "
+                "give --option allow_no_answer=true."
+            )
+        may_abstain = bool(options.allow_no_answer)
+        script = PickAnswer(options.max_answer_length, may_abstain, options.null_threshold)
+        # With windows, the network has other rows than the request, so only the score can show.
+        outputs = [column(ANSWER), column(SPAN_LOGIT, "FP32")]
+        return Postprocessing(script, outputs, ["tokenizers"], hides_errors=False)
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         options = self._settings
@@ -143,6 +175,13 @@ class QuestionAnswering(TokenTask):
             return [(example.question, piece) for piece in pieces]
 
         is_bundled = self._spec.data.source is None
+        must_abstain = not is_bundled and any(question.version_2 for question in examples)
+        if must_abstain and self._spec.interface == "raw" and options.allow_no_answer is None:
+            raise self._spec.mistake(
+                "data",
+                "Some questions have no answer, and the export always gives one. Export it with "
+                "--option allow_no_answer=true, or say false to keep it so.",
+            )
         return QuestionCodec(
             self._tokenizer,
             for_text(self._layout),
@@ -159,7 +198,7 @@ class QuestionAnswering(TokenTask):
             picker=picker,
             outputs=tuple(binding.outputs),
             tie=PRECISIONS[self._spec.precision or binding.precision].near_tie,
-            must_abstain=not is_bundled and any(question.version_2 for question in examples),
+            must_abstain=must_abstain,
         )
 
     def score(self, example: Question, prediction: str) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tritonproof.errors import InputError
+from tritonproof.processing.answers import window_positions
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
 from tritonproof.tensors import Array, Arrays
 
@@ -41,10 +42,10 @@ class WindowSplitter:
         self._typed = typed
         self.length = length
         self.stride = min(USUAL_STRIDE, length // 3) if stride is None else stride
-        self._room = length - tokenizer.num_special_tokens_to_add(pair=True)
+        room = length - tokenizer.num_special_tokens_to_add(pair=True)
         # The question leaves room for at least a quarter of the rest to be new in each window.
-        self._max_question = (self._room - self.stride) * 3 // 4
-        if self._max_question < 1:
+        self.max_question = (room - self.stride) * 3 // 4
+        if self.max_question < 1:
             raise InputError(
                 f"Windows of {length} tokens with a stride of {self.stride} leave no room for "
                 "text. Raise 'task_options.max_length' or lower 'task_options.stride'."
@@ -59,28 +60,18 @@ class WindowSplitter:
             return_token_type_ids=True,
             verbose=False,
         )
-        part = np.array([-1 if index is None else index for index in encoding.sequence_ids()])
-        columns = {IDS: np.array(encoding[IDS], np.int64), MASK: np.ones(len(part), np.int64)}
+        columns = {
+            IDS: np.array(encoding[IDS], np.int64),
+            MASK: np.ones(len(encoding[IDS]), np.int64),
+        }
         if self._typed:
             columns[TYPES] = np.array(encoding[TYPES], np.int64)
         offsets = np.array(encoding["offset_mapping"], np.int64)
-        asked = np.flatnonzero(part == 0)
-        passage = np.flatnonzero(part == 1)
-        if len(part) > self.length:
-            asked = asked[: self._max_question]
-        frame = np.union1d(np.flatnonzero(part < 0), asked)
-
-        span = self._room - len(asked)
-        if len(passage) > span:
-            span = max(span - slack, self.stride + 1)
+        settings = (self.length, self.stride, self.max_question, slack)
         windows = []
-        for start in range(0, max(len(passage) - self.stride, 1), max(span - self.stride, 1)):
-            shown = passage[start : start + span]
-            positions = np.union1d(frame, shown)
+        for positions, shown in window_positions(encoding.sequence_ids(), *settings):
             arrays = {name: column[positions] for name, column in columns.items()}
             first = int(np.searchsorted(positions, shown[0])) if len(shown) else 0
             null = int(np.argmax(arrays[IDS] == self._tokenizer.cls_token_id))
             windows.append(ContextWindow(arrays, context, first, offsets[shown], null))
-            if start + span >= len(passage):
-                break
         return windows

@@ -1,0 +1,101 @@
+"""Load a torch module from one file: TorchScript, `torch.export`'s, or a pickle that is trusted."""
+
+import io
+import json
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from tritonproof.errors import InputError, first_line
+
+_SUFFIXES = (".pt", ".pth", ".ts", ".torchscript", ".pt2", ".ckpt")
+# In an exported program, the names of the parts that hold plain tensors start so.
+_TENSORS = ("weight_", "tensor_")
+
+
+def is_torch_file(source: str | None) -> bool:
+    """Say whether a model's name is that of a file which torch saved."""
+    return (source or "").lower().endswith(_SUFFIXES) and not Path(source or "").is_dir()
+
+
+def load_torch_file(path: Path, trusted: bool) -> tuple[Any, Any]:
+    """Return the file's module in eval mode, and any example inputs that it holds.
+
+    A pickle can run any code as it is read, so one is opened only if it is `trusted`.
+    """
+    import torch
+
+    if not path.is_file():
+        raise InputError(f"The model {path} does not exist. Check the path.")
+    try:
+        names = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
+        with warnings.catch_warnings(action="ignore"):
+            if any(name.endswith("/constants.pkl") for name in names):
+                return torch.jit.load(path, map_location="cpu").eval(), None
+            if any(name.endswith("/archive_format") for name in names):
+                return _exported_program(path, trusted)
+            loaded = torch.load(path, map_location="cpu", weights_only=not trusted)
+    except InputError:
+        raise
+    except Exception as error:  # Each format has errors of its own.
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise _untrusted(path) from error
+        cause = "torch cannot read it" if "eights only" in str(error) else first_line(error)
+        raise InputError(f"Cannot load {path}: {cause}. Save it again.") from error
+    if not isinstance(loaded, torch.nn.Module):
+        raise _only_weights(path)
+    return loaded.eval(), None
+
+
+def _exported_program(path: Path, trusted: bool) -> tuple[Any, Any]:
+    import torch
+
+    if not trusted:
+        _require_only_tensors(path)
+    with path.open("rb") as file:
+        program = torch.export.load(file)
+    module = program.module(check_guards=False)
+    # Its mode was fixed when it was exported, and these two only raise.
+    for method in ("train", "eval"):
+        vars(module).pop(method, None)
+    arguments, keywords = program.example_inputs or ((), {})
+    return module, keywords or arguments or None
+
+
+def _require_only_tensors(path: Path) -> None:
+    """Refuse an archive with a part that torch would unpickle with no restriction."""
+    import torch
+
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if name.endswith("_config.json"):
+                entries = json.loads(archive.read(name))["config"].values()
+                if any(e["use_pickle"] or not e["path_name"].startswith(_TENSORS) for e in entries):
+                    raise _untrusted(path)
+            # Where this fails, torch itself would try again with the restriction off.
+            elif (name.endswith(".pt") or name.startswith("serialized_")) and (
+                content := archive.read(name)
+            ):
+                torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            elif "/aotinductor/" in name:
+                raise InputError(f"{path} holds compiled code. Give what torch.export.save wrote.")
+
+
+def _untrusted(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds a pickle, which can run any code with your rights as it is read. If you "
+        "trust the file, pass --trust-remote-code."
+    )
+
+
+def _only_weights(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds weights, and not the model that they belong to. Load them in a factory, "
+        "and name that as model.py:build:\n"
+        "  def build():\n"
+        "      model = MyModel()\n"
+        f"      model.load_state_dict(torch.load({str(path)!r}, weights_only=True))\n"
+        "      return model, example_inputs"
+    )

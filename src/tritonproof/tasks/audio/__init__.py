@@ -1,0 +1,1 @@
+"""Tasks whose models listen to sound."""

@@ -1,0 +1,87 @@
+"""The base of every task whose model takes a sound and gives tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tritonproof.models.checkpoint import Checkpoint, takes_input
+from tritonproof.models.processors import feature_extractor
+from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
+from tritonproof.spec import Spec
+from tritonproof.tasks.array_codec import ArrayCodec
+from tritonproof.tasks.audio.extractor import MASK, Extractor
+from tritonproof.tasks.audio.raw_sound import SoundCodec, fitted, sound_ports
+from tritonproof.tasks.audio.sound_probes import SoundSpace
+from tritonproof.tasks.audio.sounds import AUDIO, AUDIO_COLUMNS, made_up_sound, samples_of
+from tritonproof.tasks.codec import Codec, InputSpace, Random
+from tritonproof.tasks.media import MediaTask
+from tritonproof.tasks.raw_interface import Preprocessing, column
+from tritonproof.tensors import Array, Arrays, Signature
+
+
+class AudioTask(MediaTask):
+    """Serves a model on its own input, on samples or on files. A subclass names its outputs."""
+
+    file_columns = AUDIO_COLUMNS
+
+    def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
+        super().__init__(checkpoint, spec)
+        self.columns = (*self.file_columns, "id")
+        own = feature_extractor(checkpoint)
+        self._extractor = Extractor(own, masks=False)
+        self.inputs = (Port(self._extractor.name, "float", axes=self._extractor.axes),)
+        # Models that were trained with no mask, such as wav2vec2-base, go wrong with one.
+        wants_mask = LENGTH in self._extractor.axes and own.return_attention_mask
+        if wants_mask and takes_input(checkpoint.skeleton(self.auto_class), MASK):
+            self._extractor = Extractor(own, masks=True)
+            self.inputs += (Port(MASK, "integer", 1, dispensable=True, axes=(BATCH, LENGTH)),)
+
+    def export_example(self) -> Arrays:
+        extractor = self._extractor
+        random = np.random.default_rng(0)
+        counts = (16_000, 12_000 if extractor.masks else 16_000)
+        return extractor.inputs([made_up_sound(random, n, extractor.rate) for n in counts])
+
+    def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        is_own = self._extractor.name in {*name_map, *name_map.values()}
+        return ([] if is_own else sound_ports(offered, self._extractor)) or self.inputs
+
+    def preprocessing(self) -> Preprocessing:
+        rows = 1 if LENGTH in self._extractor.axes else None
+        script = self._extractor.script()
+        return Preprocessing(script, [column(AUDIO)], ["soundfile", "soxr"], max_rows=rows)
+
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
+        limits = self._spec.limits
+        capacity = binding.capacity.within(limits.max_batch_size)
+        extractor = self._extractor
+        if AUDIO in binding.inputs:
+            is_free = self._spec.resampling == "quality"
+            settings = (binding.input_ports[0], extractor, capacity, limits, is_free)
+            return SoundCodec(*settings, self.predict, self._finisher(binding))
+        axes = extractor.axes
+        # Only where the model takes samples is a fixed length that of the sound.
+        forced = capacity.fixed_length if len(axes) == 2 else None
+        axis = axes.index(LENGTH) if LENGTH in axes else int(np.argmax([0, *axes[1:]]))
+
+        def request(heard: Sequence[Array]) -> Arrays:
+            return capacity.fill(extractor.inputs([fitted(each, forced) for each in heard]))
+
+        def row(example: Any) -> Arrays:
+            arrays = request([samples_of(example, extractor.rate)])
+            return {name: array[0] for name, array in arrays.items()}
+
+        def space(random: Random) -> InputSpace:
+            sample = request([made_up_sound(np.random.default_rng(0), 8000, extractor.rate)])
+            values = sample[extractor.name]
+            bounds = {extractor.name: (np.array(values.min()), np.array(values.max()))}
+            fixed = values.shape[axis] if forced or LENGTH not in axes else None
+            pads = MASK in binding.inputs and "right" in limits.padding
+            settings = (extractor.rate, capacity, limits, random)
+            return SoundSpace(request, *settings, pads, fixed, bounds)
+
+        unit = "samples" if len(axes) == 2 else "frames"
+        return ArrayCodec(
+            capacity, row, self.predict, space, lambda x: x[extractor.name].shape[axis], unit
+        )

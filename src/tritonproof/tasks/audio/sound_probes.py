@@ -1,0 +1,94 @@
+"""Probes for a model that takes sound, whether as its own input, as samples or as files."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from tritonproof.spec import Limits
+from tritonproof.tasks.audio.sounds import EXTREMES, made_up_sound
+from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
+from tritonproof.tensors import Array, Arrays, Capacity
+
+_LONGEST_SECONDS = 10
+# Speech models see frames of 400 samples, which start every 160 or 320.
+_EDGES = (400, 401, 719, 720, 721, 1999, 8001, 16_000, 16_001, 47_777)
+_USUAL_LENGTH = 24
+
+
+@dataclass(frozen=True)
+class SoundSpace(InputSpace):
+    """Most probes last a fifth of a second, to save time. A few go up to ten seconds."""
+
+    coverage_check: ClassVar[str] = "values"
+
+    # From sounds at the model's rate to the request that carries them.
+    request: Callable[[Sequence[Array]], Arrays]
+    rate: int
+    capacity: Capacity
+    limits: Limits
+    random: Random
+    # Whether sounds of unlike length may share a request.
+    mixes_lengths: bool
+    # The length of every request, where the model or the deployment fixes it.
+    fixed_length: int | None = None
+    steerable: Bounds | None = None
+    files: Sequence[Probe] = field(default_factory=tuple)
+
+    @property
+    def max_length(self) -> int:
+        return self.fixed_length or self._longest
+
+    @property
+    def longest_accepted(self) -> int | None:
+        return self.fixed_length
+
+    @property
+    def bounds(self) -> Bounds | None:
+        return self.steerable
+
+    @property
+    def gaps(self) -> Sequence[str]:
+        excluded = ", ".join(sorted(self.limits.exclude))
+        return [f"the inputs that the limits exclude ({excluded})"] * bool(excluded)
+
+    def rows_within(self, length: int, tokens: int) -> int:
+        return 1
+
+    def batch(self, rows: int, length: int) -> Arrays:
+        count = self._longest if length >= self.max_length else _samples_for(length)
+        return self.request([self._sound(count) for _ in range(self.capacity.rows_for(rows))])
+
+    def shape_probes(self) -> Mapping[str, list[Probe]]:
+        counts = sorted({self._within_limits(count) for count in _EDGES})
+        first = self._sound(_samples_for(_USUAL_LENGTH))
+        other_end = first.copy()
+        other_end[len(first) * 3 // 4 :] *= -0.3
+        alike = {"a plain sound": first, "another ending": other_end, "backwards": first[::-1]}
+        probes = {
+            "lengths": [Probe(f"{n} samples", self.request([self._sound(n)])) for n in counts],
+            "look-alikes": [Probe(label, self.request([each])) for label, each in alike.items()],
+        }
+        if self.mixes_lengths and self.capacity.max_rows > 1:
+            unlike = [self._sound(count) for count in (5003, 9000, 2100)][: self.capacity.max_rows]
+            probes["padding"] = [Probe("sounds of unlike length", self.request(unlike))]
+        return probes | ({"preprocessing": list(self.files)} if self.files else {})
+
+    def coverage_probes(self) -> tuple[list[Probe], str]:
+        sounds = {label: change(self._sound(self.rate // 2)) for label, change in EXTREMES.items()}
+        kept = {k: v for k, v in sounds.items() if v.any() or "empty" not in self.limits.exclude}
+        return [Probe(label, self.request([each])) for label, each in kept.items()], ", ".join(kept)
+
+    @property
+    def _longest(self) -> int:
+        return self.limits.max_length or _LONGEST_SECONDS * self.rate
+
+    def _within_limits(self, count: int) -> int:
+        return min(max(count, self.limits.min_length), self._longest)
+
+    def _sound(self, count: int) -> Array:
+        return made_up_sound(self.random, self._within_limits(count), self.rate)
+
+
+def _samples_for(length: int) -> int:
+    """Turn the length of a probe for text, which counts tokens, into about as many frames."""
+    return 2000 + 50 * length

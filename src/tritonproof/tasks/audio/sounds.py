@@ -1,0 +1,109 @@
+"""Sounds from files, and made-up ones for probes."""
+
+import io
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tritonproof.decoding.audio import read_audio
+from tritonproof.errors import InputError
+from tritonproof.tasks.codec import Random
+from tritonproof.tasks.media import Media, file_columns
+from tritonproof.tensors import Array
+
+AUDIO = "audio"
+AUDIO_COLUMNS = file_columns(AUDIO, "wav", "audio_filepath")
+# Attention needs memory with the square of a sound's length.
+MAX_SECONDS = 120
+_HARMONICS = np.arange(1, 25)[:, None]
+
+EXTREMES: Mapping[str, Callable[[Array], Array]] = {
+    "silence": lambda samples: samples * 0,
+    "a whisper": lambda samples: samples / 300,
+    "clipping": lambda samples: (samples * 20).clip(-1, 1),
+    "an offset from zero": lambda samples: samples / 2 + 0.4,
+    "silence after the sound": lambda samples: (
+        samples * (np.arange(len(samples)) < len(samples) / 2)
+    ),
+    "noise": lambda samples: samples * 9973 % 1 - 0.5,
+}
+# Each is the file's format, its type of sample, its channels, and its rate if not the model's.
+_FORMS = {
+    "16-bit WAV": ("WAV", "PCM_16", 1, None),
+    "24-bit WAV": ("WAV", "PCM_24", 1, None),
+    "float WAV": ("WAV", "FLOAT", 1, None),
+    "FLAC": ("FLAC", "PCM_16", 1, None),
+    "stereo": ("WAV", "PCM_16", 2, None),
+    "8 kHz": ("WAV", "PCM_16", 1, 8000),
+    "44.1 kHz": ("WAV", "PCM_16", 1, 44_100),
+    "stereo FLAC at 48 kHz": ("FLAC", "PCM_24", 2, 48_000),
+}
+
+
+def made_up_sound(random: Random, count: int, rate: int) -> Array:
+    """Return `count` samples of a babbling voice, since a trained model hears little in noise."""
+
+    def wandering(low: float, high: float) -> Array:
+        turns = random.uniform(low, high, 2 + 6 * count // rate)
+        return np.interp(np.linspace(0, len(turns) - 1, count), range(len(turns)), turns)
+
+    pitch = wandering(90, 220)
+    formants = (wandering(300, 800), wandering(900, 2300))
+    strengths = sum(1 / (1 + ((_HARMONICS * pitch - each) / 120) ** 2) for each in formants)
+    voice = (strengths * np.sin(2 * np.pi * _HARMONICS * np.cumsum(pitch) / rate)).sum(axis=0)
+    samples = voice * wandering(0, 1) ** 2 + random.normal(0, 0.02, count)
+    return (random.uniform(0.2, 0.8) * samples / np.abs(samples).max()).astype(np.float32)
+
+
+def saved(samples: Array, rate: int, kind: str = "WAV", subtype: str = "PCM_16") -> bytes:
+    """Return a sound as the bytes of a file."""
+    import soundfile
+
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, subtype, format=kind)
+    content = file.getvalue()
+    # A float file holds the time of writing, which would make each run's probes new.
+    stamp = content.find(b"PEAK", 0, 128) + 12
+    return content[:stamp] + bytes(4) + content[stamp + 4 :] if subtype == "FLOAT" else content
+
+
+def files_of_every_form(random: Random, seconds: float, rate: int) -> dict[str, bytes]:
+    """Return a made-up sound in each of the ways that files hold one."""
+    files = {}
+    for label, (kind, subtype, channels, other_rate) in _FORMS.items():
+        own = other_rate or rate
+        samples = [made_up_sound(random, int(seconds * own), own) for _ in range(channels)]
+        files[label] = saved(np.stack(samples, axis=1), own, kind, subtype)
+    return files
+
+
+def describe_file(content: bytes, rate: int) -> tuple[int, set[str]]:
+    """Return a file's length in samples at `rate`, and its kinds as `limits.exclude` names them."""
+    import soundfile
+
+    info = soundfile.info(io.BytesIO(content))
+    kinds = {
+        "flac": info.format == "FLAC",
+        "stereo": info.channels > 1,
+        "resampled": info.samplerate != rate,
+        "wide-samples": info.subtype != "PCM_16",
+    }
+    return round(info.duration * rate), {kind for kind, holds in kinds.items() if holds}
+
+
+def file_of(example: Media, rate: int) -> bytes:
+    """Return an example's file, which is made up if the example is only a seed."""
+    if not isinstance(example.source, int):
+        return example.content() or b""
+    random = np.random.default_rng(example.source)
+    return saved(made_up_sound(random, int(random.uniform(0.4, 1) * rate), rate), rate)
+
+
+def samples_of(example: Media, rate: int, max_seconds: float = MAX_SECONDS) -> Array:
+    """Read or make up an example's sound, and return it as one channel at `rate`."""
+    try:
+        return read_audio(file_of(example, rate), rate, max_seconds)
+    except ValueError as error:
+        raise InputError(
+            f"{example.where}: cannot use the audio: {error}. Mend or remove it."
+        ) from error

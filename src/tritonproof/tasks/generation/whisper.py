@@ -1,0 +1,157 @@
+"""Defines speech recognition with Whisper, which hears a sound and then generates its text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tritonproof.data.records import Record
+from tritonproof.decoding.audio import read_audio
+from tritonproof.decoding.settings import Facts, Hearing
+from tritonproof.errors import did_you_mean
+from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.models.processors import feature_extractor
+from tritonproof.runners.generation import Generation, Prompt, Sound
+from tritonproof.spec import Spec
+from tritonproof.tasks.audio import sounds, word_errors
+from tritonproof.tasks.audio.extractor import Extractor
+from tritonproof.tasks.codec import Random
+from tritonproof.tasks.generation.task import GenerationOptions, GenerationTask
+from tritonproof.tasks.media import Media, file_in, made_up_examples
+from tritonproof.tensors import Arrays
+
+_SAMPLE_SIZE = 4
+# Whisper's own decoder stops at half of its context.
+_USUAL_NEW_TOKENS = 224
+
+
+class WhisperOptions(GenerationOptions):
+    """The `task_options` of Whisper. With no language, the model picks one for each sound."""
+
+    language: str | None = None
+    probed_token_ids: int = 1024
+
+
+@dataclass(frozen=True)
+class SpokenExample(Media):
+    """A sound, with the words that were spoken if the data has them."""
+
+    rate: int = 16_000
+
+    @property
+    def prompt(self) -> Sound:
+        return Sound.of(sounds.file_of(self, self.rate))
+
+
+class WhisperTranscription(GenerationTask):
+    """Transcribes up to 30 seconds of sound at a time, with no timestamps."""
+
+    name = "automatic-speech-recognition"
+    kind = "speech"
+    auto_class = "AutoModelForSpeechSeq2Seq"
+    quality_metric = "word_accuracy"
+    options_class = WhisperOptions
+    options: WhisperOptions
+    columns = (*sounds.AUDIO_COLUMNS, *word_errors.TRANSCRIPT_COLUMNS, "id")
+
+    def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
+        self._extractor = Extractor(feature_extractor(checkpoint), masks=False)
+        super().__init__(checkpoint, spec)
+
+    @property
+    def mel_filters(self) -> Any:
+        """The weights that turn a spectrum into the model's bands."""
+        return self._extractor.own.mel_filters
+
+    def encode(self, prompt: Prompt) -> list[Any]:
+        """Return a sound's samples, which stand where another model's token ids would."""
+        assert isinstance(prompt, Sound)
+        return read_audio(prompt.content, self._extractor.rate, sounds.MAX_SECONDS).tolist()
+
+    def source_inputs(self, prompt: Sequence[Any]) -> Arrays:
+        return self._extractor.inputs([np.array(prompt, np.float32)])
+
+    def text_of(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+        # Whisper's own `decode` drops timestamps, which are tokens like any other here.
+        return self.facts.text_of(self.served_tokenizer.decode, (), tokens)
+
+    def read_examples(self, records: Iterable[Record]) -> Sequence[Any]:
+        rate = self._extractor.rate
+        examples = []
+        for number, record in enumerate(records, 1):
+            source = file_in(record, sounds.AUDIO_COLUMNS, self._spec)
+            words = word_errors.transcript_in(record)
+            examples.append(
+                SpokenExample(record.identifier(number), source, record.where, words, rate)
+            )
+            sounds.samples_of(examples[-1], rate, self._extractor.own.n_samples / rate)
+        return examples
+
+    def sample_examples(self) -> Sequence[Any]:
+        return self._spoken(made_up_examples(_SAMPLE_SIZE))
+
+    def generated_examples(self, count: int, random: Random) -> Sequence[Any]:
+        return self._spoken(made_up_examples(count, random))
+
+    def score(self, example: Any, prediction: Generation) -> dict[str, float]:
+        return {"word_accuracy": word_errors.word_accuracy(example.label, prediction.text)}
+
+    def pooled_metrics(
+        self, examples: Sequence[Any], predictions: Sequence[Generation | None]
+    ) -> dict[str, float]:
+        heard = [each.text if each else "" for each in predictions]
+        return {"wer": word_errors.word_error_rate([each.label for each in examples], heard)}
+
+    def agreement(
+        self, examples: Sequence[Any], ours: Sequence[Generation], theirs: Sequence[Generation]
+    ) -> dict[str, list[float]]:
+        return word_errors.transcript_agreement(ours, theirs)
+
+    def _spoken(self, examples: Sequence[Media]) -> list[SpokenExample]:
+        return [SpokenExample(each.id, each.source, rate=self._extractor.rate) for each in examples]
+
+    def _own_config(self) -> dict[str, Any]:
+        own = super()._own_config()
+        for ours, theirs in (("banned", "suppress"), ("banned_first", "begin_suppress")):
+            size = self.checkpoint.config.vocab_size
+            own[ours] = tuple(token for token in own.pop(f"{theirs}_tokens", ()) if token < size)
+        return own
+
+    def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
+        most = min(_USUAL_NEW_TOKENS, self.facts.context // 2)
+        return {"max_new_tokens": most} | super()._own_settings(own)
+
+    def _facts(self, own: dict[str, Any]) -> Facts:
+        extractor = self._extractor.own
+        return replace(
+            super()._facts(own),
+            context=self.checkpoint.config.max_target_positions,
+            start_id=own["decoder_start_token_id"],
+            max_input=extractor.n_samples,
+            opening_ids=self._opening(own),
+            banned_ids=own["banned"],
+            banned_first_ids=own["banned_first"],
+            hearing=Hearing(extractor.sampling_rate, extractor.hop_length),
+        )
+
+    def _opening(self, own: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
+        """Whisper first names a language, then its job, and then that it gives no timestamps."""
+        codes = {name.strip("<|>"): token for name, token in own.get("lang_to_id", {}).items()}
+        codes = codes if own.get("is_multilingual", True) else {}
+        language = self.options.language or self._code_of(own.get("language"))
+        if language and language not in codes:
+            hint = did_you_mean(language, codes)
+            raise self._spec.mistake("task_options.language", f"it has no '{language}'. {hint}")
+        job = own.get("task_to_id", {}).get(own.get("task", "transcribe")) if codes else None
+        steps: tuple[list[Any], ...] = (
+            [codes[language]] if language else sorted(codes.values()),
+            [job],
+            [own.get("no_timestamps_token_id")],
+        )
+        return tuple(tuple(step) for step in steps if step and None not in step)
+
+    def _code_of(self, language: str | None) -> str | None:
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        return language and TO_LANGUAGE_CODE.get(language.lower(), language.strip("<|>"))

@@ -1,0 +1,157 @@
+"""What the tasks share whose examples are files: pictures and sounds."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tritonproof.data.records import Record
+from tritonproof.runners import Runner
+from tritonproof.runners.binding import Binding, Port
+from tritonproof.spec import Spec
+from tritonproof.tasks.base import PretrainedTask, TensorTask
+from tritonproof.tasks.codec import Prediction, Random, stacked
+from tritonproof.tensors import ALTERNATIVES_SUFFIX, Array, Arrays, Signature, take_rows
+
+_PATH_COLUMNS = ("path", "file", "file_name")
+
+# From a picture or a sound, and the model's outputs for it, to the deployment's. No batch axis.
+Finish = Callable[[Any, Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class Media:
+    """One example: where its picture or sound comes from, and its label if that is known."""
+
+    id: str
+    # A path, a file's bytes, or the seed of a made-up one. It is opened when its turn comes.
+    source: str | bytes | int
+    where: str = ""
+    label: Any = None
+
+    @property
+    def labelled(self) -> bool:
+        return self.label is not None
+
+    @property
+    def cluster(self) -> str:
+        return self.id
+
+    @property
+    def summary(self) -> str:
+        return self.id
+
+    def content(self) -> bytes | None:
+        """Return the bytes of its file, if it has one."""
+        if isinstance(self.source, int):
+            return None
+        return self.source if isinstance(self.source, bytes) else Path(self.source).read_bytes()
+
+
+def file_columns(*names: str) -> tuple[str, ...]:
+    """Return the columns that may hold a file: these, and the usual names for a path."""
+    return (*names, *_PATH_COLUMNS)
+
+
+def file_in(record: Record, columns: Sequence[str], spec: Spec) -> str | bytes:
+    """Return the bytes that a record holds, or its path, which is relative to the data's file."""
+    source = record.value(*columns)
+    source = (source.get("bytes") or source.get("path")) if isinstance(source, dict) else source
+    if isinstance(source, bytes):
+        return source
+    given = source if isinstance(source, str) else record.text(*columns)
+    path = Path(spec.data.source or "").parent / given.strip()
+    if not path.is_file():
+        raise record.mistake(f"the {columns[0]} {path} does not exist. Check the path.")
+    return str(path)
+
+
+def made_up_examples(count: int, random: Random | None = None) -> list[Media]:
+    """Return examples that are only seeds: fixed ones, or those that `random` draws."""
+    seeds = random.integers(2**32, size=count).tolist() if random else range(1, count + 1)
+    return [Media(f"generated-{number}", seed) for number, seed in enumerate(seeds, 1)]
+
+
+def run_on_items(
+    runner: Runner, items: Sequence[Any], rows: Sequence[Arrays], finish: Finish
+) -> Arrays:
+    """Run the model on prepared rows. Those of unlike shape go alone, since padding changes them.
+
+    Outputs of unlike shape are then padded with zeros.
+    """
+    is_alike = len({tuple(array.shape for array in row.values()) for row in rows}) == 1
+    given = []
+    for group in [rows] if is_alike else [[row] for row in rows]:
+        outputs = runner.run(stacked(group))
+        given += [take_rows(outputs, [number]) for number in range(len(group))]
+    finished = [
+        finish(item, {name: array[0] for name, array in outputs.items()})
+        for item, outputs in zip(items, given, strict=True)
+    ]
+    return {name: _padded([np.asarray(row[name]) for row in finished]) for name in finished[0]}
+
+
+def _padded(arrays: Sequence[Array]) -> Array:
+    shape = np.max([array.shape for array in arrays], axis=0)
+    if not arrays[0].ndim:
+        return np.array(arrays)
+    return np.stack([np.pad(a, [(0, more) for more in shape - a.shape]) for a in arrays])
+
+
+class MediaTask(PretrainedTask, TensorTask):
+    """The base of the tasks whose model takes a picture or a sound."""
+
+    # The columns that may hold the file. The first is its usual name.
+    file_columns: ClassVar[tuple[str, ...]]
+    # An output that a deployment with raw input may give in place of the model's own. Its `reading`
+    # is a pattern for the names that such an output goes by.
+    finished_output: ClassVar[Port | None] = None
+    _sample_size = 12
+
+    def predict(self, outputs: Arrays) -> Prediction:
+        """Return the prediction for one example's outputs, which have no batch axis."""
+        raise NotImplementedError
+
+    def finish(self, item: Any, outputs: Arrays, tie: float) -> Arrays:
+        """Return `finished_output` for one picture or sound, and what else is right at a `tie`."""
+        return {}
+
+    def read_examples(self, records: Iterable[Record]) -> Sequence[Media]:
+        return [
+            Media(
+                record.identifier(number),
+                file_in(record, self.file_columns, self._spec),
+                record.where,
+                self._label(record),
+            )
+            for number, record in enumerate(records, 1)
+        ]
+
+    def sample_examples(self) -> Sequence[Media]:
+        return made_up_examples(self._sample_size)
+
+    def generated_examples(self, count: int, random: Random) -> Sequence[Media]:
+        return made_up_examples(count, random)
+
+    def output_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        is_raw = self.input_ports(offered, name_map) is not self.inputs
+        own = super().output_ports(offered, name_map)
+        return self.with_finished(self.finished_output if is_raw else None, own, offered, name_map)
+
+    def _label(self, record: Record) -> Any:
+        return None
+
+    def _finisher(self, binding: Binding) -> Finish:
+        """Return what turns the model's outputs for one row into those that the deployment has."""
+        finished = self.finished_output
+        if not (finished and finished.name in binding.outputs):
+            return lambda item, outputs: outputs
+        tie = self.near_tie(binding)
+
+        def finish(item: Any, outputs: Arrays) -> Arrays:
+            made = (outputs | self.finish(item, outputs, tie)).items()
+            return {n: a for n, a in made if n.removesuffix(ALTERNATIVES_SUFFIX) in binding.outputs}
+
+        return finish

@@ -1,0 +1,145 @@
+"""Fill in the masked word of a text."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tritonproof.data.records import Record
+from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.processing.text import FillMask as FillMaskScript
+from tritonproof.runners import FunctionRunner, Runner
+from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
+from tritonproof.spec import Spec
+from tritonproof.tasks.codec import Codec, EncodedRow
+from tritonproof.tasks.finishing.readings import softmax
+from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
+from tritonproof.tasks.text.raw_text import TextCodec, Texts
+from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
+from tritonproof.tasks.text.tokens import IDS
+from tritonproof.tensors import Arrays, Signature, alternatives_of, as_text
+
+_BEST = Port("label", "text", axes=(BATCH,), reading="label|token|word")
+_SCORE = Port("score", "float", axes=(BATCH,), reading="score|prob")
+_ANY_MASK = re.compile(r"\[MASK\]|<mask>")
+
+
+class FillMask(TextTask):
+    """This is the task of a masked language model. A text with no mask gets one in its middle."""
+
+    name = "fill-mask"
+    auto_class = "AutoModelForMaskedLM"
+    architecture_suffixes = ("ForMaskedLM",)
+
+    def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
+        super().__init__(checkpoint, spec)
+        self._mask = self._tokenizer.mask_token or self._tokenizer.unk_token
+        if not self._mask:
+            raise spec.mistake(
+                "tokenizer", "The tokenizer has no mask token. Name the model's own."
+            )
+        self._layout = replace(self._layout, values_per_token=self._layout.vocabulary)
+        self.outputs = (Port("logits", "float", axes=(BATCH, LENGTH, self._layout.vocabulary)),)
+
+    def output_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
+        if self.input_ports(offered, name_map) is self.inputs:
+            return self.outputs
+        ports = self.with_finished(_BEST, self.outputs, offered, name_map)
+        has_score = ports[0].name == _BEST.name and any(i.name == "score" for i in offered.outputs)
+        return [*ports, *[_SCORE] * has_score]
+
+    def preprocessing(self) -> Preprocessing:
+        step = super().preprocessing()
+        return replace(step, inputs=step.inputs[:1])
+
+    def postprocessing(self) -> Postprocessing:
+        script = FillMaskScript(self._spellings, self._mask_id)
+        outputs = [column(_BEST.name), column(_SCORE.name, "FP32")]
+        # The logits of every token would take far longer to fetch than to compute.
+        return Postprocessing(script, outputs, also_takes=[IDS], hides_errors=False)
+
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
+        codec = super().codec(binding, examples)
+        if _BEST.name not in binding.outputs:
+            return codec
+        return _FilledCodec(**vars(codec), task=self, binding=binding)
+
+    def measure(self, label: Any, prediction: str) -> dict[str, float]:
+        return {"accuracy": float(str(label).strip().casefold() == prediction.casefold())}
+
+    @cached_property
+    def _mask_id(self) -> int:
+        return int(self._tokenizer.convert_tokens_to_ids(self._mask))
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        return self._tokenizer.batch_decode([[n] for n in range(self._layout.vocabulary)])
+
+    def _example(self, record: Record, number: int) -> Text:
+        example = super()._example(record, number)
+        if _ANY_MASK.search(example.cluster) or self._mask in example.cluster:
+            return replace(example, label=record.value(*LABEL))
+        words = list(re.finditer(r"\w+", example.cluster))
+        return replace(example, label=words[len(words) // 2][0] if words else None)
+
+    def _masked(self, text: str) -> str:
+        text = _ANY_MASK.sub(lambda _: self._mask, text)
+        words = list(re.finditer(r"\w+", text))
+        if self._mask in text or not words:
+            return text if self._mask in text else self._mask + text
+        start, end = words[len(words) // 2].span()
+        return text[:start] + self._mask + text[end:]
+
+    def _tokenised(self, example: Text, length: int) -> list[Any]:
+        # An example with no id is a row of a request, which is tokenised as it was sent.
+        text = self._masked(example.cluster) if example.id else example.text
+        return super()._tokenised(replace(example, text=text), length)
+
+    def _texts(self, example: Text, length: int) -> list[Texts]:
+        return [(self._masked(example.cluster), example.pair)]
+
+    def _predict_rows(
+        self, example: Text, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
+    ) -> str:
+        if _BEST.name in outputs[0]:
+            return str(as_text(np.asarray(outputs[0][_BEST.name])).item()).strip()
+        places = np.flatnonzero(np.equal(rows[0].detail[IDS], self._mask_id))
+        best = (self._spellings[outputs[0]["logits"][place].argmax()] for place in places[:1])
+        return next(best, "").strip()
+
+
+@dataclass(kw_only=True)
+class _FilledCodec(TextCodec):
+    """Speaks to a deployment that answers with the best token for each text's first mask."""
+
+    task: FillMask
+    binding: Binding
+
+    def within_limits(self, row: Texts) -> Texts:
+        text = row[0] if self.task._mask in row[0] else f"{self.task._mask} {row[0]}"
+        return super().within_limits((text, row[1]))
+
+    def adapt(self, runner: Runner) -> Runner:
+        names = np.array(self.task._spellings)
+        tie = self.task.near_tie(self.binding)
+
+        def run(inputs: Arrays) -> Arrays:
+            own = self.prepare(inputs)
+            outputs = runner.run(own)
+            masked = own[IDS] == self.task._mask_id
+            found = masked.any(axis=1)
+            logits = outputs["logits"][np.arange(len(masked)), masked.argmax(axis=1)]
+            near = (names[row >= row.max() - tie].tolist() for row in logits)
+            made = outputs | {
+                _BEST.name: np.where(found, names[logits.argmax(axis=1)], ""),
+                _SCORE.name: softmax(logits).max(axis=1) * found,
+            }
+            ties = ["null" if np.isinf(tie) else json.dumps(each) for each in near]
+            given = {name: made[name] for name in self.binding.outputs}
+            return given | {alternatives_of(_BEST.name): np.array(ties)}
+
+        return FunctionRunner(run)
