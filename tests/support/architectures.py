@@ -99,7 +99,7 @@ def save(folder, model_type, head, seed=0):
     config_class = transformers.CONFIG_MAPPING[model_type]
     sizes = shrunken(config_class, _OWN_SIZES.get(model_type, {}))
     config = config_class.from_dict({k: v for k, v in sizes.items() if k != "model_type"})
-    config.id2label = dict(enumerate(_NAMES))
+    config.id2label = dict(enumerate(_NAMES[: 2 if "Question" in head else None]))
     family = config_class.__name__.removesuffix("Config")
     kind = getattr(transformers, family + head, None)
     model = kind(config) if kind else getattr(transformers, f"AutoModel{head}").from_config(config)

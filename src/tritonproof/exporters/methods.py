@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from tritonproof.errors import ExportFailed
 from tritonproof.exporters.onnx_tracing import Tracer
 from tritonproof.models.adapter import merge_adapters
-from tritonproof.models.dense_windows import use_dense_windows
+from tritonproof.models.longformer import use_dense_windows
 from tritonproof.progress import log
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Task

@@ -15,6 +15,7 @@ from tritonproof.files import fingerprint, sha256_of
 from tritonproof.models.adapter import Adapter, as_merged, is_adapted, merge_adapters, unwrapped
 from tritonproof.models.files import ADAPTER_CONFIG, ModelFiles, locate
 from tritonproof.models.library_errors import loading
+from tritonproof.models.longformer import take_any_row
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import looks_like_path
 
@@ -201,6 +202,9 @@ class Checkpoint:
         if self._files is None:
             module = copy.deepcopy(self.module)
             module.config.return_dict = True
+            if module._can_set_experts_implementation():
+                module.set_experts_implementation("eager")
+            take_any_row(module)
             return module
         self._auto_class = auto_class
         loader = getattr(transformers, auto_class)
@@ -211,12 +215,15 @@ class Checkpoint:
             "attn_implementation": self._spec.attention or attention,
             "trust_remote_code": self._spec.trust_remote_code,
         }
+        if "_experts_implementation" not in self._spec.config_overrides:
+            # This is a plain loop over the experts, and the only way that runs at every precision.
+            options["experts_implementation"] = "eager"
         config = copy.deepcopy(self.config)
         base = self._files.base or self._files
         with torch.random.fork_rng(devices=[]), loading("the weights", self.label):
             torch.manual_seed(self._spec.weights_seed)
             if not self._weights:
-                return _from_config(loader, config, **options).eval()
+                return _ready(_from_config(loader, config, **options))
             model, report = loader.from_pretrained(
                 base.location if self._spec.trust_remote_code else self._weights[0].parent,
                 revision=base.revision,
@@ -243,7 +250,7 @@ class Checkpoint:
                 "was trained for this task, or set 'allow_random_weights: true' in a spec."
             )
         self._lacking[auto_class] = lacking
-        return model.eval()
+        return _ready(model)
 
     @property
     def has_trained_pooler(self) -> bool:
@@ -347,6 +354,9 @@ class Checkpoint:
                 trust_remote_code=trusted,
             )
             config.return_dict = True
+            if config.model_type == "timm_wrapper":
+                # timm saves it there too, and transformers would then pass it twice.
+                (config.model_args or {}).pop("num_classes", None)
             for key, value in overrides.items():
                 if not hasattr(config, key):
                     raise self._spec.mistake(
@@ -355,6 +365,11 @@ class Checkpoint:
                     )
                 setattr(config, key, value)
         return config
+
+
+def _ready(model: Any) -> Any:
+    take_any_row(model)
+    return model.eval()
 
 
 def _from_config(loader: Any, config: Any, trust_remote_code: bool, **options: Any) -> Any:

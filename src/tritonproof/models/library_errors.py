@@ -1,5 +1,6 @@
 """Turn what transformers and peft print or raise while loading into one short error."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,7 +17,8 @@ def loading(what: str, label: str) -> Iterator[None]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):
+            yield
     except TritonproofError:
         raise
     except Exception as error:  # Each file format has errors of its own.

@@ -38,6 +38,8 @@ class SpokenExample(Media):
     """A sound, with the words that were spoken if the data has them."""
 
     rate: int = 16_000
+    # No loss is measured on a transcript, whose case and punctuation are not the model's.
+    target: None = None
 
     @property
     def prompt(self) -> Sound:

@@ -33,7 +33,8 @@ class ConcurrencyCheck(Check):
         )
 
     def _may_merge(self) -> bool:
-        return any("dynamic_batching" in config for config in self.model.member_configs())
+        configs = self.model.member_configs()
+        return any("dynamic_batching" in c and c.get("max_batch_size", 0) > 1 for c in configs)
 
     def _why_none(self, merged: int | None) -> str:
         if merged is None:

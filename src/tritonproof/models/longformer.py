@@ -1,12 +1,14 @@
-"""Compute Longformer's windowed attention as dense attention under a mask, so that it traces.
+"""Make Longformer traceable, and let it take probes.
 
-Longformer's own code cuts a row into overlapping chunks, and counts its global tokens. A trace
-freezes both numbers. The dense form gives the same values, at a cost that grows with the square of
+Its own code cuts a row into overlapping chunks, and counts its global tokens. A trace freezes both
+numbers. Dense attention under a mask gives the same values, at a cost that grows with the square of
 the length.
 """
 
 from functools import partial
 from typing import Any
+
+_ANSWERING = "LongformerForQuestionAnswering"
 
 
 def use_dense_windows(module: Any) -> bool:
@@ -15,7 +17,30 @@ def use_dense_windows(module: Any) -> bool:
     for model in models:
         model._pad_to_window_size = _unpadded
         model.encoder.forward = partial(_encode, model.encoder)
+    for model in module.modules():
+        if type(model).__name__ == _ANSWERING:
+            model.register_forward_pre_hook(_mark_question, with_kwargs=True, prepend=True)
     return bool(models)
+
+
+def take_any_row(model: Any) -> None:
+    """Let a model that answers questions take rows that lack its three separators."""
+
+    def where_needed(model: Any, arguments: Any, named: dict[str, Any]) -> Any:
+        if "input_ids" not in named or named.get("global_attention_mask") is not None:
+            return None
+        is_usual = ((named["input_ids"] == model.config.sep_token_id).sum(dim=1) == 3).all()
+        return None if is_usual else _mark_question(model, arguments, named)
+
+    if type(model).__name__ == _ANSWERING:
+        model.register_forward_pre_hook(where_needed, with_kwargs=True)
+
+
+def _mark_question(model: Any, arguments: Any, named: dict[str, Any]) -> Any:
+    """Give global attention to the tokens before the first separator, as the model itself would."""
+    is_separator = (named["input_ids"] == model.config.sep_token_id).long()
+    in_question = (is_separator.cumsum(dim=1) == 0) & (is_separator.sum(dim=1, keepdim=True) > 0)
+    return arguments, named | {"global_attention_mask": in_question.long()}
 
 
 def _unpadded(pad_token_id: int, **tensors: Any) -> tuple[Any, ...]:
