@@ -1,19 +1,20 @@
 """How often a model just below the margin passes, and one just above it fails."""
 
-from tests.support.simulation import WORLDS, verdict_share
+from tests.support.simulation import WORLDS, early_share, verdict_share
 
 TRIALS = 1000
 
 
 def main():
-    print("| Errors | Margin | Clusters | Wrong passes | Wrong failures |\n" + "|---" * 5 + "|")
-    for world in WORLDS:
-        for margin, clusters in ((0.95, 12), (0.95, 240), (0.99, 1000)):
-            passes = verdict_share(world, clusters, margin - 0.001, margin, "pass", TRIALS)
-            failures = verdict_share(world, clusters, margin + 0.001, margin, "fail", TRIALS)
-            print(
-                f"| {world} | {margin} | {clusters} | {passes:.1%} | {failures:.1%} |", flush=True
-            )
+    print("| Looks | Errors | Margin | Clusters | Wrong passes | Wrong failures |")
+    print("|---" * 6 + "|")
+    for looks, share in (("one", verdict_share), ("many", early_share)):
+        for world in WORLDS:
+            for margin, clusters in ((0.95, 12), (0.95, 240), (0.99, 1000)):
+                passes = share(world, clusters, margin - 0.001, margin, "pass", TRIALS)
+                failures = share(world, clusters, margin + 0.001, margin, "fail", TRIALS)
+                cells = (looks, world, margin, clusters, f"{passes:.1%}", f"{failures:.1%}")
+                print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":

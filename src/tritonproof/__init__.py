@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tritonproof.api import bench, check, export, replay, serve, validate
+    from tritonproof.api import bench, check, export, replay, serve, tune, validate
     from tritonproof.errors import EnvironmentProblem, InputError, TritonproofError
     from tritonproof.references.base import Reference
     from tritonproof.reports.report import Report
@@ -28,6 +28,7 @@ __all__ = [
     "export",
     "replay",
     "serve",
+    "tune",
     "validate",
 ]
 

@@ -71,6 +71,18 @@ def bench(
     return run_bench(*_name_and_settings(name, spec, options), benchmark_only, module)
 
 
+def tune(
+    name: Source, *, spec: Source | None = None, latency_bound: float | None = None, **options: Any
+) -> Report:
+    """Find the config with the highest throughput whose p99 is under `latency_bound` ms."""
+    from tritonproof.workflows.tune import run_tune
+
+    module = take_module(options)
+    if latency_bound is not None:
+        options["benchmark"] = {**options.get("benchmark", {}), "latency_bound": latency_bound}
+    return run_tune(*_name_and_settings(name, spec, options), module)
+
+
 def replay(case: str | os.PathLike[str], *, spec: Source | None = None, **options: Any) -> Report:
     """Send the requests of a saved failing case again."""
     from tritonproof.workflows.replay import run_replay

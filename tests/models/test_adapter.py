@@ -1,4 +1,4 @@
-"""An adapter beside base weights, against what peft itself computes without merging."""
+"""An adapter beside base weights or alone, against what peft itself computes without merging."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ import transformers
 
 import tritonproof
 from tritonproof import InputError
+from tritonproof.models.adapter import merge_adapters
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task
 
@@ -65,10 +66,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_merged_model_computes_what_peft_does(adapt, case):
+def test_reference_and_merged_model_compute_what_peft_does(adapt, case):
     folder, adapted = adapt(*CASES[case])
     task = task_of(folder)
-    model = task.load()
+    assert torch.equal(task.load()(**INPUTS).logits, adapted(**INPUTS).logits)
+    model = merge_adapters(task.load())
     assert torch.allclose(model(**INPUTS).logits, adapted(**INPUTS).logits, atol=1e-4)
     with adapted.disable_adapter():
         assert not torch.allclose(model(**INPUTS).logits, adapted(**INPUTS).logits, atol=1e-3)
@@ -86,7 +88,7 @@ def test_adapter_counts_in_the_identity(workshop, adapt):
     assert len(seen | {task_of(folder).identity}) == 4
 
 
-def test_given_peft_model_is_merged_on_a_copy_and_keeps_its_token_types(adapt):
+def test_given_peft_model_is_copied_and_keeps_its_token_types(adapt):
     _, adapted = adapt(lora("query", task_type="SEQ_CLS"))
     task = open_task(load_spec(None, {}), adapted)
     assert "token_type_ids" in task.export_example()
@@ -99,7 +101,6 @@ def test_given_peft_model_is_merged_on_a_copy_and_keeps_its_token_types(adapt):
     [
         ("adapter_config.json", "adapter_config.json is missing"),
         ("adapter_model.safetensors", "adapter_model.safetensors is missing"),
-        ("model.safetensors", "adapter without its base model"),
         ("config.json", "adapter without its base model"),
     ],
 )
@@ -135,6 +136,41 @@ def test_adapter_does_not_hide_base_weights_that_are_missing(adapt):
     folder, _ = adapt(lora("query"), "embedder")
     with pytest.raises(InputError, match=r"no fitting weights for classifier\.bias"):
         task_of(folder, task="text-classification").load()
+
+
+@pytest.fixture
+def alone(workshop, tmp_path):
+    """What peft saves of a three-class head on an encoder that has none, and peft's model."""
+    torch.manual_seed(0)
+    base = getattr(transformers, CLASSIFIER).from_pretrained(workshop.tiny("masked"), num_labels=3)
+    config = lora("query", "value", task_type="SEQ_CLS", modules_to_save=["pooler"])
+    model = peft.get_peft_model(base, config).eval()
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(tmp_path / "lora")
+    return tmp_path / "lora", model
+
+
+def test_adapter_alone_finds_its_base_and_the_width_of_its_head(alone):
+    folder, adapted = alone
+    task = task_of(folder)
+    assert task.name == "text-classification"
+    assert torch.equal(task.load()(**INPUTS).logits, adapted(**INPUTS).logits)
+    config = folder / "adapter_config.json"
+    moved = json.loads(config.read_text()) | {"base_model_name_or_path": "/no/such/model"}
+    config.write_text(json.dumps(moved))
+    with pytest.raises(InputError, match="under 'base_model_name_or_path'"):
+        task_of(folder)
+
+
+@pytest.mark.slow
+def test_adapter_alone_passes_and_differs_from_its_base(workshop, adapt):
+    folder, _ = adapt(lora("query", "value", task_type="SEQ_CLS"))
+    for path in [path for path in folder.iterdir() if not path.name.startswith("adapter")]:
+        path.unlink()
+    report = tritonproof.check(folder, name="m")
+    assert (report.verdict, "keeps it apart" in str(report)) == ("pass", True)
+    assert tritonproof.validate("m", reference=workshop.tiny("sentiment")).verdict == "fail"
 
 
 def test_adapter_in_a_subfolder_is_named_as_not_applied(adapt):

@@ -178,6 +178,17 @@ def test_layouts_share_a_golden_file_that_only_a_flag_updates(with_qa):
     assert json.loads((with_qa.path / "g.json").read_text())["format_version"] == 2
 
 
+@pytest.mark.slow
+def test_each_listed_precision_gets_a_test_and_a_failure_shows_no_empty_traces(with_qa):
+    spec = with_qa.path / "qa.yaml"
+    spec.write_text(json.dumps(json.loads(spec.read_text()) | {"precision": ["fp32", "fp16"]}))
+    with_qa.makepyfile("def test_it(served_model): assert served_model.name == 'qa'")
+    result = run(with_qa, "--triton-spec=qa.yaml", "-v")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["*test_it?qa-fp16? FAILED*"])
+    assert "torch.__trace" not in result.stdout.str()
+
+
 def test_marker_and_every_fixture(with_qa):
     with_qa.makepyfile(
         """

@@ -95,7 +95,8 @@ def save(folder, model_type, head, seed=0):
 
     torch.manual_seed(seed)
     if model_type == "timm_wrapper":
-        return _save_timm(folder)
+        _save_timm(folder)
+        return
     config_class = transformers.CONFIG_MAPPING[model_type]
     sizes = shrunken(config_class, _OWN_SIZES.get(model_type, {}))
     config = config_class.from_dict({k: v for k, v in sizes.items() if k != "model_type"})
@@ -122,7 +123,6 @@ def save(folder, model_type, head, seed=0):
         # With even scores, no object would pass the threshold.
         model.class_labels_classifier.apply(_sharpen)
     model.save_pretrained(folder)
-    return None
 
 
 def _sharpen(layer):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tritonproof.validation.quality.early_stop import RunningScores, drawn_order
 from tritonproof.validation.quality.statistics import PairedScores
 
 
@@ -31,3 +32,20 @@ def verdict_share(world, clusters, ratio, margin, verdict, trials):
     random = np.random.default_rng(0)
     samples = (WORLDS[world](random, clusters, ratio) for _ in range(trials))
     return np.mean([PairedScores(*each).parity(margin).verdict == verdict for each in samples])
+
+
+def early_verdict(random, world, clusters, ratio, margin):
+    """Look after every 12 clusters, as `stop_early` would, and return the verdict and their count."""
+    reference, served, owner = WORLDS[world](random, clusters, ratio)
+    sums = np.array([np.bincount(owner, side) for side in (reference, served, None)])
+    sums = sums[:, drawn_order(sums[2], int(random.integers(2**32)))]
+    for seen in range(12, clusters + 1, 12):
+        if verdict := RunningScores(*sums[:, :seen], len(owner)).verdict(margin):
+            return verdict, seen
+    return PairedScores(reference, served, owner).parity(margin).verdict, clusters
+
+
+def early_share(world, clusters, ratio, margin, verdict, trials):
+    random = np.random.default_rng(0)
+    found = [early_verdict(random, world, clusters, ratio, margin)[0] for _ in range(trials)]
+    return found.count(verdict) / trials

@@ -129,7 +129,8 @@ def save(folder, kind, seed):
     if kind not in KINDS:
         from tests.support import architectures
 
-        return architectures.save(folder, *MORE_KINDS[kind], seed=seed)
+        architectures.save(folder, *MORE_KINDS[kind], seed=seed)
+        return
     ending, values = KINDS[kind]
     sizes = {"initializer_range": 0.2} | (
         {} if "Image" in ending else {"vocab_size": VOCABULARY_SIZE}

@@ -69,7 +69,7 @@ def test_torchscript_file_is_a_reference_and_a_pickle_is_never_opened(triton):
     options = {"data": vectors("rows.npz")}
     assert triton.validate("tanh", reference="traced.pt", **options).verdict == "pass"
     assert triton.validate("tanh", reference="other.pt", **options).verdict == "fail"
-    with pytest.raises(InputError, match="not TorchScript"):
+    with pytest.raises(InputError, match="holds weights"):
         triton.validate("tanh", reference="weights.pt", **options)
 
 

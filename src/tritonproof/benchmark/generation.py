@@ -1,6 +1,7 @@
 """Builds and measures the benchmark's requests for a model that generates text."""
 
 from dataclasses import replace
+from typing import Any
 
 from tritonproof.benchmark.streaming import StreamingLoad
 from tritonproof.benchmark.sweep import Inspect, Sweep, batch_sizes
@@ -32,6 +33,12 @@ class GenerationWorkload(Workload):
         sizes = batch_sizes(self.spec.benchmark, Capacity(_MAX_ROWS))
         return {rows: [request(number, rows) for number in range(_PAYLOADS)] for rows in sizes}
 
+    def load_source(
+        self, deployment: Any, requests: list[Any], keep: bool = False
+    ) -> StreamingLoad:
+        prompts = [request.prompts for request in requests]
+        return StreamingLoad(deployment.generator, prompts, self.task.greedy, self.spec)
+
     def measure(
         self, deployment: GenerationDeployment, requests: Requests, inspect: Inspect | None = None
     ) -> list[CheckResult]:
@@ -39,10 +46,5 @@ class GenerationWorkload(Workload):
         if "request_types" not in settings.model_fields_set:
             # Every request is a stream of its own, so the two types are the same thing here.
             settings = settings.model_copy(update={"request_types": ("sync",)})
-        loads = {
-            size: StreamingLoad(
-                deployment.generator, [r.prompts for r in each], self.task.greedy, self.spec
-            )
-            for size, each in requests.items()
-        }
+        loads = {size: self.load_source(deployment, each) for size, each in requests.items()}
         return Sweep(settings, loads, self.baseline, inspect).run()

@@ -48,11 +48,16 @@ class SignatureWorkload(Workload):
                 )
         return requests
 
+    def load_source(
+        self, deployment: Any, requests: list[Any], keep: bool = False
+    ) -> LoadGenerator:
+        return LoadGenerator(deployment, requests, self.spec, keep_responses=keep)
+
     def measure(
         self, deployment: Any, requests: Requests, inspect: Inspect | None = None
     ) -> list[CheckResult]:
         generators = {
-            size: LoadGenerator(deployment, each, self.spec, keep_responses=inspect is not None)
+            size: self.load_source(deployment, each, keep=inspect is not None)
             for size, each in requests.items()
         }
         first, *others = Sweep(self.spec.benchmark, generators, self.baseline, inspect).run()

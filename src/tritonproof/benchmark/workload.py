@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from tritonproof.benchmark import gates
-from tritonproof.benchmark.sweep import Inspect
+from tritonproof.benchmark.sweep import Inspect, LoadSource
 from tritonproof.reports.results import CheckResult
 from tritonproof.serving.server import Server
 from tritonproof.spec import Spec
@@ -46,6 +46,10 @@ class Workload(ABC):
     @abstractmethod
     def requests(self, deployment: Any) -> Requests:
         """Draw the requests that suit this deployment."""
+
+    @abstractmethod
+    def load_source(self, deployment: Any, requests: list[Any], keep: bool = False) -> LoadSource:
+        """Return what sends these requests over and over. With `keep`, it samples the answers."""
 
     @abstractmethod
     def measure(

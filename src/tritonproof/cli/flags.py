@@ -184,6 +184,7 @@ VALIDATION: Group = (
             "exact|quality",
         ),
         Flag("margin", "margin", "The share of quality that must be kept (0.99).", "SHARE"),
+        _switch("stop-early", "stop_early", "Stop the data check once its verdict is decided."),
         Flag("teacher", "teacher", "Another model, whose quality it must keep.", "MODEL"),
         Flag("golden", "golden", "Recorded outputs that it must give.", "FILE"),
         _switch("golden-only", "golden_only", "Load no reference: check the golden file alone."),
@@ -230,6 +231,20 @@ BENCHMARK: Group = (
         Flag("min-throughput", "benchmark.min_throughput", "Gate: samples a second.", "R"),
         Flag("max-p99", "benchmark.max_p99", "Gate: the greatest p99 at any load.", "MS"),
         Flag("baseline", "benchmark.baseline", "Gate: no slower than this report.json.", "FILE"),
+    ),
+)
+TUNING: Group = (
+    "Search",
+    (
+        Flag("latency-bound", "benchmark.latency_bound", "The p99 that must be kept.", "MS"),
+        Flag("precisions", "precisions", "Others that it may export, such as int8.", "NAME,NAME"),
+        Flag("budget", "budget", "How long new candidates are tried (600).", "SECONDS"),
+        Flag("clients", "benchmark.clients", "The most requests in flight (64).", "N"),
+        Flag("batch-size", "benchmark.batch_sizes", "Rows in each request (1).", "N"),
+        Flag("window", "benchmark.window", "The least length of a window (0.15).", "SECONDS"),
+        _switch("publish", "publish", "Serve the best config."),
+        OVERWRITE,
+        LOCK_TIMEOUT,
     ),
 )
 LAUNCH: Group = (

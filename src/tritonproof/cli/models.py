@@ -127,6 +127,15 @@ def bench(
 
 
 @app.command()
+@with_flags(flags.TUNING, flags.MODEL, flags.DATA, flags.VALIDATION, flags.LAUNCH)
+def tune(name: Name, spec: SpecFile = None, as_json: AsJson = False, *, options: Options) -> None:
+    """Find the config that serves the most under a latency bound, and is still right."""
+    from tritonproof import api
+
+    finish(api.tune(name, spec=spec, **options), as_json)
+
+
+@app.command()
 @with_flags(("Model", [flags.REPOSITORY]), flags.REMOTE, flags.LAUNCH)
 def replay(
     case: Annotated[Path, typer.Argument(help="A case-N.npz from a report folder.")],

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -179,6 +180,10 @@ def _quiet() -> Iterator[None]:
     handlers = list(root.handlers)
     disabled = root.manager.disable
     logging.disable(logging.WARNING)
+    # This one ignores that switch, and pytest shows its empty records after every failure.
+    traces = logging.getLogger("torch.__trace")
+    was_disabled = traces.disabled
+    traces.disabled = was_disabled or "TORCH_TRACE" not in os.environ
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -188,5 +193,6 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+        traces.disabled = was_disabled
         # The quantiser logs through the root logger, which gives it a handler for good.
         root.handlers[:] = handlers

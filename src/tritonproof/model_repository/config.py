@@ -15,6 +15,8 @@ from tritonproof.tensors import Signature, TensorInfo
 
 CONFIG_NAME = "config.pbtxt"
 DEFAULT_MAX_BATCH_SIZE = 16
+# Under this key, `triton_config` holds settings for single steps of an ensemble.
+STEPS = "steps"
 
 Config = dict[str, Any]
 
@@ -73,6 +75,11 @@ def pinned_to(config: Config, *versions: int) -> Config:
     return config | {"version_policy": {"specific": {"versions": list(versions)}}}
 
 
+def changed(config: Config, changes: Config) -> Config:
+    """Return the config with the changes laid over it. A null removes a field."""
+    return parse(render({k: v for k, v in merged(config, changes).items() if v is not None}))
+
+
 def served_versions(config: Config, present: list[int]) -> list[int]:
     """Return the versions that Triton would load, in rising order. A pinned one may be absent."""
     policy = config.get("version_policy", {})
@@ -124,17 +131,33 @@ def derive(name: str, base: Config, signature: Signature, overrides: Config) -> 
 
 
 def checked_overrides(spec: Spec) -> Config:
-    """Check the spec's `triton_config`, and return it in the JSON form.
+    """Check the spec's `triton_config`, and return it in the JSON form, without its `steps`.
 
     A null in it removes a derived field.
     """
+    own = {key: value for key, value in spec.triton_config.items() if key != STEPS}
+    return _checked(own, "triton_config", spec)
+
+
+def step_overrides(spec: Spec) -> dict[str, Config]:
+    """Check what `triton_config` holds for single steps, and return it by each step's key."""
+    steps = spec.triton_config.get(STEPS) or {}
+    place = f"triton_config.{STEPS}"
+    if not (isinstance(steps, Mapping) and all(isinstance(v, Mapping) for v in steps.values())):
+        raise spec.mistake(
+            place, f"'{place}' must give each step's settings, as 'stage1: {{...}}'."
+        )
+    return {str(key): _checked(own, f"{place}.{key}", spec) for key, own in steps.items()}
+
+
+def _checked(given: Mapping[str, Any], place: str, spec: Spec) -> Config:
     fields = model_config_pb2.ModelConfig.DESCRIPTOR
     overrides: Config = {}
-    for key, value in spec.triton_config.items():
-        dotted = f"triton_config.{key}"
+    for key, value in given.items():
+        dotted = f"{place}.{key}"
         if key in _MANAGED_FIELDS:
             raise spec.mistake(dotted, f"'{dotted}' cannot be set. {_MANAGED_FIELDS[key]}.")
-        _require_known({key: value}, fields, "triton_config", spec)
+        _require_known({key: value}, fields, place, spec)
         if key == "parameters" and isinstance(value, Mapping):
             value = {
                 name: item if isinstance(item, Mapping) else {"string_value": str(item)}

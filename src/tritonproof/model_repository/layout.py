@@ -36,6 +36,11 @@ def stage_owner(name: str) -> tuple[str, int] | None:
     return (match[1], int(match[2])) if match else None
 
 
+def step_key(name: str) -> str:
+    """Return a step's key in `triton_config`: its name, or for a stage, such as `stage2`."""
+    return name.rpartition(".")[2] if stage_owner(name) else name
+
+
 def top_models(root: Path) -> list[str]:
     """Return the names of the repository's models, without the stages of its pipelines."""
     return [name for name in model_names(root) if not stage_owner(name)]

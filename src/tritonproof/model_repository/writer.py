@@ -75,6 +75,12 @@ class Writer:
             if switching:
                 self._storage.replace_text(self.folder.path / CONFIG_NAME, manifest.config)
 
+    def replace_config(self, text: str) -> None:
+        """Give someone else's model another config, and keep its own beside it."""
+        with self.changing():
+            self._back_up_config()
+            self._storage.replace_text(self.folder.path / CONFIG_NAME, text)
+
     def record(self, manifest: Manifest) -> None:
         """Replace the manifest of a version that is already here, and leave what is served."""
         with self.changing():
@@ -144,11 +150,14 @@ class Writer:
                 )
         self.require_no_hand_edits()
         if hand_edits(self.folder):
-            fetch(self.folder)
-            names = (self.folder.path / f"{CONFIG_NAME}.edited-{n}" for n in itertools.count(1))
-            backup = next(path for path in names if not path.exists())
-            self._storage.replace_text(backup, configs.read_text(self.folder.path) or "")
-            log.warning("Saved the previous config as %s", shown(backup))
+            self._back_up_config()
+
+    def _back_up_config(self) -> None:
+        fetch(self.folder)
+        names = (self.folder.path / f"{CONFIG_NAME}.edited-{n}" for n in itertools.count(1))
+        backup = next(path for path in names if not path.exists())
+        self._storage.replace_text(backup, configs.read_text(self.folder.path) or "")
+        log.warning("Saved the previous config as %s", shown(backup))
 
     def _pin_what_is_served(self) -> None:
         """Pin the served versions, or the new one would be served under the old signature."""

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -31,6 +32,8 @@ _TOKENIZER_FILES = (
     "tokenizer.model",
 )
 _UNSTATED_LENGTH = 512
+# A bare encoder's pooler is not on the way to its hidden states, and only training masks a sound.
+_UNUSED_WEIGHT = re.compile(r"^pooler\.|masked_spec_embed$")
 # Pointed at a folder that is not there, transformers finds no adapter. Otherwise it would attach
 # one unmerged, and report the adapter's missing weights in place of the model's.
 _WITHOUT_ADAPTER = {"subfolder": "no-adapter"}
@@ -241,8 +244,7 @@ class Checkpoint:
                     # One that cannot be merged needs peft's wrapper to run, so it is refused.
                     as_merged(model)
         self._has_pooler = not any(key.startswith("pooler.") for key in absent)
-        # A bare encoder's pooler is not on the way to its hidden states.
-        lacking = sorted(key for key in absent if not key.startswith("pooler."))
+        lacking = sorted(key for key in absent if not _UNUSED_WEIGHT.search(key))
         if lacking and not self._spec.allow_random_weights:
             raise InputError(
                 f"{self.label} has no fitting weights for {', '.join(lacking[:4])}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tritonproof.reports import performance, plots, speed, wording
+from tritonproof.reports import performance, plots, speed, tuning, wording
 from tritonproof.reports.plots import Plot, Point, scatter
 from tritonproof.reports.wording import brief
 
@@ -36,6 +36,7 @@ def render(report: Mapping[str, Any]) -> str:
         frame=plots,
         performance=performance,
         speed=speed,
+        tuning=tuning,
     )
     return wording.printable(page)
 
@@ -51,6 +52,13 @@ def _plots(report: Mapping[str, Any]) -> Iterator[Plot]:
         ]
         labels = ("samples a second", "latency in ms (p50 blue, p99 orange)")
         yield scatter("Latency against throughput", labels, points, None)
+    if timed := [each for each in report.get("candidates", []) if each["throughput"]]:
+        points = [
+            Point(each["throughput"], each["latency_ms"]["p99"], each["label"], each["verdict"])
+            for each in timed
+        ]
+        labels = ("samples a second", "p99 in ms (passed green, rejected red)")
+        yield scatter("Each candidate's latency against its throughput", labels, points, None)
     seen = report["observations"]
     # A request that gave no numbers is drawn above the worst that did.
     top = max([10, *(entry["ratio"] or 0 for entry in seen)])

@@ -76,6 +76,9 @@ class Report:
     changes: Json = field(default_factory=dict)
     # Both sides' speed at each load, if it was asked for.
     speed: list[Json] = field(default_factory=list)
+    # Every config that `tune` measured, and the fastest of them that passed.
+    candidates: list[Json] = field(default_factory=list)
+    best: Json | None = None
 
     @property
     def exit_code(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tritonproof.reports import performance, speed, wording
+from tritonproof.reports import performance, speed, tuning, wording
 from tritonproof.reports.wording import brief
 
 _INDENT = " " * 6
@@ -32,6 +32,7 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
     if report["generation"]:
         yield f"Both sides: {', '.join(f'{k} {v!r}' for k, v in report['generation'].items())}"
     yield from _benchmark_lines(report)
+    yield from tuning.lines(report)
     yield from _tolerance_lines(report["tolerances"])
     yield from _scope_lines(report)
     if report["server"].get("launcher"):

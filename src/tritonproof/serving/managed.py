@@ -61,6 +61,10 @@ class ManagedServer(Server):
     def load(self, name: str, version: int | None = None) -> None:
         self._loader.load(name, version)
 
+    def unload(self, name: str) -> None:
+        """Unload a model, with its steps if it is an ensemble."""
+        self._loader.unload(name)
+
     def ready_versions(self, name: str) -> list[int]:
         """Return the versions of a model that the server has loaded."""
         return self._loader.ready_versions(name)

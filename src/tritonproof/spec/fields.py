@@ -130,6 +130,7 @@ class Spec(Section):
     limits: Limits = Limits()
     tolerances: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     margin: Annotated[float, Field(gt=0, le=1)] = 0.99
+    stop_early: bool = False
     teacher: Text | None = None
     golden: Path | None = None
     golden_only: bool = False
@@ -142,6 +143,8 @@ class Spec(Section):
     ray_workers: PositiveInt | None = None
 
     benchmark: BenchmarkSpec = BenchmarkSpec()
+    budget: PositiveFloat = 600
+    publish: bool = False
     tags: Annotated[tuple[Text, ...], CommaList] = ()
 
     url: Url = None
@@ -156,8 +159,9 @@ class Spec(Section):
     def _gather_pipeline(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        if isinstance(values.get("precision"), list | tuple):
-            values = values | {"precision": None, "precisions": values["precision"]}
+        precision = values.get("precision")
+        if isinstance(precision, list | tuple) or "," in str(precision):
+            values = values | {"precision": None, "precisions": precision}
         return gather_pipeline(values)
 
     # Hidden from type checkers, which would otherwise accept any attribute of a spec.

@@ -16,6 +16,7 @@ from tritonproof.tasks.base import Example
 from tritonproof.validation.cluster.driver import compare_on_cluster
 from tritonproof.validation.comparison import describe_failure
 from tritonproof.validation.deployment import Deployment, Round, in_turn
+from tritonproof.validation.quality.early_stop import compare_until_decided
 from tritonproof.validation.quality.scores import Scores
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.target import ValidationTarget
@@ -67,6 +68,9 @@ class CheckContext:
         """Both sides' answers to the examples. The first check that asks has them sent."""
         if self._data is None and self.spec.ray:
             self._data = compare_on_cluster(self.validator, self.session, self.log)
+        elif self._data is None and self.spec.stop_early:
+            settings = (self.target.task, self.log, self.spec.margin, self.spec.seed)
+            self._data = compare_until_decided(self.session, *settings)
         elif self._data is None:
             self._data = self.session.compare_data(self.log)
         return self._data
@@ -76,7 +80,9 @@ class CheckContext:
         """The task's metrics and agreement, for those answers."""
         if self._scores is None:
             sides = (self.data.reference, self.data.served)
-            self._scores = Scores(self.target.task, self.session.examples, *sides)
+            self._scores = Scores(
+                self.target.task, self.session.examples, *sides, decided=self.data.decided
+            )
         return self._scores
 
     def requests_for(self, examples: Sequence[Example]) -> list[Any]:

@@ -72,6 +72,8 @@ def _contents(context: CheckContext, reach: Reach) -> Iterator[str]:
             yield f"{total - covered:,} of {total:,} {name}"
     if others := [name for name, compared in reach.outputs.items() if not compared]:
         yield f"the output {', '.join(others)}"
+    if context.spec.stop_early and (left := len(context.examples) - len(context.session.examples)):
+        yield f"{left:,} of {len(context.examples):,} examples, as the verdict was decided early"
     if log.dropped:
         yield f"{counted(len(log.dropped), 'probe')} that the reference refuses"
     if log.declined:

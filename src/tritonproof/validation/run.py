@@ -70,7 +70,14 @@ class Validation:
     @classmethod
     def plan(cls, target: ValidationTarget) -> "Validation":
         """Return a full validation, or raise for settings that should not cost an export."""
-        reference_class(target.task, target.spec)
+        spec = target.spec
+        for key in ("ray", "teacher", "runs_reference_first") if spec.stop_early else ():
+            if getattr(spec, key):
+                other = key.removeprefix("runs_").replace("_", "-")
+                raise spec.mistake(
+                    "stop_early", f"--{other} runs all of the data ahead. Leave one of the two out."
+                )
+        reference_class(target.task, spec)
         _validator_class(target).preflight(target)
         return cls(
             target,

@@ -19,6 +19,7 @@ from tritonproof.tasks.codec import Prediction
 from tritonproof.validation import golden
 from tritonproof.validation.comparison import Comparator, Comparison
 from tritonproof.validation.deployment import Deployment, Round
+from tritonproof.validation.quality.statistics import Parity
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.target import ValidationTarget
@@ -54,6 +55,8 @@ class DataComparison:
     served: Sequence[Prediction | None] = ()
     # Where a text left the reference's at a near-tie.
     near_ties: tuple[str, ...] = ()
+    # The judgement of quality at which the comparison stopped early, if it did.
+    decided: Parity | None = None
 
     def __add__(self, later: "DataComparison") -> "DataComparison":
         names = {**self.tallies, **later.tallies}
@@ -133,6 +136,10 @@ class Session(ABC):
     def settled_keys(self) -> Json:
         """The keys of a spec that this session worked out, which a golden file must keep."""
         return {}
+
+    def judges_by_scores(self, data: DataComparison, has_labels: bool) -> bool:
+        """Say whether the verdict on this data turns on the examples' scores."""
+        return self.precision.quantised or any(t.needs_quality for t in data.tallies.values())
 
     def comparator_for(self, check: str) -> Comparator:
         """Return the comparator that this check's answers are held to."""

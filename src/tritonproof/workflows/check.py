@@ -92,13 +92,15 @@ def _validate_export(spec: Spec, job: ExportJob, judged_by: Spec, task: Task) ->
         report = replace(report, published=report.verdict == "pass" or accepted)
         if report.published:
             candidate.publish(
-                verdict=report.verdict, accepted_inconclusive=accepted, validation=_record(report)
+                verdict=report.verdict,
+                accepted_inconclusive=accepted,
+                validation=validation_record(report),
             )
         elif report.verdict == "inconclusive":
             advice = "Give more --data, or publish it with --accept-inconclusive."
             report = replace(report, notes=[*report.notes, advice])
         elif report.verdict == "fail":
-            candidate.record_failure(_record(report))
+            candidate.record_failure(validation_record(report))
         if not report.published:
             report = replace(report, serving=served_state(job.target))
         return deliver(report, spec, outcome.case, candidate.folder, outcome.files)
@@ -114,7 +116,7 @@ def _saying_what_is_served(folder: ModelFolder) -> Iterator[None]:
         raise
 
 
-def _record(report: Report) -> dict[str, Any]:
+def validation_record(report: Report) -> dict[str, Any]:
     """Return what the manifest keeps of the validation."""
     data = report.to_dict()
     kept = ("summary", "examples", "seed", "metrics", "tolerances", "quality", "reference", "notes")

@@ -9,12 +9,12 @@ from importlib.metadata import version as library_version
 from pathlib import Path
 from typing import Any
 
-from tritonproof.errors import InputError
+from tritonproof.errors import InputError, did_you_mean
 from tritonproof.exporters import exporter_for, preflight
 from tritonproof.exporters.methods import USUAL_METHOD
 from tritonproof.files import fingerprint, link_or_copy, scratch_folder
 from tritonproof.model_repository import config as configs
-from tritonproof.model_repository.layout import ModelFolder, stage_owner
+from tritonproof.model_repository.layout import ModelFolder, stage_owner, step_key
 from tritonproof.model_repository.lint import lint
 from tritonproof.model_repository.manifest import MANIFEST_NAME, Manifest, hash_files
 from tritonproof.model_repository.origins import shown
@@ -138,6 +138,7 @@ class ExportJob:
             raise spec.mistake("name", "names like that are kept for stages. Choose another.")
         preflight(spec)
         self._overrides = configs.checked_overrides(spec)
+        self._step_overrides = configs.step_overrides(spec)
         nearest = next(
             path
             for path in (self.target.path, *self.target.path.parents)
@@ -207,6 +208,14 @@ class ExportJob:
         source = self.task.checkpoint
         spec = self.spec
         serving = self.exporter.serving(files, self.target.name, version, self._overrides)
+        stages = {step_key(stage["name"]): stage for stage in serving.stages}
+        for key, changes in self._step_overrides.items():
+            if key not in stages:
+                hint = did_you_mean(key, stages)
+                raise spec.mistake(
+                    f"triton_config.steps.{key}", f"there is no step '{key}'. {hint}"
+                )
+            stages[key] = configs.changed(stages[key], changes)
         stored = spec.model_dump(mode="json", include=set(STORED_KEYS), exclude_defaults=True)
         stored |= {} if self.task.black_box else {"task": self.task.name}
         stored |= {"precision": self.exporter.precision}
@@ -230,7 +239,7 @@ class ExportJob:
             files=hashes,
             libraries=self._libraries | {"tritonproof": library_version("tritonproof")},
             config=configs.render(configs.pinned_to(serving.config, version)),
-            stages={stage["name"]: configs.render(stage) for stage in serving.stages},
+            stages={stage["name"]: configs.render(stage) for stage in stages.values()},
         )
 
     def _intact_export(self, key: str) -> Manifest | None:

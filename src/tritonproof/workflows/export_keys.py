@@ -12,7 +12,7 @@ from google.protobuf import json_format
 from tritonclient.grpc import model_config_pb2
 
 from tritonproof.model_repository import config as configs
-from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.layout import ModelFolder, step_key
 from tritonproof.model_repository.manifest import Manifest
 from tritonproof.serving.server import attach
 from tritonproof.spec import Spec
@@ -89,15 +89,25 @@ def _config_keys(
     name: str, given: Spec, folder: ModelFolder | None, manifest: Manifest | None
 ) -> Iterator[UnappliedKey]:
     overrides = configs.checked_overrides(given)
-    if not overrides:
+    by_step = configs.step_overrides(given)
+    if not (overrides or by_step):
         return
     if given.server.protocol == "openai":
         yield UnappliedKey("triton_config", "means nothing to an OpenAI-compatible server", False)
         return
     own, steps = _served_configs(name, given, folder, manifest)
+    named = {step_key(step.get("name", "")): _normalised(step) for step in steps}
+    for step, changes in by_step.items():
+        for key, written in changes.items():
+            wanted = _normalised({key: written}).get(key)
+            if not _holds(written, wanted, named.get(step, {}).get(key), bool(given.url)):
+                yield UnappliedKey(
+                    f"triton_config.steps.{step}.{key}", f"is not what '{name}' is served with"
+                )
     for key, written in overrides.items():
         wanted = _normalised({key: written}).get(key)
         networks = [step for step in steps if step.get("backend") != "python"] or steps
+        networks = [n for n in networks if key not in by_step.get(step_key(n.get("name", "")), {})]
         served = [own] if key in _OF_THE_ENSEMBLE or not steps else networks
         lenient = bool(given.url) and key in _COMPLETED
         # In a pipeline, `devices` places each stage, whatever this field says.

@@ -9,6 +9,7 @@ from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.storage import fetch, open_repository
 from tritonproof.models.black_boxes.deployed import DeployedBox
 from tritonproof.models.module_source import ModuleSource
+from tritonproof.models.torch_files import is_torch_file
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import SOURCE_KEYS, STORED_KEYS
 from tritonproof.spec.loading import factory_parts, inherit, reference_of
@@ -70,9 +71,8 @@ def opened_task(
 def _inherited(spec: Spec, stored: Mapping[str, Any]) -> Spec:
     """Fill the spec from a stored one, which may not choose code to run: anyone may write it."""
     named = spec.model or spec.reference or spec.trust_remote_code
-    if factory_parts(stored.get("model")) and not named:
-        raise InputError(
-            f"The reference is the code {stored['model']}. To run it, name it with --reference."
-        )
+    model = stored.get("model")
+    if (factory_parts(model) or is_torch_file(model)) and not named:
+        raise InputError(f"The reference is the code {model}. To run it, name it with --reference.")
     allowed = (*STORED_KEYS, "name_map", "readings")
     return inherit(spec, {key: value for key, value in stored.items() if key in allowed})

@@ -35,6 +35,7 @@ from tritonproof.validation.tensors.outputs import compare_outputs
 if TYPE_CHECKING:
     from tritonproof.validation.tensors.session import TensorSession
 
+MERGED = "Only when requests are merged."
 _TRIES_FOR_EACH_INSTANCE = 6
 _OPTIMISER_HINT = (
     "It is right with ONNX Runtime's graph optimisations off. "
@@ -73,7 +74,7 @@ class TensorInvestigation(Investigation):
 
     def concurrency_trigger(self) -> str:
         merged = self._session.deployment.model.merged_requests()
-        return "Only when requests are merged." if merged else super().concurrency_trigger()
+        return MERGED if merged else super().concurrency_trigger()
 
     def blame_files(self) -> Explanation | None:
         artifact = self._session.artifact

@@ -105,6 +105,12 @@ class GenerationSession(Session):
         if self.precision.quantised or context.data.tallies[TEXT].needs_quality:
             yield checks.TextQualityCheck(self)
 
+    def judges_by_scores(self, data: DataComparison, has_labels: bool) -> bool:
+        # Texts with no targets are judged token by token.
+        return (
+            has_labels and self.task.kind != "code" and super().judges_by_scores(data, has_labels)
+        )
+
     def requests_for(self, examples: Sequence[Any]) -> list[GenerationRequest]:
         return [GenerationRequest((example.prompt,), self.scored) for example in examples]
 

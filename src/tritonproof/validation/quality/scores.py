@@ -13,7 +13,7 @@ from tritonproof.reports.wording import counted, metric_label
 from tritonproof.sequences import Selection
 from tritonproof.tasks.base import Example, Task
 from tritonproof.tasks.codec import Prediction
-from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores
+from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores, Parity
 from tritonproof.validation.target import ValidationTarget
 
 _MAX_DIFFERENCES = 100
@@ -32,6 +32,8 @@ class Scores:
     served: Sequence[Prediction | None]
     # Set where `reference` comes from a teacher, which is scored on its own reading of the data.
     teacher: ValidationTarget | None = None
+    # The judgement of quality at which the data check stopped early, if it did.
+    decided: Parity | None = None
 
     def added_to(self, result: CheckResult) -> CheckResult:
         """Return the result with these metrics, agreements and differences for the report."""
@@ -88,6 +90,12 @@ class Scores:
         self, margin: float, name: str = "quality", whose: str = "reference"
     ) -> CheckResult:
         """Judge the served quality by the task's metric, or by agreement if there are no labels."""
+        metric, reference, served, clusters = self.paired()
+        scores = (reference, served, clusters)
+        return parity_check(name, metric, whose, scores, margin, self.decided)
+
+    def paired(self) -> tuple[str, list[float], list[float], list[str]]:
+        """Return the metric that quality is judged by, each side's scores, and their clusters."""
         if self._labelled:
             metric, indices = self.task.quality_metric, self._labelled
             reference, served = (
@@ -98,7 +106,7 @@ class Scores:
             metric, served = next(iter(self._agreement.items()))
             indices, reference = list(range(len(served))), [1.0] * len(served)
         clusters = [self.examples[index].cluster for index in indices]
-        return parity_check(name, metric, whose, (reference, served, clusters), margin)
+        return metric, reference, served, clusters
 
     @cached_property
     def _labelled(self) -> list[int]:
@@ -134,6 +142,7 @@ def parity_check(
     whose: str,
     scores: tuple[Sequence[float], Sequence[float], Sequence[Hashable]],
     margin: float,
+    decided: Parity | None = None,
 ) -> CheckResult:
     """Judge whether the served scores keep `margin` of another model's.
 
@@ -141,7 +150,7 @@ def parity_check(
     """
     paired = PairedScores(*scores)
     clusters = scores[2]
-    parity = paired.parity(margin)
+    parity = decided or paired.parity(margin)
     label = metric_label(metric)
     high = parity.high if parity.high <= _OPEN_ENDED else None
     needed = None

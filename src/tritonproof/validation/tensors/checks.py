@@ -51,7 +51,7 @@ class DataCheck(Check):
 
     def run(self, context: CheckContext) -> CheckResult:
         tally = context.data.tallies[self.name]
-        examples = counted(len(context.examples), "example")
+        examples = counted(len(context.session.examples), "example")
         ways = "sync and async" if tally.compared > 1 else "sync"
         result = tally.result(self.name, f"{examples}, sent {ways}", context.session.unit)
         probes = context.log.total.compared - tally.compared

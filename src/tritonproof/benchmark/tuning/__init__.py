@@ -1,0 +1,1 @@
+"""Search for the config that serves the most under a latency bound."""

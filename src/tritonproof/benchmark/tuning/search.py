@@ -1,0 +1,97 @@
+"""Climb towards the fastest config one setting at a time, and hold finals between the best."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tritonproof.benchmark.alternation import ratio_figures
+from tritonproof.benchmark.tuning.space import Candidate, Space
+from tritonproof.benchmark.tuning.trials import Figures, Trials
+from tritonproof.progress import log
+from tritonproof.reports.results import Json
+from tritonproof.reports.tuning import describe_changes
+
+_PASSES = 2
+_FINALISTS = 2
+# A smaller gain in one short measurement is as likely to be noise.
+_LEAST_GAIN = 1.03
+# For these, a larger value is tried only while the one before it paid.
+_IN_ORDER = ("limit", "delay")
+
+
+@dataclass
+class Search:
+    """Remembers every measurement, so that it can go on after a winner has been rejected."""
+
+    space: Space
+    trials: Trials
+    deadline: float
+    measured: dict[Candidate, Figures] = field(default_factory=dict)
+    # How each finalist compared with today's config.
+    gains: dict[Candidate, Json] = field(default_factory=dict)
+    ran_out: bool = False
+
+    def winner(self, is_allowed: Callable[[Candidate], bool]) -> Candidate | None:
+        """Return the best allowed candidate. That is today's, unless one clearly beats it."""
+        today = self.space.today
+        self._measure(today, None)
+        self._climb(is_allowed)
+        finalists = [each for each in self._ranked(is_allowed) if each != today][:_FINALISTS]
+        stays = is_allowed(today) and self.measured[today].throughput
+        if finalists:
+            self._hold_finals([today] * bool(self.measured[today].throughput) + finalists)
+        clear = (each for each in finalists if self.gains.get(each, {}).get("faster") == "served")
+        running = [
+            each for each in (clear if stays else finalists) if self.measured[each].throughput
+        ]
+        best = max(running, key=lambda each: self.measured[each].throughput, default=None)
+        return best or (today if stays else None)
+
+    def _climb(self, is_allowed: Callable[[Candidate], bool]) -> None:
+        starts = (self.space.today, *self._ranked(lambda _: True))
+        if not self._ranked(is_allowed):
+            for start in [each for each in map(self.space.unmerged, starts) if is_allowed(each)][
+                :1
+            ]:
+                self._measure(start, None)
+        leader = next(iter(self._ranked(is_allowed)), self.space.today)
+        for _ in range(_PASSES):
+            start = leader
+            for key, setting in self.space.settings():
+                for candidate in filter(is_allowed, self.space.variations(leader, key, setting)):
+                    if candidate not in self.measured and time.monotonic() > self.deadline:
+                        self.ran_out = True
+                        return
+                    best = self.measured[leader]
+                    if self._measure(candidate, best).throughput > _LEAST_GAIN * best.throughput:
+                        leader = candidate
+                    elif setting in _IN_ORDER:
+                        break
+            if leader == start:
+                return
+
+    def _ranked(self, is_allowed: Callable[[Candidate], bool]) -> list[Candidate]:
+        running = (each for each, f in self.measured.items() if f.throughput and is_allowed(each))
+        return sorted(running, key=lambda each: -self.measured[each].throughput)
+
+    def _measure(self, candidate: Candidate, leader: Figures | None) -> Figures:
+        if candidate not in self.measured:
+            figures = self.measured[candidate] = self.trials.measure(candidate, leader)
+            outcome = figures.problem or f"{figures.throughput:,.1f} samples a second"
+            left = max(self.deadline - time.monotonic(), 0)
+            words = describe_changes(candidate.precision, candidate.changes)
+            log.info("Candidate %d, %s: %s (%.0f s left)", len(self.measured), words, outcome, left)
+        return self.measured[candidate]
+
+    def _hold_finals(self, finalists: list[Candidate]) -> None:
+        log.info("Comparing %d finalists in alternating rounds", len(finalists))
+        final = self.trials.compare({each: self.measured[each] for each in finalists})
+        self.measured |= final
+        today = final.get(self.space.today)
+        for candidate, figures in final.items():
+            if today and candidate != self.space.today:
+                # A round over the bound counts as next to nothing.
+                sides = (
+                    {"errors": 0, "rounds": [r or 1e-9 for r in f.rounds]} for f in (today, figures)
+                )
+                self.gains[candidate] = ratio_figures(*sides)

@@ -1,0 +1,164 @@
+"""The configs that a search may try, as changes to the one that is served today."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from tritonproof.decoding.settings import DEFAULTS_PARAMETER
+from tritonproof.model_repository import config as configs
+from tritonproof.model_repository.layout import ModelFolder, step_key
+from tritonproof.model_repository.onnx_graph import uses_onnx
+from tritonproof.spec.loading import merged
+from tritonproof.triton.model import ensemble_steps
+from tritonproof.validation.tensors.artifact import members
+
+_THREADS = "intra_op_thread_count"
+_DELAY = "max_queue_delay_microseconds"
+# The delays that are tried, as shares of the latency bound.
+_DELAY_SHARES = (0.02, 0.1)
+_GPU_INSTANCES = (1, 2, 4)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A precision, and what changes in the config of each step. A single model has one step."""
+
+    precision: str | None
+    changes: Mapping[str, configs.Config] = field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return hash((self.precision, json.dumps(self.changes, sort_keys=True)))
+
+
+@dataclass(frozen=True)
+class Step:
+    """A model that computes: the one that is tuned, or one in its ensemble."""
+
+    config: configs.Config
+    # Whether its backend takes a number of threads.
+    takes_threads: bool
+
+    def changed(self, changes: configs.Config) -> configs.Config:
+        """Return its config with these changes."""
+        return configs.changed(self.config, changes)
+
+    @property
+    def can_merge(self) -> bool:
+        return bool(self.config.get("max_batch_size")) and "sequence_batching" not in self.config
+
+
+@dataclass(frozen=True)
+class Space:
+    """Offers, for one setting of one step at a time, its other values in rising order."""
+
+    steps: Mapping[str, Step]
+    precisions: tuple[str | None, ...]
+    cores: int
+    bound_ms: float
+    # The most rows that can be waiting at once, and so the largest batch that can form.
+    most_rows: int
+
+    @classmethod
+    def steps_of(cls, folder: ModelFolder) -> dict[str, Step]:
+        """Return the steps by their keys in `triton_config`, those with a graph first."""
+        steps = {}
+        for member, version in members(folder, folder.current_version()):
+            config = member.config()
+            is_onnx = uses_onnx(config, member.version_path(version or 0))
+            if not ensemble_steps(config):
+                key = "" if member == folder else step_key(member.name)
+                steps[key] = Step(
+                    config, is_onnx or DEFAULTS_PARAMETER in config.get("parameters", {})
+                )
+        return dict(sorted(steps.items(), key=lambda item: not item[1].takes_threads))
+
+    @property
+    def today(self) -> Candidate:
+        return Candidate(self.precisions[0])
+
+    def settings(self) -> Iterator[tuple[str, str]]:
+        """Yield each step with each of its settings, the most telling first."""
+        yield "", "precision"
+        for key in self.steps:
+            yield from ((key, name) for name in ("merging", "limit", "instances", "delay"))
+
+    def variations(self, candidate: Candidate, key: str, setting: str) -> list[Candidate]:
+        """Return the candidates that differ from this one in that setting alone."""
+        if setting == "precision":
+            found = [replace(candidate, precision=each) for each in self.precisions]
+        else:
+            now = self.steps[key].changed(candidate.changes.get(key, {}))
+            values = getattr(self, f"_{setting}")(self.steps[key], now)
+            found = [self._with(candidate, key, change) for change in values]
+        return [each for each in dict.fromkeys(found) if each != candidate]
+
+    def merges(self, candidate: Candidate) -> bool:
+        """Say whether any step may put the rows of several requests in one batch."""
+        return any(
+            _merges(step.changed(candidate.changes.get(key, {})))
+            for key, step in self.steps.items()
+        )
+
+    def unmerged(self, candidate: Candidate) -> Candidate:
+        """Return the candidate with merging turned off in every step."""
+        for key, step in self.steps.items():
+            if _merges(step.changed(candidate.changes.get(key, {}))):
+                candidate = self._with(candidate, key, {"dynamic_batching": None})
+        return candidate
+
+    def triton_config(self, candidate: Candidate, stored: configs.Config) -> configs.Config:
+        """Return what to put under `triton_config`, given what the spec had there."""
+        own = candidate.changes
+        changes = own.get("", {}) if "" in self.steps else {configs.STEPS: own} if own else {}
+        return merged(stored, changes)
+
+    def _with(self, candidate: Candidate, key: str, change: configs.Config) -> Candidate:
+        """Keep only what differs from today's config, so that equal configs are one candidate."""
+        step = self.steps[key]
+        own = {**candidate.changes.get(key, {}), **change}
+        today = step.changed({})
+        own = {name: value for name, value in own.items() if step.changed({name: value}) != today}
+        changes = {name: each for name, each in {**candidate.changes, key: own}.items() if each}
+        return replace(candidate, changes=changes)
+
+    def _merging(self, step: Step, now: configs.Config) -> Iterator[configs.Config]:
+        if step.can_merge and "dynamic_batching" in now:
+            yield {"dynamic_batching": None}
+        elif step.can_merge:
+            # A limit of one request leaves nothing to merge.
+            limit = max(now["max_batch_size"], min(self.most_rows, configs.DEFAULT_MAX_BATCH_SIZE))
+            yield {"dynamic_batching": {}, "max_batch_size": limit}
+
+    def _limit(self, step: Step, now: configs.Config) -> Iterator[configs.Config]:
+        """No limit is lowered, since today's clients may be sending that many rows."""
+        limit = step.config.get("max_batch_size", 0)
+        while step.can_merge and "dynamic_batching" in now and limit < self.most_rows:
+            limit = max(2 * limit, 8)
+            yield from [{"max_batch_size": limit}] * (limit > now["max_batch_size"])
+
+    def _delay(self, step: Step, now: configs.Config) -> Iterator[configs.Config]:
+        for share in (0, *_DELAY_SHARES) if _merges(now) else ():
+            yield {"dynamic_batching": {_DELAY: round(1000 * self.bound_ms * share)}}
+
+    def _instances(self, step: Step, now: configs.Config) -> Iterator[configs.Config]:
+        groups = step.config.get("instance_group") or [{}]
+        on_gpu = any(group.get("kind") == "KIND_GPU" or group.get("gpus") for group in groups)
+        counts = {min(2**power, self.cores) for power in range(self.cores.bit_length() + 1)}
+        for count in _GPU_INSTANCES if on_gpu else sorted(counts):
+            change: configs.Config = {
+                "instance_group": [each | {"count": count} for each in groups]
+            }
+            if on_gpu or not step.takes_threads:
+                yield change
+                continue
+            # A small model gains nothing from threads, and the server needs a core too.
+            for threads in dict.fromkeys((self.cores // count, *[1] * (count == 1))):
+                is_default = threads == self.cores and _THREADS not in step.config.get(
+                    "parameters", {}
+                )
+                value = {_THREADS: {"string_value": str(threads)}}
+                yield change | {"parameters": {} if is_default else value}
+
+
+def _merges(config: configs.Config) -> bool:
+    return "dynamic_batching" in config and config.get("max_batch_size", 0) > 1
