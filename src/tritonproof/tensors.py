@@ -156,3 +156,9 @@ class Capacity:
             return arrays
         rows = row_count(arrays)
         return take_rows(arrays, [row % rows for row in range(self.max_rows)])
+
+    def batches(self, arrays: Arrays, wanted: int) -> list[Arrays]:
+        """Cut any number of rows into requests of about `wanted` rows."""
+        size = self.rows_for(wanted)
+        rows = list(range(row_count(arrays)))
+        return [self.fill(take_rows(arrays, rows[at : at + size])) for at in rows[::size]]

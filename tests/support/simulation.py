@@ -35,7 +35,7 @@ def verdict_share(world, clusters, ratio, margin, verdict, trials):
 
 
 def early_verdict(random, world, clusters, ratio, margin):
-    """Look after every 12 clusters, as `stop_early` would, and return the verdict and their count."""
+    """Look after every 12 clusters, as `stop_early` would, and return the verdict and count."""
     reference, served, owner = WORLDS[world](random, clusters, ratio)
     sums = np.array([np.bincount(owner, side) for side in (reference, served, None)])
     sums = sums[:, drawn_order(sums[2], int(random.integers(2**32)))]

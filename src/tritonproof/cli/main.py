@@ -1,5 +1,7 @@
 """The entry point of the `tritonproof` command."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -14,6 +16,8 @@ from tritonproof.cli.help import PlainHelpGroup
 from tritonproof.cli.output import show_progress
 from tritonproof.errors import EnvironmentProblem, TritonproofError
 from tritonproof.reports.wording import printable
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(cls=PlainHelpGroup, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(models.app)
@@ -53,6 +57,10 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     show_progress()
+    # Importing and tracing make millions of lasting objects. The collector would walk them all,
+    # again and again, and once more on the way out.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="tritonproof")
     except (TritonproofError, OSError) as error:

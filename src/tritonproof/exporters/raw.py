@@ -42,7 +42,7 @@ class RawExporter:
         files = fingerprint([scripts, [sha256_of(path) for path in _SOURCES]])
         self.settings = self._network.settings | {"scripts": files}
         packages = sorted({"numpy", *self._before.packages, *self._after.packages})
-        task.checkpoint.warnings.append(  # type: ignore[attr-defined]
+        task.checkpoint.warnings.append(
             f"Its scripts need {', '.join(packages)} in the Python of the server that loads it."
         )
 

@@ -1,10 +1,17 @@
 """Turn what transformers and peft print or raise while loading into one short error."""
 
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tritonproof.errors import InputError, TritonproofError, first_line, missing_extra
+from tritonproof.errors import (
+    EnvironmentProblem,
+    InputError,
+    TritonproofError,
+    first_line,
+    missing_extra,
+)
 
 
 @contextmanager
@@ -24,6 +31,11 @@ def loading(what: str, label: str) -> Iterator[None]:
     except Exception as error:  # Each file format has errors of its own.
         if "requires the timm library" in " ".join(str(error).split()):
             raise missing_extra(f"{label} is built with timm, which", "timm") from error
+        if "torchvision::" in "".join(traceback.format_exception(error)):
+            raise EnvironmentProblem(
+                "The installed torchvision was built for another torch, so transformers cannot "
+                "load any model. Install the two from one index, or run: pip uninstall torchvision"
+            ) from error
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{label} needs code from its own repository, which would run with your "

@@ -17,6 +17,7 @@ class OnnxRunner:
         """`level` is Triton's optimisation level. `graph` replaces the file but for its weights."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         options.graph_optimization_level = getattr(
             onnxruntime.GraphOptimizationLevel, optimisation_level(level)
         )

@@ -55,7 +55,8 @@ class Source(Protocol):
     label: str
 
     @property
-    def warnings(self) -> Sequence[str]: ...
+    def warnings(self) -> list[str]:
+        """The notes that a report shows about the model. Tasks and exporters add their own."""
 
     @property
     def revision(self) -> str | None: ...

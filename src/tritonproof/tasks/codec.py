@@ -1,7 +1,7 @@
 """How a task's examples become a deployment's tensors, and which other inputs it may be sent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -84,6 +84,13 @@ class InputSpace(ABC):
     def varied_batch(self, rows: int, length: int) -> Arrays:
         """Return rows that differ in every input, for requests that may be merged."""
         return self.batch(rows, length)
+
+    def full_batch(self, rows: int) -> Arrays:
+        """Return that many rows of the greatest length."""
+        return self.batch(rows, self.max_length)
+
+    def rely_on_audit(self, table_sizes: Collection[int]) -> None:  # noqa: B027 (optional)
+        """Be told, before any draw, that the served tables of these sizes hold the right values."""
 
     def rows_within(self, length: int, tokens: int) -> int:
         """Return how many rows of that length may share a probe of so many tokens."""

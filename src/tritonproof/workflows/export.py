@@ -186,7 +186,7 @@ class ExportJob:
             self.exporter.write(files)
         self._method = earlier.source.get("export_method") if earlier else self.exporter.method
         if self._method not in (None, USUAL_METHOD):
-            self.task.checkpoint.warnings.append(f"It was exported with {self._method}.")  # type: ignore[attr-defined]
+            self.task.checkpoint.warnings.append(f"It was exported with {self._method}.")
         hashes = earlier.files if earlier else hash_files(files)
         if key is None:
             # Only its files can tell whether such a model has changed.

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,6 @@ class BlackBox(ABC):
     runtime: str
     label: str
     revision: None = None
-    warnings: Sequence[str] = ()
     # Nothing shows when it has changed, so its outputs are not kept from run to run.
     identity: None = None
     # What the verdict's own line must add.
@@ -49,6 +49,11 @@ class BlackBox(ABC):
     may_be_upset = False
     # For a deployment: its server's URL or its repository, and its name and version there.
     served_as: tuple[str, str, int] | None = None
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """The notes that a report shows about it."""
+        return []
 
     @abstractmethod
     def run(self, inputs: Arrays) -> Arrays:

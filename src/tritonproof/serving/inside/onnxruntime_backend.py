@@ -118,6 +118,8 @@ def _open_session(config: Fields) -> Any:
     options.enable_mem_reuse = False
     if settings.get("execution_mode"):
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    # Between requests, spinning threads would take the cores from the reference.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     # A stage's idle threads would spin on the cores that the other stages need.
     if re.search(r"\.v\d+\.stage\d+$", config["name"]):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

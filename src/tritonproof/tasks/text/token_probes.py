@@ -1,17 +1,21 @@
 """Random token batches of every shape that the deployment allows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES, TokenLayout
-from tritonproof.tensors import Array, Arrays
+from tritonproof.tensors import Array, Arrays, row_count, take_rows
 
 # A larger vocabulary is sampled, with both of its ends, to bound the cost.
 MAX_SWEPT_IDS = 65_536
 _END_IDS = 1024
+# Where the audit has vouched for the table, probes need only show that ids reach their rows.
+_AUDITED_SAMPLE = 8192
+# No shift by a power of two maps a cycle of three rows onto itself.
+_DISTINCT_FULL_ROWS = 3
 _SWEEP_LENGTH = 48
 _SWEEP_ROWS = 16
 # Attention needs memory with the square of the length. This is 32 rows of 512 tokens.
@@ -33,6 +37,7 @@ class TokenSpace(InputSpace):
         self._layout = layout
         self._random = random
         self._dealt = 0
+        self._is_audited = False
         # The padding id is never a real token: a server may derive its mask from it.
         self._reserved = {n for n in (layout.pad_id, layout.end_id) if n is not None}
         ids = np.delete(np.arange(layout.vocabulary), list(self._reserved))
@@ -61,6 +66,23 @@ class TokenSpace(InputSpace):
 
     def batch(self, rows: int, length: int) -> Arrays:
         return self._masked(np.ones((self._rows(rows), self._length(length)), bool))
+
+    def full_batch(self, rows: int) -> Arrays:
+        if not self._is_audited:
+            return super().full_batch(rows)
+        # Further rows would only cover more ids, and the reference runs a repeated row once.
+        few = super().full_batch(min(rows, _DISTINCT_FULL_ROWS))
+        return take_rows(few, [row % row_count(few) for row in range(self._rows(rows))])
+
+    def rely_on_audit(self, table_sizes: Collection[int]) -> None:
+        vocabulary = self._layout.vocabulary
+        if vocabulary in table_sizes and len(self._deck) > _AUDITED_SAMPLE:
+            self._is_audited = True
+            is_inner = (self._deck >= _END_IDS) & (self._deck < vocabulary - _END_IDS)
+            ends, inner = self._deck[~is_inner], self._deck[is_inner]
+            count = _AUDITED_SAMPLE - len(ends)
+            sample = self._random.permutation(np.concatenate([ends, inner[:count]]))
+            self._deck = np.concatenate([sample, inner[count:]])
 
     def varied_batch(self, rows: int, length: int) -> Arrays:
         real = np.ones((self._rows(rows), self._length(length)), bool)
@@ -97,11 +119,13 @@ class TokenSpace(InputSpace):
         length = self._layout.capacity.fixed_length or _SWEEP_LENGTH
         # A row of one token that must be the end token can take no id from the deck.
         has_room = self._layout.max_length > (self._layout.end_id is not None)
-        while not probes or (has_room and self._dealt < len(self._deck)):
+        wanted = _AUDITED_SAMPLE if self._is_audited else len(self._deck)
+        while not probes or (has_room and self._dealt < wanted):
             probes.append(Probe("vocabulary sweep", self.batch(_SWEEP_ROWS, length)))
         total = self._layout.vocabulary
-        if len(self._deck) + len(self._reserved) < total:
-            return probes, f"{len(self._deck):,} of {total:,} token ids, both ends included"
+        if self._dealt + len(self._reserved) < total and has_room:
+            others = "; the audit covers the others' rows" * self._is_audited
+            return probes, f"{self._dealt:,} of {total:,} token ids, both ends included{others}"
         return probes, f"all {total:,} token ids but padding"
 
     def table_probes(self, size: int, rows: Sequence[int]) -> list[Probe]:

@@ -33,7 +33,7 @@ def boundary_checks(codec: Codec, reference: Runner, seed: int) -> Iterator[Prob
             return
         rows = joined([rows, *(space.batch(size, 1) for _ in range(_ROWS // size - 1))])
         if points := _bisect(rows, reference, codec):
-            requests = _batches(joined(points), codec)
+            requests = codec.capacity.batches(joined(points), _ROWS)
             about = "rows on both sides of where the reference's label changes"
             yield ProbeCheck("boundaries", about, in_turn(requests))
 
@@ -62,14 +62,8 @@ def _between(one: Array, other: Array, everyone: Array) -> Array:
 def _labels(reference: Runner, rows: Arrays, codec: Codec) -> list[str]:
     """Return each row's strings and integers, for outputs that have one value in a row."""
     found = []
-    for batch in _batches(rows, codec):
+    for batch in codec.capacity.batches(rows, _ROWS):
         outputs = reference.run(batch).values()
         single = [a.ravel() for a in outputs if a.dtype.kind != "f" and a.size == row_count(batch)]
         found += ["|".join(str(a[row]) for a in single) for row in range(row_count(batch))]
     return found[: row_count(rows)]
-
-
-def _batches(rows: Arrays, codec: Codec) -> list[Arrays]:
-    size = codec.capacity.rows_for(_ROWS)
-    numbers = list(range(row_count(rows)))
-    return [codec.capacity.fill(take_rows(rows, numbers[at : at + size])) for at in numbers[::size]]

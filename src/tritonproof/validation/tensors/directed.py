@@ -11,9 +11,8 @@ from tritonproof.models.adapter import as_merged
 from tritonproof.references.cache import CachedReference
 from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import counted
-from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.tasks.codec import Codec, InputSpace
-from tritonproof.tensors import Arrays, row_count, take_rows
+from tritonproof.tensors import Arrays
 from tritonproof.validation.checks import CheckContext, ProbeCheck
 from tritonproof.validation.deployment import in_turn
 from tritonproof.validation.target import ValidationTarget
@@ -49,7 +48,7 @@ class WeightsCheck(ProbeCheck):
 
 
 def directed_checks(
-    target: ValidationTarget, reference: CachedReference, codec: Codec
+    target: ValidationTarget, reference: CachedReference, codec: Codec, audit: WeightAudit | None
 ) -> Iterator[ProbeCheck]:
     """Yield the `extremes` and `weights` checks, where the reference and the file allow them."""
     # A space of their own, so that these draws leave no gap in the sweep of the vocabulary.
@@ -70,25 +69,35 @@ def directed_checks(
         # A sample of the space stands for its shapes and limits in the cache's key.
         sample = codec.space(np.random.default_rng(0)).batch(1, STEERED_LENGTH)
         rows = reference.remembering(search, key).run(sample)
-        return _in_batches(rows, codec)
+        return codec.capacity.batches(rows, _ROWS_IN_A_PROBE) if rows else []
 
     extremes = steer(())
     about = "inputs that were steered to the extremes of the layers' activations"
     yield ProbeCheck(
         "extremes", about if extremes else "no layer can be steered", in_turn(extremes)
     )
-    if audit := _audit(target, runner):
+    if audit:
         aims = list(_aims(audit))
         requests = [*_table_probes(audit, space), *(steer(aims) if aims else ())]
         yield WeightsCheck("weights", "", in_turn(requests), audit)
 
 
-def _audit(target: ValidationTarget, runner: TorchRunner) -> WeightAudit | None:
-    files = candidates(target.folder, target.version) if target.folder else ()
+def audit_of(
+    target: ValidationTarget, reference: CachedReference, codec: Codec
+) -> WeightAudit | None:
+    """Audit the deployment's ONNX files, if they are at hand and probes can be aimed."""
+    runner = reference.source.torch_runner("fp32")
+    if not (runner and target.folder) or codec.space(np.random.default_rng(0)).bounds is None:
+        return None
     # A file that cannot be read is for the load check to report.
     with suppress(ModelError, OSError, ValueError):
-        paths = [path for artifact in files for path in artifact.paths]
-        return audit_weights(as_merged(runner.module), paths) if paths else None
+        files = list(candidates(target.folder, target.version))
+        if not files:
+            return None
+        audit = audit_weights(as_merged(runner.module), [p for each in files for p in each.paths])
+        # A script may treat any id in its own way, and a running server may hold other files.
+        is_what_runs = all(each.whole for each in files) and not target.spec.url
+        return audit if is_what_runs else replace(audit, intact_tables=frozenset())
     return None
 
 
@@ -105,10 +114,3 @@ def _aims(audit: WeightAudit) -> Iterator[Aim]:
             for sign in (1, -1):
                 yield Aim(weight.module, sign, unit)
                 yield Aim(weight.module, sign, source, entering=True)
-
-
-def _in_batches(rows: Arrays, codec: Codec) -> list[Arrays]:
-    capacity = codec.capacity
-    size = capacity.rows_for(_ROWS_IN_A_PROBE)
-    numbers = list(range(row_count(rows))) if rows else []
-    return [capacity.fill(take_rows(rows, numbers[at : at + size])) for at in numbers[::size]]

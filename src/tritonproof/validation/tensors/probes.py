@@ -1,6 +1,6 @@
 """The probe checks, as seeded inputs. Nothing here runs a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,10 +34,20 @@ class ProbePlan:
         return (each for check in self.checks for round in check.rounds for each in round.requests)
 
 
-def make_plan(codec: Codec, seed: int, load: ProbeLimits, has_steps: bool = False) -> ProbePlan:
-    """Draw the probes from the codec's input space. The same seed gives the same probes."""
+def make_plan(
+    codec: Codec,
+    seed: int,
+    load: ProbeLimits,
+    has_steps: bool = False,
+    audited_tables: Collection[int] = (),
+) -> ProbePlan:
+    """Draw the probes from the codec's input space. The same seed gives the same probes.
+
+    `audited_tables` are the sizes of the tables that are known to be served with the right values.
+    """
     random = np.random.default_rng(seed)
     space = codec.space(random)
+    space.rely_on_audit(audited_tables)
     capacity = codec.capacity
     shapes = space.shape_probes()
     together = space.varied_batch(4, _MEDIUM)
@@ -81,7 +91,8 @@ def _span(probes: Sequence[Probe]) -> str:
 
 def _batch_sizes(space: InputSpace, codec: Codec, load: ProbeLimits) -> ProbeCheck:
     largest = codec.capacity.max_rows
-    width = codec.capacity.fixed_length or codec.traits(space.batch(1, _SHORT)).length
+    smallest = space.batch(1, _SHORT)
+    width = codec.capacity.fixed_length or codec.traits(smallest).length
     sizes = list(range(1, largest + 1))
     if sum(sizes) * width > FULL_LOAD.tokens:
         edges = (
@@ -92,9 +103,10 @@ def _batch_sizes(space: InputSpace, codec: Codec, load: ProbeLimits) -> ProbeChe
         sizes = [size for size in sizes if size <= max(load.tokens // width, 2)]
     if codec.capacity.fixed_rows:
         sizes = [largest]
-    probes = [Probe(f"{size} rows", space.batch(size, _SHORT)) for size in sizes]
+    batches = [smallest, *(space.batch(size, _SHORT) for size in sizes[1:])]
+    probes = [Probe(f"{size} rows", each) for size, each in zip(sizes, batches, strict=True)]
     rows = min(largest, space.rows_within(space.max_length, load.tokens))
-    probes.append(Probe(f"{rows} full rows", space.batch(rows, space.max_length)))
+    probes.append(Probe(f"{rows} full rows", space.full_batch(rows)))
     return _in_turn(
         "batch-sizes",
         f"{sizes[0]} to {sizes[-1]} of {largest} rows, and {probes[-1].label}",

@@ -25,6 +25,7 @@ from tritonproof.validation.tensors.probes import ProbePlan, make_plan
 from tritonproof.validation.tensors.quantised import quantisation_of
 from tritonproof.validation.tensors.refused import naming_refused
 from tritonproof.validation.tensors.rounding import Meter
+from tritonproof.validation.tensors.weights import WeightAudit
 from tritonproof.validation.tolerances import STEADY_SHARE, Tolerances
 from tritonproof.validation.validator import DATA
 
@@ -62,7 +63,9 @@ def set_up(
     baseline = baseline_for(reference, task, spec, binding, codec)
     examples = batches_of(codec, target.examples[:_CALIBRATION_EXAMPLES])[0].inputs
     precision = baseline.precision(examples)
-    plan = make_plan(codec, spec.seed, ProbeLimits.of(spec), signature.has_steps)
+    audit = _audit(target, baseline)
+    tables = audit.intact_tables if audit else ()
+    plan = make_plan(codec, spec.seed, ProbeLimits.of(spec), signature.has_steps, tables)
 
     progress.log.info("Measuring the reference's own rounding")
     meter = baseline.meter(precision)
@@ -81,7 +84,7 @@ def set_up(
         plan = replace(plan, together=examples, alone=first_row)
     together = comparator.expect(plan.together)
     calibration = [*filter(comparator.accepts, plan.calibration), examples]
-    plan = replace(plan, checks=[*plan.checks, *_aimed_checks(target, baseline, precision)])
+    plan = replace(plan, checks=[*plan.checks, *_aimed_checks(target, baseline, precision, audit)])
     tolerances = _calibrated(tolerances, meter, calibration)
     again = attempt(partial(baseline.runner(cached=False).run, plan.together))
 
@@ -132,14 +135,22 @@ def set_up(
     )
 
 
+def _audit(target: ValidationTarget, baseline: Baseline) -> WeightAudit | None:
+    if not baseline.has_precisions:
+        return None
+    # This imports torch, which no other kind of reference needs.
+    from tritonproof.validation.tensors.directed import audit_of
+
+    return audit_of(target, baseline.reference, baseline.codec)
+
+
 def _aimed_checks(
-    target: ValidationTarget, baseline: Baseline, precision: Precision
+    target: ValidationTarget, baseline: Baseline, precision: Precision, audit: WeightAudit | None
 ) -> Iterator[ProbeCheck]:
     if baseline.has_precisions:
-        # This imports torch, which no other kind of reference needs.
         from tritonproof.validation.tensors.directed import directed_checks
 
-        yield from directed_checks(target, baseline.reference, baseline.codec)
+        yield from directed_checks(target, baseline.reference, baseline.codec, audit)
     elif precision.is_full and not baseline.binding.signature.has_steps:
         yield from boundary_checks(baseline.codec, baseline.runner(), target.spec.seed)
 

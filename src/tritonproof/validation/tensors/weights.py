@@ -43,6 +43,8 @@ class WeightAudit:
     total: int
     found: int
     changed: tuple[ChangedWeight, ...]
+    # The row counts for which every table is unchanged, and has no second copy that could differ.
+    intact_tables: frozenset[int] = frozenset()
 
 
 def audit_weights(model: Any, files: Sequence[Path]) -> WeightAudit:
@@ -52,6 +54,7 @@ def audit_weights(model: Any, files: Sequence[Path]) -> WeightAudit:
     stored = by_shape(array for path in files for array in _stored_tensors(path))
     total = found = 0
     changed = []
+    is_intact: dict[int, bool] = defaultdict(lambda: True)
     for name, module in model.named_modules():
         for weight in module.parameters(recurse=False):
             if weight.ndim < 2 or weight.numel() < _FEWEST_VALUES:
@@ -61,9 +64,14 @@ def audit_weights(model: Any, files: Sequence[Path]) -> WeightAudit:
             total += 1
             found += match is not None
             is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
-            if match is not None and (places := _changes(own, match, is_table)):
+            places = () if match is None else _changes(own, match, is_table)
+            if places:
                 changed.append(ChangedWeight(name, is_table, len(own), places))
-    return WeightAudit(total, found, tuple(changed))
+            if is_table:
+                is_only_copy = match is not None and len(stored[own.shape]) == 1
+                is_intact[len(own)] &= is_only_copy and not places
+    intact = frozenset(size for size, holds in is_intact.items() if holds)
+    return WeightAudit(total, found, tuple(changed), intact)
 
 
 def by_shape(arrays: Iterable[Array]) -> dict[tuple[int, ...], list[Array]]:
