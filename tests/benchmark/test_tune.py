@@ -71,13 +71,16 @@ def test_fastest_candidate_is_rejected_if_it_is_wrong_only_when_merged(root):
 
 @pytest.mark.slow
 def test_tuned_pipeline_is_published_as_a_version_that_its_pasted_config_repeats(
-    workshop, root, cli
+    workshop, root, cli, monkeypatch
 ):
-    slow = {"dynamic_batching": {"max_queue_delay_microseconds": 60_000}}
+    monkeypatch.setattr(Space, "settings", lambda _: [("stage1", "merging")])
+    slow = {"dynamic_batching": {"max_queue_delay_microseconds": 30_000}}
     options = {"name": "m", "stages": "1,0"}
     model = workshop.tiny("sentiment")
     tritonproof.export(model, triton_config={"steps": {"stage1": slow}}, **options)
-    report = tritonproof.tune("m", publish=True, budget=12, **QUICK)
+    report = tritonproof.tune(
+        "m", publish=True, latency_bound=400, benchmark={"clients": 1, "window": 0.05}
+    )
     assert (report.verdict, report.published, report.version) == ("pass", True, 2), report
     assert [cli("repo", command).code for command in ("verify", "lint")] == [0, 0]
     pasted = yaml.safe_load(yaml.safe_dump(report.best["triton_config"]))

@@ -69,7 +69,9 @@ def failed_checks(report):
 
 @pytest.mark.parametrize("kind", RAW_FAULTS)
 def test_raw_export_passes_and_a_fault_in_a_script_is_named(workshop, root, kind):
-    tritonproof.check(workshop.tiny(kind), name="m", interface="raw").assert_passed()
+    # A detector with random weights is sure of nothing.
+    options = {"task_options": {"threshold": 0}} if kind == "detr" else {}
+    tritonproof.check(workshop.tiny(kind), name="m", interface="raw", **options).assert_passed()
     stage, plant, words = RAW_FAULTS[kind]
     plant(root / f"m.v1.stage{stage}/1")
     report = tritonproof.validate("m")

@@ -86,3 +86,9 @@ def test_timm_model_gets_the_mean_deviation_and_crop_of_its_config(workshop):
     picture = made_up_picture(np.random.default_rng(0), 203, 117)
     assert np.allclose(task.preprocessing().script.pixels(picture), own(picture), atol=1e-5)
     assert task.classes.names == ["cat", "dog", "bird", "fish"]
+
+
+def test_data_in_which_nothing_is_found_leaves_objects_untested(workshop):
+    task, _ = task_of(workshop, "detr")
+    nothing, cat = Boxes((), ()), Boxes(("cat",), ((0, 0, 1, 1),))
+    assert [len(task.gaps_in(each)) for each in ([nothing], [nothing, cat])] == [1, 0]

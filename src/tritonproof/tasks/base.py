@@ -135,6 +135,10 @@ class Task(ABC):
         """Return those metrics that are not the mean of the examples' scores."""
         return {}
 
+    def gaps_in(self, predictions: Sequence[Prediction]) -> Sequence[str]:
+        """Say what data leaves untested, when the reference answers it with these predictions."""
+        return ()
+
     def agreement(
         self, examples: Sequence[Any], ours: Sequence[Prediction], theirs: Sequence[Prediction]
     ) -> dict[str, list[float]]:

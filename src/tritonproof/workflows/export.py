@@ -209,13 +209,11 @@ class ExportJob:
         spec = self.spec
         serving = self.exporter.serving(files, self.target.name, version, self._overrides)
         stages = {step_key(stage["name"]): stage for stage in serving.stages}
-        for key, changes in self._step_overrides.items():
-            if key not in stages:
-                hint = did_you_mean(key, stages)
-                raise spec.mistake(
-                    f"triton_config.steps.{key}", f"there is no step '{key}'. {hint}"
-                )
-            stages[key] = configs.changed(stages[key], changes)
+        for step, changes in self._step_overrides.items():
+            if step not in stages:
+                problem = f"there is no step '{step}'. {did_you_mean(step, stages)}"
+                raise spec.mistake(f"triton_config.steps.{step}", problem)
+            stages[step] = configs.changed(stages[step], changes)
         stored = spec.model_dump(mode="json", include=set(STORED_KEYS), exclude_defaults=True)
         stored |= {} if self.task.black_box else {"task": self.task.name}
         stored |= {"precision": self.exporter.precision}

@@ -76,6 +76,10 @@ class TokenClassification(TextTask):
         found = prediction.entities
         return {"f1": _f1(len(label & found), len(label) + len(found))}
 
+    def gaps_in(self, predictions: Sequence[Tagging]) -> Sequence[str]:
+        is_empty = not any(each.entities for each in predictions)
+        return ["texts with an entity in them, since the data has none"] * is_empty
+
     def pooled_metrics(
         self, examples: Sequence[Text], predictions: Sequence[Tagging | None]
     ) -> dict[str, float]:

@@ -108,6 +108,10 @@ class ObjectDetection(ImageTask):
         size = picture_of(example).size
         return {"f1": example.label.in_shares(size).f1(prediction.in_shares(size))}
 
+    def gaps_in(self, predictions: Sequence[Boxes]) -> Sequence[str]:
+        is_empty = not any(each.labels for each in predictions)
+        return ["pictures with an object in them, since the data has none"] * is_empty
+
     def agreement(
         self, examples: Sequence[Media], ours: Sequence[Boxes], theirs: Sequence[Boxes]
     ) -> dict[str, list[float]]:

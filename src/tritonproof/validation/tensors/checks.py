@@ -56,4 +56,5 @@ class DataCheck(Check):
         result = tally.result(self.name, f"{examples}, sent {ways}", context.session.unit)
         probes = context.log.total.compared - tally.compared
         headline = f"{examples} and {probes} probes match the reference"
-        return context.scores.added_to(replace(result, headline=headline))
+        gaps = tuple(context.target.task.gaps_in(context.data.reference))
+        return context.scores.added_to(replace(result, headline=headline, untested=gaps))
