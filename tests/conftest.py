@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,16 @@ def workshop(tmp_path_factory, worker_id):
     folder = (base if worker_id == "master" else base.parent) / "workshop"
     folder.mkdir(exist_ok=True)
     return Workshop(folder)
+
+
+@pytest.fixture(autouse=True)
+def _shared_traces(request, workshop, monkeypatch):
+    """Tracing takes most of an export's time, and many tests export the same tiny model."""
+    from tests.support.traces import traced_once
+
+    for exporter in () if request.node.get_closest_marker("big") else ("onnx", "generation"):
+        name = f"tritonproof.exporters.{exporter}.traced"
+        monkeypatch.setattr(name, partial(traced_once, workshop))
 
 
 @pytest.fixture(autouse=True)

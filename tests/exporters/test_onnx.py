@@ -41,7 +41,9 @@ def test_config_and_manifest_describe_the_export(exported, workshop):
 
 @pytest.fixture
 def no_tracing(monkeypatch):
-    monkeypatch.setattr("torch.onnx.export", lambda *_, **__: pytest.fail("exported again"))
+    monkeypatch.setattr(
+        "tritonproof.exporters.onnx.traced", lambda *_, **__: pytest.fail("exported again")
+    )
 
 
 def test_unchanged_model_is_not_exported_again(exported, workshop, no_tracing):

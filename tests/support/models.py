@@ -64,13 +64,13 @@ class Workshop:
 
     def model(self, architecture="bert", seed=0):
         name = f"{architecture}-{seed}"
-        return self._once(name, lambda path: save_model(path, architecture, seed, self.hidden))
+        return self.once(name, lambda path: save_model(path, architecture, seed, self.hidden))
 
     def repository(self, architecture="bert", seed=0, **options):
         """One that holds our own export, named 'qa'. Copy it before changing it."""
         name = "-".join(map(str, ["repository", architecture, seed, *options.values()]))
         model = self.model(architecture, seed)
-        return self._once(
+        return self.once(
             "".join(c for c in name if c.isalnum() or c == "-"),
             lambda path: tritonproof.export(model, name="qa", repository=path, **options),
         )
@@ -81,17 +81,17 @@ class Workshop:
         return onnx.load(self.repository(**options) / "qa/1/model.onnx")
 
     def tiny(self, kind, seed=0):
-        return self._once(f"tiny-{kind}-{seed}", lambda path: zoo.save(path, kind, seed))
+        return self.once(f"tiny-{kind}-{seed}", lambda path: zoo.save(path, kind, seed))
 
     def export_of(self, kind, seed=0, **options):
         """A repository with that tiny model as 'm'. Copy it before changing it."""
         name = "".join(c for c in f"export-{kind}-{seed}-{options}" if c.isalnum() or c == "-")
         model = self.tiny(kind, seed)
-        return self._once(
+        return self.once(
             name, lambda path: tritonproof.export(model, name="m", repository=path, **options)
         )
 
-    def _once(self, name, build):
+    def once(self, name, build):
         path, done = self.folder / name, self.folder / f"{name}.done"
         with FileLock(self.folder / f"{name}.lock"):
             if not done.exists():

@@ -56,7 +56,7 @@ def graph(workshop):
                 dynamo=False,
             )
 
-    return onnx.load(workshop._once("forecaster", export) / "model.onnx")
+    return onnx.load(workshop.once("forecaster", export) / "model.onnx")
 
 
 _PORTS = {

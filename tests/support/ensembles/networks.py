@@ -46,7 +46,7 @@ _PROCESSORS = {
 
 def network(workshop, name):
     """Return the folder that holds the checkpoint as `reference`, and `model.onnx`."""
-    return workshop._once(f"network-{name}", lambda folder: _save(folder, name))
+    return workshop.once(f"network-{name}", lambda folder: _save(folder, name))
 
 
 def _save(folder, name):
