@@ -2,6 +2,8 @@
 
 import io
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -115,3 +117,19 @@ def test_transcript_may_differ_only_as_far_as_its_near_ties_explain(served, pass
     own = {"t": np.array(["A CAT"]), alternatives_of("t"): np.array(['{"edits": 1}'])}
     errors = compare_outputs(Expectation(own, np.ones(1, bool)), {"t": np.array([served])})
     assert (errors.problem is None) == passes
+
+
+@pytest.mark.parametrize(
+    ("settings", "opening"),
+    [
+        ({}, ((501, 502, 503), (506,))),
+        ({"language": "french"}, ((502,), (505,), (506,))),
+        ({"task": "translate"}, ((501, 502, 503), (504,), (506,))),
+        ({"forced_decoder_ids": [[1, None], [2, 505]]}, ((501, 502, 503), (505,), (506,))),
+        ({"forced_decoder_ids": [[1, 503], [2, 504], [3, 506]]}, ((503,), (504,), (506,))),
+    ],
+)
+def test_whisper_opens_with_the_language_and_job_of_its_config(workshop, settings, opening):
+    path = shutil.copytree(workshop.tiny("whisper"), Path("model")) / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    assert open_task(load_spec("./model", {})).facts.opening_ids == opening

@@ -69,9 +69,7 @@ def failed_checks(report):
 
 @pytest.mark.parametrize("kind", RAW_FAULTS)
 def test_raw_export_passes_and_a_fault_in_a_script_is_named(workshop, root, kind):
-    # A detector with random weights is sure of nothing.
-    options = {"task_options": {"threshold": 0}} if kind == "detr" else {}
-    tritonproof.check(workshop.tiny(kind), name="m", interface="raw", **options).assert_passed()
+    tritonproof.check(workshop.tiny(kind), name="m", interface="raw").assert_passed()
     stage, plant, words = RAW_FAULTS[kind]
     plant(root / f"m.v1.stage{stage}/1")
     report = tritonproof.validate("m")
@@ -112,7 +110,7 @@ def assert_decodes_as_whisper_itself(folder, version):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
     files = list(sounds.files_of_every_form(np.random.default_rng(0), 0.7, 16_000).values())
-    served = LocalGenerator(version).generate(list(map(Sound.of, files)), Settings(15))
+    served = LocalGenerator(version).generate(list(map(Sound.of, files)), Settings(14))
     for content, generation in zip(files, served, strict=True):
         features = extractor(
             read_audio(content, 16_000, 1), sampling_rate=16_000, return_tensors="pt"

@@ -48,6 +48,8 @@ class PreparePixels:
     channels: list[int]
     black: list[float]
     white: list[float]
+    # A resized side is rounded down to a multiple of this.
+    multiple: int = 1
 
     def __call__(self, tensors: Tensors) -> Tensors:
         pictures = [read_picture(content) for content in tensors["image"].ravel().tolist()]
@@ -80,6 +82,7 @@ class PreparePixels:
             wanted = self.longest * short / long
         sides = [round(wanted), int(wanted * long / short)]
         sides = [short, long] if sides[0] == short else sides
+        sides = [side - side % self.multiple for side in sides]
         return sides if width < height else sides[::-1]
 
 

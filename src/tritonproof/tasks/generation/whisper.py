@@ -145,10 +145,15 @@ class WhisperTranscription(GenerationTask):
         if language and language not in codes:
             hint = did_you_mean(language, codes)
             raise self._spec.mistake("task_options.language", f"it has no '{language}'. {hint}")
-        job = own.get("task_to_id", {}).get(own.get("task", "transcribe")) if codes else None
+        jobs = own.get("task_to_id", {}) if codes else {}
+        if language or "task" in own:
+            named = [codes.get(language), jobs.get(own.get("task", "transcribe"))]
+        else:
+            # Older checkpoints name both by position. With neither, transformers names no job.
+            named = [token for _, token in own.get("forced_decoder_ids", ())]
         steps: tuple[list[Any], ...] = (
-            [codes[language]] if language else sorted(codes.values()),
-            [job],
+            [token for token in named if token in codes.values()] or sorted(codes.values()),
+            [token for token in named if token in jobs.values()],
             [own.get("no_timestamps_token_id")],
         )
         return tuple(tuple(step) for step in steps if step and None not in step)

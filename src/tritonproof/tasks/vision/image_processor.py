@@ -91,10 +91,12 @@ class ImageProcessor:
         black, white = middles
         crop = list(self.fixed_sides[::-1]) if self.fixed_sides else None
         order = list(range(self.channels))
-        variations = product(self._resizings(crop), (False, True), (order, order[::-1]))
-        for (size, shortest, longest), rounds_corner, channels in variations:
+        orders = (order, order[::-1])
+        # YOLOS rounds each side down to its patches.
+        variations = product((1, 16), self._resizings(crop), (False, True), orders)
+        for multiple, sizes, rounds_corner, channels in variations:
             yield PreparePixels(
-                size, shortest, longest, self._resample, crop, rounds_corner, channels, black, white
+                *sizes, self._resample, crop, rounds_corner, channels, black, white, multiple
             )
 
     def _resizings(self, crop: list[int] | None) -> Iterator[tuple[Any, Any, Any]]:

@@ -72,6 +72,7 @@ class ImageTask(MediaTask):
                 self.predict,
                 self._finisher(binding),
                 keeps_shape=not processor.fixed_sides,
+                has_mask=len(self.inputs) > 1,
             )
         served = {name: info.shape[-2:] for name, info in binding.inputs.items()}
         if not processor.fixed_sides and len(served[PIXELS]) == 2 and DYNAMIC not in served[PIXELS]:

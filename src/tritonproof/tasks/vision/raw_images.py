@@ -23,7 +23,7 @@ from tritonproof.tasks.codec import (
 )
 from tritonproof.tasks.media import Finish, run_on_items
 from tritonproof.tasks.vision import pixel_mistakes
-from tritonproof.tasks.vision.images import PIXELS, open_picture, picture_of
+from tritonproof.tasks.vision.images import PIXEL_MASK, PIXELS, open_picture, picture_of
 from tritonproof.tasks.vision.picture_probes import PictureSpace, describe_file, saved
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Capacity, Signature, bytes_of
 
@@ -68,6 +68,8 @@ class PictureCodec(Codec):
     finish: Finish
     # Whether the model's input has each picture's own shape.
     keeps_shape: bool
+    # Whether the model also takes a mask of its pixels.
+    has_mask: bool = False
     can_pad: bool = False
     server_pads: bool = False
 
@@ -168,6 +170,8 @@ class PictureCodec(Codec):
             rows = [{PIXELS: self.prepare_one(picture)} for picture in pictures]
         except (InputError, ValueError) as error:
             raise RequestFailed(first_line(error)) from error
+        for row in rows if self.has_mask else ():
+            row[PIXEL_MASK] = np.ones_like(row[PIXELS][0], np.int64)
         return pictures, rows
 
     def _files_in(self, inputs: Arrays) -> list[bytes]:
