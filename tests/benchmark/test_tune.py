@@ -35,13 +35,19 @@ def write_model(root, crosses_replies=False):
     (root / "m/config.pbtxt").write_text(f"# Written by the team.\n{configs.render(config)}")
 
 
+@pytest.fixture
+def only_merging(monkeypatch):
+    """Each further candidate would take seconds to load."""
+    monkeypatch.setattr(Space, "settings", lambda space: [(next(iter(space.steps)), "merging")])
+
+
 def contents(root):
     files = (path for path in root.rglob("*") if path.is_file() and "pycache" not in str(path))
     return {path: path.read_bytes() for path in files if not path.name.startswith(".")}
 
 
 @pytest.mark.slow
-def test_someone_elses_model_gets_merging_and_keeps_its_old_config_beside_it(root, cli):
+def test_someone_elses_model_gets_merging_and_keeps_its_old_config(root, cli, only_merging):
     write_model(root)
     flags = ("--latency-bound", 400, "--clients", 8, "--window", 0.05, "--report-dir", "out")
     finished = cli("tune", "m", *flags, "--publish")
@@ -57,7 +63,7 @@ def test_someone_elses_model_gets_merging_and_keeps_its_old_config_beside_it(roo
 
 
 @pytest.mark.slow
-def test_fastest_candidate_is_rejected_if_it_is_wrong_only_when_merged(root):
+def test_fastest_candidate_is_rejected_if_it_is_wrong_only_when_merged(root, only_merging):
     write_model(root, crosses_replies=True)
     before = contents(root)
     report = tritonproof.tune("m", reference=lambda x: 2 * x, **QUICK)
@@ -71,21 +77,42 @@ def test_fastest_candidate_is_rejected_if_it_is_wrong_only_when_merged(root):
 
 @pytest.mark.slow
 def test_tuned_pipeline_is_published_as_a_version_that_its_pasted_config_repeats(
-    workshop, root, cli, monkeypatch
+    workshop, bucket, cli, only_merging
 ):
-    monkeypatch.setattr(Space, "settings", lambda _: [("stage1", "merging")])
     slow = {"dynamic_batching": {"max_queue_delay_microseconds": 30_000}}
-    options = {"name": "m", "stages": "1,0"}
+    options = {"name": "m", "stages": "1,0", "repository": bucket}
     model = workshop.tiny("sentiment")
     tritonproof.export(model, triton_config={"steps": {"stage1": slow}}, **options)
     report = tritonproof.tune(
-        "m", publish=True, latency_bound=400, benchmark={"clients": 1, "window": 0.05}
+        "m",
+        publish=True,
+        repository=bucket,
+        latency_bound=400,
+        benchmark={"clients": 1, "window": 0.05},
     )
     assert (report.verdict, report.published, report.version) == ("pass", True, 2), report
-    assert [cli("repo", command).code for command in ("verify", "lint")] == [0, 0]
+    assert [
+        cli("repo", command, "--repository", bucket).code for command in ("verify", "lint")
+    ] == [0, 0]
     pasted = yaml.safe_load(yaml.safe_dump(report.best["triton_config"]))
     again = tritonproof.export(model, triton_config=pasted, **options)
     assert (again.version, again.reused, again.verdict) == (2, True, "pass")
+
+
+@pytest.mark.slow
+def test_merging_is_not_turned_on_where_rows_depend_on_their_batch(root, only_merging):
+    write_model(root)
+    script = root / "m/1/model.py"
+    script.write_text(script.read_text().replace("2 * each", "each + each.mean(0) / 1000"))
+    report = tritonproof.tune("m", reference=lambda x: x + x.mean(0) / 1000, **QUICK)
+    assert (report.best["today"], "it starts to merge" in str(report)) == (True, True), str(report)
+
+
+@pytest.mark.slow
+def test_export_is_tuned_at_the_precision_of_its_manifest(deploy):
+    deploy("sentiment", precision="int8")
+    report = tritonproof.tune("m", margin=0.5, budget=0.01, **QUICK)
+    assert (report.verdict, report.best["precision"]) == ("pass", "int8"), str(report)
 
 
 def test_bound_that_no_config_keeps_fails(root):
@@ -98,6 +125,7 @@ def test_bound_that_no_config_keeps_fails(root):
     ("options", "message"),
     [
         ({}, "--latency-bound"),
+        ({"latency_bound": 5, "triton_config": {"max_batch_size": 2}}, "not what 'm' is served"),
         ({"latency_bound": 5, "url": "localhost:1"}, "its own copies"),
         ({"latency_bound": 5, "precisions": "int8", "reference": abs}, "needs a new export"),
     ],

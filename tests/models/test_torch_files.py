@@ -51,6 +51,18 @@ def test_torchscript_and_exported_programs_pass_and_differ_from_other_weights(su
     assert tritonproof.validate("net", reference=f"other{suffix}", **options).verdict == "fail"
 
 
+def test_program_may_take_inputs_by_position_and_by_name():
+    class Scaled(torch.nn.Module):
+        def forward(self, x, scale):
+            return x * scale
+
+    rows = {0: torch.export.Dim("rows")}
+    shapes = {"x": rows, "scale": rows}
+    program = torch.export.export(Scaled(), (EXAMPLE,), {"scale": -EXAMPLE}, dynamic_shapes=shapes)
+    torch.export.save(program, "net.pt2")
+    assert len(open_task(load_spec("net.pt2", {})).inputs) == 2
+
+
 @pytest.mark.parametrize("name", ["weights.pt", "weights.pth", "last.ckpt"])
 def test_bare_weights_get_the_factory_to_write(cli, name):
     torch.save(network().state_dict(), name)

@@ -106,6 +106,10 @@ def test_whisper_refuses_a_sound_that_it_would_cut(workshop, tmp_path):
         examples_in(workshop, tmp_path, "whisper")
 
 
+def test_vowel_signs_tell_words_apart():
+    assert (word_accuracy("दिन", "दान"), word_accuracy("दिन।", "दिन")) == (0, 1)
+
+
 def test_word_error_rate_is_pooled_over_words_and_ignores_case_and_punctuation():
     spoken = ["The cat sat, didn’t it?", "Yes."]
     assert word_error_rate(spoken, ["THE CAT SAT DIDN'T IT", "no"]) == pytest.approx(1 / 6)

@@ -12,6 +12,7 @@ from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.vision.boxes import Boxes
 from tritonproof.tasks.vision.images import made_up_picture
+from tritonproof.tensors import alternatives_of
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
 
 
@@ -92,3 +93,11 @@ def test_data_in_which_nothing_is_found_leaves_objects_untested(workshop):
     task, _ = task_of(workshop, "detr")
     nothing, cat = Boxes((), ()), Boxes(("cat",), ((0, 0, 1, 1),))
     assert [len(task.gaps_in(each)) for each in ([nothing], [nothing, cat])] == [1, 0]
+
+
+def test_tied_pixel_may_take_only_a_class_that_it_ties_with(workshop):
+    task, _ = task_of(workshop, "segformer")
+    logits = np.array([[[2.0, 0.0]], [[1.9999, 5.0]], [[0.0, 0.0]]])
+    assert task.finish(None, {"logits": logits}, 0.001)[alternatives_of("mask")].tolist() == [
+        ["[0, 1]", "[]"]
+    ]

@@ -51,9 +51,10 @@ def test_model_behind_a_script_gets_every_id(large, root):
 
 
 @pytest.mark.slow
-def test_one_changed_row_is_still_found(large, root):
+@pytest.mark.parametrize("amount", [0.5, np.nan])
+def test_one_changed_row_is_still_found(large, root, amount):
     def change(graph):
-        return surgery.change_tensor(graph, TABLE, surgery.added((23_456, 0), 0.5))
+        return surgery.change_tensor(graph, TABLE, surgery.added((23_456, 0), amount))
 
     assert validate(large, root, change).verdict == "fail"
 

@@ -32,8 +32,6 @@ _TOKENIZER_FILES = (
     "tokenizer.model",
 )
 _UNSTATED_LENGTH = 512
-# A bare encoder's pooler is not on the way to its hidden states, and only training masks a sound.
-_UNUSED_WEIGHT = re.compile(r"^pooler\.|masked_spec_embed$")
 # Pointed at a folder that is not there, transformers finds no adapter. Otherwise it would attach
 # one unmerged, and report the adapter's missing weights in place of the model's.
 _WITHOUT_ADAPTER = {"subfolder": "no-adapter"}
@@ -244,7 +242,9 @@ class Checkpoint:
                     # One that cannot be merged needs peft's wrapper to run, so it is refused.
                     as_merged(model)
         self._has_pooler = not any(key.startswith("pooler.") for key in absent)
-        lacking = sorted(key for key in absent if not _UNUSED_WEIGHT.search(key))
+        # Only training masks a sound. A pooler is unused only where no head follows it.
+        unused = "masked_spec_embed$" + r"|^pooler\." * ("For" not in auto_class)
+        lacking = sorted(key for key in absent if not re.search(unused, key))
         if lacking and not self._spec.allow_random_weights:
             raise InputError(
                 f"{self.label} has no fitting weights for {', '.join(lacking[:4])}"

@@ -107,10 +107,9 @@ def locate(model: str, revision: str | None) -> ModelFiles:
         base = _base_of(files, files.config)
         return replace(files, config=base.config, base=base)
     # A trainer may save the config beside an adapter, and still leave the weights out.
-    is_folder = not files.revision and files.config.name == "config.json"
-    if is_folder and not any(map(files.find, _WEIGHT_NAMES)):
-        adapter = files.find(ADAPTER_CONFIG)
-        return replace(files, base=_base_of(files, adapter)) if adapter else files
+    adapter = files.config.name == "config.json" and files.find(ADAPTER_CONFIG)
+    if adapter and not any(map(files.find, _WEIGHT_NAMES)):
+        return replace(files, base=_base_of(files, adapter))
     return files
 
 

@@ -98,6 +98,11 @@ def _named_arrays(given: Any, module: Any) -> Arrays:
         values = list(given) if isinstance(given, tuple | list) else [given]
         names += [f"input_{number}" for number in range(len(names), len(values))]
         given = dict(zip(names, values, strict=False))
+    return checked_inputs(given)
+
+
+def checked_inputs(given: Mapping[Any, Any]) -> Arrays:
+    """Return example inputs as arrays of numbers, which all have the same rows."""
     arrays = {str(name): _as_array(name, value) for name, value in given.items()}
     rows = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
     if len(set(rows.values())) != 1 or not all(

@@ -61,7 +61,25 @@ def _exported_program(path: Path, trusted: bool) -> tuple[Any, Any]:
     for method in ("train", "eval"):
         vars(module).pop(method, None)
     arguments, keywords = program.example_inputs or ((), {})
+    if arguments and keywords:
+        return _by_position(module, list(keywords)), (*arguments, *keywords.values())
     return module, keywords or arguments or None
+
+
+def _by_position(program: Any, keywords: list[str]) -> Any:
+    """A program takes its inputs only in the layout that it was exported with."""
+    import torch
+
+    class ByPosition(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.program = program
+
+        def forward(self, *tensors: Any) -> Any:
+            named = zip(keywords, tensors[-len(keywords) :], strict=True)
+            return self.program(*tensors[: -len(keywords)], **dict(named))
+
+    return ByPosition()
 
 
 def _require_only_tensors(path: Path) -> None:
@@ -69,14 +87,16 @@ def _require_only_tensors(path: Path) -> None:
     import torch
 
     with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
+        for part in archive.infolist():
+            # torch finds a part by its name in any case.
+            name = part.filename.lower()
             if name.endswith("_config.json"):
-                entries = json.loads(archive.read(name))["config"].values()
+                entries = json.loads(archive.read(part))["config"].values()
                 if any(e["use_pickle"] or not e["path_name"].startswith(_TENSORS) for e in entries):
                     raise _untrusted(path)
             # Where this fails, torch itself would try again with the restriction off.
             elif (name.endswith(".pt") or name.startswith("serialized_")) and (
-                content := archive.read(name)
+                content := archive.read(part)
             ):
                 torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
             elif "/aotinductor/" in name:

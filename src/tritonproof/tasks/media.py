@@ -56,13 +56,14 @@ def file_columns(*names: str) -> tuple[str, ...]:
 
 
 def file_in(record: Record, columns: Sequence[str], spec: Spec) -> str | bytes:
-    """Return the bytes that a record holds, or its path, which is relative to the data's file."""
+    """Return the bytes that a record holds, or its path, which is relative to the data."""
     source = record.value(*columns)
     source = (source.get("bytes") or source.get("path")) if isinstance(source, dict) else source
     if isinstance(source, bytes):
         return source
     given = source if isinstance(source, str) else record.text(*columns)
-    path = Path(spec.data.source or "").parent / given.strip()
+    data = Path(spec.data.source or "")
+    path = (data if data.is_dir() else data.parent) / given.strip()
     if not path.is_file():
         raise record.mistake(f"the {columns[0]} {path} does not exist. Check the path.")
     return str(path)
@@ -97,7 +98,12 @@ def _padded(arrays: Sequence[Array]) -> Array:
     shape = np.max([array.shape for array in arrays], axis=0)
     if not arrays[0].ndim:
         return np.array(arrays)
-    return np.stack([np.pad(a, [(0, more) for more in shape - a.shape]) for a in arrays])
+    # Beside padding, a table of near-ties allows anything.
+    fill = np.array("null") if arrays[0].dtype.kind == "U" else np.zeros((), arrays[0].dtype)
+    padded = np.full((len(arrays), *shape), fill, np.result_type(fill, *arrays))
+    for row, array in zip(padded, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return padded
 
 
 class MediaTask(PretrainedTask, TensorTask):

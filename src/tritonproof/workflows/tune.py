@@ -21,7 +21,7 @@ from tritonproof.reports import folder as report_folder
 from tritonproof.reports.building import build_report
 from tritonproof.reports.report import Report
 from tritonproof.reports.results import CheckResult, Diagnosis, Json
-from tritonproof.reports.tuning import describe_changes
+from tritonproof.reports.tuning import describe_changes, to_paste
 from tritonproof.serving.launchers import open_server
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.spec import Spec
@@ -33,8 +33,9 @@ from tritonproof.validation.target import ValidationTarget
 from tritonproof.workflows import targets
 from tritonproof.workflows.deployed_reference import open_itself
 from tritonproof.workflows.export import exported
+from tritonproof.workflows.export_keys import unapplied_keys
 from tritonproof.workflows.reporting import deliver, reporting_errors
-from tritonproof.workflows.tuned_config import publish_tuned
+from tritonproof.workflows.tuned_config import Served
 
 _MOST_CLIENTS = 64
 _WINDOW_SECONDS = 0.15
@@ -46,14 +47,22 @@ def run_tune(name: str, given: Spec, module: Any = None) -> Report:
     with reporting_errors(name, given.report_dir), scratch_folder() as scratch:
         deadline = time.monotonic() + given.budget
         _require_tunable(given)
-        spec, served = targets.resolve(name, given.model_copy(update={"precision": None}), module)
+        # Today's precision is the manifest's. One that was given is another to try.
+        unstated = given.model_copy(update={"precision": None})
+        unstated.model_fields_set.discard("precision")
+        spec, served = targets.resolve(name, unstated, module)
         assert served
         if not served.config():
             raise InputError(f"'{name}' has no config.pbtxt that can be read. Write one to tune.")
+        for unapplied in unapplied_keys(name, unstated, served):
+            if unapplied.contradicted:
+                raise given.mistake(unapplied.key, str(unapplied))
+        has_reference = spec.model or spec.reference or module is not None
+        live = Served.of(served, not has_reference, spec)
         today = copy_served(served, scratch / "today")
         spec = spec.model_copy(update={"precision": spec.precision or given.precision})
         with ExitStack() as stack:
-            if spec.model is None and module is None:
+            if live.is_own_reference:
                 # With no other reference, the answers must at least stay what they are today.
                 module = stack.enter_context(open_itself(name, spec, served))
             task = stack.enter_context(targets.opened_task(name, spec, module, served))
@@ -61,8 +70,8 @@ def run_tune(name: str, given: Spec, module: Any = None) -> Report:
             for precision in dict.fromkeys([*given.precisions, given.precision or spec.precision]):
                 if precision not in sources:
                     sources[precision] = _export_at(str(precision), today, spec, task, scratch)
-            tuning = _Tuning(spec, task, load_examples(task, spec), sources, scratch)
-            return tuning.run(deadline, served)
+            tuning = _Tuning(spec, task, load_examples(task, spec), sources, scratch, live)
+            return tuning.run(deadline)
 
 
 def _require_tunable(spec: Spec) -> None:
@@ -106,11 +115,12 @@ class _Tuning:
     # The model at each precision, today's first.
     sources: dict[str | None, ModelFolder]
     scratch: Path
+    served: Served
     reports: dict[Candidate, Report] = field(default_factory=dict)
     # Each says whether a candidate shares the cause for which a winner was rejected.
     ruled_out: list[Callable[[Candidate], bool]] = field(default_factory=list)
 
-    def run(self, deadline: float, served: ModelFolder) -> Report:
+    def run(self, deadline: float) -> Report:
         """Return the report of the best candidate that passed, with all the candidates."""
         spec = self.spec
         today = next(iter(self.sources.values()))
@@ -124,22 +134,24 @@ class _Tuning:
         report = self.reports[best] if best else self._without_winner(search)
         notes = ["The time budget ended the search. Raise --budget for more."] * search.ran_out
         if best:
-            report = replace(report, summary=_summary(entries[best], spec), best=entries[best])
+            caveat = " (it has no reference, so it was only compared with itself)"
+            summary = _summary(entries[best], spec) + caveat * self.served.is_own_reference
+            report = replace(report, summary=summary, best=entries[best])
+        report = replace(report, version=self.served.folder.current_version(), candidates=listed)
         if best and spec.publish and best != search.space.today:
-            source = self.sources[best.precision]
-            version = publish_tuned(
-                served, today, source, best.changes, entries[best], report, spec
-            )
-            report = replace(report, published=True, version=version)
+            report = self._published(best, entries[best], report)
         elif best and best != search.space.today:
             notes.append("Nothing that is served has changed. To serve this, add --publish.")
-        report = replace(report, candidates=listed, notes=[*report.notes, *notes])
-        return deliver(
-            replace(
-                report, version=report.version if report.published else served.current_version()
-            ),
-            spec,
-        )
+        return deliver(replace(report, notes=[*report.notes, *notes]), spec)
+
+    def _published(self, best: Candidate, entry: Json, report: Report) -> Report:
+        source = self.sources[best.precision]
+        try:
+            version = self.served.publish(source, best.changes, entry, report, self.spec)
+        except InputError as error:
+            found = to_paste(report.to_dict())
+            raise InputError(f"{error}\nThe search had found this:\n{found}") from error
+        return replace(report, published=True, version=version)
 
     def _search(self, server: ManagedServer, root: Path, deadline: float) -> Search:
         settings = self.spec.benchmark
@@ -151,7 +163,8 @@ class _Tuning:
         bound = settings.latency_bound or 0
         clients = max(settings.clients, default=_MOST_CLIENTS)
         rows = clients * max(settings.batch_sizes, default=1)
-        space = Space(Space.steps_of(today), tuple(self.sources), _cores(), bound, rows)
+        steps = Space.steps_of(today, self.served.fixed_steps())
+        space = Space(steps, tuple(self.sources), _cores(), bound, rows)
         return Search(space, Trials(server, root, self.sources, workload, bound, clients), deadline)
 
     def _winners(self, search: Search) -> Iterator[Candidate]:
@@ -167,17 +180,25 @@ class _Tuning:
         source = self.sources[candidate.precision]
         root = copy_served(source, self.scratch / f"winner-{number}").root
         folder = copy_changed(source, root, candidate.changes)
-        spec = self.spec.model_copy(update={"precision": candidate.precision})
+        # Instances and merging show only under concurrent requests.
+        concurrency = None if self.spec.concurrency == 1 else self.spec.concurrency
+        own = {"precision": candidate.precision, "concurrency": concurrency}
+        spec = self.spec.model_copy(update=own)
         target = ValidationTarget(folder.name, spec, self.task, self.examples, folder)
         outcome: Outcome = Validation.plan(target).run(lambda: open_server(spec, root))
         report = outcome.report
+        gaps = [gap for gap in report.coverage.get("untested", ()) if "merged requests" in gap]
+        is_unproven = report.verdict == "pass" and gaps and space.starts_merging(candidate)
+        if is_unproven:
+            summary = f"it starts to merge requests, and the validation could not test {gaps[0]}"
+            report = replace(report, verdict="inconclusive", summary=summary)
         if report.verdict != "pass":
             place = report_folder.for_run(spec.report_dir, folder.name) / f"rejected-{number}"
             report = deliver(
                 report, spec.model_copy(update={"report_dir": place}), outcome.case, folder
             )
             found = report.diagnosis or {}
-            if found.get("trigger") == MERGED:
+            if is_unproven or found.get("trigger") == MERGED:
                 self.ruled_out.append(space.merges)
             elif report.verdict == "inconclusive" or found.get("stage") in ("export", "reference"):
                 self.ruled_out.append(lambda other: other.precision == candidate.precision)

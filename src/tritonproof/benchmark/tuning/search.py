@@ -37,9 +37,9 @@ class Search:
         self._measure(today, None)
         self._climb(is_allowed)
         finalists = [each for each in self._ranked(is_allowed) if each != today][:_FINALISTS]
-        stays = is_allowed(today) and self.measured[today].throughput
         if finalists:
             self._hold_finals([today] * bool(self.measured[today].throughput) + finalists)
+        stays = is_allowed(today) and self.measured[today].throughput
         clear = (each for each in finalists if self.gains.get(each, {}).get("faster") == "served")
         running = [
             each for each in (clear if stays else finalists) if self.measured[each].throughput
@@ -49,11 +49,9 @@ class Search:
 
     def _climb(self, is_allowed: Callable[[Candidate], bool]) -> None:
         starts = (self.space.today, *self._ranked(lambda _: True))
-        if not self._ranked(is_allowed):
-            for start in [each for each in map(self.space.unmerged, starts) if is_allowed(each)][
-                :1
-            ]:
-                self._measure(start, None)
+        unmerged = next(filter(is_allowed, map(self.space.unmerged, starts)), None)
+        if unmerged and not self._ranked(is_allowed):
+            self._measure(unmerged, None)
         leader = next(iter(self._ranked(is_allowed)), self.space.today)
         for _ in range(_PASSES):
             start = leader

@@ -1,7 +1,7 @@
 """The configs that a search may try, as changes to the one that is served today."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from tritonproof.decoding.settings import DEFAULTS_PARAMETER
@@ -59,13 +59,16 @@ class Space:
     most_rows: int
 
     @classmethod
-    def steps_of(cls, folder: ModelFolder) -> dict[str, Step]:
-        """Return the steps by their keys in `triton_config`, those with a graph first."""
+    def steps_of(cls, folder: ModelFolder, fixed: Collection[str] = ()) -> dict[str, Step]:
+        """Return the steps by their keys in `triton_config`, those with a graph first.
+
+        The models that are named in `fixed` are left as they are.
+        """
         steps = {}
         for member, version in members(folder, folder.current_version()):
             config = member.config()
             is_onnx = uses_onnx(config, member.version_path(version or 0))
-            if not ensemble_steps(config):
+            if not ensemble_steps(config) and member.name not in fixed:
                 key = "" if member == folder else step_key(member.name)
                 steps[key] = Step(
                     config, is_onnx or DEFAULTS_PARAMETER in config.get("parameters", {})
@@ -97,6 +100,13 @@ class Space:
         return any(
             _merges(step.changed(candidate.changes.get(key, {})))
             for key, step in self.steps.items()
+        )
+
+    def starts_merging(self, candidate: Candidate) -> bool:
+        """Say whether any step merges requests that does not today."""
+        return any(
+            _merges(self.steps[key].changed(changes)) and not _merges(self.steps[key].config)
+            for key, changes in candidate.changes.items()
         )
 
     def unmerged(self, candidate: Candidate) -> Candidate:

@@ -1,6 +1,7 @@
 """Score transcripts by their word error rate, whatever their case and punctuation."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from tritonproof.data.records import Record
@@ -38,4 +39,7 @@ def transcript_agreement(
 
 
 def _plain(text: str) -> str:
-    return " ".join(re.findall(r"\w+(?:'\w+)*", text.casefold().replace("’", "'")))
+    """Vowel signs and tone marks are no letters to a regular expression, and they must stay."""
+    text = unicodedata.normalize("NFC", text.casefold().replace("’", "'"))
+    kept = (c if c == "'" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
+    return " ".join(re.findall(r"[^ ']+(?:'[^ ']+)*", "".join(kept)))

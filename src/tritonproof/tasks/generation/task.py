@@ -41,6 +41,7 @@ _NOT_HONOURED = (
     "sequence_bias",
     "encoder_no_repeat_ngram_size",
     "num_beam_groups",
+    "renormalize_logits",
 )
 
 

@@ -83,7 +83,18 @@ class Translation(Summarization):
     def _own_config(self) -> dict[str, Any]:
         own = super()._own_config()
         source, target = self._languages
-        own |= (own.get("task_specific_params") or {}).get(f"{self.name}_{source}_to_{target}", {})
+        tasks = own.get("task_specific_params") or {}
+        pairs = [name for name in tasks if name.startswith(f"{self.name}_")]
+        own |= tasks.get(f"{self.name}_{source}_to_{target}", {})
+        if pairs and "prefix" not in own and self.options.prefix is None:
+            raise self._spec.mistake(
+                "task_options",
+                f"the model knows {', '.join(pairs)}. Pick one with the options source_language "
+                "and target_language, or give its 'prefix'.",
+            )
+        if self.options.target_language and getattr(self.tokenizer, "supported_language_codes", 0):
+            self._token_of(f">>{target}<<", "target_language")
+            own["prefix"] = f">>{target}<< "
         # A model for many languages is told which to write by its first token.
         if self.options.target_language and hasattr(self.tokenizer, "src_lang"):
             own["forced_bos_token_id"] = self._token_of(str(target), "target_language")

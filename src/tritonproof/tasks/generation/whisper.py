@@ -145,6 +145,8 @@ class WhisperTranscription(GenerationTask):
         if language and language not in codes:
             hint = did_you_mean(language, codes)
             raise self._spec.mistake("task_options.language", f"it has no '{language}'. {hint}")
+        if "lang_to_id" not in own and (forced := own.get("forced_decoder_ids")):
+            return tuple((token,) for _, token in forced if token is not None)
         jobs = own.get("task_to_id", {}) if codes else {}
         if language or "task" in own:
             named = [codes.get(language), jobs.get(own.get("task", "transcribe"))]

@@ -11,6 +11,7 @@ from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint, usable_length
 from tritonproof.models.flat_module import FlatModule
 from tritonproof.models.library_errors import loading
+from tritonproof.models.module_source import checked_inputs
 from tritonproof.models.processors import feature_extractor, has_processor, joint_processor
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Spec
@@ -40,9 +41,15 @@ class AnyModel(ModuleTask):
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         self.checkpoint = checkpoint
         self._class = checkpoint.own_class()
+        if self._class == "AutoModel" and checkpoint.architectures and not checkpoint.is_bare:
+            raise InputError(
+                f"{checkpoint.label} is a {checkpoint.architectures[0]}, which transformers does "
+                "not have, so its head would be left out. Give its --task, or name a factory that "
+                "returns the model and its example inputs, as in model.py:build."
+            )
         self._kept: list[str] | None = None
         given = spec.example_inputs
-        self._inputs = read_arrays(given) if given else self._made_up_inputs()
+        self._inputs = checked_inputs(read_arrays(given)) if given else self._made_up_inputs()
         self._kept = self._outputs_by_row()
         checkpoint.warnings.append(
             f"No task is known for {self._class}, so only its output tensors are compared."

@@ -78,8 +78,14 @@ class Segmentation(ImageTask):
 
     def finish(self, item: Any, outputs: Arrays, tie: float) -> Arrays:
         scores = _scores(outputs)
-        is_tie = (scores >= scores.max(axis=0) - tie).sum(axis=0) > 1
-        return {MASK: scores.argmax(axis=0), alternatives_of(MASK): np.where(is_tie, "null", "[]")}
+        if _QUERY_MASKS in outputs:
+            # These are products of probabilities, which an error in a logit scales.
+            scores = np.log(scores.clip(1e-30))
+        near = scores >= scores.max(axis=0) - tie
+        rivals = np.full(scores.shape[1:], "null" if np.isinf(tie) else "[]", object)
+        for y, x in np.argwhere(near.sum(axis=0) > 1) if np.isfinite(tie) else ():
+            rivals[y, x] = str(np.flatnonzero(near[:, y, x]).tolist())
+        return {MASK: scores.argmax(axis=0), alternatives_of(MASK): rivals.astype(str)}
 
     def score(self, example: Media, prediction: ClassMap) -> dict[str, float]:
         right = self._true_classes(example)

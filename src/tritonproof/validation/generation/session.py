@@ -107,9 +107,10 @@ class GenerationSession(Session):
 
     def judges_by_scores(self, data: DataComparison, has_labels: bool) -> bool:
         # Texts with no targets are judged token by token.
-        return (
-            has_labels and self.task.kind != "code" and super().judges_by_scores(data, has_labels)
-        )
+        if not has_labels or self.task.kind == "code":
+            return False
+        # That floor is on a bare mean, which part of the data cannot settle.
+        return self.task.options.min_rouge_l is None and super().judges_by_scores(data, has_labels)
 
     def requests_for(self, examples: Sequence[Any]) -> list[GenerationRequest]:
         return [GenerationRequest((example.prompt,), self.scored) for example in examples]

@@ -116,11 +116,12 @@ def compare_until_decided(
             seen += numbers
             if log.failure:
                 break
-            if session.judges_by_scores(merged, has_labels) and any(counts[n] for n in numbers):
+            if any(counts[n] for n in numbers):
                 _, *new = Scores(task, examples, chunk.reference, chunk.served).paired()
                 for side, values in zip(scores, new, strict=True):
                     side.extend(values)  # type: ignore[attr-defined]
-                if parity := RunningScores.of(*scores, sum(counts)).parity(margin):
+                may_stop = session.judges_by_scores(merged, has_labels)
+                if may_stop and (parity := RunningScores.of(*scores, sum(counts)).parity(margin)):
                     merged = replace(merged, decided=parity)
                     break
     session.examples = Selection(everything, seen)

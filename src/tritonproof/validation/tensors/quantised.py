@@ -178,7 +178,7 @@ class QuantisedQualityCheck(QualityCheck):
 
 def _loss_from_batching(context: CheckContext) -> str | None:
     deployment = cast(TensorDeployment, context.deployment)
-    examples = context.examples[:_EXAMPLES_ALONE]
+    examples = context.session.examples[:_EXAMPLES_ALONE]
     own = context.data.reference[:_EXAMPLES_ALONE]
     batched: Sequence[Any] = context.data.served[:_EXAMPLES_ALONE]
     if deployment.codec.capacity.max_rows == 1 or any(each is None for each in batched):

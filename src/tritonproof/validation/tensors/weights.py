@@ -120,6 +120,9 @@ def _changes(own: Array, stored: Array, is_table: bool) -> tuple[tuple[int, int]
         return ()
     ours = own.reshape(len(own), -1)
     theirs = _centred(stored).reshape(ours.shape)
+    # One NaN would spread to every scale, and then compare as no change at all.
+    is_broken = ~(np.isfinite(ours) & np.isfinite(theirs))
+    ours, theirs = (np.where(is_broken, 0, side) for side in (ours, theirs))
     # Folding and quantising give each output unit a scale of its own.
     scales = (ours * theirs).sum(1) / np.maximum((ours * ours).sum(1), 1e-30)
     usual = np.median(scales)
@@ -134,6 +137,7 @@ def _changes(own: Array, stored: Array, is_table: bool) -> tuple[tuple[int, int]
     excess = np.abs(theirs - expected) / allowed
     # A row that is all zero fits any weights, at a scale of 0.
     excess[~theirs.any(1) & ours.any(1) & (stored.itemsize > 1)] = np.inf
+    excess[is_broken | np.isnan(excess)] = np.inf
     worst = excess.max(1)
     rows = [row for row in np.argsort(-worst)[:_MAX_PLACES].tolist() if worst[row] > 1]
     per_input = ours.shape[1] // own.shape[1]
