@@ -19,7 +19,7 @@ from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.text.token_classification import entities_of
-from tritonproof.tasks.vision.images import made_up_picture
+from tritonproof.tasks.vision.images import made_up_picture, picture_of
 from tritonproof.validation.tensors import data
 
 big = pytest.mark.slow
@@ -196,7 +196,7 @@ def test_rotated_grey_and_deep_images_are_read_as_a_viewer_shows_them(workshop, 
     Path("images/cat/._turned.png").write_text("junk")
     pictures = examples_of(workshop.tiny("resnet"), data="images")
     assert [picture.label for picture in pictures] == [1, 0]
-    assert all(np.array_equal(picture.open(), upright.convert("RGB")) for picture in pictures)
+    assert all(np.array_equal(picture_of(picture), upright.convert("RGB")) for picture in pictures)
 
 
 def test_pooling_is_the_models_own_wherever_the_padding_is(workshop):

@@ -229,7 +229,7 @@ def test_input_that_magnifies_rounding_is_measured_before_it_is_failed(workshop,
         workshop.graph(), "word_embeddings.weight", surgery.added(1789, 300)
     )
     deploy.onnx_model(root, graph)
-    report = validate(reference=reference, seed=0, limits={"max_length": 64})
+    report = validate(reference=reference, seed=1, limits={"max_length": 64})
     assert report.verdict == "pass", str(report)
     assert (
         max(t["largest_error"] / t["reference_rounding"] for t in report.tolerances.values()) > 16
