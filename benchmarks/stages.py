@@ -16,7 +16,13 @@ from tritonproof.tasks import load_examples, open_task
 from tritonproof.triton.model import TritonModel
 from tritonproof.validation.tensors.data import predict_alone
 
-LAYOUTS = {"whole": 1, "in-3-3": "3,3", "in-2-2-2": "2,2,2"}
+ONE_THREAD = {"parameters": {"intra_op_thread_count": "1"}}
+LAYOUTS = {
+    "whole": {},
+    "in-3-3": {"stages": "3,3"},
+    "in-2-2-2": {"stages": "2,2,2"},
+    "in-3-3-one-thread": {"stages": "3,3", "triton_config": ONE_THREAD},
+}
 ROW = {"input_ids": np.arange(1000, 1128)[None], "attention_mask": np.ones((1, 128), np.int64)}
 
 
@@ -30,8 +36,8 @@ def main():
     task = open_task(spec)
     examples, codec = load_examples(task, spec), task.own_codec(())
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        for name, stages in LAYOUTS.items():
-            tritonproof.export(DISTILBERT, name=name, stages=stages)
+        for name, options in LAYOUTS.items():
+            tritonproof.export(DISTILBERT, name=name, **options)
         with tritonproof.serve() as running, attach(running.grpc_address, ServerSpec()) as server:
             models = {name: TritonModel(server.client, name) for name in LAYOUTS}
             answers = {

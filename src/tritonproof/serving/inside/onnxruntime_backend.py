@@ -120,9 +120,9 @@ def _open_session(config: Fields) -> Any:
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     # Between requests, spinning threads would take the cores from the reference.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # A stage's idle threads would spin on the cores that the other stages need.
+    # A stage's idle threads may spin only briefly, since the other stages need those cores.
     if re.search(r"\.v\d+\.stage\d+$", config["name"]):
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
     for library in onnx_options.op_libraries(config):
         try:
             options.register_custom_ops_library(library)
