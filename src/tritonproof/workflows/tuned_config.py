@@ -47,7 +47,7 @@ class Served:
         own = {member.name for member, _ in members(folder, folder.current_version())}
         models = [ModelFolder(folder.root, name) for name in model_names(folder.root)]
         others = (model.config() for model in models if model.name not in own)
-        fixed = {step.get("model_name") for config in others for step in ensemble_steps(config)}
+        fixed = {step.get("model_name", "") for each in others for step in ensemble_steps(each)}
         fixed |= {m.name for m in models if m.readable_manifest(m.current_version())}
         return fixed - {folder.name}
 

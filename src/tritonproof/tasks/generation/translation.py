@@ -92,7 +92,9 @@ class Translation(Summarization):
                 f"the model knows {', '.join(pairs)}. Pick one with the options source_language "
                 "and target_language, or give its 'prefix'.",
             )
-        if self.options.target_language and getattr(self.tokenizer, "supported_language_codes", 0):
+        # A Marian model for several languages is told by a mark before the source.
+        marks = getattr(self.tokenizer, "supported_language_codes", ())
+        if marks and self.options.target_language:
             self._token_of(f">>{target}<<", "target_language")
             own["prefix"] = f">>{target}<< "
         # A model for many languages is told which to write by its first token.

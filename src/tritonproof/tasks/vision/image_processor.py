@@ -94,10 +94,9 @@ class ImageProcessor:
         orders = (order, order[::-1])
         # YOLOS rounds each side down to its patches.
         variations = product((1, 16), self._resizings(crop), (False, True), orders)
-        for multiple, sizes, rounds_corner, channels in variations:
-            yield PreparePixels(
-                *sizes, self._resample, crop, rounds_corner, channels, black, white, multiple
-            )
+        for multiple, (size, shortest, longest), rounds_corner, channels in variations:
+            own = (self._resample, crop, rounds_corner, channels, black, white, multiple)
+            yield PreparePixels(size, shortest, longest, *own)
 
     def _resizings(self, crop: list[int] | None) -> Iterator[tuple[Any, Any, Any]]:
         """Yield each size, or shortest and longest side, that the settings could mean."""
