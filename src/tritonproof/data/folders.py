@@ -48,7 +48,7 @@ def _transcripts(path: Path, options: ReadOptions) -> list[tuple[Path, str]]:
     text = read_data_text(path, options)
     if not path.name.endswith(".trans.txt"):
         return [(path.with_suffix(""), " ".join(text.split()))]
-    lines = (line.strip().partition(" ") for line in text.splitlines())
+    lines = (" ".join(line.split()).partition(" ") for line in text.splitlines())
     return [(path.parent / name, words) for name, _, words in lines]
 
 
