@@ -72,7 +72,7 @@ def test_report_says_when_nothing_was_merged_and_shed_requests_are_sent_again(
     queue = {"default_queue_policy": {"max_queue_size": 1}}
     deploy.onnx_model(root, workshop.graph(), max_batch_size=1, dynamic_batching=queue)
     report = validate()
-    assert (report.verdict, "merging is untested" in str(report)) == ("pass", True)
+    assert (report.verdict, "no requests were merged" in str(report)) == ("pass", True)
 
 
 def test_declared_precision_and_overrides_set_the_tolerance(workshop, root, validate):

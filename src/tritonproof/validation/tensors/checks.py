@@ -41,7 +41,7 @@ class ConcurrencyCheck(Check):
             return "The server gives no statistics, so it is unknown whether requests were merged."
         if self._may_merge():
             return "The batcher merged none of the concurrent requests, so merging is untested."
-        return "The model has no dynamic batching, so no requests were merged."
+        return "The model has no dynamic batching, or takes one row, so no requests were merged."
 
 
 class DataCheck(Check):
