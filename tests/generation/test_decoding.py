@@ -77,7 +77,8 @@ def test_beam_search_equals_generate_where_beams_end_at_different_lengths(worksh
             min_new_tokens=2,
         )
         rules = torch_generator.DecodingRules(facts, settings)
-        [tokens] = torch_generator.generate(runner, rules, task.encode(prompt), None)["tokens"]
+        source = task.source_inputs(task.encode(prompt))
+        [tokens] = torch_generator.generate(runner, rules, source, None)["tokens"]
         assert local.generate([prompt], settings)[0].tokens == tokens[tokens >= 0].tolist()
         lengths.add(int((tokens >= 0).sum()))
     assert len(lengths) > 2
