@@ -1,7 +1,5 @@
 """The names that a server gives for classes, which come from its label file."""
 
-import shutil
-
 import onnx
 import pytest
 
@@ -128,6 +126,7 @@ def test_output_that_triton_cannot_classify_is_noted_and_fails_nothing(workshop,
 
 @pytest.mark.slow
 def test_model_with_no_label_file_passes_with_the_check_skipped(workshop, root):
-    shutil.copytree(workshop.export_of("sentiment"), root)
+    unnamed = {"output": [{"name": "logits", "label_filename": None}]}
+    tritonproof.export(workshop.tiny("sentiment"), name="m", triton_config=unnamed)
     report = tritonproof.validate("m")
     assert (report.verdict, labels_status(report)) == ("pass", "skipped")

@@ -73,7 +73,8 @@ class OnnxExporter:
         if not self._plan.is_staged:
             signature = read_signature(files / DEFAULT_FILE)
             settings = (self._spec, self.precision, name, signature, overrides)
-            return Serving(self._labelled(onnx_config(*settings, self._plan.devices[0]), version))
+            config = onnx_config(*settings, self._plan.devices[0])
+            return Serving(self._labelled(config, version, overrides))
         numbers = range(1, self.stage_count + 1)
         stages, signature = self.stage_configs(
             [files / f"stage-{number}" for number in numbers],
@@ -81,7 +82,7 @@ class OnnxExporter:
             {key: value for key, value in overrides.items() if key not in OF_THE_ENSEMBLE},
         )
         config = ensemble_config(name, signature, stages, overrides, {})
-        return Serving(self._labelled(config, version), stages)
+        return Serving(self._labelled(config, version, overrides), stages)
 
     def stage_configs(
         self, folders: Sequence[Path], names: Sequence[str], overrides: configs.Config
@@ -106,10 +107,13 @@ class OnnxExporter:
             return None
         return "".join(" ".join(name.splitlines()) + "\n" for name in classes.names)
 
-    def _labelled(self, config: configs.Config, version: int) -> configs.Config:
+    def _labelled(
+        self, config: configs.Config, version: int, overrides: configs.Config
+    ) -> configs.Config:
         """The file is in the version's folder, so that a rollback brings back its own labels."""
-        if not self._labels:
+        is_stated = any("label_filename" in each for each in overrides.get("output") or ())
+        if is_stated or not self._labels:
             return config
         first, *others = config["output"]
         own = {"label_filename": f"{version}/{_LABELS_FILE}"}
-        return config | {"output": [own | first, *others]}
+        return config | {"output": [first | own, *others]}

@@ -1,6 +1,7 @@
 """A failing case in one .npz file, which replays with no reference."""
 
 import json
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,9 @@ from tritonproof.validation.deployment import Deployment
 FORMAT_VERSION = 2
 # A race does not show every time.
 CONCURRENT_TRIES = 5
+# Quick requests are merged only by luck on a busy machine, so a quick case gets further tries.
+_MOST_TRIES = 100
+_RETRY_SECONDS = 2
 
 _RECORDINGS = {
     "tensors": "tritonproof.validation.tensors.recording:TensorRecording",
@@ -73,9 +77,10 @@ class SavedCase:
 
     def replay(self, deployment: Deployment) -> Difference:
         """Send the case until it fails or has passed several times, and return the last result."""
-        for _ in range(CONCURRENT_TRIES):
+        deadline = time.monotonic() + _RETRY_SECONDS
+        for tries in range(1, _MOST_TRIES + 1):
             worst = self.recording.replay(deployment)
-            if not worst.passed:
+            if not worst.passed or (tries >= CONCURRENT_TRIES and time.monotonic() > deadline):
                 break
         return worst
 
