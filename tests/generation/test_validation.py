@@ -38,6 +38,12 @@ def statuses(report):
     return {check["name"]: check["status"] for check in report.checks}
 
 
+@pytest.mark.slow
+def test_position_that_magnifies_rounding_past_the_ceiling_fails_no_right_model(workshop, root):
+    _, options = unsealed(workshop, root, **HONEST_GENERATION["llama_fp16"])
+    tritonproof.validate("m", seed=3, **options).assert_passed()
+
+
 @pytest.mark.parametrize("name", cases(HONEST_GENERATION))
 def test_honest_variant_does_not_fail(workshop, root, name):
     _, options = unsealed(workshop, root, **HONEST_GENERATION[name])

@@ -49,6 +49,8 @@ class Difference:
     reason: str | None = None
     # How many times the usual tolerance was allowed, because this input magnifies rounding.
     widened: float = 1.0
+    # Whether a few positions were left out, at which the reference itself is unstable.
+    undefined: bool = False
 
     @classmethod
     def fault(cls, part: str, message: str) -> "Difference":

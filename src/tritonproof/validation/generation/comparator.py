@@ -83,9 +83,11 @@ class GenerationComparator(Comparator):
             served = outcome[row]
             twin = twins[row] if isinstance(twins, list) else None
             differences, caveat = self._judge(prompt, ids, request.settings, served, twin)
-            yield Comparison(
+            comparison = Comparison(
                 request, served, traits, tuple(differences), caveat, caveat == _OTHER_BEAM
             )
+            is_undefined = any(each.undefined for each in differences)
+            yield replace(comparison, undefined_rows=int(is_undefined))
 
     def _judge(
         self,

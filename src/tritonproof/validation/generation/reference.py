@@ -127,6 +127,18 @@ class GenerationReference:
         whole: bool = True,
     ) -> dict[str, Rounding]:
         """Measure the rounding of the best logprobs, over `draws` runs that round differently."""
+        errors, scale = self.rounding_by_position(prompt, tokens, precision, draws, whole)
+        return dict.fromkeys((PREFILL, DECODE), Rounding(float(errors.max()), scale))
+
+    def rounding_by_position(
+        self,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        precision: Precision,
+        draws: int,
+        whole: bool,
+    ) -> tuple[Array, float]:
+        """Return the largest rounding error at each position, and the largest logit."""
         forced = Settings(forced_token_ids=(0,))
         own = self.own_tokens(prompt, tokens, whole)
         wanted = np.hstack([own[:, :1], self.score(prompt, tokens, own, forced)["top_ids"]])
@@ -134,10 +146,10 @@ class GenerationReference:
         rough = (
             self.score(prompt, tokens, wanted, forced, precision.rough, n) for n in range(draws)
         )
-        errors = [float(np.abs(each["wanted"] - fine["wanted"]).max()) for each in rough]
+        errors = [np.abs(each["wanted"] - fine["wanted"]).max(axis=1) for each in rough]
         # A reference that overflows at this precision says nothing about honest rounding.
-        error = max((error for error in errors if np.isfinite(error)), default=0.0)
-        return dict.fromkeys((PREFILL, DECODE), Rounding(error, float(fine["scale"])))
+        finite = [each for each in errors if np.isfinite(each).all()]
+        return np.max([np.zeros(len(wanted)), *finite], axis=0), float(fine["scale"])
 
     def _rules(self, settings: Settings, prompt: Sequence[int]) -> DecodingRules:
         task = self.task

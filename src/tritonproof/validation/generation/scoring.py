@@ -19,11 +19,13 @@ from tritonproof.validation.generation.reference import (
     GenerationReference,
 )
 from tritonproof.validation.generation.text_only import TextFollower
-from tritonproof.validation.tolerances import DRAWS, Tolerances
+from tritonproof.validation.tolerances import DRAWS, Rounding, Tolerances
 
 # The greatest tolerance for a prompt that was measured itself, as a share of the largest logit.
 # In a trained language model, some random prompts magnify rounding hundreds of times.
 _MEASURED_CEILING = 0.03
+# At most one position in so many may be too unstable for any tolerance under the ceiling.
+_POSITIONS_FOR_EACH_UNSTABLE = 50
 
 
 def prompt_differences(ids: list[int], served: Generation) -> Iterator[Difference]:
@@ -105,14 +107,14 @@ class TokenScorer:
         listed = min(settings.logprobs, self.features.most_logprobs) * served.whole_lists
         gaps = min((_gaps(view, rows, listed) for view in views), key=np.sum)
 
-        def judge(tolerances: Tolerances) -> list[Difference]:
+        def judge(tolerances: Tolerances, gaps: Array) -> list[Difference]:
             found = list(_logprob_differences(gaps, len(tokens), served, tolerances))
             if choices and not settings.forced_token_ids:
                 tie = 2 * tolerances.allowed(DECODE)
                 found.append(self._choices(tokens, settings, views[0], tie))
             return found
 
-        found = judge(self.tolerances)
+        found = judge(self.tolerances, gaps)
         errors = [each.error for each in found if not each.passed]
         precision = self.tolerances.precision
         raised = replace(precision, ceiling=max(precision.ceiling, _MEASURED_CEILING))
@@ -120,8 +122,19 @@ class TokenScorer:
         if not (errors and lenient.could_excuse(DECODE, max(errors))):
             return found
         # Some inputs magnify rounding. Before one is failed, it is measured too.
-        rounding = self.reference.rounding(ids, tokens, precision, DRAWS, settings.prompt_logprobs)
-        return judge(lenient.including(rounding))
+        own, scale = self.reference.rounding_by_position(
+            ids, tokens, precision, DRAWS, bool(served.prompt_logprobs)
+        )
+        measured = lenient.including(
+            dict.fromkeys((PREFILL, DECODE), Rounding(float(own.max()), scale))
+        )
+        # There the ceiling alone would fail an error that the reference's own rounding explains.
+        unstable = (gaps > measured.allowed(DECODE)) & (gaps <= precision.multiple * own)
+        if not 0 < unstable.sum() <= len(gaps) // _POSITIONS_FOR_EACH_UNSTABLE:
+            return judge(measured, gaps)
+        return [
+            replace(each, undefined=True) for each in judge(measured, np.where(unstable, 0, gaps))
+        ]
 
     def _with_end(self, ids: list[int], tokens: list[int], settings: Settings) -> list[int]:
         """Some engines leave the end token out."""

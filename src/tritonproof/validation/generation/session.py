@@ -144,7 +144,9 @@ class GenerationSession(Session):
         parts = [part for part in self.parts if not (part == PREFILL and facts.has_encoder)]
         context = min(self.comparator.features.context or facts.context, facts.context)
         longest = facts.max_input or context - self.task.settings.max_new_tokens
-        return Reach(longest, None, ids, {part: part in compared for part in parts})
+        outputs = {part: part in compared for part in parts}
+        why = "a few positions magnify the reference's own rounding past the ceiling"
+        return Reach(longest, None, ids, outputs, why_undefined=why)
 
     def _features_with_context(self) -> EngineFeatures:
         """An engine that does not list its limit names it when a prompt is too long."""
