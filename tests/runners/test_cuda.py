@@ -68,11 +68,7 @@ class Trial:
 
 
 @pytest.fixture(params=MODELS)
-def trial(request, monkeypatch):
-    """A model, in a process that has turned TF32 on everywhere."""
-    cudnn = torch.backends.cudnn
-    for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
-        monkeypatch.setattr(backend, "fp32_precision", "tf32")
+def trial(request, tf32_everywhere):
     return Trial(MODELS[request.param])
 
 

@@ -14,7 +14,7 @@ from tritonproof.tasks.base import Task
 from tritonproof.tensors import Arrays
 
 # Raise this when a change should make cached outputs out of date.
-_REVISION = 2
+_REVISION = 3
 
 
 class TorchReference(Reference):

@@ -14,11 +14,17 @@ _PRODUCTS = {
     functional.conv2d: 2,
     functional.scaled_dot_product_attention: 3,
     functional.conv1d: 2,
+    functional.conv3d: 2,
+    functional.conv_transpose1d: 2,
+    functional.conv_transpose2d: 2,
+    functional.conv_transpose3d: 2,
     torch.matmul: 2,
     torch.addmm: 3,
     torch.bmm: 2,
     torch.Tensor.matmul: 2,
 }
+# These take a sequence, its first state and a list of weights, and hide their products.
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 # Fast kernels compute these to a fixed number of decimal places, however small the result is.
 _SATURATING = (torch.sigmoid, torch.Tensor.sigmoid, torch.tanh, torch.Tensor.tanh, torch.erf)
 # These multiply their input by such a function.
@@ -29,7 +35,7 @@ _KERNEL_ERROR = 1e-7
 @contextmanager
 def without_hardware_tf32() -> Iterator[None]:
     """Make a GPU compute fp32 products in true fp32."""
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:
@@ -82,14 +88,15 @@ class RoundedToTf32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Emulates TF32 on any device: the factors of each product keep 10 bits, and sums stay fp32."""
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        factors = _PRODUCTS.get(func, 0)
-        rounded = [
-            ((factor.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-            if factor.dtype == torch.float32
-            else factor
-            for factor in args[:factors]
-        ]
-        return func(*rounded, *args[factors:], **(kwargs or {}))
+        factors = len(args) if func in _RECURRENT else _PRODUCTS.get(func, 0)
+        return func(*map(self._rounded, args[:factors]), *args[factors:], **(kwargs or {}))
+
+    def _rounded(self, factor: Any) -> Any:
+        if isinstance(factor, list | tuple):
+            return [self._rounded(each) for each in factor]
+        if getattr(factor, "dtype", None) != torch.float32:
+            return factor
+        return ((factor.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
 class Redrawn(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
