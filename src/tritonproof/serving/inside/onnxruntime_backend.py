@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ from tritonproof.triton.warmup_rules import warmup_conflicts
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 # Attention over more tokens than this takes gigabytes, which are given back after the run.
 _LONG_INPUT = 2048
+# The arena then grows again by this much at once, since small regions would fragment. Pages that
+# are never touched cost nothing.
+_ARENA_REGROWTH = 1 << 30
 
 
 class TritonPythonModel:
@@ -112,6 +116,9 @@ def _open_session(config: Fields) -> Any:
     options.intra_op_num_threads = max(settings.get("intra_op_thread_count", 0), 0)
     options.inter_op_num_threads = max(settings.get("inter_op_thread_count", 0), 0)
     options.enable_cpu_mem_arena = _uses_arena(config)
+    if options.enable_cpu_mem_arena:
+        _register_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
     # Planning memory ahead changes no answer, and doubles what a long input needs. The arena
     # reuses buffers all the same.
     options.enable_mem_pattern = settings.get("enable_mem_pattern", False)
@@ -138,6 +145,16 @@ def _open_session(config: Fields) -> Any:
 
 def _uses_arena(config: Fields) -> bool:
     return bool(onnx_options.session_settings(config).get("enable_mem_arena", True))
+
+
+@cache
+def _register_arena() -> None:
+    import onnxruntime
+
+    kind = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cpu", kind, 0, onnxruntime.OrtMemType.DEFAULT)
+    settings = onnxruntime.OrtArenaCfg({"initial_growth_chunk_size_bytes": _ARENA_REGROWTH})
+    onnxruntime.create_and_register_allocator(memory, settings)
 
 
 def _run_options(shrunk_devices: str | None) -> Any:
