@@ -14,6 +14,7 @@ from typing import Any
 
 from tritonproof.errors import InputError
 from tritonproof.models.module_source import ModuleSource
+from tritonproof.progress import log
 from tritonproof.reports.report import Report
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
@@ -108,6 +109,8 @@ def _name_and_settings(
     name: Source, spec: Source | None, options: dict[str, Any]
 ) -> tuple[str, Spec]:
     if isinstance(name, Spec) or is_spec_file(name):
+        if spec is not None:
+            log.warning("The second spec is ignored. Give the model's name in place of the first.")
         settings = load_settings(name, options)
         return derived_name(settings), settings
     return os.fspath(name), load_settings(spec, options)

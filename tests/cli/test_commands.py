@@ -42,6 +42,13 @@ def test_failed_check_publishes_nothing_and_its_case_replays(workshop, exported,
     assert cli("replay", "tritonproof-reports/qa/case-1.npz").code == 1
 
 
+def test_second_spec_is_not_ignored_in_silence(cli):
+    for name in ("a.yaml", "b.yaml"):
+        Path(name).write_text("name: absent")
+    assert "The second spec is ignored" in cli("validate", "a.yaml", "--spec", "b.yaml").err
+    assert "ignored" not in cli("validate", "absent", "--spec", "b.yaml").err
+
+
 def test_one_changed_weight_fails_until_it_is_put_back(exported, workshop, cli):
     import onnx
 
