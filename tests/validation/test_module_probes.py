@@ -87,6 +87,23 @@ def test_audit_allows_for_transposing_folding_and_rounding_and_finds_one_value(t
     assert (changed.module, changed.places[0]) == ("2", (7, 3))
 
 
+def test_audit_takes_an_int8_row_with_an_outlier_for_unchanged_until_it_changes(tmp_path):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(3072, 8)
+    layer.weight.data.normal_().mul_(torch.arange(1, 9)[:, None] / 100)
+    layer.weight.data[3, 700] = 9
+    weight = layer.weight.detach().numpy()
+    stored = np.round(weight * 64 / np.abs(weight).max(1, keepdims=True)).astype(np.int8)
+    output = onnx.helper.make_tensor_value_info("w", onnx.TensorProto.INT8, stored.shape)
+    tensor = onnx.numpy_helper.from_array(stored, "w")
+    graph = onnx.helper.make_graph([], "g", [], [output], [tensor])
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "model.onnx")
+    assert audit_weights(layer, [tmp_path / "model.onnx"]).changed == ()
+    layer.weight.data[3, 5] = 1
+    [changed] = audit_weights(layer, [tmp_path / "model.onnx"]).changed
+    assert changed.places == ((3, 5),)
+
+
 def test_clip_that_random_inputs_never_reach_is_found_by_steering(root):
     module = torch.nn.Sequential(torch.nn.Linear(200, 1, bias=False))
     signs = np.sign(normal(200))

@@ -128,6 +128,10 @@ def _changes(own: Array, stored: Array, is_table: bool) -> tuple[tuple[int, int]
     usual = np.median(scales)
     if is_table or np.mean(np.isclose(scales, usual, rtol=1e-3)) > 0.5:
         scales = np.full_like(scales, usual)
+    elif stored.dtype == np.int8:
+        # Beside an outlier most of a row rounds to zero, which biases the fit but not its peak.
+        peaks = np.abs(theirs).max(1) / np.maximum(np.abs(ours).max(1), 1e-30)
+        scales = np.where(np.abs(theirs - ours * peaks[:, None]).max(1) <= 1, peaks, scales)
     expected = ours * scales[:, None]
     if stored.itemsize == 1:
         allowed = np.ones_like(expected) * (2 if stored.dtype == np.uint8 else 1)
