@@ -79,3 +79,12 @@ def test_probes_cross_each_threshold_and_are_sized_by_their_attention():
     assert {(1, 704), (1, 705)} <= set(shapes)
     assert {rows for rows, length in shapes if length > 2048} == {1}
     assert (space.rows_within(8192, 16_384), space.rows_within(512, 16_384)) == (1, 32)
+
+
+@pytest.mark.parametrize(("layers", "rows"), [(2, 8), (12, 3), (48, 2)])
+def test_full_batch_of_a_large_model_is_one_that_a_cpu_can_answer_in_time(layers, rows):
+    config = transformers.BartConfig(encoder_layers=layers, decoder_layers=layers)
+    with torch.device("meta"):
+        skeleton = transformers.BartForSequenceClassification(config)
+    layout = TokenLayout.of(skeleton, zoo.byte_tokenizer("<s> $A </s>"))
+    assert TokenSpace(layout, np.random.default_rng(0)).rows_within(1024, 16_384) == rows

@@ -20,6 +20,8 @@ _SWEEP_LENGTH = 48
 _SWEEP_ROWS = 16
 # Attention needs memory with the square of the length. This is 32 rows of 512 tokens.
 _ATTENTION_CELLS = 32 * 512**2
+# So many multiplications take two slow cores about half of the default request timeout.
+_PROBE_PRODUCTS = 1 << 40
 # These bound the outputs of one probe and of the sweep, for a model that scores every token.
 _PROBE_VALUES = 1 << 24
 _SWEPT_VALUES = 1 << 27
@@ -61,7 +63,8 @@ class TokenSpace(InputSpace):
 
     def rows_within(self, length: int, tokens: int) -> int:
         by_outputs = _PROBE_VALUES // (length * self._layout.values_per_token)
-        most = min(_ATTENTION_CELLS // length**2, by_outputs)
+        by_time = max(_PROBE_PRODUCTS // (length * self._layout.weights_per_token), 2)
+        most = min(_ATTENTION_CELLS // length**2, by_outputs, by_time)
         return max(min(super().rows_within(length, tokens), most), 1)
 
     def batch(self, rows: int, length: int) -> Arrays:

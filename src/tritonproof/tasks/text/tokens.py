@@ -38,6 +38,8 @@ class TokenLayout:
     uncut_length: int | None = None
     # How many values the model gives for each token, where that makes long probes costly.
     values_per_token: int = 1
+    # How many weights multiply each token, which is most of what a probe costs.
+    weights_per_token: int = 1
 
     @classmethod
     def of(cls, skeleton: Any, tokenizer: Any) -> "TokenLayout":
@@ -58,6 +60,7 @@ class TokenLayout:
             usable_length(skeleton),
             end_id=config.eos_token_id if getattr(config, "is_encoder_decoder", False) else None,
             thresholds=tuple(length_thresholds(config)),
+            weights_per_token=skeleton.num_parameters(exclude_embeddings=True) or 1,
         )
 
     @property
