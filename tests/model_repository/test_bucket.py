@@ -117,6 +117,15 @@ def test_broken_request_loses_nothing(minio, bucket, scenario, how):
     assert step > 12
 
 
+def test_stage_whose_config_arrives_after_a_takeover_is_taken_back(minio, bucket):
+    def writes_config(request):
+        return request.command == "PUT" and request.path.endswith("stage1/config.pbtxt")
+
+    # The first such write is the placeholder.
+    assert bucket_crashes.crash(minio, bucket, "next pipeline", 2, "stall", writes_config)
+    assert not any("stage" in key for key in model_objects(bucket))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("taken_over", [True, False])
 def test_writer_that_is_stopped_past_its_lease_commits_nothing(bucket, taken_over):

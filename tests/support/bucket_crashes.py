@@ -51,15 +51,17 @@ def end_lease(url, name):
     return bool(record.get("holder"))
 
 
-def crash(minio, url, scenario, step, how):
-    """Return False if the scenario has fewer requests than `step`."""
+def crash(minio, url, scenario, step, how, counts=lambda request: True):
+    """Return False if the scenario has fewer requests that count than `step`."""
     for _ in range(SCENARIOS[scenario][0]):
         publish(url)
     numbers = itertools.count(1)
     held = threading.Event()
     released = threading.Event()
 
-    def meddle(_request, forward):
+    def meddle(request, forward):
+        if not counts(request):
+            return forward()
         number = next(numbers)
         if number < step or (number > step and how not in ("kill", "outage")):
             return forward()

@@ -49,6 +49,7 @@ class BucketStorage:
     def add_folder(self, source: Path, target: Path) -> None:
         key = self._mirror.key_of(target)
         is_model = "/" not in key
+        is_stage = is_model and key != self._folder.name
         config = f"{key}/{CONFIG_NAME}"
         is_first_try = is_model and config not in self._etags
         if is_model:
@@ -61,13 +62,20 @@ class BucketStorage:
                 self._lease.renew()
                 self._etags[each] = self._bucket.upload(files[each], each)
                 self._mirror.remember(each, self._etags[each], files[each])
+            if is_stage:
+                # A store that ignores If-Match on a missing object accepts this even if a new
+                # holder has deleted the stage. The renewal then fails, and it is taken back.
+                self._replace(config, files[config].read_bytes())
             self._lease.renew()
         except BaseException:
             with suppress(TritonproofError):
-                self._take_back(uploads, config if is_first_try else None)
+                if is_stage:
+                    self._take_back([config, *uploads], None)
+                else:
+                    self._take_back(uploads, config if is_first_try else None)
             raise
         self._last_change = time.monotonic()
-        if is_model:
+        if is_model and not is_stage:
             self._replace(config, files[config].read_bytes())
         else:
             self._mirror.refresh()
