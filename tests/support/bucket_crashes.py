@@ -60,9 +60,7 @@ def crash(minio, url, scenario, step, how, counts=lambda request: True):
     released = threading.Event()
 
     def meddle(request, forward):
-        if not counts(request):
-            return forward()
-        number = next(numbers)
+        number = next(numbers) if counts(request) else 0
         if number < step or (number > step and how not in ("kill", "outage")):
             return forward()
         if how in ("stall", "overtaken"):
