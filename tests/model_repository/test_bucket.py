@@ -117,6 +117,23 @@ def test_broken_request_loses_nothing(minio, bucket, scenario, how):
     assert step > 12
 
 
+def test_read_that_gets_no_answer_is_tried_again(minio, bucket, monkeypatch):
+    Bucket(bucket).write("key", b"content")
+    numbers, done = itertools.count(), threading.Event()
+
+    def silent_once(_request, forward):
+        if next(numbers) == 0:
+            done.wait(30)
+        return forward()
+
+    with proxy(minio, silent_once) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        monkeypatch.setattr("tritonproof.buckets.client.REQUEST_SECONDS", 2)
+        assert Bucket(bucket).read("key")[0] == b"content"
+        done.set()
+    assert next(numbers) > 1
+
+
 def test_stage_whose_config_arrives_after_a_takeover_is_taken_back(minio, bucket):
     def writes_config(request):
         return request.command == "PUT" and request.path.endswith("stage1/config.pbtxt")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,6 +17,9 @@ from tritonproof.spec.locations import BucketUrl
 
 PART_BYTES = 16 << 20
 RETRIES = 5
+# A small request that gets no answer must be tried again well within the term of a lease.
+REQUEST_SECONDS = 20
+_PART_SECONDS = 120
 _MAX_PARTS = 10_000
 _PARTS_IN_FLIGHT = 4
 # With none of these set, obstore asks the instance metadata service for credentials.
@@ -50,7 +54,11 @@ class Bucket:
     def __init__(self, url: BucketUrl) -> None:
         self.url = url
         self.endpoint = endpoint()
-        self._store = _open_store(url)
+        self._store = _open_store(url, REQUEST_SECONDS)
+
+    @cached_property
+    def _file_store(self) -> Any:
+        return _open_store(self.url, _PART_SECONDS)
 
     def objects(self) -> dict[str, StoredObject]:
         """Return every object by its key."""
@@ -79,7 +87,7 @@ class Bucket:
                 end = min(start + PART_BYTES, stored.size)
                 options = {"if_match": stored.etag, "range": (start, end)}
                 with self._request("read", stored.key):
-                    part = self._store.get(stored.key, options=options).bytes()
+                    part = self._file_store.get(stored.key, options=options).bytes()
                 advance(file.write(part))
 
     def upload(self, source: Path, key: str) -> str:
@@ -96,7 +104,7 @@ class Bucket:
             content = parts() if size > part_bytes else file.read()
             with self._request("write", key):
                 sizes = {"chunk_size": part_bytes, "max_concurrency": _PARTS_IN_FLIGHT}
-                return self._store.put(key, content, **sizes)["e_tag"]
+                return self._file_store.put(key, content, **sizes)["e_tag"]
 
     def write(self, key: str, content: bytes) -> None:
         """Write a small object, whatever is there."""
@@ -134,7 +142,7 @@ class Bucket:
             raise explained(error, self.url, verb, key) from None
 
 
-def _open_store(url: BucketUrl) -> Any:
+def _open_store(url: BucketUrl, seconds: float) -> Any:
     try:
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
@@ -145,12 +153,13 @@ def _open_store(url: BucketUrl) -> Any:
     if no_metadata and not any(map(os.environ.get, _CREDENTIAL_VARIABLES)):
         raise InputError(f"Found no credentials for {url}. {GIVE_CREDENTIALS}.")
     address = _checked_endpoint()
+    timeout = timedelta(seconds=seconds)
     try:
         return S3Store(
             url.bucket,
             prefix=url.prefix or None,
-            client_options={"allow_http": bool(address), "timeout": timedelta(minutes=2)},
-            retry_config={"max_retries": RETRIES, "retry_timeout": timedelta(minutes=1)},
+            client_options={"allow_http": bool(address), "timeout": timeout},
+            retry_config={"max_retries": RETRIES, "retry_timeout": 3 * timeout},
         )
     except (BaseError, ValueError):
         raise InputError(
