@@ -63,6 +63,20 @@ def _quick_collections():
 
 
 @pytest.fixture
+def kept_modules():
+    modules = {}
+    yield modules
+    sys.modules.update(modules)
+
+
+@pytest.fixture
+def pytester(kept_modules, pytester):
+    """Pytest's own forgets what a test imported, and torch cannot be imported a second time."""
+    yield pytester
+    kept_modules.update(sys.modules)
+
+
+@pytest.fixture
 def root(tmp_path):
     """Where the default repository is, not yet made."""
     return tmp_path / "model_repository"

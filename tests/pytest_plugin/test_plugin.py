@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import psutil
@@ -44,20 +43,11 @@ def witnessed(pytester):
 
 
 @pytest.fixture
-def kept_modules():
-    """pytester forgets what a test imported, and torch cannot be imported a second time."""
-    modules = {}
-    yield modules
-    sys.modules.update(modules)
-
-
-@pytest.fixture
-def project(kept_modules, pytester, monkeypatch):
+def project(pytester, monkeypatch):
     # pytester moves the home folder, and with it the runtime.
     monkeypatch.setenv("TRITONPROOF_CACHE", CACHE)
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-    yield pytester
-    kept_modules.update(sys.modules)
+    return pytester
 
 
 @pytest.fixture
