@@ -6,7 +6,7 @@ earlier holder still has on the way must fail.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,37 +48,12 @@ class BucketStorage:
 
     def add_folder(self, source: Path, target: Path) -> None:
         key = self._mirror.key_of(target)
-        is_model = "/" not in key
-        is_stage = is_model and key != self._folder.name
-        config = f"{key}/{CONFIG_NAME}"
-        is_first_try = is_model and config not in self._etags
-        if is_model:
-            self._replace(config, PLACEHOLDER.encode())
-        paths = (path for path in source.rglob("*") if path.is_file())
-        files = {f"{key}/{path.relative_to(source).as_posix()}": path for path in paths}
-        uploads = sorted(files.keys() - {config}, key=lambda each: (_is_manifest(each), each))
-        try:
-            for each in uploads:
-                self._lease.renew()
-                self._etags[each] = self._bucket.upload(files[each], each)
-                self._mirror.remember(each, self._etags[each], files[each])
-            if is_stage:
-                # A store that ignores If-Match on a missing object accepts this even if a new
-                # holder has deleted the stage. The renewal then fails, and it is taken back.
-                self._replace(config, files[config].read_bytes())
-            self._lease.renew()
-        except BaseException:
-            with suppress(TritonproofError):
-                if is_stage:
-                    self._take_back([config, *uploads], None)
-                else:
-                    self._take_back(uploads, config if is_first_try else None)
-            raise
-        self._last_change = time.monotonic()
-        if is_model and not is_stage:
-            self._replace(config, files[config].read_bytes())
+        if "/" in key:
+            self._add_version(source, key)
+        elif key == self._folder.name:
+            self._add_model(source, key)
         else:
-            self._mirror.refresh()
+            self._add_stage(source, key)
 
     def remove_folder(self, path: Path) -> None:
         key = self._mirror.key_of(path)
@@ -95,6 +70,41 @@ class BucketStorage:
     def clear_leftovers(self) -> None:
         for key in sorted(filter(self._is_ours, self._mirror.unfinished)):
             self._delete_folder(key)
+
+    def _add_version(self, source: Path, key: str) -> None:
+        files = _files_but_config(source, key)
+        with self._taken_back_on_error(list(files)):
+            self._upload(files)
+        self._mirror.refresh()
+
+    def _add_model(self, source: Path, key: str) -> None:
+        files = _files_but_config(source, key)
+        config = f"{key}/{CONFIG_NAME}"
+        own_placeholder = None if config in self._etags else config
+        self._replace(config, PLACEHOLDER.encode())
+        with self._taken_back_on_error(list(files), own_placeholder):
+            self._upload(files)
+        # This is the commit, which may have taken effect even if it raises.
+        self._replace(config, (source / CONFIG_NAME).read_bytes())
+
+    def _add_stage(self, source: Path, key: str) -> None:
+        files = _files_but_config(source, key)
+        config = f"{key}/{CONFIG_NAME}"
+        self._replace(config, PLACEHOLDER.encode())
+        with self._taken_back_on_error([config, *files]):
+            self._upload(files)
+            # A store that ignores If-Match on a missing object accepts this even if a new holder
+            # has deleted the stage. The renewal then fails, and it is taken back.
+            self._replace(config, (source / CONFIG_NAME).read_bytes())
+            self._lease.renew()
+
+    def _upload(self, files: Mapping[str, Path]) -> None:
+        for key, path in files.items():
+            self._lease.renew()
+            self._etags[key] = self._bucket.upload(path, key)
+            self._mirror.remember(key, self._etags[key], path)
+        self._lease.renew()
+        self._last_change = time.monotonic()
 
     def _shut_out_earlier_holder(self) -> None:
         ledger = self._folder.side_file("ledger").name
@@ -147,13 +157,29 @@ class BucketStorage:
             self._etags.pop(each, None)
         self._mirror.refresh()
 
-    def _take_back(self, uploads: list[str], placeholder: str | None) -> None:
+    @contextmanager
+    def _taken_back_on_error(
+        self, uploads: list[str], placeholder: str | None = None
+    ) -> Iterator[None]:
         """Delete a failed upload. No version number is used twice, so that needs no lease."""
-        for key in reversed(uploads):
-            self._bucket.delete(key)
-        if placeholder:
-            self._lease.renew()
-            self._bucket.delete(placeholder)
+        try:
+            yield
+        except BaseException:
+            with suppress(TritonproofError):
+                for key in reversed(uploads):
+                    self._bucket.delete(key)
+                if placeholder:
+                    self._lease.renew()
+                    self._bucket.delete(placeholder)
+            raise
+
+
+def _files_but_config(source: Path, key: str) -> dict[str, Path]:
+    """Return a folder's files by their keys, in the order of upload, which ends with manifests."""
+    paths = (path for path in source.rglob("*") if path.is_file())
+    files = {f"{key}/{path.relative_to(source).as_posix()}": path for path in paths}
+    keys = files.keys() - {f"{key}/{CONFIG_NAME}"}
+    return {each: files[each] for each in sorted(keys, key=lambda k: (_is_manifest(k), k))}
 
 
 def _is_manifest(key: str) -> bool:
