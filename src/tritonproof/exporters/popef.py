@@ -8,7 +8,7 @@ from tritonproof.exporters import Serving
 from tritonproof.exporters.pipeline import StagePlan, plan_for
 from tritonproof.files import cache_folder, scratch_folder
 from tritonproof.model_repository import config as configs
-from tritonproof.models.checkpoint import usable_length
+from tritonproof.models.skeleton import usable_length
 from tritonproof.runners.binding import LENGTH, Port
 from tritonproof.runners.poplar.sdk import EXECUTABLE, JOB_FILE, find_python, running_worker
 from tritonproof.spec import Spec

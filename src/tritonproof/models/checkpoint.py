@@ -1,7 +1,6 @@
 """Load the transformers model that a spec names, for the export and for the reference alike."""
 
 import copy
-import inspect
 import json
 import re
 from collections.abc import Mapping
@@ -17,21 +16,11 @@ from tritonproof.models.adapter import Adapter, as_merged, is_adapted, merge_ada
 from tritonproof.models.files import ADAPTER_CONFIG, ModelFiles, locate
 from tritonproof.models.library_errors import loading
 from tritonproof.models.longformer import take_any_row
+from tritonproof.models.tokenizer_files import lacks_tokenizer, load_tokenizer, tokenizer_source
 from tritonproof.spec import Spec
-from tritonproof.spec.loading import looks_like_path
 
 RANDOM_WEIGHTS = "random weights"
 
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "vocab.txt",
-    "vocab.json",
-    "spiece.model",
-    "spm.model",
-    "sentencepiece.bpe.model",
-    "tokenizer.model",
-)
-_UNSTATED_LENGTH = 512
 # Pointed at a folder that is not there, transformers finds no adapter. Otherwise it would attach
 # one unmerged, and report the adapter's missing weights in place of the model's.
 _WITHOUT_ADAPTER = {"subfolder": "no-adapter"}
@@ -295,28 +284,14 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         """Return the tokenizer. Only a config alone may lack one, and it then gets None."""
-        import transformers
-
-        files = self._files
-        if files and files.base and not any(map(files.find_own, _TOKENIZER_FILES)):
-            files = files.base
-        name = self._spec.tokenizer or (files.location if files else self.module.name_or_path)
-        bare = not name or (
-            looks_like_path(name) and not any(Path(name, f).is_file() for f in _TOKENIZER_FILES)
-        )
-        if bare and self._files and not self._spec.tokenizer and not self._weights:
+        if self._spec.tokenizer:
+            return load_tokenizer(self._spec.tokenizer, None, self._spec, self.label)
+        if self._files is None:
+            return load_tokenizer(self.module.name_or_path, None, self._spec, self.label)
+        location, revision = tokenizer_source(self._files)
+        if lacks_tokenizer(location) and not self._weights:
             return None
-        if bare:
-            raise self._spec.mistake(
-                "tokenizer",
-                f"There are no tokenizer files in {name or self.label}. "
-                "Save the tokenizer beside the model, or name one with --tokenizer.",
-            )
-        revision = files.revision if files and not self._spec.tokenizer else None
-        with loading("the tokenizer", self.label):
-            return transformers.AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=self._spec.trust_remote_code
-            )
+        return load_tokenizer(location, revision, self._spec, self.label)
 
     @cached_property
     def _adapter(self) -> Adapter | None:
@@ -387,25 +362,3 @@ def _holds_bf16(path: Path) -> bool:
     with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
         return any(file.get_slice(name).get_dtype() == "BF16" for name in file.keys())  # noqa: SIM118
     return False
-
-
-def takes_input(skeleton: Any, name: str) -> bool:
-    """Return whether the model's `forward` has a parameter called `name`."""
-    return name in inspect.signature(skeleton.forward).parameters
-
-
-def usable_length(skeleton: Any) -> int:
-    """Return how many tokens the model can take.
-
-    RoBERTa's positions start after its padding index, so 514 of them hold 512 tokens.
-    """
-    positions = getattr(skeleton.config, "max_position_embeddings", None)
-    if not positions or positions < 0:
-        return _UNSTATED_LENGTH
-    for name, module in skeleton.named_modules():
-        if (
-            name.endswith("position_embeddings")
-            and getattr(module, "padding_idx", None) is not None
-        ):
-            return int(positions - module.padding_idx - 1)
-    return int(positions)

@@ -1,6 +1,7 @@
 """A torch module as a runner, at any precision."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -69,8 +70,11 @@ class TorchRunner:
     def release(self) -> None:
         """Free the module's memory. It is loaded again if it is needed."""
         if self._module is not None:
+            released = weakref.ref(self._module)
             self._module = self._guard = None
-            gc.collect()
+            # A collection takes half a second, and only a module that refers to itself needs one.
+            if released() is not None:
+                gc.collect()
             if self.device != "cpu":
                 torch.cuda.empty_cache()
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pkgutil import resolve_name
 
 from tritonproof import progress
@@ -14,6 +15,7 @@ from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.tasks.signature import made_up
 from tritonproof.tasks.signature.made_up import MadeUpRequest
+from tritonproof.triton.threads import in_background
 from tritonproof.validation.checks import (
     EARLIER_FAILURE,
     Check,
@@ -114,7 +116,7 @@ class Validation:
         target = context.target
         _run(context, [IntegrityCheck()])
         try:
-            context.server.load(target.name, target.spec.model_version)
+            _load(context)
             context.deployment = context.validator.connect(context.server)
             _run(context, [LoadCheck()])
             if not target.spec.golden_only:
@@ -137,6 +139,15 @@ class Validation:
 
 def _validator_class(target: ValidationTarget) -> type[Validator]:
     return resolve_name(VALIDATORS[target.task.kind])
+
+
+def _load(context: CheckContext) -> None:
+    """Have the server load the model, and use the wait for the reference's first work."""
+    target = context.target
+    loaded = in_background(partial(context.server.load, target.name, target.spec.model_version))
+    if context.server.managed and not target.spec.golden_only:
+        context.validator.prepare()
+    loaded()
 
 
 def _run(context: CheckContext, checks: Iterable[Check]) -> None:

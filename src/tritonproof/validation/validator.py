@@ -187,6 +187,9 @@ class Validator(ABC):
         """The keys of the report that say how both sides were run."""
         return {}
 
+    def prepare(self) -> None:  # noqa: B027 (optional)
+        """Do work that needs no server, while that loads. Failures will show again later."""
+
     @abstractmethod
     def run_reference_first(self, start_server: OpenServer) -> None:
         """Do the reference's work before the server starts. Failures will show again later."""

@@ -109,12 +109,12 @@ def _url_parts(reference: str) -> tuple[str, str | None, int | None]:
 def _in_repository(name: str, path: Path) -> tuple[ModelFolder, int | None] | None:
     """Return the model that a version's folder, a model's folder or a repository stands for."""
     path = path.absolute()
-    if path.name.isdecimal() and _is_model(path.parent) and (path.parent / "config.pbtxt").exists():
-        return ModelFolder(path.parent.parent, path.parent.name), int(path.name)
-    # The files of transformers make it a checkpoint, whatever else lies there.
-    if not path.is_dir() or any(path.glob("*config.json")):
+    is_version = path.name.isdecimal()
+    # The files of transformers make it a checkpoint, unless it is a version beside a config.
+    is_checkpoint = not path.is_dir() or any(path.glob("*config.json"))
+    if is_checkpoint and not (is_version and (path.parent / "config.pbtxt").exists()):
         return None
-    if path.name.isdecimal():
+    if is_version:
         return ModelFolder(path.parent.parent, path.parent.name), int(path.name)
     folder = next(filter(_is_model, (path, path / name)), None)
     return (ModelFolder(folder.parent, folder.name), None) if folder else None

@@ -13,7 +13,8 @@ from tritonproof.data.records import Record
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint
-from tritonproof.models.checkpoint import Checkpoint, usable_length
+from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.models.skeleton import usable_length
 from tritonproof.runners.generation import Generation, GenerationDefaults, Prompt
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section

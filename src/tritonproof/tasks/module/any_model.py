@@ -8,11 +8,12 @@ import numpy as np
 from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.files import fingerprint
-from tritonproof.models.checkpoint import Checkpoint, usable_length
+from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.flat_module import FlatModule
 from tritonproof.models.library_errors import loading
 from tritonproof.models.module_source import checked_inputs
 from tritonproof.models.processors import feature_extractor, has_processor, joint_processor
+from tritonproof.models.skeleton import usable_length
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Spec
 from tritonproof.tasks.audio.extractor import Extractor

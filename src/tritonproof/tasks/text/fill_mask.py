@@ -37,8 +37,8 @@ class FillMask(TextTask):
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
-        self._mask = self._tokenizer.mask_token or self._tokenizer.unk_token
-        if not self._mask:
+        self.mask = self._tokenizer.mask_token or self._tokenizer.unk_token
+        if not self.mask:
             raise spec.mistake(
                 "tokenizer", "The tokenizer has no mask token. Name the model's own."
             )
@@ -57,7 +57,7 @@ class FillMask(TextTask):
         return replace(step, inputs=step.inputs[:1])
 
     def postprocessing(self) -> Postprocessing:
-        script = FillMaskScript(self._spellings, self._mask_id)
+        script = FillMaskScript(self.spellings, self.mask_id)
         outputs = [column(_BEST.name), column(_SCORE.name, "FP32")]
         # The logits of every token would take far longer to fetch than to compute.
         return Postprocessing(script, outputs, also_takes=[IDS], hides_errors=False)
@@ -72,27 +72,29 @@ class FillMask(TextTask):
         return {"accuracy": float(str(label).strip().casefold() == prediction.casefold())}
 
     @cached_property
-    def _mask_id(self) -> int:
-        return int(self._tokenizer.convert_tokens_to_ids(self._mask))
+    def mask_id(self) -> int:
+        """The id of the mask token."""
+        return int(self._tokenizer.convert_tokens_to_ids(self.mask))
 
     @cached_property
-    def _spellings(self) -> list[str]:
+    def spellings(self) -> list[str]:
+        """The text of each token, by its id."""
         return self._tokenizer.batch_decode([[n] for n in range(self._layout.vocabulary)])
 
     def _example(self, record: Record, number: int) -> Text:
         example = super()._example(record, number)
-        if _ANY_MASK.search(example.cluster) or self._mask in example.cluster:
+        if _ANY_MASK.search(example.cluster) or self.mask in example.cluster:
             return replace(example, label=record.value(*LABEL))
         words = list(re.finditer(r"\w+", example.cluster))
         return replace(example, label=words[len(words) // 2][0] if words else None)
 
     def _masked(self, text: str) -> str:
-        text = _ANY_MASK.sub(lambda _: self._mask, text)
+        text = _ANY_MASK.sub(lambda _: self.mask, text)
         words = list(re.finditer(r"\w+", text))
-        if self._mask in text or not words:
-            return text if self._mask in text else self._mask + text
+        if self.mask in text or not words:
+            return text if self.mask in text else self.mask + text
         start, end = words[len(words) // 2].span()
-        return text[:start] + self._mask + text[end:]
+        return text[:start] + self.mask + text[end:]
 
     def _tokenised(self, example: Text, length: int) -> list[Any]:
         # An example with no id is a row of a request, which is tokenised as it was sent.
@@ -107,8 +109,8 @@ class FillMask(TextTask):
     ) -> str:
         if _BEST.name in outputs[0]:
             return str(as_text(np.asarray(outputs[0][_BEST.name])).item()).strip()
-        places = np.flatnonzero(np.equal(rows[0].detail[IDS], self._mask_id))
-        best = (self._spellings[outputs[0]["logits"][place].argmax()] for place in places[:1])
+        places = np.flatnonzero(np.equal(rows[0].detail[IDS], self.mask_id))
+        best = (self.spellings[outputs[0]["logits"][place].argmax()] for place in places[:1])
         return next(best, "").strip()
 
 
@@ -120,17 +122,17 @@ class _FilledCodec(TextCodec):
     binding: Binding
 
     def within_limits(self, row: Texts) -> Texts:
-        text = row[0] if self.task._mask in row[0] else f"{self.task._mask} {row[0]}"
+        text = row[0] if self.task.mask in row[0] else f"{self.task.mask} {row[0]}"
         return super().within_limits((text, row[1]))
 
     def adapt(self, runner: Runner) -> Runner:
-        names = np.array(self.task._spellings)
+        names = np.array(self.task.spellings)
         tie = self.task.near_tie(self.binding)
 
         def run(inputs: Arrays) -> Arrays:
             own = self.prepare(inputs)
             outputs = runner.run(own)
-            masked = own[IDS] == self.task._mask_id
+            masked = own[IDS] == self.task.mask_id
             found = masked.any(axis=1)
             logits = outputs["logits"][np.arange(len(masked)), masked.argmax(axis=1)]
             near = (names[row >= row.max() - tie].tolist() for row in logits)

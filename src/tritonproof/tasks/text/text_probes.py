@@ -57,7 +57,7 @@ class TextSpace(InputSpace):
         return self._request([self._texts(size) for size in sizes])
 
     def rows_within(self, length: int, tokens: int) -> int:
-        return max(min(super().rows_within(length, tokens), 32 * 512**2 // length**2), 1)
+        return min(super().rows_within(length, tokens), self._codec.layout.affordable_rows(length))
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:
         longest = self.max_length

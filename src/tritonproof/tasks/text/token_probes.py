@@ -1,5 +1,6 @@
 """Random token batches of every shape that the deployment allows."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import ClassVar
 
@@ -18,15 +19,11 @@ _AUDITED_SAMPLE = 8192
 _DISTINCT_FULL_ROWS = 3
 _SWEEP_LENGTH = 48
 _SWEEP_ROWS = 16
-# Attention needs memory with the square of the length. This is 32 rows of 512 tokens.
-_ATTENTION_CELLS = 32 * 512**2
-# So many multiplications take two slow cores about half of the default request timeout.
-_PROBE_PRODUCTS = 1 << 40
-# These bound the outputs of one probe and of the sweep, for a model that scores every token.
-_PROBE_VALUES = 1 << 24
+# This bounds the outputs of the sweep, for a model that scores every token.
 _SWEPT_VALUES = 1 << 27
 # Longer rows cost too much to pad in every way.
 _LONGEST_PADDED = 1024
+_LONGEST_WITH_ONE_HIDDEN = 128
 _PADDING_LABELS = {"right": "right padding", "left": "left padding", "holes": "holes in the mask"}
 
 
@@ -62,10 +59,7 @@ class TokenSpace(InputSpace):
         return {}
 
     def rows_within(self, length: int, tokens: int) -> int:
-        by_outputs = _PROBE_VALUES // (length * self._layout.values_per_token)
-        by_time = max(_PROBE_PRODUCTS // (length * self._layout.weights_per_token), 2)
-        most = min(_ATTENTION_CELLS // length**2, by_outputs, by_time)
-        return max(min(super().rows_within(length, tokens), most), 1)
+        return min(super().rows_within(length, tokens), self._layout.affordable_rows(length))
 
     def batch(self, rows: int, length: int) -> Arrays:
         return self._masked(np.ones((self._rows(rows), self._length(length)), bool))
@@ -124,7 +118,8 @@ class TokenSpace(InputSpace):
         has_room = self._layout.max_length > (self._layout.end_id is not None)
         wanted = _AUDITED_SAMPLE if self._is_audited else len(self._deck)
         while not probes or (has_room and self._dealt < wanted):
-            probes.append(Probe("vocabulary sweep", self.batch(_SWEEP_ROWS, length)))
+            rows = min(max(math.ceil((wanted - self._dealt) / length), 2), _SWEEP_ROWS)
+            probes.append(Probe("vocabulary sweep", self.batch(rows, length)))
         total = self._layout.vocabulary
         if self._dealt + len(self._reserved) < total and has_room:
             others = "; the audit covers the others' rows" * self._is_audited
@@ -183,7 +178,9 @@ class TokenSpace(InputSpace):
 
     def _padded(self, kind: str, width: int) -> Iterator[Arrays]:
         # Hidden tokens cover no vocabulary, so only short rows are mostly padding.
-        cases = (width // 2, 1, width - 1, 0) if width < 32 else (min(width // 2, 70), 1)
+        cases = [width // 2, 1, width - 1, 0] if width < 32 else [min(width // 2, 70), 1]
+        # A single hidden token among hundreds shows nothing that the shorter rows do not.
+        cases = cases[:1] if width > _LONGEST_WITH_ONE_HIDDEN else cases
         rows = self._rows(min(len(cases), self.rows_within(width, len(cases) * width)))
         for start in range(0, len(cases), rows):
             real = np.ones((rows, width), bool)

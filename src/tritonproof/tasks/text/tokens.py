@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tritonproof.errors import InputError, SignatureMismatch
-from tritonproof.models.checkpoint import takes_input, usable_length
+from tritonproof.models.skeleton import takes_input, usable_length
 from tritonproof.runners.binding import Port
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits
@@ -16,6 +16,13 @@ from tritonproof.tasks.thresholds import length_thresholds
 from tritonproof.tensors import Array, Arrays, Capacity
 
 IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids"
+
+# Attention needs memory with the square of the length. This is 32 rows of 512 tokens.
+_ATTENTION_CELLS = 32 * 512**2
+# So many multiplications take two slow cores about half of the default request timeout.
+_PROBE_PRODUCTS = 1 << 40
+# This bounds the outputs of one probe, for a model that scores every token.
+_PROBE_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,12 @@ class TokenLayout:
             padding=limits.padding,
             capacity=capacity.within(limits.max_batch_size),
         )
+
+    def affordable_rows(self, length: int) -> int:
+        """Return how many rows of that length one probe can hold, in memory and in time."""
+        by_outputs = _PROBE_VALUES // (length * self.values_per_token)
+        by_time = max(_PROBE_PRODUCTS // (length * self.weights_per_token), 2)
+        return max(min(_ATTENTION_CELLS // length**2, by_outputs, by_time), 1)
 
     def export_example(self) -> Arrays:
         """Return a small batch for the exporter to trace."""

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.models.checkpoint import Checkpoint, takes_input
+from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.models.skeleton import takes_input
 from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec

@@ -110,7 +110,8 @@ def _evaluate(
     wanted = {aim.module for aim in aims}
     with (
         _recording(runner.module, wanted.__contains__) as seen,
-        torch.set_grad_enabled(bool(bounds)),
+        # The runner's own kernels are faster, but they have no gradients.
+        torch.enable_grad() if bounds else runner.running(),
         runner.restoring(),
     ):
         runner.module(**tensors)

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from tritonproof import progress
-from tritonproof.errors import LoadRefused, SignatureMismatch
+from tritonproof.errors import LoadRefused, SignatureMismatch, TritonproofError
 from tritonproof.model_repository import config as configs
 from tritonproof.references.cache import CachedReference
 from tritonproof.reports.results import Diagnosis, Json
@@ -37,6 +37,13 @@ class TensorValidator(Validator):
         super().__init__(target, reference)
         self._task = cast(TensorTask, target.task)
         self._setups: dict[Signature, TensorSetup] = {}
+
+    def prepare(self) -> None:
+        manifest = self.target.manifest
+        # Only for a single graph of ours is it certain which signature the server will give.
+        if manifest and not (manifest.stages or self._task.black_box):
+            with suppress(TritonproofError, ReferenceFailed):
+                self._set_up(signature_of(configs.parse(manifest.config)))
 
     def run_reference_first(self, start_server: OpenServer) -> None:
         if self._task.black_box:
