@@ -1,15 +1,21 @@
 """What `tune` finds on a small model with many clients, and in what time, against a full grid."""
 
+import argparse
+import csv
 import itertools
+import json
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from contextlib import chdir
+from pathlib import Path
 
 import torch
 
 import tritonproof
+from tritonproof.model_repository.config import read as read_config
 
 BOUND_MS = 100
 CLIENTS = (1, 2, 4, 8, 16, 32, 64)
@@ -45,14 +51,52 @@ def best_level(name, clients, **options):
     return max(((each["throughput"], each["clients"]) for each in kept), default=(0, 1))
 
 
+def analyzer_choice(program, name):
+    """Return the config that Model Analyzer's quick search likes best, and its clients."""
+    model = {"cpu_only": True, "constraints": {"perf_latency_p99": {"max": BOUND_MS}}}
+    with tritonproof.serve(name) as server:
+        settings = {
+            "profile_models": {name: model},
+            "run_config_search_mode": "quick",
+            "run_config_search_max_concurrency": max(CLIENTS),
+            "triton_launch_mode": "remote",
+            "triton_grpc_endpoint": server.grpc_address,
+            "triton_http_endpoint": server.http_address,
+            "triton_metrics_url": f"http://{server.http_address}/metrics",
+            "dcgm_disable": True,
+            "skip_summary_reports": True,
+            "skip_detailed_reports": True,
+        }
+        Path("analyzer.yaml").write_text(json.dumps(settings))
+        subprocess.run([program, "profile", "-f", "analyzer.yaml"], check=True)
+    with Path("results/metrics-model-inference.csv").open() as file:
+        kept = [row for row in csv.DictReader(file) if row["Satisfies Constraints"] == "Yes"]
+    best = max(kept, key=lambda row: float(row["Throughput (infer/sec)"]))
+    config = read_config(Path("output_model_repository", best["Model Config Path"]))
+    keys = ("max_batch_size", "dynamic_batching", "instance_group")
+    return {key: config.get(key) for key in keys}, int(best["Concurrency"])
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-analyzer", help="the program, with perf_analyzer on PATH")
+    analyzer = parser.parse_args().model_analyzer
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         model, rows = export("today", {"dynamic_batching": None})
         own = {"reference": model, "example_inputs": rows}
         started = time.perf_counter()
         report = tritonproof.tune("today", latency_bound=BOUND_MS, **own)
-        tune_seconds = time.perf_counter() - started
+        seconds = {"tune": time.perf_counter() - started}
         print(report, flush=True)
+        export("tune", {"dynamic_batching": None} | report.best["triton_config"])
+        sides = {"tune": report.best["clients"]}
+
+        if analyzer:
+            started = time.perf_counter()
+            config, sides["model-analyzer"] = analyzer_choice(analyzer, "today")
+            seconds["model-analyzer"] = time.perf_counter() - started
+            print(f"Model Analyzer chose {config}.", flush=True)
+            export("model-analyzer", config)
 
         configs = {f"grid-{number}": config for number, config in enumerate(grid())}
         for name, config in configs.items():
@@ -63,14 +107,17 @@ def main():
         winner = max(measured, key=measured.get)
         print(f"The grid's best is {configs[winner]}, at {measured[winner]}.", flush=True)
 
-        export("tuned", {"dynamic_batching": None} | report.best["triton_config"])
-        sides = {"tuned": report.best["clients"], winner: measured[winner][1]}
-        rounds = [[best_level(*side, **own)[0] for side in sides.items()] for _ in range(ROUNDS)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"tune reached {ours / theirs:.2f} of the best of {len(configs)} configs, in "
-        f"{tune_seconds / grid_seconds:.2f} of the grid's {grid_seconds:.0f} s."
-    )
+        sides[winner] = measured[winner][1]
+        rounds = [
+            {name: best_level(name, clients, **own)[0] for name, clients in sides.items()}
+            for _ in range(ROUNDS)
+        ]
+    for name, took in seconds.items():
+        share = statistics.median(each[name] / each[winner] for each in rounds)
+        print(
+            f"{name} reached {share:.2f} of the best of {len(configs)} configs, in "
+            f"{took / grid_seconds:.2f} of the grid's {grid_seconds:.0f} s."
+        )
 
 
 if __name__ == "__main__":
