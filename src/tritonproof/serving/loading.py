@@ -84,13 +84,17 @@ class ModelLoader:
         self.unload(name)
         self.load(name, self._versions.get(name))
 
-    def unload(self, name: str) -> None:
-        """Unload a model, with its steps if it is an ensemble, and wait until that is done."""
+    def start_unloading(self, name: str) -> None:
+        """Tell the server to unload a model, with its steps if it is an ensemble."""
         request = service_pb2.RepositoryModelUnloadRequest(model_name=name)
         # Triton 21.05 has no parameters here, and a plain model needs none.
         if ensemble_steps(ModelFolder(self._repository, name).config()):
             request.parameters["unload_dependents"].bool_param = True
         self._call("RepositoryModelUnload", request)
+
+    def unload(self, name: str) -> None:
+        """Unload a model, with its steps if it is an ensemble, and wait until that is done."""
+        self.start_unloading(name)
         deadline = time.monotonic() + _UNLOAD_SECONDS
         while any(m.state == "UNLOADING" for m in self._index()) and time.monotonic() < deadline:
             time.sleep(0.05)

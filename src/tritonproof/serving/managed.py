@@ -65,6 +65,10 @@ class ManagedServer(Server):
         """Unload a model, with its steps if it is an ensemble."""
         self._loader.unload(name)
 
+    def start_unloading(self, name: str) -> None:
+        """Unload a model whose name will not be used again, without waiting for it."""
+        self._loader.start_unloading(name)
+
     def ready_versions(self, name: str) -> list[int]:
         """Return the versions of a model that the server has loaded."""
         return self._loader.ready_versions(name)

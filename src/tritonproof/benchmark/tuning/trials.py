@@ -87,7 +87,8 @@ class Trials:
             [(self.rows, requests), *_] = workload.requests(deployment).items()
             yield workload.load_source(deployment, requests)
         finally:
-            self.server.unload(name)
+            # A Python backend idles for a second or more as it stops, so the next load overlaps.
+            self.server.start_unloading(name)
 
     def at(self, load: LoadSource, clients: int) -> Figures:
         """Measure with that many requests in flight."""
