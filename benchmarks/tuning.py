@@ -16,6 +16,10 @@ import torch
 
 import tritonproof
 from tritonproof.model_repository.config import read as read_config
+from tritonproof.serving.launch import LOOPBACK, Ports
+from tritonproof.serving.launchers import launcher_for
+from tritonproof.serving.managed import EXPLICIT, ManagedServer
+from tritonproof.spec.loading import load_spec
 
 BOUND_MS = 100
 CLIENTS = (1, 2, 4, 8, 16, 32, 64)
@@ -54,17 +58,21 @@ def best_level(name, clients, **options):
 def analyzer_choice(program, name):
     """Return the config that Model Analyzer's quick search likes best, and its clients."""
     model = {"cpu_only": True, "constraints": {"perf_latency_p99": {"max": BOUND_MS}}}
-    with tritonproof.serve(name) as server:
+    spec = load_spec(None, {}).server
+    # It needs Triton's metrics, which a managed server turns off.
+    port = Ports.choose(spec).http
+    flags = ("--allow-metrics=true", f"--metrics-address={LOOPBACK}", f"--metrics-port={port}")
+    root = Path("model_repository").absolute()
+    with ManagedServer.start(launcher_for(spec), root, spec, EXPLICIT + flags) as server:
         settings = {
             "profile_models": {name: model},
             "run_config_search_mode": "quick",
             "run_config_search_max_concurrency": max(CLIENTS),
             "triton_launch_mode": "remote",
-            "triton_grpc_endpoint": server.grpc_address,
-            "triton_http_endpoint": server.http_address,
-            "triton_metrics_url": f"http://{server.http_address}/metrics",
+            "triton_grpc_endpoint": f"{LOOPBACK}:{server.ports.grpc}",
+            "triton_http_endpoint": f"{LOOPBACK}:{server.ports.http}",
+            "triton_metrics_url": f"http://{LOOPBACK}:{port}/metrics",
             "dcgm_disable": True,
-            "skip_summary_reports": True,
             "skip_detailed_reports": True,
         }
         Path("analyzer.yaml").write_text(json.dumps(settings))

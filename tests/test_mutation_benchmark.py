@@ -5,11 +5,13 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from benchmarks.mutation.corpus import Entry
+from benchmarks.mutation.corpus import Corpus, Entry, MutantSeries
 from benchmarks.mutation.ground_truth import BrokenGraph, GroundTruth
 from benchmarks.mutation.mutations import KINDS, mutate
 from benchmarks.mutation.scores import Scores
 from tests.support import surgery
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.lint import lint
 
 GRAPH = """
 <ir_version: 9, opset_import: ["" : 20]>
@@ -73,6 +75,15 @@ def test_ground_truth_accepts_a_fault_in_one_row_of_a_table(truth, amount):
 def test_graph_that_does_not_run_is_no_mutant(truth):
     with pytest.raises(BrokenGraph):
         truth.measure(surgery.change_tensor(graph(), "table", lambda table: table[:5]))
+
+
+@pytest.mark.slow
+def test_deployed_model_has_every_file_that_its_config_names(tmp_path):
+    corpus = Corpus(tmp_path, 0)
+    [control] = MutantSeries(corpus, "fp32", "text").first(0)
+    folder = ModelFolder(corpus.repository, control.id)
+    assert folder.config()["output"][0]["label_filename"]
+    assert lint(folder) == []
 
 
 def test_only_a_failure_is_a_catch_and_a_false_alarm_earns_nothing():

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 import zlib
@@ -133,7 +134,9 @@ class MutantSeries:
 
     def _deploy(self, name, graph):
         folder = self._corpus.repository / name
-        (folder / "1").mkdir(parents=True, exist_ok=True)
+        # The config may name other files of the export, such as its labels.
+        own = shutil.ignore_patterns("manifest.json", "model.onnx*")
+        shutil.copytree(self._export / "1", folder / "1", ignore=own, dirs_exist_ok=True)
         onnx.save(graph, folder / "1/model.onnx")
         config = configs.read(self._export) | {"name": name}
         (folder / "config.pbtxt").write_text(configs.render(config))
