@@ -10,6 +10,7 @@ import tritonproof
 from tritonproof import InputError
 from tritonproof.benchmark.tuning.space import Candidate, Space, Step
 from tritonproof.model_repository import config as configs
+from tritonproof.reports.tuning import describe_changes
 
 # Each call of `execute` takes the same time however many requests it has, so merging pays.
 SCRIPT = """
@@ -148,6 +149,25 @@ def test_space_keeps_every_request_that_is_accepted_today():
         assert not [
             each for name in ("merging", "limit", "delay") for each in variations(config, name)
         ]
+
+
+@pytest.mark.parametrize(
+    ("today", "labels"),
+    [
+        ({}, ["delay 2 ms", "delay 10 ms"]),
+        ({"dynamic_batching": {}}, ["delay 2 ms", "delay 10 ms"]),
+        (
+            {"dynamic_batching": {"max_queue_delay_microseconds": 500}},
+            ["delay 0 ms", "delay 2 ms", "delay 10 ms"],
+        ),
+    ],
+)
+def test_no_delay_is_tried_only_where_there_is_one_to_remove(today, labels):
+    steps = {"": Step({"max_batch_size": 16} | today, True)}
+    space = Space(steps, (None,), cores=4, bound_ms=100, most_rows=64)
+    merging = space.today if today else space.variations(space.today, "", "merging")[0]
+    tried = space.variations(merging, "", "delay")
+    assert [describe_changes(None, each.changes) for each in tried] == labels
 
 
 def test_instances_share_the_cores_and_stay_on_their_gpus():

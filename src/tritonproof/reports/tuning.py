@@ -21,13 +21,10 @@ def _words(change: Mapping[str, Any]) -> Iterator[str]:
     if "dynamic_batching" in change:
         batching = change["dynamic_batching"]
         delay = (batching or {}).get("max_queue_delay_microseconds")
-        yield (
-            "no merging"
-            if batching is None
-            else f"delay {delay / 1000:g} ms"
-            if delay
-            else "merging"
-        )
+        if delay is not None:
+            yield f"delay {delay / 1000:g} ms"
+        else:
+            yield "no merging" if batching is None else "merging"
     if "max_batch_size" in change:
         yield f"limit {change['max_batch_size']}"
     if "instance_group" in change:

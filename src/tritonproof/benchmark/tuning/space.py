@@ -147,8 +147,11 @@ class Space:
             yield from [{"max_batch_size": limit}] * (limit > now["max_batch_size"])
 
     def _delay(self, step: Step, now: configs.Config) -> Iterator[configs.Config]:
+        waits_today = _DELAY in step.config.get("dynamic_batching", {})
         for share in (0, *_DELAY_SHARES) if _merges(now) else ():
-            yield {"dynamic_batching": {_DELAY: round(1000 * self.bound_ms * share)}}
+            delay = round(1000 * self.bound_ms * share)
+            # Stating Triton's default of 0 would make a second candidate of the same config.
+            yield {"dynamic_batching": {_DELAY: delay} if delay or waits_today else {}}
 
     def _instances(self, step: Step, now: configs.Config) -> Iterator[configs.Config]:
         groups = step.config.get("instance_group") or [{}]
