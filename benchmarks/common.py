@@ -5,6 +5,8 @@ import statistics
 import time
 from pathlib import Path
 
+import psutil
+
 DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
 
 
@@ -15,6 +17,12 @@ def public(name):
 
 def xquad():
     return public("xquad.en.json")
+
+
+def busy_seconds():
+    """Return how long all cores have worked, which includes a server's processes."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
 
 
 def alternating(calls, rounds):

@@ -1,5 +1,6 @@
 """DistilBERT-SQuAD whole and in stages: the same answers, and the throughput of each."""
 
+import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
@@ -8,7 +9,7 @@ from functools import partial
 import numpy as np
 
 import tritonproof
-from benchmarks.common import DISTILBERT, alternating, speed_ratio, xquad
+from benchmarks.common import DISTILBERT, alternating, busy_seconds, speed_ratio, xquad
 from tritonproof.serving.server import attach
 from tritonproof.spec import ServerSpec
 from tritonproof.spec.loading import load_spec
@@ -24,11 +25,29 @@ LAYOUTS = {
     "in-3-3-one-thread": {"stages": "3,3", "triton_config": ONE_THREAD},
 }
 ROW = {"input_ids": np.arange(1000, 1128)[None], "attention_mask": np.ones((1, 128), np.int64)}
+# With fewer, much of a round would go to filling and draining the pipeline.
+REQUESTS_PER_CLIENT = 12
 
 
-def send(model, clients):
+def send(model, clients, work):
+    """Send one round, and add the CPU time that it took to `work`."""
+    before = busy_seconds()
     with ThreadPoolExecutor(clients) as threads:
-        list(threads.map(model.run, [ROW] * 12))
+        list(threads.map(model.run, [ROW] * REQUESTS_PER_CLIENT * clients))
+    work.append(busy_seconds() - before)
+
+
+def compare(models, clients):
+    work = {name: [] for name in models}
+    seconds = alternating({n: partial(send, m, clients, work[n]) for n, m in models.items()}, 9)
+    for name in models:
+        cores = statistics.median(w / s for w, s in zip(work[name], seconds[name], strict=True))
+        print(
+            f"{clients} clients, {name}: {speed_ratio(seconds, name, 'whole'):.2f} of the whole "
+            f"model's throughput, with {cores:.2f} cores busy and "
+            f"{speed_ratio(work, 'whole', name):.2f} of its CPU time",
+            flush=True,
+        )
 
 
 def main():
@@ -48,9 +67,7 @@ def main():
                 {name: each == answers["whole"] for name, each in answers.items()},
             )
             for clients in (1, 4):
-                seconds = alternating({n: partial(send, m, clients) for n, m in models.items()}, 9)
-                ratios = {name: round(speed_ratio(seconds, name, "whole"), 3) for name in LAYOUTS}
-                print(f"{clients} clients, throughput over the whole model's: {ratios}", flush=True)
+                compare(models, clients)
 
 
 if __name__ == "__main__":

@@ -10,18 +10,19 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import DISTILBERT
+from benchmarks.common import DISTILBERT, busy_seconds
 
 PROJECT = Path(__file__).parents[1]
 
 
 def run(source, folder, *arguments):
-    """Return the seconds that a command takes, with that source and a cache in `folder`."""
+    """Return a command's seconds and its CPU time, with that source and a cache in `folder`."""
     settings = {"PYTHONPATH": str(source), "TRITONPROOF_CACHE": str(folder / "cache")}
     command = [sys.executable, "-m", "tritonproof", *arguments]
     started = time.perf_counter()
+    busy_before = busy_seconds()
     subprocess.run(command, cwd=folder, env=os.environ | settings, check=True, capture_output=True)
-    return time.perf_counter() - started
+    return time.perf_counter() - started, busy_seconds() - busy_before
 
 
 def first_and_repeat(source, folder):
@@ -45,10 +46,13 @@ def main():
             run(source, folder, "provision")
         rounds = [[first_and_repeat(*side) for side in sides] for _ in range(arguments.rounds)]
     for place, name in enumerate(("first", "repeated")):
-        pairs = [(old[place], new[place]) for old, new in rounds]
+        pairs = [(old[place][0], new[place][0]) for old, new in rounds]
         ratio = statistics.median(old / new for old, new in pairs)
         seconds = ", ".join(f"{new:.1f} s against {old:.1f} s" for old, new in pairs)
         print(f"A {name} check is {ratio:.2f} times as fast: {seconds}.")
+        cores = os.cpu_count()
+        bound = statistics.median(old[place][0] * cores / new[place][1] for old, new in rounds)
+        print(f"If its work kept all {cores} cores busy, it would be {bound:.2f} times as fast.")
 
 
 if __name__ == "__main__":
