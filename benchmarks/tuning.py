@@ -24,7 +24,9 @@ from tritonproof.spec.loading import load_spec
 BOUND_MS = 100
 CLIENTS = (1, 2, 4, 8, 16, 32, 64)
 WINDOWS = {"request_types": "async", "window": 0.15, "max_windows": 3}
-ROUNDS = 7
+# Two copies of one config can differ by 8% over seven rounds of such short windows.
+FINAL_WINDOWS = WINDOWS | {"window": 0.4}
+ROUNDS = 21
 
 
 def grid():
@@ -47,9 +49,9 @@ def export(name, config):
     return model, rows
 
 
-def best_level(name, clients, **options):
+def best_level(name, clients, windows, **options):
     """Return the highest throughput that keeps the bound, and its number of clients."""
-    settings = WINDOWS | {"clients": clients}
+    settings = windows | {"clients": clients}
     levels = tritonproof.bench(name, benchmark_only=True, benchmark=settings, **options).benchmark
     kept = [each for each in levels if each["latency_ms"]["p99"] <= BOUND_MS]
     return max(((each["throughput"], each["clients"]) for each in kept), default=(0, 1))
@@ -110,21 +112,23 @@ def main():
         for name, config in configs.items():
             export(name, config)
         started = time.perf_counter()
-        measured = {name: best_level(name, CLIENTS, **own) for name in configs}
+        measured = {name: best_level(name, CLIENTS, WINDOWS, **own) for name in configs}
         grid_seconds = time.perf_counter() - started
         winner = max(measured, key=measured.get)
         print(f"The grid's best is {configs[winner]}, at {measured[winner]}.", flush=True)
 
         sides[winner] = measured[winner][1]
+        orders = (list(sides)[:: -1 if number % 2 else 1] for number in range(ROUNDS))
         rounds = [
-            {name: best_level(name, clients, **own)[0] for name, clients in sides.items()}
-            for _ in range(ROUNDS)
+            {name: best_level(name, sides[name], FINAL_WINDOWS, **own)[0] for name in order}
+            for order in orders
         ]
     for name, took in seconds.items():
-        share = statistics.median(each[name] / each[winner] for each in rounds)
+        low, share, high = statistics.quantiles(each[name] / each[winner] for each in rounds)
         print(
-            f"{name} reached {share:.2f} of the best of {len(configs)} configs, in "
-            f"{took / grid_seconds:.2f} of the grid's {grid_seconds:.0f} s."
+            f"{name} reached {share:.2f} (quartiles {low:.2f} and {high:.2f}) of the best of "
+            f"{len(configs)} configs, in {took / grid_seconds:.2f} of the grid's "
+            f"{grid_seconds:.0f} s."
         )
 
 
