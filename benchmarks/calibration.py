@@ -1,6 +1,6 @@
 """How far honest exports drift, in units of the reference's own rounding error.
 
-The multiples in validation/tolerances.py come from this table. None of these models is in the
+The multiples in precisions.py come from this table. None of these models is in the
 fault benchmark.
 """
 
