@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.buckets import copy_into
 from tritonproof import InputError
 from tritonproof.data.shards import find_shards, read_source
-from tritonproof.sequences import Selection, Spool
+from tritonproof.disk_lists import Selection, Spool
 from tritonproof.spec import DataSpec
 
 

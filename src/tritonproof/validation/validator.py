@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tritonproof import progress
+from tritonproof.disk_lists import Spool
 from tritonproof.errors import RequestFailed, SignatureMismatch
 from tritonproof.precisions import Precision
 from tritonproof.references.cache import CachedReference
 from tritonproof.reports.results import CheckResult, Diagnosis, Json
-from tritonproof.sequences import Spool
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.serving.server import Server
 from tritonproof.tasks.base import Example

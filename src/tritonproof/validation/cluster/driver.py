@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from tritonproof import progress
+from tritonproof.disk_lists import Spool
 from tritonproof.reports.wording import counted
-from tritonproof.sequences import Spool
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Example
 from tritonproof.validation.cluster import messages

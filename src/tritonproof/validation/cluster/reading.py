@@ -10,9 +10,9 @@ from tritonproof import progress, tasks
 from tritonproof.data.hub import MIN_TEXT_ROWS
 from tritonproof.data.records import Record
 from tritonproof.data.shards import Shard, find_shards
+from tritonproof.disk_lists import Selection, Spool
 from tritonproof.errors import TritonproofError
 from tritonproof.reports.wording import counted
-from tritonproof.sequences import Selection, Spool
 from tritonproof.spec import DataSpec, Spec
 from tritonproof.tasks.base import Example, Task
 from tritonproof.validation.cluster.connection import connected, running_on_cluster

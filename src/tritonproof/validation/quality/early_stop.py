@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tritonproof import progress
-from tritonproof.sequences import Selection
+from tritonproof.disk_lists import Selection
 from tritonproof.tasks.base import Example, Task
 from tritonproof.tensors import Array
 from tritonproof.validation.quality.scores import Scores

@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import islice
 from statistics import fmean
 
+from tritonproof.disk_lists import Selection
 from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import counted, metric_label
-from tritonproof.sequences import Selection
 from tritonproof.tasks.base import Example, Task
 from tritonproof.tasks.codec import Prediction
 from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores, Parity

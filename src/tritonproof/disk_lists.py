@@ -1,4 +1,4 @@
-"""Sequences that stand in for lists which would be too large to keep in memory."""
+"""Lists that would be too large for memory: one kept on disk, and a lazy selection from one."""
 
 import os
 import pickle
