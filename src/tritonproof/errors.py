@@ -6,6 +6,8 @@ Each message says what failed and what to do about it. Each class has the comman
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from tritonproof.redaction import redact
+
 _MAX_JOINED_LENGTH = 400
 
 
@@ -13,6 +15,9 @@ class TritonproofError(Exception):
     """This is the base of every error that tritonproof raises on purpose."""
 
     exit_code = 3
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class InputError(TritonproofError):

@@ -77,12 +77,30 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def replacing(path: Path, temporary: Path | None = None) -> Iterator[Path]:
+    """Yield a file to write, which takes the place of `path` only once it is whole and on disk."""
+    temporary = temporary or path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield temporary
+        flush(temporary)
+        temporary.replace(path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+    flush(path.parent)
+
+
 def replace_text(path: Path, text: str, temporary: Path) -> None:
     """Write through `temporary`, so that readers see the old text or the new, never a part."""
-    temporary.write_text(text, encoding="utf-8")
-    flush(temporary)
-    temporary.replace(path)
-    flush(path.parent)
+    with replacing(path, temporary):
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a file for the user, whole or not at all."""
+    with replacing(path.resolve()) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="replace")
 
 
 def link_or_copy(source: Path, target: Path) -> None:

@@ -9,9 +9,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-log = logging.getLogger("tritonproof")
+from tritonproof.redaction import redact
 
 SECONDS_BETWEEN_LINES = 15
+
+
+def _redacted(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True
+
+
+log = logging.getLogger("tritonproof")
+log.addFilter(_redacted)
 
 
 @contextmanager

@@ -222,9 +222,34 @@ def test_with_no_data_the_verdict_says_how_weak_it_is(pair):
     assert (report.verdict, "made up from the signature" in report.summary) == ("pass", True)
 
 
-def test_deployment_proves_nothing_as_its_own_reference(pair):
-    report = pair.compare("tanh", reference=pair.new.server.url, data=vectors("rows.npz"))
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "grpc://127.0.0.1:{grpc}",
+        "grpc://localhost:{grpc}",
+        "http://127.0.0.1:{http}",
+        "grpc://127.0.0.1:{relayed}",
+    ],
+)
+def test_deployment_proves_nothing_as_its_own_reference(pair, spelling):
+    ports = pair.new.server.ports
+    with relay_to(ports.grpc) as (relayed, _):
+        itself = spelling.format(grpc=ports.grpc, http=ports.http, relayed=relayed)
+        report = pair.compare("tanh", reference=itself, data=vectors("rows.npz"))
     assert (report.verdict, "only compared with itself" in report.summary) == ("unchecked", True)
+
+
+def test_changed_parameter_is_named_and_only_a_known_ones_value_is_shown(pair):
+    def with_parameters(token, threads):
+        values = {"hf_token": token, "intra_op_thread_count": threads}
+        return script("secret", "x", parameters={k: {"string_value": v} for k, v in values.items()})
+
+    pair.plant("secret", with_parameters("hf_SECRETold", "1"), with_parameters("hf_SECRETnew", "2"))
+    report = pair.compare("secret", data=vectors("rows.npz"), report_dir="out")
+    assert report.verdict == "pass"
+    assert "hf_token.string_value *** -> ***" in str(report)
+    assert "intra_op_thread_count.string_value 1 -> 2" in str(report)
+    assert not [path for path in Path("out").iterdir() if "hf_SECRET" in path.read_text()]
 
 
 @pytest.mark.parametrize(("shift", "status"), [(0, "pass"), (0.01, "fail")])

@@ -4,10 +4,11 @@ import atexit
 import gc
 import io
 import os
+import re
 import signal
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,11 +16,27 @@ from tritonproof.cli import machine, models, repo, tools
 from tritonproof.cli.help import PlainHelpGroup
 from tritonproof.cli.output import show_progress
 from tritonproof.errors import EnvironmentProblem, TritonproofError
+from tritonproof.redaction import redact
 from tritonproof.reports.wording import printable
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
-app = typer.Typer(cls=PlainHelpGroup, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _RootGroup(PlainHelpGroup):
+    """Cleans the usage errors, which Typer prints by itself and which quote what was typed."""
+
+    def invoke(self, ctx: Any) -> Any:
+        has_header = any(re.match(r"--(reference-)?header\b", word) for word in ctx.args)
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:
+            error.message = redact(error.message)
+            if has_header and "unexpected extra argument" in error.message:
+                error.message = "There are too many arguments. Quote a header as 'Name: value'."
+            raise
+
+
+app = typer.Typer(cls=_RootGroup, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(models.app)
 app.add_typer(tools.app)
 app.add_typer(machine.app)
@@ -64,10 +81,10 @@ def main() -> None:
     try:
         app(prog_name="tritonproof")
     except (TritonproofError, OSError) as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
+        print(printable(redact(f"Error: {error}")), file=sys.stderr)
         sys.exit(getattr(error, "exit_code", EnvironmentProblem.exit_code))
     except Exception:
         # Python's own exit code, 1, would read as a verdict on the model.
-        traceback.print_exc()
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
         print("Error: this is a fault in tritonproof. Please report it.", file=sys.stderr)
         sys.exit(EnvironmentProblem.exit_code)

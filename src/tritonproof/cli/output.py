@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from tritonproof.progress import log
+from tritonproof.redaction import redact, redact_values
 from tritonproof.reports.wording import printable
 
 if TYPE_CHECKING:
@@ -33,12 +34,12 @@ def show_progress() -> None:
 
 def say(text: str) -> None:
     """Print text to standard output, made safe for a terminal."""
-    print(printable(text), flush=True)
+    print(printable(redact(text)), flush=True)
 
 
 def say_json(value: object) -> None:
     """Print a value to standard output as JSON."""
-    print(json.dumps(value, indent=2, default=str), flush=True)
+    print(json.dumps(redact_values(value), indent=2, default=str), flush=True)
 
 
 def finish(report: "Report", as_json: bool) -> NoReturn:

@@ -1,16 +1,27 @@
-"""Write every form of a report into one folder."""
+"""Write every form of a report into one folder, and remove what an earlier run left there."""
 
 import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from tritonproof.errors import InputError
+from tritonproof.files import write_text
 from tritonproof.reports import html, junit, performance
 from tritonproof.reports.report import Report
 
 # Where a failure's evidence goes when the user named no folder.
 DEFAULT_ROOT = Path("tritonproof-reports")
+CASE_FILE = "case-1.npz"
+REJECTED_REPOSITORY = "rejected-repository"
+
 _FILES = ("report.json", "report.html", "junit.xml", "benchmark.csv")
+_REJECTED_CANDIDATE = re.compile(r"rejected-\d+")
+# Lists the attachments, since a name such as metrics.json may as well be a file of the user's.
+_ATTACHMENTS = ".tritonproof-attachments.json"
 
 
 def shown(path: Path) -> str:
@@ -37,12 +48,57 @@ def prepare(folder: Path) -> None:
         ) from error
 
 
+def clear_evidence(folder: Path, in_use: Iterable[Path]) -> None:
+    """Remove an earlier run's case, rejected exports and attachments, unless they are `in_use`."""
+    used = [Path(os.path.realpath(path)) for path in in_use]
+
+    def is_used(path: Path) -> bool:
+        return any(each.is_relative_to(os.path.realpath(path)) for each in used)
+
+    case, rejected = folder / CASE_FILE, folder / REJECTED_REPOSITORY
+    # The case runs on the rejected export, so they stay or go together.
+    if not (is_used(case) or is_used(rejected)):
+        case.unlink(missing_ok=True)
+        shutil.rmtree(rejected, ignore_errors=True)
+    attachments = _listed_attachments(folder)
+    for path in list(folder.iterdir()):
+        if is_used(path):
+            continue
+        if path.name in attachments:
+            path.unlink()
+        elif _REJECTED_CANDIDATE.fullmatch(path.name) and (path / "report.json").is_file():
+            prepare(path)
+            clear_evidence(path, used)
+            if not any(path.iterdir()):
+                path.rmdir()
+    (folder / _ATTACHMENTS).unlink(missing_ok=True)
+
+
+def attach(texts: Mapping[str, str], folder: Path) -> None:
+    """Write further files beside the reports, and note them for the next run to remove."""
+    if texts:
+        write_text(folder / _ATTACHMENTS, json.dumps({"format_version": 1, "files": list(texts)}))
+    for name, text in texts.items():
+        write_text(folder / name, text)
+
+
 def write(report: Report, folder: Path) -> None:
-    """Write the JSON, HTML and JUnit reports, and the CSV of a benchmark."""
+    """Write the JSON, HTML and JUnit reports, and the CSV of a benchmark, or none of them."""
     prepare(folder)
     data = replace(report, report_dir=shown(folder)).to_dict()
     texts = (json.dumps(data, indent=2) + "\n", html.render(data), junit.render(data))
     table = performance.render_csv(data["benchmark"]) if data["benchmark"] else None
-    for name, text in zip(_FILES, (*texts, table), strict=True):
-        if text:
-            (folder / name).write_text(text, encoding="utf-8")
+    try:
+        for name, text in zip(_FILES, (*texts, table), strict=True):
+            if text:
+                write_text(folder / name, text)
+    except OSError:
+        prepare(folder)
+        raise
+
+
+def _listed_attachments(folder: Path) -> list[str]:
+    try:
+        return list(json.loads((folder / _ATTACHMENTS).read_text())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []

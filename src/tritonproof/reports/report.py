@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 from unittest import SkipTest
 
+from tritonproof.redaction import redact, redact_values
 from tritonproof.reports.results import Json, Verdict
 
 SCHEMA_VERSION = 1
@@ -88,7 +89,7 @@ class Report:
 
     def to_dict(self) -> Json:
         """Return the contents of report.json."""
-        return {"schema_version": SCHEMA_VERSION, **_finite(asdict(self))}
+        return {"schema_version": SCHEMA_VERSION, **redact_values(_finite(asdict(self)))}
 
     def assert_passed(self) -> None:
         """Raise AssertionError with the diagnosis, unless the verdict is `pass`.
@@ -107,13 +108,13 @@ class Report:
         return render(self.to_dict())
 
     def __repr__(self) -> str:
-        return f"<Report {self.name}: {self.verdict}>"
+        return f"<Report {redact(self.name)}: {self.verdict}>"
 
 
 def failure_text(report: Report) -> str:
     """Return the terminal's text for a failure, followed by the end of the server's log."""
     log = report.server.get("log")
-    return f"{report}\nEnd of Triton's log:\n{log}" if log else str(report)
+    return f"{report}\nEnd of Triton's log:\n{redact(log)}" if log else str(report)
 
 
 def from_dict(data: Json) -> Report:

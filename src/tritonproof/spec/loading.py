@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError
+from tritonproof.redaction import redact
 from tritonproof.spec.fields import SOURCE_KEYS, STANDARD_KEYS, Spec
 from tritonproof.spec.locations import is_url, parse_location
 from tritonproof.spec.pipeline import gather_pipeline
@@ -141,7 +142,7 @@ def derived_name(spec: Spec) -> str:
     if not spec.model:
         where = f"{spec.origin.path}: " if spec.origin.path else ""
         raise InputError(f"{where}no model is named. Add 'model:' with a hub id or a folder.")
-    path = Path(spec.model)
+    path = Path(redact(spec.model))
     stem = re.sub(r"\.(json|onnx|py(?=:)|pt[h2]?$)", "", path.name)
     stem = path.parent.name if path.name in ("config.json", "model.onnx") else stem
     return re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip(".-")[:128] or "model"

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from tritonproof.errors import InputError, did_you_mean
+from tritonproof.redaction import redact
 from tritonproof.spec.yaml_file import KeyPath, Origin, WrittenFloat
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._+@-]{0,127}")
@@ -76,13 +77,17 @@ def parse_section(
         location = problem["loc"]
         key = (*under, *location)
         dotted = ".".join(map(str, key))
-        if problem["type"] == "extra_forbidden":
+        if "headers" in key[1:-1]:
+            # With its colon missing, a header's value is part of its name.
+            message = f"'{key[0]}.headers' should hold 'Name: value' pairs, with text for values."
+        elif problem["type"] == "extra_forbidden":
             message = f"unknown key '{dotted}'. {_suggest(section, location)}"
         elif problem["type"] == "missing":
             message = f"'{dotted}' is missing. Add it."
         else:
             reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
-            shown = "" if key and key[0] in _SECRET_KEYS else f" (got {problem['input']!r:.60})"
+            given = redact(repr(problem["input"]))
+            shown = "" if key and key[0] in _SECRET_KEYS else f" (got {given:.60})"
             message = f"'{dotted}' {reason}{shown}."
         raise InputError(origin.prefix(key) + message) from None
 

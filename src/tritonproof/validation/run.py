@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 
 from tritonproof import progress
 from tritonproof.errors import LoadRefused, SignatureMismatch
+from tritonproof.models.black_boxes.deployed import DeployedBox
 from tritonproof.references import open_reference, reference_class
 from tritonproof.reports.building import build_report
 from tritonproof.reports.report import Report
@@ -215,10 +216,10 @@ def _conclude(context: CheckContext) -> Outcome:
 def _is_its_own_reference(context: CheckContext) -> bool:
     target = context.target
     box = target.task.black_box
-    if not (box and context.deployment):
+    if not (isinstance(box, DeployedBox) and context.deployment and context.deployment.version):
         return False
-    place = str(target.folder.root) if target.folder and not target.spec.url else context.server.url
-    return box.served_as == (place, target.name, context.deployment.version)
+    root = target.folder.root if target.folder and not target.spec.url else None
+    return box.is_deployment(context.server.client, root, target.name, context.deployment.version)
 
 
 def _caveat(target: ValidationTarget) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError
+from tritonproof.files import write_text
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import derived_name
 from tritonproof.spec.schema import json_schema
@@ -73,8 +74,8 @@ def write_spec(spec: Spec, path: Path | None) -> Path:
         column=next(iter(task.columns), "id"),
     )
     try:
-        path.write_text(text, encoding="utf-8")
-        path.with_name(SCHEMA_FILE).write_text(json.dumps(json_schema(), indent=2) + "\n")
+        write_text(path.with_name(SCHEMA_FILE), json.dumps(json_schema(), indent=2) + "\n")
+        write_text(path, text)
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Choose another --output."

@@ -16,6 +16,7 @@ from tritonproof.serving.launchers import OpenServer, open_server
 from tritonproof.serving.server import Server, attach
 from tritonproof.spec import Spec
 from tritonproof.triton.endpoint import Endpoint, parse_url
+from tritonproof.triton.parameters import without_private_values
 from tritonproof.triton.rollout import RolloutWatch
 
 # A wrong replica is certain news, so it outranks one that could not be checked.
@@ -116,7 +117,10 @@ def combine(
         }
         for url, each, config in zip(urls, reports, configs, strict=True)
     ]
-    rows = [row | {"odd_one_out": _oddity(row, rows)} for row in rows]
+    rows = [
+        row | {"config": without_private_values(row["config"]), "odd_one_out": _oddity(row, rows)}
+        for row in rows
+    ]
     summary = worst.summary
     if len(reports) > 1:
         passed = sum(report.verdict == "pass" for report in reports)

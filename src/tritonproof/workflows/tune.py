@@ -142,7 +142,8 @@ class _Tuning:
             report = self._published(best, entries[best], report)
         elif best and best != search.space.today:
             notes.append("Nothing that is served has changed. To serve this, add --publish.")
-        return deliver(replace(report, notes=[*report.notes, *notes]), spec)
+        rejected = [Path(each.report_dir) for each in self.reports.values() if each.report_dir]
+        return deliver(replace(report, notes=[*report.notes, *notes]), spec, keep=rejected)
 
     def _published(self, best: Candidate, entry: Json, report: Report) -> Report:
         source = self.sources[best.precision]

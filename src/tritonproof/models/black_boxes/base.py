@@ -47,8 +47,6 @@ class BlackBox(ABC):
     # Whether it runs here. If not, it may be production, and gets no input that could upset it.
     in_process = True
     may_be_upset = False
-    # For a deployment: its server's URL or its repository, and its name and version there.
-    served_as: tuple[str, str, int] | None = None
 
     @cached_property
     def warnings(self) -> list[str]:

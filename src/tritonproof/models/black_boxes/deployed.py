@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from time import sleep
 from typing import Any
 
@@ -10,8 +11,11 @@ from tritonproof.models.black_boxes.base import BlackBox
 from tritonproof.runners import FunctionRunner
 from tritonproof.runners.slices import InSlices
 from tritonproof.tensors import Arrays, row_count
+from tritonproof.triton.client import Client
 from tritonproof.triton.http import RETRY_PAUSES
+from tritonproof.triton.identity import is_same_server
 from tritonproof.triton.model import TritonModel
+from tritonproof.triton.parameters import without_private_values
 
 _SIGNATURE_KEYS = ("input", "output", "max_batch_size")
 _SERVER_KEYS = ("triton", "backends", "device", "tf32")
@@ -27,7 +31,7 @@ class DeployedBox(BlackBox):
         """`description` is what a report says of its server. `place` is its URL or repository."""
         self.model = model
         self.description = description
-        self.served_as = (place, model.name, model.version)
+        self._place = place
         self.label = f"{place}/{model.name}/{model.version}"
         self.signature = model.signature
         self.takes_sequences = model.signature.has_steps
@@ -47,6 +51,14 @@ class DeployedBox(BlackBox):
             except QueueFull:
                 sleep(pause)
         raise ServerError(f"The reference, {self.label}, is too busy to answer. Try later.")
+
+    def is_deployment(self, client: Client, root: Path | None, name: str, version: int) -> bool:
+        """Say whether this is that very model: on the client's server, or served from `root`."""
+        if (name, version) != (self.model.name, self.model.version):
+            return False
+        if root and (root / name).resolve() == Path(self._place, name).resolve():
+            return True
+        return is_same_server(self.model.client, client, name, version)
 
     def describe(self) -> dict[str, Any]:
         own = {"name": self.model.name, "version": self.model.version}
@@ -69,10 +81,14 @@ class DeployedBox(BlackBox):
 def differences(
     one: Mapping[str, Any], other: Mapping[str, Any], names: tuple[str, str]
 ) -> list[dict[str, Any]]:
-    """List the settings in which two configs differ, with each side's value under its name."""
+    """List the settings in which two configs differ, with each side's value under its name.
+
+    A parameter that may be a secret is listed too, with stars for its values.
+    """
     first, second = (dict(_settings(config, "")) for config in (one, other))
+    old, new = (dict(_settings(without_private_values(config), "")) for config in (one, other))
     return [
-        {"key": key, names[0]: first.get(key), names[1]: second.get(key)}
+        {"key": key, names[0]: old.get(key), names[1]: new.get(key)}
         for key in dict.fromkeys([*first, *second])
         if first.get(key) != second.get(key) and key != "name"
     ]
