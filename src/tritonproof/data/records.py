@@ -1,4 +1,4 @@
-"""The record that every reader yields for a row of a user's data."""
+"""The record that every reader yields for a row of a user's data, and the plainest example."""
 
 import ast
 import json
@@ -27,6 +27,25 @@ class ReadOptions:
     # Plain column names. They tell a table's header from a title above it.
     columns: frozenset[str] = frozenset()
     encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class PlainExample:
+    """The base of the examples that are independent of one another, and by default unlabelled."""
+
+    id: str
+
+    @property
+    def labelled(self) -> bool:
+        return False
+
+    @property
+    def cluster(self) -> str:
+        return self.id
+
+    @property
+    def summary(self) -> str:
+        return self.id
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ TASKS = {
     "code-generation": "generation.code:CodeGeneration",
     "feature-extraction": "text.feature_extraction:FeatureExtraction",
     "image-feature-extraction": "vision.image_embedding:ImageEmbedding",
-    "fill-mask": "text.fill_mask:FillMask",
+    "fill-mask": "text.fill_mask:MaskFilling",
     "module": "module.task:ModuleTask",
     "tensor-comparison": "module.any_model:AnyModel",
 }

@@ -20,8 +20,6 @@ class ArrayCodec(Codec):
     # The size of a batch's rows, in `unit`.
     length_of: Callable[[Arrays], int]
     unit: str
-    can_pad: bool = False
-    server_pads: bool = False
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         rows = [self.encode_one(example) for example in examples]

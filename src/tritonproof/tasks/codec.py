@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tritonproof.runners import Runner
+from tritonproof.spec import Limits
 from tritonproof.tensors import Array, Arrays, Capacity, row_count
 
 Random = np.random.Generator
@@ -60,7 +61,7 @@ class InputSpace(ABC):
     """Seeded inputs that reach beyond any data. Each call gives rows that were not given before."""
 
     # The name of the check that `coverage_probes` make.
-    coverage_check: ClassVar[str]
+    coverage_check: ClassVar[str] = "values"
 
     @property
     @abstractmethod
@@ -118,14 +119,20 @@ class InputSpace(ABC):
         return ()
 
 
+def excluded_inputs(limits: Limits) -> list[str]:
+    """Return the gap that `limits.exclude` leaves in a space, if it excludes anything."""
+    kinds = ", ".join(sorted(limits.exclude))
+    return [f"the inputs that the limits exclude ({kinds})"] if kinds else []
+
+
 class Codec(ABC):
     """How one deployment is spoken to: with token ids, say, or with raw text."""
 
     capacity: Capacity
     # Whether rows of unequal size can share a batch.
-    can_pad: bool
+    can_pad = False
     # Whether the server chooses the padding, so that its outputs may be longer than ours.
-    server_pads: bool
+    server_pads = False
 
     @abstractmethod
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
@@ -200,6 +207,11 @@ class CodecWrapper(Codec):
 
     def significant(self, inputs: Arrays) -> Array:
         return self.inner.significant(inputs)
+
+    def predict(
+        self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
+    ) -> Prediction:
+        return self.inner.predict(example, rows, outputs)
 
     def adapt(self, runner: Runner) -> Runner:
         return self.inner.adapt(runner)

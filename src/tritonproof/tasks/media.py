@@ -1,31 +1,25 @@
 """What the tasks share whose examples are files: pictures and sounds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
-from tritonproof.data.records import Record
-from tritonproof.runners import Runner
+from tritonproof.data.records import PlainExample, Record
 from tritonproof.runners.binding import Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import PretrainedTask, TensorTask
-from tritonproof.tasks.codec import Prediction, Random, stacked
-from tritonproof.tensors import ALTERNATIVES_SUFFIX, Array, Arrays, Signature, take_rows
+from tritonproof.tasks.codec import Prediction, Random
+from tritonproof.tasks.media_codec import Finish
+from tritonproof.tensors import ALTERNATIVES_SUFFIX, Arrays, Signature
 
 _PATH_COLUMNS = ("path", "file", "file_name")
 
-# From a picture or a sound, and the model's outputs for it, to the deployment's. No batch axis.
-Finish = Callable[[Any, Arrays], Arrays]
-
 
 @dataclass(frozen=True)
-class Media:
+class Media(PlainExample):
     """One example: where its picture or sound comes from, and its label if that is known."""
 
-    id: str
     # A path, a file's bytes, or the seed of a made-up one. It is opened when its turn comes.
     source: str | bytes | int
     where: str = ""
@@ -34,14 +28,6 @@ class Media:
     @property
     def labelled(self) -> bool:
         return self.label is not None
-
-    @property
-    def cluster(self) -> str:
-        return self.id
-
-    @property
-    def summary(self) -> str:
-        return self.id
 
     def content(self) -> bytes | None:
         """Return the bytes of its file, if it has one."""
@@ -73,37 +59,6 @@ def made_up_examples(count: int, random: Random | None = None) -> list[Media]:
     """Return examples that are only seeds: fixed ones, or those that `random` draws."""
     seeds = random.integers(2**32, size=count).tolist() if random else range(1, count + 1)
     return [Media(f"generated-{number}", seed) for number, seed in enumerate(seeds, 1)]
-
-
-def run_on_items(
-    runner: Runner, items: Sequence[Any], rows: Sequence[Arrays], finish: Finish
-) -> Arrays:
-    """Run the model on prepared rows. Those of unlike shape go alone, since padding changes them.
-
-    Outputs of unlike shape are then padded with zeros.
-    """
-    is_alike = len({tuple(array.shape for array in row.values()) for row in rows}) == 1
-    given = []
-    for group in [rows] if is_alike else [[row] for row in rows]:
-        outputs = runner.run(stacked(group))
-        given += [take_rows(outputs, [number]) for number in range(len(group))]
-    finished = [
-        finish(item, {name: array[0] for name, array in outputs.items()})
-        for item, outputs in zip(items, given, strict=True)
-    ]
-    return {name: _padded([np.asarray(row[name]) for row in finished]) for name in finished[0]}
-
-
-def _padded(arrays: Sequence[Array]) -> Array:
-    shape = np.max([array.shape for array in arrays], axis=0)
-    if not arrays[0].ndim:
-        return np.array(arrays)
-    # Beside padding, a table of near-ties allows anything.
-    fill = np.array("null") if arrays[0].dtype.kind == "U" else np.zeros((), arrays[0].dtype)
-    padded = np.full((len(arrays), *shape), fill, np.result_type(fill, *arrays))
-    for row, array in zip(padded, arrays, strict=True):
-        row[tuple(map(slice, array.shape))] = array
-    return padded
 
 
 class MediaTask(PretrainedTask, TensorTask):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tritonproof.data.records import PlainExample
 from tritonproof.errors import InputError, TritonproofError, did_you_mean
 from tritonproof.tensors import (
     DYNAMIC,
@@ -88,21 +89,15 @@ Tensors = Mapping[str, RecordedTensor]
 
 
 @dataclass(frozen=True)
-class RecordedRequest:
+class RecordedRequest(PlainExample):
     """One example of a recording: a request, or the requests of one sequence."""
 
-    id: str
     # Its place in the file.
     where: str
     steps: Sequence[Tensors]
     is_sequence: bool = False
     # The outputs of each step, if the file has them.
     expected: Sequence[Tensors] = ()
-    labelled: bool = False
-
-    @property
-    def cluster(self) -> str:
-        return self.id
 
     @property
     def summary(self) -> str:

@@ -58,10 +58,16 @@ class AudioTask(MediaTask):
         capacity = binding.capacity.within(limits.max_batch_size)
         extractor = self._extractor
         if AUDIO in binding.inputs:
-            is_free = self._spec.resampling == "quality"
-            settings = (binding.input_ports[0], extractor, capacity, limits, is_free)
-            return SoundCodec(*settings, self.predict, self._finisher(binding))
-        axes = extractor.axes
+            return SoundCodec(
+                binding.input_ports[0],
+                capacity,
+                limits,
+                resampling_is_free=self._spec.resampling == "quality",
+                predict_one=self.predict,
+                finish=self._finisher(binding),
+                extractor=extractor,
+            )
+        axes, rate = extractor.axes, extractor.rate
         # Only where the model takes samples is a fixed length that of the sound.
         forced = capacity.fixed_length if len(axes) == 2 else None
         axis = axes.index(LENGTH) if LENGTH in axes else int(np.argmax([0, *axes[1:]]))
@@ -70,17 +76,18 @@ class AudioTask(MediaTask):
             return capacity.fill(extractor.inputs([fitted(each, forced) for each in heard]))
 
         def row(example: Any) -> Arrays:
-            arrays = request([samples_of(example, extractor.rate)])
+            arrays = request([samples_of(example, rate)])
             return {name: array[0] for name, array in arrays.items()}
 
         def space(random: Random) -> InputSpace:
-            sample = request([made_up_sound(np.random.default_rng(0), 8000, extractor.rate)])
+            sample = request([made_up_sound(np.random.default_rng(0), 8000, rate)])
             values = sample[extractor.name]
             bounds = {extractor.name: (np.array(values.min()), np.array(values.max()))}
             fixed = values.shape[axis] if forced or LENGTH not in axes else None
             pads = MASK in binding.inputs and "right" in limits.padding
-            settings = (extractor.rate, capacity, limits, random)
-            return SoundSpace(request, *settings, pads, fixed, bounds)
+            return SoundSpace(
+                request, rate, capacity, limits, random, fixed, mixes_lengths=pads, steerable=bounds
+            )
 
         unit = "samples" if len(axes) == 2 else "frames"
         return ArrayCodec(

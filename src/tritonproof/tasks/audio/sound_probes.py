@@ -1,12 +1,11 @@
 """Probes for a model that takes sound, whether as its own input, as samples or as files."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass
 
 from tritonproof.spec import Limits
 from tritonproof.tasks.audio.sounds import EXTREMES, made_up_sound
-from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
+from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random, excluded_inputs
 from tritonproof.tensors import Array, Arrays, Capacity
 
 _LONGEST_SECONDS = 10
@@ -19,20 +18,18 @@ _USUAL_LENGTH = 24
 class SoundSpace(InputSpace):
     """Most probes last a fifth of a second, to save time. A few go up to ten seconds."""
 
-    coverage_check: ClassVar[str] = "values"
-
     # From sounds at the model's rate to the request that carries them.
     request: Callable[[Sequence[Array]], Arrays]
     rate: int
     capacity: Capacity
     limits: Limits
     random: Random
-    # Whether sounds of unlike length may share a request.
-    mixes_lengths: bool
     # The length of every request, where the model or the deployment fixes it.
-    fixed_length: int | None = None
+    fixed_length: int | None
+    files: Sequence[Probe] = ()
+    # Whether sounds of unlike length may share a request.
+    mixes_lengths: bool = False
     steerable: Bounds | None = None
-    files: Sequence[Probe] = field(default_factory=tuple)
 
     @property
     def max_length(self) -> int:
@@ -48,8 +45,7 @@ class SoundSpace(InputSpace):
 
     @property
     def gaps(self) -> Sequence[str]:
-        excluded = ", ".join(sorted(self.limits.exclude))
-        return [f"the inputs that the limits exclude ({excluded})"] * bool(excluded)
+        return excluded_inputs(self.limits)
 
     def rows_within(self, length: int, tokens: int) -> int:
         return 1

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tritonproof.runners import FunctionRunner, Runner
-from tritonproof.tasks.codec import CodecWrapper, EncodedRow, Prediction
+from tritonproof.tasks.codec import CodecWrapper
 from tritonproof.tensors import Arrays, alternatives_of
 
 # This stands where an output's other right values are listed, so it is kept in a saved case too.
@@ -30,11 +30,6 @@ class UnorderedCodec(CodecWrapper):
             return outputs | marks
 
         return FunctionRunner(run)
-
-    def predict(
-        self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
-    ) -> Prediction:
-        return self.inner.predict(example, rows, outputs)
 
 
 def unordered_in(expected: Arrays) -> list[str]:

@@ -14,7 +14,7 @@ from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Limits
 from tritonproof.tasks.module import domains
 from tritonproof.tasks.module.domains import Domain, Interval
-from tritonproof.tasks.module.probes import Sizes, resized
+from tritonproof.tasks.module.probes import Sizes, resized_rows
 from tritonproof.tensors import DYNAMIC, Array, Arrays, take_rows
 
 
@@ -89,7 +89,7 @@ class Inspector:
         return ports
 
     def _takes_sizes(self, ports: Sequence[Port], sizes: Sizes) -> bool:
-        return self.takes(resized(ports, self.examples, [0], sizes))
+        return self.takes(resized_rows(ports, self.examples, [0], sizes))
 
     def _id_domain(self, name: str, by_column: bool) -> Interval | None:
         examples = self.examples[name]

@@ -1,8 +1,7 @@
 """Probes for a module of which only example inputs, and their domains, are known."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +10,10 @@ from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
 from tritonproof.tasks.module.domains import Domain, Interval
 from tritonproof.tensors import Array, Arrays, Capacity, row_count
 
+# The size of each named axis.
 Sizes = dict[str, int]
+# An input's name, and one of its axes.
+Axis = tuple[str, int]
 
 # A larger table is sampled, with both of its ends, to bound the cost.
 _MAX_SWEEP_REQUESTS = 2048
@@ -30,16 +32,30 @@ def axis_sizes(ports: Sequence[Port], arrays: Arrays) -> Sizes:
     }
 
 
-def resized(ports: Sequence[Port], arrays: Arrays, rows: list[int], sizes: Sizes) -> Arrays:
-    """Return those rows, with each named axis cut or repeated to its size."""
-    result = {}
-    for port in ports:
-        array = arrays[port.name][rows]
-        for index, axis in enumerate(port.axes):
-            if isinstance(axis, str) and axis in sizes:
-                array = array.take(range(sizes[axis]), axis=index, mode="wrap")
-        result[port.name] = array
+def resized(arrays: Arrays, sizes: Mapping[Axis, int]) -> Arrays:
+    """Cut or repeat each of those axes to its size."""
+    result = dict(arrays)
+    for (name, axis), size in sizes.items():
+        if name in result and result[name].shape[axis]:
+            result[name] = result[name].take(range(size), axis=axis, mode="wrap")
     return result
+
+
+def resized_rows(ports: Sequence[Port], arrays: Arrays, rows: list[int], sizes: Sizes) -> Arrays:
+    """Return those rows, with each named axis cut or repeated to its size."""
+    by_place = {
+        (port.name, index): sizes[axis]
+        for port in ports
+        for index, axis in enumerate(port.axes)
+        if axis in sizes
+    }
+    return resized({port.name: arrays[port.name][rows] for port in ports}, by_place)
+
+
+def look_alikes(first: Arrays, other: Arrays, names: Iterable[str]) -> list[Probe]:
+    """Return a row, and then that row with each of these inputs in turn taken from another."""
+    changed = [Probe(f"another {name}", first | {name: other[name]}) for name in names]
+    return [Probe("a plain row", first), *changed]
 
 
 @dataclass(frozen=True)
@@ -61,8 +77,6 @@ class _IdSlot:
 @dataclass(frozen=True)
 class ModuleSpace(InputSpace):
     """Rows start as the examples' own, and are moved about inside each input's domain."""
-
-    coverage_check: ClassVar[str] = "values"
 
     ports: Sequence[Port]
     examples: Arrays
@@ -97,14 +111,13 @@ class ModuleSpace(InputSpace):
     def shape_probes(self) -> Mapping[str, list[Probe]]:
         first = self._drawn(1, {})
         other = self._drawn(1, {})
-        alike = [Probe(f"another {name}", first | {name: other[name]}) for name in first]
         probes = {
             "lengths": [
                 Probe(f"{axis} {size}", self._drawn(1, {axis: size}))
                 for axis, sizes in self.accepted.items()
                 for size in sizes
             ],
-            "look-alikes": [Probe("a plain row", first), *alike],
+            "look-alikes": look_alikes(first, other, first.keys()),
         }
         slots = list(self._slots())
         return probes | ({"tables": self._sweep(slots)} if slots else {})
@@ -144,7 +157,8 @@ class ModuleSpace(InputSpace):
         for slot in slots:
             most = min(_MAX_SWEPT_IDS, _MAX_SWEEP_REQUESTS * slot.of(sample).size)
             ids = self.random.choice(slot.count, min(slot.count, most), replace=False)
-            ids[-2:] = ids[-2:] if slot.count <= most else (0, slot.count - 1)
+            if slot.count > most:
+                ids[-2:] = (0, slot.count - 1)
             decks[slot] = ids
         return self._dealt(decks)
 
@@ -178,7 +192,7 @@ class ModuleSpace(InputSpace):
         picks = self.random.integers(row_count(self.examples), size=self.capacity.rows_for(rows))
         usual = axis_sizes(self.ports, self.examples)
         usual = {axis: self._nearest(axis, usual[axis]) for axis in self.accepted}
-        arrays = resized(self.ports, self.examples, picks.tolist(), usual | sizes)
+        arrays = resized_rows(self.ports, self.examples, picks.tolist(), usual | sizes)
         for name, array in arrays.items():
             domain = self.domains[name]
             if unmasked and not isinstance(domain, Interval):

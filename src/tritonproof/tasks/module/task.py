@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.data.records import Record, plain_name
+from tritonproof.data.records import PlainExample, Record, plain_name
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
 from tritonproof.models.flat_module import FlatModule, RowByRow
 from tritonproof.models.module_source import ModuleSource
@@ -26,16 +26,10 @@ from tritonproof.tensors import DYNAMIC, Array, Arrays, Capacity, row_count
 
 
 @dataclass(frozen=True)
-class ArrayRow:
+class ArrayRow(PlainExample):
     """An example for a plain module: one row of each input."""
 
-    id: str
     arrays: Arrays
-    labelled: bool = False
-
-    @property
-    def cluster(self) -> str:
-        return self.id
 
     @property
     def summary(self) -> str:
@@ -225,7 +219,7 @@ class ModuleTask(TensorTask):
 
     def _shaped(self, rows: int, sizes: probes.Sizes) -> Arrays:
         picks = [row % row_count(self._examples) for row in range(rows)]
-        return probes.resized(self.inputs, self._examples, picks, sizes)
+        return probes.resized_rows(self.inputs, self._examples, picks, sizes)
 
     def _row(self, record: Record, number: int) -> ArrayRow:
         arrays = {}

@@ -15,9 +15,10 @@ from tritonproof.runners import Runner
 from tritonproof.runners.binding import Binding
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Random
+from tritonproof.tasks.module.probes import Axis
 from tritonproof.tasks.recorded import Outputs, decoded, recorded_arrays, rows_of
 from tritonproof.tasks.signature.made_up import INTEGER_RANGES, MadeUpRequest
-from tritonproof.tasks.signature.probes import Axis, RowSpace
+from tritonproof.tasks.signature.probes import RowSpace
 from tritonproof.tensors import DYNAMIC, Arrays, TensorInfo, bytes_of, is_text, row_count, take_rows
 from tritonproof.triton.sequence_arrays import SHAPES_SUFFIX, stack_sequences
 
@@ -40,8 +41,6 @@ class SignatureCodec(Codec):
     takes_sequences: bool
     # Requests may have been recorded under the reference's names, which this leads from.
     renames: Mapping[str, str]
-    can_pad: bool = False
-    server_pads: bool = False
 
     def __post_init__(self) -> None:
         self.capacity = self.binding.capacity.within(self.limits.max_batch_size)

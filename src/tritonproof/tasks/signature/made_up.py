@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tritonproof.data.records import PlainExample
 from tritonproof.tasks.sample_text import random_text
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Array, Arrays, TensorInfo, numpy_type
 
@@ -15,16 +16,10 @@ _SIZES = (8, 16)
 
 
 @dataclass(frozen=True)
-class MadeUpRequest:
+class MadeUpRequest(PlainExample):
     """An example that is only a seed, until the signature is known."""
 
-    id: str
     seed: int
-    labelled: bool = False
-
-    @property
-    def cluster(self) -> str:
-        return self.id
 
     @property
     def summary(self) -> str:

@@ -5,19 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
-from typing import ClassVar
 
 import numpy as np
 
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import InputSpace, Probe, Random
 from tritonproof.tasks.module import domains
+from tritonproof.tasks.module.probes import Axis, look_alikes, resized
 from tritonproof.tasks.text.text_kinds import ODDITIES, kinds_of
 from tritonproof.tensors import Array, Arrays, Capacity, is_text, joined
 from tritonproof.triton.sequence_arrays import SHAPES_SUFFIX
-
-# An input's name, and one of its axes.
-Axis = tuple[str, int]
 
 _VALUE_PROBES = 8
 _VALUE_ROWS = 16
@@ -30,8 +27,6 @@ _LONGEST_SEQUENCE = 257
 @dataclass
 class RowSpace(InputSpace):
     """Draws on a pool of rows, each a batch of one."""
-
-    coverage_check: ClassVar[str] = "values"
 
     pool: Sequence[Arrays]
     # The axes that both sides leave free.
@@ -76,10 +71,7 @@ class RowSpace(InputSpace):
 
     def shape_probes(self) -> Mapping[str, list[Probe]]:
         first, other = (self.batch(1, 1) for _ in range(2))
-        alike = [
-            Probe(f"another {name}", first | {name: other[name]}) for name in self._varied(first)
-        ]
-        probes = {"look-alikes": [Probe("a plain row", first), *alike]}
+        probes = {"look-alikes": look_alikes(first, other, self._varied(first))}
         sizes = [probe for axes in self._tied_axes for probe in self._sizes(axes)]
         return ({"lengths": sizes} if self.free else {}) | probes
 
@@ -88,16 +80,22 @@ class RowSpace(InputSpace):
         shares = cycle((0.4, 1))
         batches = (self.batch(_VALUE_ROWS, length) for length in lengths)
         probes = [Probe("mixed values", self._disturbed(each, next(shares))) for each in batches]
-        texts = [name for name, array in self.pool[0].items() if array.dtype.kind == "U"]
-        for label, change in ODDITIES.items() if texts and self.may_invent_text else ():
+        if self.may_invent_text:
+            probes += self._odd_texts()
+        return probes, "rows whose values are mixed with those of other rows"
+
+    def _odd_texts(self) -> Iterator[Probe]:
+        names = [name for name, array in self.pool[0].items() if array.dtype.kind == "U"]
+        if not names:
+            return
+        for label, change in ODDITIES.items():
             inputs = self.batch(2, 1)
             changed = {
-                n: np.vectorize(change)(inputs[n]) for n in texts if inputs[n].dtype.kind == "U"
+                n: np.vectorize(change)(inputs[n]) for n in names if inputs[n].dtype.kind == "U"
             }
-            given = [text for array in changed.values() for text in array.ravel().tolist()]
-            if not kinds_of(given) & set(self.limits.exclude):
-                probes.append(Probe(label, inputs | changed))
-        return probes, "rows whose values are mixed with those of other rows"
+            texts = [text for array in changed.values() for text in array.ravel().tolist()]
+            if not kinds_of(texts) & set(self.limits.exclude):
+                yield Probe(label, inputs | changed)
 
     def _deck(self, like: list[Arrays]) -> Iterator[Arrays]:
         """Yield rows of one shape for ever. Where those are few, others are made to fit."""
@@ -106,9 +104,10 @@ class RowSpace(InputSpace):
             sizes = {
                 axis: like[0][axis[0]].shape[axis[1]] for axis in self.free if axis[0] in like[0]
             }
-            fitted = (_resized(row, sizes) for row in self.pool if _shapes(row) != _shapes(like[0]))
+            fitted = (resized(row, sizes) for row in self.pool if _shapes(row) != _shapes(like[0]))
             others = [row for row in fitted if _shapes(row) == _shapes(like[0])][: 4 * _FEW_ROWS]
-            rows += others if others and self.takes(self.capacity.fill(others[0])) else []
+            if others and self.takes(self.capacity.fill(others[0])):
+                rows += others
         yield from rows
         may_disturb = self.takes(self.capacity.fill(self._disturbed(rows[0], 0.4)))
         for row in cycle(rows):
@@ -128,13 +127,13 @@ class RowSpace(InputSpace):
         rows = sorted((row for row in self.pool if name in row), key=lambda r: r[name].shape[axis])
         least, most = (rows[end][name].shape[axis] for end in (0, -1))
         beyond = _LONGEST_SEQUENCE if self.are_sequences else max(2 * most + 1, min(8 * most, 129))
-        longest = self.limits.max_length or max(beyond * self.may_exceed, most)
+        longest = self.limits.max_length or (max(beyond, most) if self.may_exceed else most)
         edges = (2**power + step for power in range(20) for step in (0, 1))
         sizes = {least, least - 1, most, most + 1, longest, *edges}
         sizes = {size for size in sizes if self.limits.min_length <= size <= longest}
         for size in sorted(sizes)[:: len(sizes) // (2 * _MAX_SIZES) + 1]:
             source = next((row for row in rows if row[name].shape[axis] >= size), rows[-1])
-            inputs = _resized(source, dict.fromkeys(axes, size))
+            inputs = resized(source, dict.fromkeys(axes, size))
             inputs = self._disturbed(inputs, 0.4) if size > most else inputs
             # Nothing shows that a deployment must take a size which no client sent.
             unseen = not (least <= size <= most or self.are_sequences or self.limits.max_length)
@@ -176,12 +175,3 @@ class RowSpace(InputSpace):
 
 def _shapes(row: Arrays) -> object:
     return tuple((name, array.shape) for name, array in row.items())
-
-
-def _resized(row: Arrays, sizes: Mapping[Axis, int]) -> Arrays:
-    """Cut or repeat each of those axes to its size."""
-    result = dict(row)
-    for (name, axis), size in sizes.items():
-        if name in result and result[name].shape[axis]:
-            result[name] = result[name].take(range(size), axis=axis, mode="wrap")
-    return result

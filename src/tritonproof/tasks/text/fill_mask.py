@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tritonproof.data.records import Record
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.processing.text import FillMask as FillMaskScript
+from tritonproof.processing.text import FillMask
 from tritonproof.runners import FunctionRunner, Runner
 from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.spec import Spec
@@ -28,7 +28,7 @@ _SCORE = Port("score", "float", axes=(BATCH,), reading="score|prob")
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>")
 
 
-class FillMask(TextTask):
+class MaskFilling(TextTask):
     """This is the task of a masked language model. A text with no mask gets one in its middle."""
 
     name = "fill-mask"
@@ -50,14 +50,14 @@ class FillMask(TextTask):
             return self.outputs
         ports = self.with_finished(_BEST, self.outputs, offered, name_map)
         has_score = ports[0].name == _BEST.name and any(i.name == "score" for i in offered.outputs)
-        return [*ports, *[_SCORE] * has_score]
+        return [*ports, _SCORE] if has_score else ports
 
     def preprocessing(self) -> Preprocessing:
         step = super().preprocessing()
         return replace(step, inputs=step.inputs[:1])
 
     def postprocessing(self) -> Postprocessing:
-        script = FillMaskScript(self.spellings, self.mask_id)
+        script = FillMask(self.spellings, self.mask_id)
         outputs = [column(_BEST.name), column(_SCORE.name, "FP32")]
         # The logits of every token would take far longer to fetch than to compute.
         return Postprocessing(script, outputs, also_takes=[IDS], hides_errors=False)
@@ -66,7 +66,8 @@ class FillMask(TextTask):
         codec = super().codec(binding, examples)
         if _BEST.name not in binding.outputs:
             return codec
-        return _FilledCodec(**vars(codec), task=self, binding=binding)
+        settings = {field.name: getattr(codec, field.name) for field in fields(TextCodec)}
+        return _FilledCodec(**settings, task=self)
 
     def measure(self, label: Any, prediction: str) -> dict[str, float]:
         return {"accuracy": float(str(label).strip().casefold() == prediction.casefold())}
@@ -118,8 +119,7 @@ class FillMask(TextTask):
 class _FilledCodec(TextCodec):
     """Speaks to a deployment that answers with the best token for each text's first mask."""
 
-    task: FillMask
-    binding: Binding
+    task: MaskFilling
 
     def within_limits(self, row: Texts) -> Texts:
         text = row[0] if self.task.mask in row[0] else f"{self.task.mask} {row[0]}"

@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 
 from tritonproof.runners import FunctionRunner, Runner
-from tritonproof.runners.binding import BATCH, Port
+from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
 from tritonproof.tasks.finishing.entities import TokenisedText
 from tritonproof.tasks.text import token_mistakes, tokens
 from tritonproof.tasks.text.text_kinds import kinds_of, without
 from tritonproof.tasks.text.text_probes import TextSpace
-from tritonproof.tensors import Array, Arrays, Capacity, Signature, TensorInfo, as_text, strings
+from tritonproof.tensors import Array, Arrays, Signature, TensorInfo, as_text, strings
 
 # A text, and the second of its pair if it has one.
 Texts = tuple[str, str | None]
 
+TEXT = "text"
+TEXT_PAIR = "text_pair"
 _SECOND_WORDS = ("pair", "hypothesis", "passage", "context", "doc", "second", "answer", "paragraph")
 _FIRST_WORDS = ("quer", "question", "premise", "first")
 
@@ -38,10 +40,10 @@ def text_ports(
     texts.sort(key=lambda info: info.optional)
     if len(texts) == 1 and texts[0].shape[-1] == 2:
         return [Port(names[0], "text", axes=(BATCH, 2), served=texts[0].name)]
-    asked = wants_pair or names[1] in {*name_map, *name_map.values()}
-    used = [info for number, info in enumerate(texts) if not info.optional or number <= asked]
-    is_mapped = bool(set(names) & {*name_map, *name_map.values()})
-    order = [None, None] if is_mapped else _in_order(used)
+    mapped = {*name_map, *name_map.values()}
+    wanted = 2 if wants_pair or names[1] in mapped else 1
+    used = [info for number, info in enumerate(texts) if not info.optional or number < wanted]
+    order = [None, None] if set(names) & mapped else _in_order(used)
     pairs = zip(names[: len(used)], order, strict=False)
     return [Port(name, "text", axes=(BATCH,), served=served) for name, served in pairs]
 
@@ -67,12 +69,11 @@ def _in_order(texts: Sequence[TensorInfo]) -> list[str | None]:
 class TextCodec(Codec):
     """Sends each example's text, or its pair of texts."""
 
-    tokenizer: Any
-    # What the model takes, and what the deployment does.
-    layout: tokens.TokenLayout
-    capacity: Capacity
+    binding: Binding
     limits: Limits
-    ports: Sequence[Port]
+    tokenizer: Any
+    # What the model takes.
+    layout: tokens.TokenLayout
     # The most tokens that the model is given.
     length: int
     # From an example to its rows, from a row to the model's rows, and from outputs to a prediction.
@@ -80,18 +81,35 @@ class TextCodec(Codec):
     tokenise: Callable[[Texts], list[tuple[Arrays, Any]]]
     predict_one: Callable[[Any, Sequence[EncodedRow], Sequence[Arrays]], Prediction]
     # Whether outputs have a value for each token. The server then chooses their padding.
-    server_pads: bool
-    # Whether the deployment must take text past `length`, and a pair in which both texts are.
-    cuts_long_text: bool
-    cuts_both: bool
-    # Whether a request may leave the second text out. An empty one then stands for none.
-    pair_is_optional: bool = False
-    can_pad: bool = True
+    server_pads: bool = False
+    can_pad = True
+
+    def __post_init__(self) -> None:
+        self.capacity = self.binding.capacity.within(self.limits.max_batch_size)
+        self.ports = self.binding.input_ports
+        # The reference gets a tokenizer's rows, which are padded on the right.
+        self.layout = replace(self.layout, padding=("right",), min_length=1)
 
     @property
     def pairs(self) -> bool:
         """Whether each row has two texts."""
         return len(self.ports) == 2 or len(self.ports[0].axes) == 2
+
+    @property
+    def pair_is_optional(self) -> bool:
+        """Whether a request may leave the second text out. An empty one then stands for none."""
+        second = self.binding.inputs.get(TEXT_PAIR)
+        return second is not None and second.optional
+
+    @property
+    def cuts_long_text(self) -> bool:
+        """Whether the deployment must take text past `length`."""
+        return not self.limits.max_length
+
+    @property
+    def cuts_both(self) -> bool:
+        """Whether it must also take a pair in which both texts are that long."""
+        return self.pairs
 
     def request(self, rows: Sequence[Texts]) -> Arrays:
         """Return the request that carries these rows."""
@@ -99,7 +117,7 @@ class TextCodec(Codec):
         if len(self.ports[0].axes) == 2:
             return self.capacity.fill({self.ports[0].name: table})
         is_single = self.pair_is_optional and not any(pair for _, pair in rows)
-        ports = self.ports[: 1 if is_single else None]
+        ports = self.ports[:1] if is_single else self.ports
         return self.capacity.fill({port.name: table[:, n] for n, port in enumerate(ports)})
 
     def rows_in(self, inputs: Arrays) -> list[Texts]:
@@ -175,17 +193,18 @@ class TextCodec(Codec):
         rows = self.rows_in(inputs)
         sizes = [self.count_tokens(row) for row in rows]
         kinds = set(kinds_of(text for row in rows for text in row if text is not None))
-        kinds |= {"too-long"} if max(sizes) > self.length else set()
+        if max(sizes) > self.length:
+            kinds.add("too-long")
         if any(b and self.count_tokens((a, None)) > self.length // 2 for a, b in rows):
-            kinds |= {"long-pairs"}
-        padding = frozenset(
-            ["right"] if len({min(size, self.length) for size in sizes}) > 1 else []
-        )
+            kinds.add("long-pairs")
+        is_ragged = len({min(size, self.length) for size in sizes}) > 1
+        padding = frozenset(["right"] if is_ragged else [])
         return BatchTraits(len(rows), max(sizes), padding, kinds=frozenset(kinds), is_text=True)
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
         rows = self.rows_in(inputs)
-        for side in reversed(range(1 + self.pairs)):
+        sides = (1, 0) if self.pairs else (0,)
+        for side in sides:
             for from_end in (True, False):
                 cut = max(len(row[side] or "") for row in rows) // 2
                 while cut:
@@ -209,8 +228,3 @@ def _shortened(row: Texts, side: int, cut: int, from_end: bool) -> Texts:
     text = row[side] or ""
     kept = (text[:-cut] if from_end else text[cut:]) if len(text) > cut else text
     return (row[0], kept) if side else (kept, row[1])
-
-
-def for_text(layout: tokens.TokenLayout) -> tokens.TokenLayout:
-    """Return the layout in which the reference gets a tokenizer's rows: padded on the right."""
-    return replace(layout, padding=("right",), min_length=1)

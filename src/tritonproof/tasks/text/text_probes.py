@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from tritonproof.tasks.codec import InputSpace, Probe, Random
+from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
 from tritonproof.tasks.sample_text import random_text
 from tritonproof.tasks.text.text_kinds import ODDITIES
 from tritonproof.tasks.text.token_probes import MAX_SWEPT_IDS
@@ -45,9 +45,7 @@ class TextSpace(InputSpace):
 
     @property
     def gaps(self) -> Sequence[str]:
-        return [f"the inputs that the limits exclude ({', '.join(sorted(self._excluded))})"] * bool(
-            self._excluded
-        )
+        return excluded_inputs(self._codec.limits)
 
     def batch(self, rows: int, length: int) -> Arrays:
         return self._request([self._texts(length) for _ in range(self._rows(rows))])

@@ -19,15 +19,13 @@ from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, Random
 from tritonproof.tasks.raw_interface import Preprocessing, column
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
-from tritonproof.tasks.text.raw_text import TextCodec, Texts, for_text, text_ports
+from tritonproof.tasks.text.raw_text import TEXT, TEXT_PAIR, TextCodec, Texts, text_ports
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
 from tritonproof.tensors import Arrays, Signature
 
 _FIRST = ("text", "sentence", "sentence1", "premise", "query", "question", "question1", "text1")
 _SECOND = ("text_pair", "sentence2", "hypothesis", "passage", "document", "question2", "text2")
-TEXT = "text"
-TEXT_PAIR = "text_pair"
 # This many rows keep their tokens, since each is looked at several times.
 _REMEMBERED_ROWS = 1024
 LABEL = ("label", "labels", "class", "target")
@@ -135,34 +133,26 @@ class TextTask(TokenTask):
         return int(min(most, self._layout.max_length, own))
 
     def _text_codec(self, binding: Binding, length: int, per_token: bool) -> TextCodec:
-        limits = self._spec.limits
         length = self._text_length(length)
-        second = binding.inputs.get(TEXT_PAIR)
-        pair_is_optional = bool(second and second.optional)
 
         @lru_cache(_REMEMBERED_ROWS)
         def tokenise(row: Texts) -> list[tuple[Arrays, Any]]:
             return [self._text_row(row, length)]
 
         def texts_of(example: Text) -> list[Texts]:
-            wanted = bool(example.pair) if pair_is_optional else codec.pairs
+            wanted = bool(example.pair) if codec.pair_is_optional else codec.pairs
             return self._texts(self._with_pair(example, wanted), length)
 
-        cuts = not limits.max_length
         codec = TextCodec(
+            binding,
+            self._spec.limits,
             self._tokenizer,
-            for_text(self._layout),
-            binding.capacity.within(limits.max_batch_size),
-            limits,
-            binding.input_ports,
+            self._layout,
             length,
             texts_of,
             tokenise,
             self._predict_rows,
             server_pads=per_token,
-            cuts_long_text=cuts,
-            cuts_both=cuts and (len(binding.inputs) > 1 or len(binding.input_ports[0].axes) > 1),
-            pair_is_optional=pair_is_optional,
         )
         return codec
 

@@ -17,8 +17,8 @@ from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tasks.finishing.entities import Entity, TokenisedText, entities_of
 from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
-from tritonproof.tasks.text.raw_text import Texts
-from tritonproof.tasks.text.text_task import LABEL, TEXT, Text, TextTask
+from tritonproof.tasks.text.raw_text import TEXT, Texts
+from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
 from tritonproof.tensors import DYNAMIC, Arrays
 
 _WORDS = ("tokens", "words", "text", "sentence")

@@ -63,7 +63,6 @@ class TokenCodec(Codec):
     def __post_init__(self) -> None:
         self.capacity = self.layout.capacity
         self.can_pad = self.layout.can_pad
-        self.server_pads = False
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         return [

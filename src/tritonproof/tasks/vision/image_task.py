@@ -65,13 +65,13 @@ class ImageTask(MediaTask):
         if IMAGE in binding.inputs:
             return PictureCodec(
                 binding.input_ports[0],
-                binding.inputs[IMAGE].shape,
                 capacity,
                 limits,
-                self._spec.resampling == "quality",
-                processor.pixels,
-                self.predict,
-                self._finisher(binding),
+                resampling_is_free=self._spec.resampling == "quality",
+                predict_one=self.predict,
+                finish=self._finisher(binding),
+                served_shape=binding.inputs[IMAGE].shape,
+                prepare_one=processor.pixels,
                 keeps_shape=not processor.fixed_sides,
                 has_mask=len(self.inputs) > 1,
             )

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -63,8 +63,6 @@ EXTREMES: Mapping[str, Callable[[Array], Array]] = {
 @dataclass(frozen=True)
 class ImageSpace(InputSpace):
     """Made-up pictures, put through the model's own processor."""
-
-    coverage_check: ClassVar[str] = "values"
 
     # From a picture to one row of the model's inputs.
     prepare: Callable[[Any], Arrays]

@@ -3,12 +3,12 @@
 import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from tritonproof.tasks.codec import InputSpace, Probe, Random
+from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
 from tritonproof.tasks.vision.images import EXTREMES, made_up_picture
 from tritonproof.tensors import Arrays
 
@@ -63,8 +63,6 @@ _FILES: Mapping[str, Callable[[Any], bytes]] = {
 class PictureSpace(InputSpace):
     """Made-up pictures of many sizes, in each of the ways that files hold them."""
 
-    coverage_check: ClassVar[str] = "values"
-
     codec: "PictureCodec"
     random: Random
 
@@ -78,12 +76,10 @@ class PictureSpace(InputSpace):
 
     @property
     def gaps(self) -> Sequence[str]:
-        excluded = ", ".join(sorted(self.codec.limits.exclude))
-        gaps = [f"the inputs that the limits exclude ({excluded})"] * bool(excluded)
-        return (
-            gaps
-            + ["the exact outputs for pictures that are resized"] * self.codec.resampling_is_free
-        )
+        gaps = excluded_inputs(self.codec.limits)
+        if self.codec.resampling_is_free:
+            gaps.append("the exact outputs for pictures that are resized")
+        return gaps
 
     def batch(self, rows: int, length: int) -> Arrays:
         size = self.codec.usual_size

@@ -9,26 +9,21 @@ import numpy as np
 from PIL import Image
 
 from tritonproof.errors import InputError, RequestFailed, first_line
-from tritonproof.runners import FunctionRunner, Runner
 from tritonproof.runners.binding import BATCH, Port
-from tritonproof.spec import Limits
 from tritonproof.tasks.codec import (
     BatchTraits,
-    Codec,
     EncodedRow,
     InputSpace,
-    Prediction,
     Random,
     stacked,
 )
-from tritonproof.tasks.media import Finish, run_on_items
+from tritonproof.tasks.media_codec import MediaCodec, file_port
 from tritonproof.tasks.vision import pixel_mistakes
 from tritonproof.tasks.vision.images import PIXEL_MASK, PIXELS, open_picture, picture_of
 from tritonproof.tasks.vision.picture_probes import PictureSpace, describe_file, saved
-from tritonproof.tensors import DYNAMIC, Array, Arrays, Capacity, Signature, bytes_of
+from tritonproof.tensors import DYNAMIC, Array, Arrays, Signature
 
 IMAGE = "image"
-_FILE_BYTES = "bytes"
 _CHANNELS = (3, 1)
 # A processor that keeps a picture's shape bounds its longer side, so a strip costs little.
 _STRIP = (400, 40)
@@ -40,10 +35,8 @@ def picture_ports(offered: Signature) -> list[Port]:
     if len(required) != 1 or required[0].datatype not in ("BYTES", "UINT8"):
         return []
     [info] = required
-    if info.datatype == "BYTES":
-        return [Port(IMAGE, "text", axes=(BATCH,), served=info.name)]
-    if len(info.shape) < 3:
-        return [Port(IMAGE, "integer", 255, axes=(BATCH, _FILE_BYTES), served=info.name)]
+    if info.datatype == "BYTES" or len(info.shape) < 3:
+        return [file_port(IMAGE, info)]
     first, _, last = info.shape[-3:]
     by_channel = first in _CHANNELS and last not in _CHANNELS
     channels = first if by_channel else last if last in _CHANNELS else 3
@@ -52,35 +45,17 @@ def picture_ports(offered: Signature) -> list[Port]:
 
 
 @dataclass
-class PictureCodec(Codec):
+class PictureCodec(MediaCodec):
     """Sends each example's file as it is, or its decoded pixels."""
 
-    port: Port
-    # The deployment's shape for that input, with the batch axis.
+    # The deployment's shape for its input, with the batch axis.
     served_shape: tuple[int, ...]
-    capacity: Capacity
-    limits: Limits
-    # Whether the user lets the deployment resize and decode in a way of its own.
-    resampling_is_free: bool
-    # From a picture to the model's pixels, and from its outputs to a prediction.
+    # From a picture to the model's pixels.
     prepare_one: Callable[[Any], Array]
-    predict_one: Callable[[Arrays], Prediction]
-    finish: Finish
     # Whether the model's input has each picture's own shape.
     keeps_shape: bool
     # Whether the model also takes a mask of its pixels.
-    has_mask: bool = False
-    can_pad: bool = False
-    server_pads: bool = False
-
-    def __post_init__(self) -> None:
-        # Files of unlike length cannot share an array of bytes.
-        if _FILE_BYTES in self.port.axes:
-            self.capacity = self.capacity.within(1)
-
-    @property
-    def takes_files(self) -> bool:
-        return "width" not in self.port.axes
+    has_mask: bool
 
     @cached_property
     def fixed_size(self) -> tuple[int, int] | None:
@@ -108,10 +83,6 @@ class PictureCodec(Codec):
         other = _STRIP if self.keeps_shape else self.native_size or (320, 240)
         return self.fixed_size or other
 
-    def request(self, rows: Sequence[Any]) -> Arrays:
-        """Return the request that carries these pictures, or these files' bytes."""
-        return self.capacity.fill({IMAGE: np.stack([self._carried(row) for row in rows])})
-
     def pictures_in(self, inputs: Arrays, upright: bool = True) -> list[Any]:
         """Return each row of a request as an RGB picture."""
         if self.takes_files:
@@ -125,21 +96,13 @@ class PictureCodec(Codec):
         return stacked(self._prepared(inputs)[1])
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
-        def row(example: Any) -> Array:
+        def row(example: Any) -> Arrays:
             # It is opened in any case, so that a broken file is named.
             picture = picture_of(example)
-            return self._carried((self.takes_files and example.content()) or picture)
+            return self._row((self.takes_files and example.content()) or picture)
 
         side = max(self.usual_size)
-        return [EncodedRow(n, side, {IMAGE: row(each)}) for n, each in enumerate(examples)]
-
-    def predict(
-        self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
-    ) -> Prediction:
-        return self.predict_one(outputs[0])
-
-    def adapt(self, runner: Runner) -> Runner:
-        return FunctionRunner(lambda x: run_on_items(runner, *self._prepared(x), self.finish))
+        return [EncodedRow(n, side, row(each)) for n, each in enumerate(examples)]
 
     def space(self, random: Random) -> InputSpace:
         return PictureSpace(self, random)
@@ -170,21 +133,14 @@ class PictureCodec(Codec):
             rows = [{PIXELS: self.prepare_one(picture)} for picture in pictures]
         except (InputError, ValueError) as error:
             raise RequestFailed(first_line(error)) from error
-        for row in rows if self.has_mask else ():
-            row[PIXEL_MASK] = np.ones_like(row[PIXELS][0], np.int64)
+        if self.has_mask:
+            rows = [row | {PIXEL_MASK: np.ones_like(row[PIXELS][0], np.int64)} for row in rows]
         return pictures, rows
 
-    def _files_in(self, inputs: Arrays) -> list[bytes]:
-        if self.port.kind == "text":
-            return bytes_of(inputs[IMAGE])
-        return [row.astype(np.uint8).tobytes() for row in inputs[IMAGE]]
+    def _as_file(self, item: Any) -> bytes:
+        return saved(item, "JPEG" if "png" in self.limits.exclude else "PNG")
 
-    def _carried(self, row: Any) -> Array:
-        if self.takes_files:
-            kind = "JPEG" if "png" in self.limits.exclude else "PNG"
-            content = row if isinstance(row, bytes) else saved(row, kind)
-            is_text = self.port.kind == "text"
-            return np.array(content, object) if is_text else np.frombuffer(content, np.uint8)
-        picture = row.resize(self.fixed_size) if self.fixed_size else row
+    def _as_array(self, item: Any) -> Array:
+        picture = item.resize(self.fixed_size) if self.fixed_size else item
         array = np.atleast_3d(np.asarray(picture.convert("L" if 1 in self.port.axes else "RGB")))
         return array if self.port.axes[1] == "height" else np.moveaxis(array, -1, 0)

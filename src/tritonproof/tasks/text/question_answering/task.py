@@ -36,7 +36,7 @@ from tritonproof.tasks.text.question_answering.raw_text import (
 from tritonproof.tasks.text.question_answering.scoring import score_answer
 from tritonproof.tasks.text.question_answering.spans import END, START, SpanPicker
 from tritonproof.tasks.text.question_answering.windows import USUAL_LENGTH, WindowSplitter
-from tritonproof.tasks.text.raw_text import Texts, for_text, text_ports
+from tritonproof.tasks.text.raw_text import Texts, text_ports
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import TokenLayout
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Signature, as_text
@@ -183,20 +183,16 @@ class QuestionAnswering(TokenTask):
                 "--option allow_no_answer=true, or say false to keep it so.",
             )
         return QuestionCodec(
-            self._tokenizer,
-            for_text(self._layout),
-            layout.capacity,
+            binding,
             self._spec.limits,
-            binding.input_ports,
+            self._tokenizer,
+            self._layout,
             splitter.length,
             texts_of,
             tokenise,
             predict,
             server_pads=by_window,
-            cuts_long_text=not (by_window or self._spec.limits.max_length),
-            cuts_both=False,
             picker=picker,
-            outputs=tuple(binding.outputs),
             tie=PRECISIONS[self._spec.precision or binding.precision].near_tie,
             must_abstain=must_abstain,
         )

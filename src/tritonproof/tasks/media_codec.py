@@ -1,0 +1,111 @@
+"""A deployment that takes pictures or sounds, as files or decoded, and prepares them itself."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tritonproof.runners import FunctionRunner, Runner
+from tritonproof.runners.binding import BATCH, Port
+from tritonproof.spec import Limits
+from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, stacked
+from tritonproof.tensors import Array, Arrays, Capacity, TensorInfo, bytes_of
+
+_FILE_BYTES = "bytes"
+
+# From a picture or a sound, and the model's outputs for it, to the deployment's. No batch axis.
+Finish = Callable[[Any, Arrays], Arrays]
+
+
+def file_port(name: str, info: TensorInfo) -> Port:
+    """Return the port of an input that takes a file in each row, as BYTES or as UINT8."""
+    if info.datatype == "BYTES":
+        return Port(name, "text", axes=(BATCH,), served=info.name)
+    return Port(name, "integer", 255, axes=(BATCH, _FILE_BYTES), served=info.name)
+
+
+@dataclass
+class MediaCodec(Codec):
+    """Sends each example's file as it is, or decoded. An item is a picture or a sound."""
+
+    port: Port
+    capacity: Capacity
+    limits: Limits
+    # Whether the user lets the deployment decode and resample in a way of its own.
+    resampling_is_free: bool
+    predict_one: Callable[[Arrays], Prediction]
+    finish: Finish
+
+    def __post_init__(self) -> None:
+        # Files of unlike length cannot share an array of bytes.
+        if _FILE_BYTES in self.port.axes:
+            self.capacity = self.capacity.within(1)
+
+    @property
+    def takes_files(self) -> bool:
+        return self.port.kind == "text" or _FILE_BYTES in self.port.axes
+
+    def request(self, items: Sequence[Any]) -> Arrays:
+        """Return the request that carries these items, or these files' bytes."""
+        return self.capacity.fill(stacked([self._row(item) for item in items]))
+
+    def predict(
+        self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
+    ) -> Prediction:
+        return self.predict_one(outputs[0])
+
+    def adapt(self, runner: Runner) -> Runner:
+        def run(inputs: Arrays) -> Arrays:
+            items, rows = self._prepared(inputs)
+            finished = list(map(self.finish, items, _outputs_by_row(runner, rows)))
+            return {n: _padded([np.asarray(row[n]) for row in finished]) for n in finished[0]}
+
+        return FunctionRunner(run)
+
+    @abstractmethod
+    def _prepared(self, inputs: Arrays) -> tuple[list[Any], list[Arrays]]:
+        """Return a request's items, and the model's inputs for each. Raises RequestFailed."""
+
+    @abstractmethod
+    def _as_file(self, item: Any) -> bytes: ...
+
+    @abstractmethod
+    def _as_array(self, item: Any) -> Array: ...
+
+    def _row(self, item: Any) -> Arrays:
+        if not self.takes_files:
+            return {self.port.name: self._as_array(item)}
+        content = item if isinstance(item, bytes) else self._as_file(item)
+        if self.port.kind == "text":
+            return {self.port.name: np.array(content, object)}
+        return {self.port.name: np.frombuffer(content, np.uint8)}
+
+    def _files_in(self, inputs: Arrays) -> list[bytes]:
+        if self.port.kind == "text":
+            return bytes_of(inputs[self.port.name])
+        return [row.astype(np.uint8).tobytes() for row in inputs[self.port.name]]
+
+
+def _outputs_by_row(runner: Runner, rows: Sequence[Arrays]) -> list[Arrays]:
+    """Rows of unlike shape run alone, since padding would change their outputs."""
+    is_alike = len({tuple(array.shape for array in row.values()) for row in rows}) == 1
+    groups = [rows] if is_alike else [[row] for row in rows]
+    by_row = []
+    for group in groups:
+        outputs = runner.run(stacked(group))
+        by_row += [{name: array[n] for name, array in outputs.items()} for n in range(len(group))]
+    return by_row
+
+
+def _padded(arrays: Sequence[Array]) -> Array:
+    shape = np.max([array.shape for array in arrays], axis=0)
+    if not arrays[0].ndim:
+        return np.array(arrays)
+    # Beside padding, a table of near-ties allows anything.
+    fill = np.array("null") if arrays[0].dtype.kind == "U" else np.zeros((), arrays[0].dtype)
+    padded = np.full((len(arrays), *shape), fill, np.result_type(fill, *arrays))
+    for row, array in zip(padded, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return padded
