@@ -1,5 +1,7 @@
 """An int8 model is held to its reference at the noise of quantisation, and not only to itself."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -10,6 +12,8 @@ from tests.support import deployments as deploy
 from tests.support import surgery
 from tests.support.modules import failed, graph_of, normal, statuses, validate
 from tritonproof import InputError
+from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.validation.tensors.quantised import quantisation_of
 
 CLASSIFIER = """
 def infer(self, feed):
@@ -80,10 +84,27 @@ def test_bench_holds_int8_to_the_reference_and_not_only_to_its_own_file(
     assert "under-load" in failed(judge(tritonproof.bench, benchmark=load, reference=other))
 
 
-def test_file_that_is_not_quantised_is_refused(deploy, judge):
-    deploy("sentiment")
+def test_file_that_is_not_quantised_is_refused_whatever_its_name(workshop, root):
+    deploy.onnx_model(
+        root, onnx.load(workshop.export_of("sentiment") / "m/1/model.onnx"), "openvino-or-tensorrt"
+    )
     with pytest.raises(InputError, match="is not quantised"):
-        judge()
+        tritonproof.validate(
+            "openvino-or-tensorrt", reference=workshop.tiny("sentiment"), precision="int8"
+        )
+
+
+def test_plain_file_may_be_int8_under_an_accelerator_that_quantises(workshop, root):
+    accelerators = {"cpu_execution_accelerator": [{"name": "openvino"}]}
+    optimization = {"execution_accelerators": accelerators}
+    deploy.onnx_model(
+        root,
+        onnx.load(workshop.export_of("sentiment") / "m/1/model.onnx"),
+        "m",
+        optimization=optimization,
+    )
+    target = SimpleNamespace(folder=ModelFolder(root, "m"), version=1)
+    assert quantisation_of(target).may_clip
 
 
 @pytest.mark.slow

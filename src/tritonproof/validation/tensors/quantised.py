@@ -14,11 +14,13 @@ import numpy as np
 import onnx
 
 from tritonproof.errors import InputError, RequestFailed
+from tritonproof.model_repository.config import Config
 from tritonproof.model_repository.onnx_graph import load_graph
 from tritonproof.precisions import ANY_QUANTISATION, OWN_QUANTISATION, Precision
 from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.serving.server import Server
 from tritonproof.tensors import Arrays
+from tritonproof.triton import onnx_options
 from tritonproof.validation.checks import CheckContext
 from tritonproof.validation.comparison import Comparator, Comparison, Difference, ReferenceFailed
 from tritonproof.validation.deployment import Round
@@ -48,12 +50,7 @@ class Quantisation:
 def quantisation_of(target: ValidationTarget) -> Quantisation:
     """Read the scheme from the model's ONNX files, and refuse files that are not quantised."""
     artifacts = list(candidates(target.folder, target.version)) if target.folder else []
-    # TensorRT and OpenVINO quantise a plain file as they load it.
-    accelerated = any(
-        "tensorrt" in str(a.folder.config()) or "openvino" in str(a.folder.config())
-        for a in artifacts
-    )
-    if not artifacts or accelerated:
+    if not artifacts or any(_may_quantise_at_load(each.folder.config()) for each in artifacts):
         return Quantisation(ANY_QUANTISATION, may_clip=True)
     graphs = [load_graph(path).graph for artifact in artifacts for path in artifact.paths]
     tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
@@ -74,6 +71,17 @@ def quantisation_of(target: ValidationTarget) -> Quantisation:
     }
     ours = bool(weights) and weights <= by_channel and not static
     return Quantisation(OWN_QUANTISATION if ours else ANY_QUANTISATION, may_clip=static)
+
+
+def _may_quantise_at_load(config: Config) -> bool:
+    """Say whether TensorRT or OpenVINO runs the model, so that its ONNX file need not show how."""
+    accelerators = [
+        *onnx_options.accelerators(config, "cpu"),
+        *onnx_options.accelerators(config, "gpu"),
+    ]
+    runtimes = {config.get("backend"), config.get("platform")}
+    runtimes |= {accelerator.get("name") for accelerator in accelerators}
+    return bool(runtimes & {"tensorrt", "tensorrt_plan", "openvino"})
 
 
 class ArtifactFailed(ReferenceFailed):
