@@ -1,9 +1,14 @@
 """Stateful models, whether Triton or a script keeps the state."""
 
+import json
+from pathlib import Path
+
 import pytest
+import torch
 
 from tests.support.ensembles.trials import shared_triton
-from tests.support.sequences import CORRECT_STATEFUL, OPTIONS, STATE_FAULTS
+from tests.support.modules import statuses
+from tests.support.sequences import CORRECT_STATEFUL, OPTIONS, STATE_FAULTS, build, in_triton
 
 pytestmark = pytest.mark.slow
 
@@ -38,3 +43,22 @@ def test_fault_in_keeping_state_is_caught(workshop, triton, name):
     report = triton.validate(name, limits=limits, **OPTIONS)
     assert report.exit_code == 1, str(report)
     assert SIGNS[name] in str(report)
+
+
+@pytest.mark.parametrize(("keeps_state", "status"), [(True, "pass"), (False, "fail")])
+def test_flat_perf_analyzer_file_is_one_sequence(workshop, triton, keeps_state, status):
+    module, _ = build()
+    level = trend = torch.zeros(1, 4)
+    file = {"data": [], "validation_data": []}
+    for reading in torch.arange(44.0).sin().reshape(11, 1, 4):
+        step = module(reading, level, trend)
+        if keeps_state:
+            level, trend = step["next_level"], step["next_trend"]
+        file["data"].append({"reading": reading[0].tolist()})
+        file["validation_data"].append({"forecast": step["forecast"][0].tolist()})
+    Path("flat.json").write_text(json.dumps(file))
+    in_triton()(workshop, triton.root, f"flat_{status}")
+    report = triton.validate(
+        f"flat_{status}", data="flat.json", limits={"max_length": 16}, **OPTIONS
+    )
+    assert statuses(report)["validation-data"] == status, str(report)

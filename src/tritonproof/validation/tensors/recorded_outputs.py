@@ -1,7 +1,8 @@
 """Hold a deployment to the outputs that a recording holds, as `validation_data`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import cast
 
 from tritonproof.data.recordings.requests import RecordedRequest
@@ -26,9 +27,25 @@ def has_recorded_outputs(examples: Sequence[object]) -> bool:
     return is_recorded(examples) and any(each.expected for each in first)
 
 
+def _as_sequences(examples: Iterable[RecordedRequest]) -> Iterator[RecordedRequest]:
+    """Join single requests: perf_analyzer sends a flat list as the steps of one sequence."""
+    for is_sequence, group in groupby(examples, lambda each: each.is_sequence):
+        if is_sequence:
+            yield from group
+            continue
+        singles = list(group)
+        yield replace(
+            singles[0],
+            where=f"{singles[0].where} and the steps after it",
+            steps=[step for each in singles for step in each.steps],
+            expected=[step for each in singles for step in each.expected],
+            is_sequence=True,
+        )
+
+
 @dataclass
 class RecordedOutputsCheck(Check):
-    """Sends each request that has recorded outputs alone, and compares the answer with those."""
+    """Sends each request or sequence that has recorded outputs alone, and holds it to those."""
 
     binding: Binding
     comparator: TensorComparator
@@ -36,7 +53,10 @@ class RecordedOutputsCheck(Check):
 
     def run(self, context: CheckContext) -> CheckResult:
         tally = Tally()
-        for example in cast(Sequence[RecordedRequest], context.examples):
+        examples = cast(Iterable[RecordedRequest], context.examples)
+        if self.binding.signature.has_steps:
+            examples = _as_sequences(examples)
+        for example in examples:
             if example.expected:
                 tally += Tally.of([self._compare(context, example)])
         result = tally.result(self.name, "the outputs in the file's validation_data", "request")
