@@ -3,6 +3,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tritonproof
@@ -136,17 +137,25 @@ def test_one_golden_file_holds_every_layout_and_no_other_weights(workshop, root,
 
 
 def test_golden_text_may_take_the_other_side_of_a_near_tie_and_no_other_way():
-    def entry(text, tokens, values, **more):
-        return golden.Entry(
-            id="1", input="", prediction=text, tokens=tokens, values={"decode": values}, **more
-        )
+    def answer(text, tokens, values):
+        outputs = {"decode": np.array(values)}
+        return golden.Answer(None, text, outputs, is_generated=True, tokens=tokens)
 
-    old = entry("to an", [1, 2], [-1, -2], near_ties=[golden.Tie(step=1, token=3, text="to a")])
-    recorded = golden.Golden.model_construct(examples=[old], allowed={"decode": 0.1})
+    old = golden.Entry(
+        id="1",
+        input="",
+        prediction="to an",
+        tokens=[1, 2],
+        values={"decode": [-1, -2]},
+        near_ties=[golden.Tie(step=1, token=3, text="to a")],
+    )
+    recorded = golden.Golden.model_construct(
+        format_version=3, examples=[old], allowed={"decode": 0.1}
+    )
     later = [
-        entry("to a b", [1, 3, 4], [-1, -2, -7]),
-        entry("to a b", [1, 3, 4], [-5, -2, -7]),
-        entry("to b", [1, 4], [-1, -2]),
+        answer("to a b", [1, 3, 4], [-1, -2, -7]),
+        answer("to a b", [1, 3, 4], [-5, -2, -7]),
+        answer("to b", [1, 4], [-1, -2]),
     ]
     assert [golden.compare(recorded, [each]).status for each in later] == ["pass", "fail", "fail"]
 

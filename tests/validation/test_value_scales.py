@@ -59,9 +59,10 @@ def test_values_of_one_scale_keep_one_tolerance_down_to_zero(name, seed, scale):
 
 
 def test_golden_file_with_other_output_names_fails():
-    def entry(name):
-        return golden.Entry(id="1", input="", prediction="2 dimensions", values={name: [1, 2]})
+    def answer(name):
+        return golden.Answer(None, "2 dimensions", {name: np.array([1, 2])})
 
-    recorded = golden.Golden.model_construct(examples=[entry("embedding")], allowed={})
-    assert golden.compare(recorded, [entry("embedding")]).status == "pass"
-    assert "+ outputs hidden" in golden.compare(recorded, [entry("hidden")]).figures["diff"]
+    entry = golden.Entry(id="1", input="", prediction="2 dimensions", values={"embedding": [1, 2]})
+    recorded = golden.Golden.model_construct(format_version=3, examples=[entry], allowed={})
+    assert golden.compare(recorded, [answer("embedding")]).status == "pass"
+    assert "+ outputs hidden" in golden.compare(recorded, [answer("hidden")]).figures["diff"]

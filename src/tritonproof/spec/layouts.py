@@ -7,7 +7,8 @@ from tritonproof.spec.loading import derived_name
 def each_layout(spec: Spec) -> list[Spec]:
     """Return a spec for each precision of each layout, or the spec itself if it lists neither.
 
-    The first keeps the model's name, and is the only one that may record the golden file.
+    The first keeps the model's name. Each precision has a golden file of its own, which only the
+    first layout may record.
     """
     return [each for layout in _layouts(spec) for each in _precisions(layout)]
 
@@ -19,19 +20,14 @@ def _precisions(spec: Spec) -> list[Spec]:
     for precision in [spec.precision] if spec.precision and listed else listed:
         update: dict[str, object] = {"precisions": (), "precision": precision}
         if precision != listed[0]:
-            # The first precision's outputs are not those of another.
-            update |= _renamed(spec, str(precision)) | {"golden": None}
+            update |= _renamed(spec, str(precision))
         specs.append(spec.model_copy(update=update))
     return specs or [spec]
 
 
 def _renamed(spec: Spec, label: str) -> dict[str, object]:
     report_dir = spec.report_dir and spec.report_dir / label
-    return {
-        "name": f"{derived_name(spec)}-{label}",
-        "update_golden": False,
-        "report_dir": report_dir,
-    }
+    return {"name": f"{derived_name(spec)}-{label}", "report_dir": report_dir}
 
 
 def _layouts(spec: Spec) -> list[Spec]:
@@ -47,6 +43,6 @@ def _layouts(spec: Spec) -> list[Spec]:
         }
         if specs:
             label = "whole" if layout == (1,) else f"stages-{'-'.join(map(str, layout))}"
-            update |= _renamed(spec, label)
+            update |= _renamed(spec, label) | {"update_golden": False}
         specs.append(spec.model_copy(update=update))
     return specs

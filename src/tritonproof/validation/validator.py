@@ -207,8 +207,12 @@ class Validator(ABC):
         """Measure the reference's tolerances. Raises SignatureMismatch or ReferenceFailed."""
 
     @abstractmethod
-    def golden_entry(self, deployment: Any, example: Example, tie: float) -> golden.Entry:
+    def golden_answer(self, deployment: Any, example: Example, tie: float) -> golden.Answer:
         """Return what the deployment gives for one example. Scores within `tie` are near-ties."""
+
+    def declared_precision(self, deployment: Any) -> str:
+        """Return the precision that the deployment's own signature shows."""
+        return "fp32"
 
     def explain_signature(self, error: SignatureMismatch, deployment: Any) -> Diagnosis:
         """Name the stage that gave the deployment a signature that does not fit the task."""

@@ -17,7 +17,7 @@ from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import reference_of
 from tritonproof.tasks.base import Task
 from tritonproof.validation.cluster.reading import load_examples
-from tritonproof.validation.golden import require_golden_settings
+from tritonproof.validation.golden_checks import require_golden_settings
 from tritonproof.validation.run import Validation
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.workflows.export import ExportJob

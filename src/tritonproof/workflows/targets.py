@@ -46,7 +46,7 @@ def resolve(name: str, spec: Spec, module: Any = None) -> tuple[Spec, ModelFolde
             unused += ("task", "task_options") if manifest.spec.get("task") != "module" else ()
         spec = _inherited(spec, {k: v for k, v in manifest.spec.items() if k not in unused})
     if spec.golden and not (spec.model or spec.reference or has_object or spec.update_golden):
-        recorded = golden.read(spec)
+        recorded = golden.GoldenFiles(spec.golden).read(spec.precision)
         spec = _inherited(spec, recorded.spec).model_copy(update={"golden_only": True})
     return reference_of(spec), folder
 

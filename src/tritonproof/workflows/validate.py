@@ -13,7 +13,7 @@ from tritonproof.reports.report import Report
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.spec import Spec
 from tritonproof.validation.cluster.reading import load_examples
-from tritonproof.validation.golden import require_golden_settings
+from tritonproof.validation.golden_checks import require_golden_settings
 from tritonproof.validation.run import Outcome, RunOnServer, Validation
 from tritonproof.validation.target import ValidationTarget
 from tritonproof.validation.turns import run_in_turns

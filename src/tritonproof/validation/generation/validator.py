@@ -69,9 +69,9 @@ class GenerationValidator(Validator):
         tolerances = self._calibrate()
         return self.session_class(self.target, self._reference, server, deployment, tolerances)
 
-    def golden_entry(
+    def golden_answer(
         self, deployment: GenerationDeployment, example: Any, tie: float
-    ) -> golden.Entry:
+    ) -> golden.Answer:
         task = self._task
         settings = replace(task.greedy, logprobs=task.options.top_logprobs)
         [served] = deployment.generate([example.prompt], settings)
@@ -92,9 +92,10 @@ class GenerationValidator(Validator):
             for other, logprob in step.items()
             if other != own and abs(logprob - step[own]) <= tie and settings.num_beams == 1
         ]
-        sampled = {DECODE: np.array(values[: golden.MAX_VALUES])} if values else {}
-        entry = golden.Entry.of(example, served, sampled)
-        return entry.model_copy(update={"tokens": tokens, "near_ties": ties})
+        outputs = {DECODE: np.array(values)} if values else {}
+        return golden.Answer(
+            example, str(served), outputs, is_generated=True, tokens=tokens, near_ties=ties
+        )
 
     def _reference_steps(
         self, deployment: GenerationDeployment, ids: list[int], text: str, tie: float

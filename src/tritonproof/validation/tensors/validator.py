@@ -89,9 +89,9 @@ class TensorValidator(Validator):
             )
         return TensorSession(self.target, self._task, self.reference, server, deployment, setup)
 
-    def golden_entry(
+    def golden_answer(
         self, deployment: TensorDeployment, example: Example, tie: float
-    ) -> golden.Entry:
+    ) -> golden.Answer:
         prediction, rows = predict_alone(deployment.codec, deployment, example)
         # A run with no reference does not look inside an ensemble.
         own = (
@@ -101,7 +101,10 @@ class TensorValidator(Validator):
         )
         numeric = (name for name in own if name in rows[0] and not is_text(rows[0][name]))
         values = {name: np.concatenate([np.ravel(row[name]) for row in rows]) for name in numeric}
-        return golden.Entry.of(example, prediction, values)
+        return golden.Answer(example, str(prediction), values)
+
+    def declared_precision(self, deployment: TensorDeployment) -> str:
+        return deployment.binding.precision
 
     def explain_signature(
         self, error: SignatureMismatch, deployment: TensorDeployment
