@@ -28,16 +28,17 @@ Source = str | os.PathLike[str] | Spec
 
 
 def export(model: Any, **options: Any) -> Export:
-    """Export a hub id, a folder, a spec or a torch module, and publish it as unvalidated.
+    """Export a hub id, a folder, a spec or a torch module, as an unvalidated version.
 
-    With `layouts`, every layout is published. The result is the first, and holds the others.
+    A version that passed stays served, unless `serve` is true.
+    With `layouts`, every layout is written. The result is the first, and holds the others.
     """
     source, given = _take_model(model, options)
     with ExitStack() as stack:
         # Every layout is built before any is published, so that a bad one changes nothing.
         layouts = each_layout(load_spec(source, options))
         candidates = [stack.enter_context(exported(layout, given)) for layout in layouts]
-        first, *others = [candidate.publish() for candidate in candidates]
+        first, *others = [candidate.offer(layouts[0].serve) for candidate in candidates]
     return replace(first, layouts=tuple(others))
 
 

@@ -55,7 +55,7 @@ def test_pass_does_not_outlive_the_standard_that_it_met(exported, workshop, no_t
     loose = {"name": "qa", "limits": {"max_length": 32}}
     tritonproof.check(workshop.model(), **loose).assert_passed()
     assert tritonproof.export(workshop.model(), **loose).verdict == "pass"
-    assert tritonproof.export(workshop.model(), name="qa").verdict == "unvalidated"
+    assert tritonproof.export(workshop.model(), name="qa", serve=True).verdict == "unvalidated"
 
 
 def test_config_override_makes_a_version_from_the_same_files(exported, workshop, no_tracing):

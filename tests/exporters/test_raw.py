@@ -38,7 +38,7 @@ def test_classifier_answers_plain_text_and_rolls_back_as_one_unit(workshop, cli,
         return {"label": [best["label"]], "score": [pytest.approx(best["score"], abs=1e-5)]}
 
     assert cli("check", workshop.tiny("sentiment"), "--name", "m", "--interface", "raw").code == 0
-    tritonproof.export(workshop.tiny("sentiment", 1), name="m", interface="raw")
+    tritonproof.export(workshop.tiny("sentiment", 1), name="m", interface="raw", serve=True)
     assert cli("repo", "rollback", "m").code == 0
     with tritonproof.serve("m") as server:
         assert post(server, text=["A warm, funny film"]) == expected(0) != expected(1)

@@ -79,6 +79,30 @@ def test_lease_outlasts_its_term_while_its_holder_lives(bucket, monkeypatch, cap
     assert publish(bucket) == 1
 
 
+def test_takeover_from_a_writer_that_died_between_writes_touches_no_model(bucket):
+    publish(bucket), publish(bucket, staged=True)
+    store, key = Bucket(bucket), ".tritonproof=adder=lease"
+    folder = folder_in(bucket)
+    with writing(folder, 1, False) as writer:
+        writer.record(folder.manifest(2).model_copy(update={"verdict": "pass"}))
+        left_by_a_kill = store.read(key)[0]
+    store.write(key, left_by_a_kill)
+    before = model_objects(bucket)
+    assert bucket_crashes.end_lease(bucket, "adder")
+    with writing(folder_in(bucket), 1, False):
+        assert model_objects(bucket) == before
+
+
+def test_takeover_from_the_first_release_shuts_out_any_write(bucket):
+    publish(bucket)
+    before = model_objects(bucket)
+    record = {"format_version": 1, "holder": "process 1", "seconds": -5, "settled": False}
+    Bucket(bucket).write(".tritonproof=adder=lease", json.dumps(record).encode())
+    with writing(folder_in(bucket), 1, False):
+        changed = {key for key, etag in model_objects(bucket).items() if etag != before[key]}
+    assert changed == {"adder/config.pbtxt", "adder/1/manifest.json"}
+
+
 @pytest.mark.parametrize("header", ["if-match", "if-none-match"])
 def test_store_that_ignores_a_condition_is_not_written_to(minio, bucket, monkeypatch, header):
     def ignoring(request, forward):

@@ -33,6 +33,23 @@ def test_prune_keeps_the_rollback_target_behind_newer_versions(root, cli):
     assert json.loads(cli("repo", "rollback", "adder", "--json").out)["to"] == 2
 
 
+@pytest.mark.parametrize("keep", [3, 0])
+def test_prune_keeps_the_newest_pass(root, cli, keep):
+    history(root, cli, 6, 6, {1: {"verdict": "pass"}, 2: {"verdict": "pass"}})
+    assert kept(cli, keep) == ([2, 4, 5, 6] if keep else [2, 6])
+
+
+def test_prune_keeps_an_undamaged_pass_too(root, cli):
+    history(root, cli, 4, 4, {version: {"verdict": "pass"} for version in (1, 2, 3)})
+    (root / "adder/3/model.onnx").write_bytes(b"changed")
+    assert kept(cli, 0) == [2, 3, 4]
+
+
+def test_rollback_prefers_the_newest_earlier_pass(root, cli):
+    history(root, cli, 5, 4, {version: {"verdict": "pass"} for version in (1, 2, 5)})
+    assert "version 2 (pass)" in cli("repo", "rollback", "adder").out
+
+
 def test_failed_and_damaged_versions_are_no_rollback_target(root, cli):
     history(root, cli, 5, 5, {4: {"verdict": "fail"}, 2: {"verdict": "fail"}})
     (root / "adder/3/model.onnx").write_bytes(b"changed")

@@ -7,9 +7,13 @@ from pathlib import Path
 import pytest
 
 import tritonproof
+from tests.support.buckets import copy_into, model_objects
+from tests.support.publishing import publish
+from tests.support.stock import stock_triton, wait_until
 from tritonproof import InputError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.serving.managed import POLLING
 from tritonproof.spec.loading import load_spec
 from tritonproof.workflows.random_weights import protect_real_weights
 
@@ -27,6 +31,11 @@ def rewrite(model, version=1, **values):
 
 def as_first_release_wrote_it(model):
     rewrite(model, source={k: v for k, v in manifest(model)["source"].items() if k != "caveat"})
+
+
+def change_times(folder):
+    """Triton goes by the later of a file's mtime and ctime, and every write sets the ctime."""
+    return {path: path.stat().st_ctime_ns for path in (folder, *folder.rglob("*"))}
 
 
 def spec_file(model, **values):
@@ -92,17 +101,99 @@ def test_first_releases_random_version_is_known_by_its_identity_or_its_note(empt
     try_again()
 
 
-def test_export_says_when_it_moves_serving_off_a_passed_version(workshop, deploy, cli):
+def test_export_with_serve_says_that_it_moved_serving_off_a_passed_version(workshop, deploy, cli):
     rewrite(deploy("sentiment"), verdict="pass")
     model = workshop.tiny("sentiment")
     assert cli("export", spec_file(model)).out.startswith("UNCHANGED  m v1 · pass")
-    moved = cli("export", spec_file(model, **BATCH_OF_3)).out
+    moved = cli("export", spec_file(model, **BATCH_OF_3), "--serve").out
     assert moved.startswith("UPDATED  m v2 · unvalidated")
     assert "Version 1 (pass) was served before" in moved
     assert cli("repo", "rollback", "m").code == 0
-    reset = cli("export", spec_file(model, margin=0.5)).out
+    reset = cli("export", spec_file(model, margin=0.5, serve=True)).out
     assert reset.startswith("UPDATED  m v1 · unvalidated")
     assert "Its verdict was pass" in reset
+
+
+@pytest.mark.parametrize(
+    "record", [{"verdict": "pass"}, {"verdict": "inconclusive", "accepted_inconclusive": True}]
+)
+def test_export_leaves_served_what_a_check_published(workshop, deploy, cli, root, record):
+    model = deploy("sentiment")
+    rewrite(model, **record)
+    before = (model / "config.pbtxt").read_text(), change_times(model / "1")
+    spec = spec_file(workshop.tiny("sentiment"), **BATCH_OF_3)
+    held = cli("export", spec)
+    assert (held.code, held.out.startswith("HELD  m v2 · unvalidated")) == (0, True)
+    assert f"Version 1 ({record['verdict']}) is still served" in held.out
+    assert "--serve" in held.err
+    again = tritonproof.export(spec)
+    assert (again.version, again.served, again.previous_version) == (2, False, 1)
+    assert ((model / "config.pbtxt").read_text(), change_times(model / "1")) == before
+    assert "not released" in cli("repo", "list").out
+    assert tritonproof.export(spec, serve=True).served
+    assert (ModelFolder(root, "m").current_version(), manifest(model, 2)["released"]) == (2, True)
+
+
+@pytest.mark.parametrize("verdict", ["pass", "fail"])
+def test_export_under_another_standard_erases_no_verdict(workshop, deploy, cli, verdict):
+    model = deploy("sentiment")
+    rewrite(model, verdict=verdict)
+    before = manifest(model)
+    result = cli("export", spec_file(workshop.tiny("sentiment"), margin=0.5))
+    assert f"keeps its verdict ({verdict})" in result.err
+    assert manifest(model) == before
+
+
+def test_export_does_not_serve_a_failed_version_again(workshop, deploy, root):
+    model = deploy("sentiment")
+    source = workshop.tiny("sentiment")
+    tritonproof.export(source, name="m", **BATCH_OF_3)
+    rewrite(model, verdict="fail")
+    assert tritonproof.export(source, name="m").verdict == "fail"
+    assert ModelFolder(root, "m").current_version() == 2
+
+
+@pytest.mark.slow
+def test_triton_serves_the_pass_beside_a_held_ensemble(workshop, deploy, root):
+    rewrite(deploy("sentiment"), verdict="pass")
+    tritonproof.export(workshop.tiny("sentiment"), name="m", interface="raw")
+    assert ModelFolder(root, "m").stages()
+    with stock_triton(root) as server:
+        assert server.ready_versions("m") == [1]
+    assert tritonproof.check(workshop.tiny("sentiment"), name="m", interface="raw").version == 2
+    assert ModelFolder(root, "m").current_version() == 2
+
+
+@pytest.mark.slow
+def test_polling_triton_loads_nothing_again_for_a_repeated_check(workshop, deploy, root):
+    model = deploy("sentiment")
+    source = workshop.tiny("sentiment")
+    assert tritonproof.check(source, name="m").verdict == "pass"
+    before = change_times(model)
+    with stock_triton(root, *POLLING) as server:
+        assert tritonproof.check(source, name="m", seed=1).verdict == "pass"
+        # Once it has found this model, it has polled since the check.
+        publish(root)
+        wait_until(lambda: server.ready_versions("adder"))
+        assert "".join(server.log.lines()).count("loading: m:1") == 1
+    assert change_times(model) == before
+
+
+@pytest.mark.slow
+def test_repeated_check_writes_nothing_to_a_model_in_a_bucket(workshop, deploy, root, bucket):
+    rewrite(deploy("sentiment"), verdict="pass")
+    copy_into(bucket, root)
+    before = model_objects(bucket)
+    assert tritonproof.check(workshop.tiny("sentiment"), name="m", repository=bucket).published
+    assert model_objects(bucket) == before
+
+
+@pytest.mark.slow
+def test_tune_touches_no_served_file(deploy):
+    model = deploy("sentiment")
+    before = change_times(model)
+    assert tritonproof.tune("m", latency_bound=1000, budget=1).candidates
+    assert change_times(model) == before
 
 
 @pytest.mark.slow

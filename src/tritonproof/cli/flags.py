@@ -211,6 +211,10 @@ PUBLISHING: Group = (
         ),
     ),
 )
+SERVING: Group = (
+    "Export",
+    (_switch("serve", "serve", "Serve it unvalidated, in place of a version that passed."),),
+)
 CLUSTER: Group = (
     "Cluster",
     (

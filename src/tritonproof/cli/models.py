@@ -44,7 +44,7 @@ def check(model: Model, as_json: AsJson = False, *, options: Options) -> None:
 
 
 @app.command()
-@with_flags(flags.MODEL, flags.ARTIFACT, ("Model", [flags.REFERENCE]))
+@with_flags(flags.MODEL, flags.ARTIFACT, flags.SERVING, ("Model", [flags.REFERENCE]))
 def export(
     model: Model,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the stages.")] = False,
@@ -52,7 +52,7 @@ def export(
     *,
     options: Options,
 ) -> None:
-    """Export a model and publish it, marked as unvalidated."""
+    """Export a model, marked as unvalidated. A version that passed stays served."""
     from tritonproof import api
 
     if dry_run:
@@ -76,8 +76,10 @@ def export(
 def _describe_export(result: "Export") -> str:
     """Say what was exported, and what that changed about the version that is served."""
     change = ""
-    if result.previous_version not in (None, result.version):
-        verdict = result.previous_verdict or "no manifest"
+    verdict = result.previous_verdict or "no manifest"
+    if not result.served:
+        change = f"Version {result.previous_version} ({verdict}) is still served."
+    elif result.previous_version not in (None, result.version):
         change = (
             f"It is now served. Version {result.previous_version} ({verdict}) was served before."
         )
@@ -85,6 +87,8 @@ def _describe_export(result: "Export") -> str:
         change = f"Its verdict was {result.previous_verdict}, under other settings. Check it again."
     unchanged = result.previous_version and not change
     word = "EXPORTED" if not result.reused else "UNCHANGED" if unchanged else "UPDATED"
+    if not result.served:
+        word = "HELD"
     standing = ", ".join(filter(None, [result.verdict, result.caveat]))
     line = f"{word}  {result.name} v{result.version} · {standing} · {result.path}"
     return f"{line}\n      {change}" if change else line

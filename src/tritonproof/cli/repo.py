@@ -60,7 +60,7 @@ def list_models(name: AnyName = None, as_json: AsJson = False, *, options: Optio
         for entry in model["versions"]:
             star = "*" if entry["version"] == model["current"] else " "
             facts = (entry.get(key) or "" for key in ("precision", "created", "source"))
-            remarks = [entry.get("caveat"), entry.get("released") is False and "only in pytest"]
+            remarks = [entry.get("caveat"), entry.get("released") is False and "not released"]
             verdict = entry["verdict"] or "no manifest"
             line = f"  {star} {entry['version']:<3} {verdict:<12} {'  '.join(facts)}".rstrip()
             lines.append(line + "".join(f"  ({remark})" for remark in remarks if remark))
@@ -111,7 +111,7 @@ def lint(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> 
 @with_flags(("Repository", [flags.REPOSITORY, flags.OVERWRITE, flags.LOCK_TIMEOUT]))
 def rollback(
     name: Annotated[str, typer.Argument(help="The model.")],
-    to: Annotated[int | None, typer.Option(help="Default: the last good one before.")] = None,
+    to: Annotated[int | None, typer.Option(help="Default: the last pass before.")] = None,
     as_json: AsJson = False,
     *,
     options: Options,
@@ -137,7 +137,7 @@ def prune(
 ) -> None:
     """Delete old versions. What is served, pinned or made by others always stays.
 
-    So does the version that a rollback would go to, unless --keep is 0.
+    So does the newest pass, and unless --keep is 0, the version that a rollback would go to.
     """
     from tritonproof.model_repository import upkeep
 

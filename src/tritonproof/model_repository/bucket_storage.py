@@ -1,8 +1,9 @@
 """Change a model in a bucket, where nothing can be renamed and a lock is only a lease.
 
 A config, manifest or ledger is replaced only if it is still the one that was read under the lease.
-Whoever takes a lease over first gives each of them a new stamp, so that every write that the
-earlier holder still has on the way must fail.
+The lease names each such write beforehand. Whoever takes it over first gives a new stamp to the
+object of any that has not arrived, so that the write must fail. Triton watches these objects, so
+the others are left alone.
 """
 
 import time
@@ -41,9 +42,8 @@ class BucketStorage:
     def locked(self, timeout: float) -> Iterator[None]:
         with self._lease.held(timeout):
             self._last_change = time.monotonic()
-            if not self._lease.settled:
-                self._shut_out_earlier_holder()
             self._read_afresh()
+            self._shut_out_earlier_holder()
             yield
 
     def add_folder(self, source: Path, target: Path) -> None:
@@ -108,15 +108,19 @@ class BucketStorage:
 
     def _shut_out_earlier_holder(self) -> None:
         ledger = self._folder.side_file("ledger").name
-        while not self._lease.settled:
-            # A write of the earlier holder may yet come first, and then counts as made in time.
-            with suppress(ObjectChanged):
-                self._read_afresh()
-                records = {ledger: Ledger().model_dump_json().encode()} | self._mirror.records
-                for key, content in records.items():
-                    if key == ledger or self._is_ours(key):
-                        self._put(key, content)
-                self._lease.settled = True
+        records = {ledger: Ledger().model_dump_json().encode()} | self._mirror.records
+        ours = {key: self._etags.get(key) for key in records if key == ledger or self._is_ours(key)}
+        if self._lease.in_flight is None:
+            self._lease.in_flight = ours
+        expected = self._lease.in_flight
+        for key, etag in expected.items():
+            if key in ours and ours[key] == etag:
+                # The earlier holder's write may yet come first, and then counts as made in time.
+                with suppress(ObjectChanged):
+                    self._put(key, records[key])
+        self._lease.in_flight = {}
+        if expected:
+            self._read_afresh()
 
     def _read_afresh(self) -> None:
         self._mirror.refresh()
@@ -127,17 +131,16 @@ class BucketStorage:
         return self._folder.name in (name, (stage_owner(name) or [None])[0])
 
     def _replace(self, key: str, content: bytes) -> None:
-        self._lease.settled = False
         self._put(key, content)
-        self._lease.settled = True
         self._mirror.refresh()
 
     def _put(self, key: str, content: bytes) -> None:
-        # This also proves that the ETags are from before any takeover.
-        self._lease.renew()
         content = stamped(content, is_json=not key.rpartition("/")[2].startswith(CONFIG_NAME))
+        etag = self._etags.get(key)
         try:
-            self._etags[key] = self._bucket.replace(key, content, self._etags.get(key))
+            # The renewal also proves that the ETag is from before any takeover.
+            with self._lease.announcing(key, etag):
+                self._etags[key] = self._bucket.replace(key, content, etag)
         except ObjectChanged:
             # If a takeover was the cause, this says so.
             self._lease.renew()

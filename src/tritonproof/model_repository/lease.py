@@ -37,6 +37,9 @@ class _LeaseRecord(BaseModel):
     seconds: float = _DEFAULT_SECONDS
     # Whether its last holder knows that none of its writes is still on the way.
     settled: bool = False
+    # The writes that may be on the way: the ETag that each expects, by its key. Release 0.1.0
+    # named none, so None stands for any.
+    in_flight: dict[str, str | None] | None = None
     stamp: str = ""
 
 
@@ -52,8 +55,9 @@ class Lease:
         self._etag: str | None = None
         self._ends = 0.0
         self._renewing = threading.Lock()
-        # False while a write of this holder, or of an earlier one, could still arrive.
-        self.settled = True
+        # The writes of this holder, or of an earlier one, that could still arrive. A renewal
+        # records them for the next holder.
+        self.in_flight: dict[str, str | None] | None = {}
 
     @contextmanager
     def held(self, timeout: float) -> Iterator[None]:
@@ -69,7 +73,7 @@ class Lease:
             # A lease that cannot be released runs out.
             with self._renewing, suppress(TritonproofError):
                 self._ends = 0
-                self._write(_LeaseRecord(settled=self.settled))
+                self._write(_LeaseRecord(settled=self.in_flight == {}))
 
     def renew(self) -> None:
         """Start a new term, or raise LeaseLost. This comes before every change to the model."""
@@ -83,6 +87,14 @@ class Lease:
             f"process was stopped or cut off for {self._seconds:g} s. It changes nothing more. "
             f"Run again, with a higher {SECONDS_VARIABLE} if this keeps happening."
         )
+
+    @contextmanager
+    def announcing(self, key: str, etag: str | None) -> Iterator[None]:
+        """Renew the lease, and name in it a conditional write, until that write has succeeded."""
+        self.in_flight = {**(self.in_flight or {}), key: etag}
+        self.renew()
+        yield
+        self.in_flight = {each: tag for each, tag in self.in_flight.items() if each != key}
 
     def _keep_renewing(self, done: threading.Event) -> None:
         while not done.wait(self._seconds / _RENEWALS_IN_A_TERM):
@@ -102,7 +114,7 @@ class Lease:
             age = store_time + waited - found[1].modified - 1 if found else math.inf
             if record.holder is None or age > record.seconds:
                 self._etag = found[1].etag if found else None
-                self.settled = record.settled
+                self.in_flight = {} if record.settled else record.in_flight
                 with suppress(ObjectChanged):
                     return self._claim()
             if waited >= timeout:
@@ -119,6 +131,7 @@ class Lease:
 
     def _write(self, record: _LeaseRecord) -> None:
         record.stamp = secrets.token_hex(8)
+        record.in_flight = self.in_flight
         self._etag = self._bucket.replace(self._key, record.model_dump_json().encode(), self._etag)
 
     def _parsed(self, content: bytes) -> _LeaseRecord:

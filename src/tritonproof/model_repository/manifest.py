@@ -38,7 +38,7 @@ class Manifest(BaseModel):
     config: str
     # For an ensemble: the name and config of each stage. Their files are listed as `stage-N/...`.
     stages: dict[str, str] = {}
-    # False while only a pytest session has served it. A rollback passes over such a version.
+    # False until the repository's config has served it. A rollback passes over such a version.
     released: bool = True
     # It is "fail" once a later `check` has failed a version that was already published.
     verdict: Literal["unvalidated", "pass", "inconclusive", "fail"] = "unvalidated"
@@ -49,6 +49,11 @@ class Manifest(BaseModel):
     def standing(self) -> str:
         """The verdict with any caveat about the weights, such as "pass, random weights"."""
         return ", ".join(map(str, filter(None, [self.verdict, self.source.get("caveat")])))
+
+    @property
+    def is_approved(self) -> bool:
+        """Whether a `check` let this version through: it passed, or was accepted inconclusive."""
+        return self.verdict == "pass" or self.accepted_inconclusive
 
     @property
     def is_rollback_target(self) -> bool:

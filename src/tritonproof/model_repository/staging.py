@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tritonproof.files import fingerprint, flush, link_or_copy
+from tritonproof.files import fingerprint, flush
 from tritonproof.model_repository.layout import ModelFolder, model_names
 
 _CANNOT_STAGE_HERE = (errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS)
@@ -22,7 +22,8 @@ def move_in(source: Path, target: Path, folder: ModelFolder) -> None:
     staged = {}
     for number, path in enumerate(path for path in sorted(source.rglob("*")) if path.is_file()):
         copy = folder.side_file(f"staged-{number}")
-        link_or_copy(path, copy)
+        # Not a hard link: Triton reloads a file when another link to it comes or goes.
+        shutil.copyfile(path, copy)
         flush(copy)
         staged[path.relative_to(source)] = copy
 

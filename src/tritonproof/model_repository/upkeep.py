@@ -1,7 +1,6 @@
 """List, verify, roll back and prune the versions in a repository."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +60,7 @@ def served_state(folder: ModelFolder) -> Json:
     standing = manifest.standing if manifest else "no readable manifest"
     detail = f"Version {version} ({standing}) is still served."
     if verdict == "fail":
-        earlier = next(_rollback_targets(folder), None)
+        earlier = next(iter(_rollback_targets(folder)), None)
         detail += (
             f" `tritonproof repo rollback {folder.name}` goes back to version {earlier.version}."
             if earlier
@@ -115,7 +114,7 @@ def _config_problems(folder: ModelFolder, ours: bool) -> list[str]:
 
 
 def roll_back(folder: ModelFolder, to: int | None, lock_timeout: float, overwrite: bool) -> Json:
-    """Serve the version `to`, or else the last good one before the version that is served."""
+    """Serve the version `to`, or else the best one before the version that is served."""
     with writing(folder, lock_timeout, overwrite) as writer:
         current = folder.current_version()
         target = to if to is not None else _previous(folder)
@@ -145,13 +144,21 @@ def _previous(folder: ModelFolder) -> int:
     )
 
 
-def _rollback_targets(folder: ModelFolder) -> Iterator[Manifest]:
-    """Yield the versions before the served one that a rollback may choose, newest first."""
+def _rollback_targets(folder: ModelFolder) -> list[Manifest]:
+    """Return the earlier versions that a rollback may choose: passes first, then the newest."""
     current = folder.current_version()
-    for version in reversed(folder.versions()):
-        manifest = folder.readable_manifest(version)
-        if manifest and manifest.is_rollback_target and (current is None or version < current):
-            yield manifest.model_copy(update={"version": version})
+    earlier = [each for each in _manifests(folder) if current is None or each.version < current]
+    targets = [each for each in earlier if each.is_rollback_target]
+    return sorted(targets, key=lambda each: each.verdict != "pass")
+
+
+def _manifests(folder: ModelFolder) -> list[Manifest]:
+    """Return the readable manifests, newest first, each under the number of its folder."""
+    return [
+        manifest.model_copy(update={"version": version})
+        for version in reversed(folder.versions())
+        if (manifest := folder.readable_manifest(version))
+    ]
 
 
 def prune(folder: ModelFolder, keep: int, lock_timeout: float) -> Json:
@@ -175,14 +182,19 @@ def prune(folder: ModelFolder, keep: int, lock_timeout: float) -> Json:
 
 def _spares(folder: ModelFolder, keep: int) -> list[int]:
     """Return the versions that are worth keeping although nothing may be serving them."""
-    if not keep:
-        return []
-    manifests = {version: folder.readable_manifest(version) for version in folder.versions()}
-    releases = [version for version, each in manifests.items() if each and each.is_rollback_target]
-    intact = (
-        each.version
-        for each in _rollback_targets(folder)
-        if not changed_files(folder, each.version, each)
-    )
-    # A pytest session may still be using the newest version, and `check` will reuse its files.
-    return [*releases[-keep:], *islice(intact, 1), max(manifests)]
+    manifests = _manifests(folder)
+    passes = [each for each in manifests if each.verdict == "pass"]
+    spares = [*passes[:1], *_first_intact(folder, passes)]
+    if keep:
+        releases = [each for each in manifests if each.is_rollback_target]
+        spares += releases[:keep] + _first_intact(folder, _rollback_targets(folder))
+        # A pytest session may still be using the newest version, and `check` will reuse its files.
+        spares += manifests[:1]
+    return [each.version for each in spares]
+
+
+def _first_intact(folder: ModelFolder, manifests: Iterable[Manifest]) -> list[Manifest]:
+    for manifest in manifests:
+        if not changed_files(folder, manifest.version, manifest):
+            return [manifest]
+    return []

@@ -168,9 +168,13 @@ class Writer:
             self._storage.replace_text(self.folder.path / CONFIG_NAME, pinned)
 
     def _write_manifest(self, manifest: Manifest) -> None:
-        if manifest != self.folder.manifest(manifest.version):
-            path = self.folder.version_path(manifest.version) / MANIFEST_NAME
-            self._storage.replace_text(path, manifest.to_json())
+        stored = self.folder.manifest(manifest.version)
+        # A polling Triton reloads a version when any file in it changes. One more validation with
+        # the same verdict is not worth that.
+        if stored and manifest == stored.model_copy(update={"validation": manifest.validation}):
+            return
+        path = self.folder.version_path(manifest.version) / MANIFEST_NAME
+        self._storage.replace_text(path, manifest.to_json())
 
     def _update_ledger(self, **changes: object) -> None:
         ledger = read_ledger(self.folder).model_copy(update=changes)

@@ -111,6 +111,7 @@ class Spec(Section):
     precisions: Annotated[tuple[Precision, ...], CommaList] = ()
     triton_release: Text | None = None
     triton_config: dict[str, Any] = Field(default_factory=dict)
+    serve: bool = False
     overwrite_config: bool = False
     lock_timeout: NonNegativeFloat = 3600
 

@@ -1,9 +1,10 @@
 """Build a version in a repository of its own, and publish it when told to."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version as library_version
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.exporters import exporter_for, preflight
 from tritonproof.exporters.methods import USUAL_METHOD
-from tritonproof.files import fingerprint, link_or_copy, scratch_folder
+from tritonproof.files import fingerprint, scratch_folder
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, stage_owner, step_key
 from tritonproof.model_repository.lint import lint
@@ -37,7 +38,7 @@ _UNVALIDATED = {"verdict": "unvalidated", "validation": None, "accepted_inconclu
 
 @dataclass(frozen=True)
 class Export:
-    """A version that `export` published, or found already there."""
+    """A version that `export` wrote, or found already there."""
 
     name: str
     version: int
@@ -54,6 +55,8 @@ class Export:
     previous_verdict: str | None = None
     # The exports of the spec's other layouts.
     layouts: tuple["Export", ...] = ()
+    # False if this version was held back, so that `previous_version` is still the served one.
+    served: bool = True
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,50 @@ class Candidate:
     def publish(self, **record: Any) -> Export:
         """Serve this version. `record` holds what a validation adds to its manifest."""
         manifest = self.manifest.model_copy(update=record)
-        target = self.writer.folder
-        previous_version = target.current_version()
-        previous = target.readable_manifest(previous_version)
-        if manifest.version in target.versions():
+        result = self._result(manifest, served=True)
+        if manifest.version in self.writer.folder.versions():
             self.writer.activate(manifest)
         else:
             self._move_in(manifest, serve=True)
+        return result
+
+    def offer(self, serve: bool) -> Export:
+        """Write this version with no validation, and serve it if that undoes no `check`.
+
+        With `serve`, it is served in any case.
+        """
+        if serve:
+            return self.publish()
+        target = self.writer.folder
+        current = target.current_version()
+        served = target.readable_manifest(current)
+        stored = target.readable_manifest(self.manifest.version)
+        candidate = self
+        if stored and stored.verdict != self.manifest.verdict:
+            log.warning(
+                "Version %d of '%s' keeps its verdict (%s), and the limits, tolerances, margin and "
+                "task options that gave it. To apply the new ones, run `check`, or add --serve.",
+                stored.version,
+                target.name,
+                stored.verdict,
+            )
+            candidate = replace(self, manifest=stored)
+        manifest = candidate.manifest
+        undoes_check = manifest.verdict == "fail" or (served and served.is_approved)
+        if current in (None, manifest.version) or not undoes_check:
+            return candidate.publish()
+        candidate.stage()
+        log.warning(
+            "Version %d of '%s' is not served. To serve it, run `check`, or add --serve.",
+            manifest.version,
+            target.name,
+        )
+        return self._result(manifest, served=False)
+
+    def _result(self, manifest: Manifest, served: bool) -> Export:
+        target = self.writer.folder
+        previous_version = target.current_version()
+        previous = target.readable_manifest(previous_version)
         return Export(
             name=target.name,
             version=manifest.version,
@@ -84,6 +124,7 @@ class Candidate:
             caveat=manifest.source.get("caveat"),
             previous_version=previous_version,
             previous_verdict=previous.verdict if previous else None,
+            served=served,
         )
 
     def record_failure(self, validation: dict[str, Any]) -> None:
@@ -180,7 +221,8 @@ class ExportJob:
             log.info("Reusing the export in version %d: the model is unchanged", earlier.version)
             for name in earlier.files:
                 (files / name).parent.mkdir(parents=True, exist_ok=True)
-                link_or_copy(earlier.path_of(self._path_of(earlier), name), files / name)
+                # A hard link would change the served file's ctime, and Triton would reload it.
+                shutil.copyfile(earlier.path_of(self._path_of(earlier), name), files / name)
         else:
             log.info("Exporting %s", self.spec.onnx_file or self.task.checkpoint.label)
             self.exporter.write(files)
@@ -193,16 +235,25 @@ class ExportJob:
             key = fingerprint(hashes)
             earlier = self._intact_export(key)
 
-        manifest = earlier and self._manifest(files, earlier.version, key, hashes)
-        if earlier and manifest and _have_same_configs(earlier, manifest):
-            changed = any(manifest.spec.get(k) != earlier.spec.get(k) for k in STANDARD_KEYS)
-            # A pass under one standard says nothing of another.
-            update = {"spec": manifest.spec, "source": manifest.source}
-            manifest = earlier.model_copy(update=update | (_UNVALIDATED if changed else {}))
-        else:
+        manifest = self._same_version(files, earlier) if earlier else None
+        if manifest is None:
             manifest = self._manifest(files, writer.next_version(), key, hashes)
         _lay_out(files, folder, manifest)
         return Candidate(folder, manifest, earlier is not None, writer)
+
+    def _same_version(self, files: Path, intact: Manifest) -> Manifest | None:
+        """Return the updated manifest of a version with these files and this config, if any."""
+        for stored in self._same_export(intact.export_key):
+            wanted = self._manifest(files, stored.version, intact.export_key, intact.files)
+            if stored.files != wanted.files or not _have_same_configs(stored, wanted):
+                continue
+            if stored != intact and changed_files(self.target, stored.version, stored):
+                continue
+            changed = any(wanted.spec.get(k) != stored.spec.get(k) for k in STANDARD_KEYS)
+            # A pass under one standard says nothing of another.
+            update = {"spec": wanted.spec, "source": wanted.source}
+            return stored.model_copy(update=update | (_UNVALIDATED if changed else {}))
+        return None
 
     def _manifest(self, files: Path, version: int, key: str, hashes: dict[str, str]) -> Manifest:
         source = self.task.checkpoint

@@ -1,6 +1,7 @@
 """Run `tune`, which finds the fastest config that keeps a latency bound and is still right."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -59,7 +60,8 @@ def run_tune(name: str, given: Spec, module: Any = None) -> Report:
                 raise given.mistake(unapplied.key, str(unapplied))
         has_reference = spec.model or spec.reference or module is not None
         live = Served.of(served, not has_reference, spec)
-        today = copy_served(served, scratch / "today")
+        # A hard link would change the served files' ctime, and a polling Triton would reload them.
+        today = copy_served(served, scratch / "today", shutil.copy)
         spec = spec.model_copy(update={"precision": spec.precision or given.precision})
         with ExitStack() as stack:
             if live.is_own_reference:

@@ -13,12 +13,13 @@ from tritonproof.triton.model import ensemble_steps
 from tritonproof.validation.tensors.artifact import members
 
 Changes = Mapping[str, configs.Config]
+CopyFile = Callable[[Path, Path], object]
 
 
-def copy_served(source: ModelFolder, root: Path) -> ModelFolder:
-    """Link all that the served version needs into `root`, under the same names."""
+def copy_served(source: ModelFolder, root: Path, copy_file: CopyFile = link_or_copy) -> ModelFolder:
+    """Put all that the served version needs into `root`, under the same names."""
     for path in needed_paths(source):
-        _link(path, root / path.relative_to(source.root))
+        _link(path, root / path.relative_to(source.root), copy_file)
     return ModelFolder(root, source.name)
 
 
@@ -53,10 +54,10 @@ def copy_changed(
     return folder
 
 
-def _link(source: Path, target: Path) -> None:
+def _link(source: Path, target: Path, copy_file: CopyFile = link_or_copy) -> None:
     def link_file(old: str | Path, new: str | Path) -> None:
         Path(new).unlink(missing_ok=True)
-        link_or_copy(Path(old).resolve(), Path(new))
+        copy_file(Path(old).resolve(), Path(new))
 
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
@@ -66,6 +67,6 @@ def _link(source: Path, target: Path) -> None:
 
 
 def _rewrite(path: Path, text: str) -> None:
-    # The file is a hard link to the served one, which writing in place would change.
+    # The file is a hard link to another copy's, which writing in place would change.
     path.unlink(missing_ok=True)
     path.write_text(text, encoding="utf-8")
