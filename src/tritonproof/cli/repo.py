@@ -31,7 +31,8 @@ def _spec_and_folders(
     spec = load_spec(None, options)
     root = open_repository(spec.repository)
     mirror = mirror_at(root)
-    for key in sorted(key for key in (mirror.unfinished if mirror else ()) if "/" not in key):
+    unfinished = mirror.unfinished if mirror else ()
+    for key in sorted(key for key in unfinished if "/" not in key):
         log.warning(
             "%s/%s is unfinished. Unless it is being published, export it again or delete it.",
             spec.repository,

@@ -45,7 +45,7 @@ def conll_records(path: Path, lines: Sequence[str], options: ReadOptions) -> Ite
     tags = width - 1 if tags is None else tags
     # Some files start each line with the word's number, or with its tag.
     is_numbered = tags > 1 and all(cells[0].isdigit() for cells in sample)
-    words = int(is_numbered or (tags == 0 and width > 1))
+    words = 1 if is_numbered or (tags == 0 and width > 1) else 0
     for has_words, group in groupby(rows, lambda row: bool(row[1])):
         if not has_words:
             continue
@@ -58,7 +58,8 @@ def conll_records(path: Path, lines: Sequence[str], options: ReadOptions) -> Ite
                 )
         tokens = [cells[words] for cells in sentence]
         fields = {"tokens": tokens}
-        fields |= {"tags": [cells[tags] for cells in sentence]} if width > 1 else {}
+        if width > 1:
+            fields["tags"] = [cells[tags] for cells in sentence]
         where = f"{path}:{numbers[0]}"
         yield Record(fields if "tokens" in options.columns else {"text": " ".join(tokens)}, where)
 

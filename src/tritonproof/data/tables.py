@@ -139,9 +139,9 @@ def _rows(path: Path, lines: list[str], header: _Header) -> Rows:
         and tabs
         and all(row.count("\t") == tabs for row in body if row.strip())
     ):
-        # TSV files often hold bare quotes, which a CSV parser would let swallow the next rows.
+        # TSV files often hold lone quotes, which a CSV parser would let swallow the next rows.
         rows = [line.split("\t") for line in body]
-        quoted = _was_quoted(rows, lines[max(header.line, 0)] * (header.line >= 0))
+        quoted = _was_quoted(rows, lines[header.line] if header.line >= 0 else "")
         for number, cells in enumerate(rows, start):
             yield number, [_unquoted(cell) for cell in cells] if quoted else cells
         return

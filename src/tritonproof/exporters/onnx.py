@@ -37,7 +37,8 @@ class OnnxExporter:
             (port.name, port.axes) for port in (*task.inputs, *task.outputs) if not port.filler
         ]
         self.settings = self._tracer.settings | self._plan.cut_settings | {"ports": ports}
-        self.settings |= {"labels": self._labels} if self._labels else {}
+        if self._labels:
+            self.settings["labels"] = self._labels
         self.method: str | None = None
         self.stage_count = self._plan.count
 
@@ -72,8 +73,8 @@ class OnnxExporter:
     def serving(self, files: Path, name: str, version: int, overrides: configs.Config) -> Serving:
         if not self._plan.is_staged:
             signature = read_signature(files / DEFAULT_FILE)
-            settings = (self._spec, self.precision, name, signature, overrides)
-            config = onnx_config(*settings, self._plan.devices[0])
+            device = self._plan.devices[0]
+            config = onnx_config(self._spec, self.precision, name, signature, overrides, device)
             return Serving(self._labelled(config, version, overrides))
         numbers = range(1, self.stage_count + 1)
         stages, signature = self.stage_configs(

@@ -79,15 +79,17 @@ class StagePlan:
             return
         first, *each, last = self.weights
         for number, (size, end) in enumerate(zip(self.layers, self.ends, strict=True), 1):
-            parts = [("embeddings", first)] * (number == 1)
-            span = f"layer {end - 1}" if size == 1 else f"layers {end - size}-{end - 1}"
-            parts += [(span, sum(each[end - size : end]))] * (size > 0)
-            parts += [("head", last)] * (number == self.count)
+            parts = {"embeddings": first} if number == 1 else {}
+            if size:
+                span = f"layer {end - 1}" if size == 1 else f"layers {end - size}-{end - 1}"
+                parts[span] = sum(each[end - size : end])
+            if number == self.count:
+                parts["head"] = last
             yield {
                 "stage": number,
                 "layers": size,
-                "holds": ", ".join(name for name, _ in parts),
-                "bytes": sum(n for _, n in parts) * width,
+                "holds": ", ".join(parts),
+                "bytes": sum(parts.values()) * width,
             }
 
 
@@ -189,9 +191,11 @@ def _layers(spec: Spec, weights: tuple[int, ...]) -> tuple[int, ...]:
 def _balanced(weights: tuple[int, ...], count: int) -> tuple[int, ...]:
     """Share the layers evenly, since time follows them. Any extra go to the lightest stages."""
     each, extra = divmod(len(weights) - 2, count)
-    besides = [weights[0] * (n == 0) + weights[-1] * (n == count - 1) for n in range(count)]
+    besides = [0] * count
+    besides[0] += weights[0]
+    besides[-1] += weights[-1]
     lightest = sorted(range(count), key=lambda stage: (besides[stage], -stage))[:extra]
-    return tuple(each + (stage in lightest) for stage in range(count))
+    return tuple(each + 1 if stage in lightest else each for stage in range(count))
 
 
 def _check_embedding(spec: Spec, skeleton: Any) -> None:

@@ -84,7 +84,7 @@ class Checkpoint:
         return list(self.config.architectures or [])
 
     @property
-    def is_bare(self) -> bool:
+    def is_headless(self) -> bool:
         """Whether the model is an encoder or decoder with no head."""
         return f"{type(self.config).__name__.removesuffix('Config')}Model" in self.architectures
 

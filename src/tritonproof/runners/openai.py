@@ -102,8 +102,10 @@ class OpenAiGenerator(ExternalGenerator):
     def _body(self, prompt: str, settings: Settings) -> Json:
         body: Json = {"model": self._name, "prompt": prompt, "max_tokens": settings.max_new_tokens}
         body |= {"temperature": settings.temperature, "stream": settings.stream}
-        body |= {"stop": settings.stop} if settings.stop else {}
-        body |= {"min_tokens": settings.min_new_tokens} if settings.min_new_tokens else {}
+        if settings.stop:
+            body["stop"] = settings.stop
+        if settings.min_new_tokens:
+            body["min_tokens"] = settings.min_new_tokens
         if settings.temperature:
             body |= {
                 "top_p": settings.top_p,
@@ -124,7 +126,8 @@ class OpenAiGenerator(ExternalGenerator):
                 "return_token_ids": True,
                 "return_tokens_as_token_ids": True,
             }
-            body |= {"echo": True} if settings.prompt_logprobs else {}
+            if settings.prompt_logprobs:
+                body["echo"] = True
         return {key: value for key, value in body.items() if key not in self._refused}
 
     def _post(self, body: Json) -> Generation:

@@ -119,10 +119,12 @@ class VllmGenerator(_BackendGenerator):
             "repetition_penalty": settings.repetition_penalty,
             "stop": settings.stop,
         }
-        parameters |= {"logprobs": count} if count else {}
+        if count:
+            parameters["logprobs"] = count
         if settings.temperature:
             parameters |= {"top_k": settings.top_k or -1, "top_p": settings.top_p}
-            parameters |= {} if settings.seed is None else {"seed": settings.seed}
+            if settings.seed is not None:
+                parameters["seed"] = settings.seed
         return {
             "sampling_parameters": json.dumps(parameters),
             "return_logprobs": bool(count),
@@ -189,7 +191,8 @@ class TensorRtLlmGenerator(_BackendGenerator):
             "return_log_probs": bool(settings.logprobs) and not settings.stream,
             "return_context_logits": self._wants_logits(prompt, settings),
         }
-        values |= {"stop_words": settings.stop} if settings.stop else {}
+        if settings.stop:
+            values["stop_words"] = settings.stop
         # Each second name is that of older releases.
         values |= dict.fromkeys(("min_tokens", "min_length"), settings.min_new_tokens)
         if settings.seed is not None:

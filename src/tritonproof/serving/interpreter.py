@@ -108,7 +108,9 @@ def _inspect(executable: str | Path) -> Interpreter | None:
         version, base, *folders = json.loads(answer)
     except (OSError, subprocess.SubprocessError, ValueError):
         return None
-    for folder in folders if version in VERSIONS else ():
+    if version not in VERSIONS:
+        return None
+    for folder in folders:
         library = Path(folder or "/", f"libpython{version}.so.1.0")
         if library.is_file():
             return Interpreter(Path(base).resolve(), version, library)

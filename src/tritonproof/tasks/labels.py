@@ -76,7 +76,8 @@ class Labels:
         if by_number and not matches and text.isdecimal() and int(text) < len(self.names):
             return int(text)
         hints = [did_you_mean(text, self.names)] if len(self.names) <= 30 and not matches else []
-        hints += [f"Numbers from 0 to {len(self.names) - 1} serve too."] * by_number
+        if by_number:
+            hints.append(f"Numbers from 0 to {len(self.names) - 1} serve too.")
         problem = (
             f"the label {text!r:.60} is {'more than one' if matches else 'none'} of the model's."
         )

@@ -50,9 +50,9 @@ class Postprocessing:
 def class_finishing(classes: ClassOutputs) -> Postprocessing:
     """Return the step that gives `label` and `score`. A model with one class gives only a score."""
     count = len(classes.names) if classes.independent else 1
-    outputs = [column("label", "BYTES", count), column("score", "FP32", count)]
+    label, score = column("label", "BYTES", count), column("score", "FP32", count)
     script = PickClass(list(classes.names), classes.independent)
-    return Postprocessing(script, outputs[len(classes.names) == 1 :])
+    return Postprocessing(script, [score] if len(classes.names) == 1 else [label, score])
 
 
 def plain_finishing(outputs: Sequence[Port]) -> Postprocessing:

@@ -68,8 +68,8 @@ def closeness(ours: Sequence[Outputs], theirs: Sequence[Outputs]) -> dict[str, l
         return float(np.nan_to_num(1 - error).clip(0))
 
     def of_pair(one: Outputs, other: Outputs) -> float:
-        pairs = zip(one.values, other.values, strict=False)
-        return min((of_values(*pair) for pair in pairs), default=1.0) * (one.text == other.text)
+        worst = min(map(of_values, one.values, other.values), default=1.0)
+        return worst if one.text == other.text else 0.0
 
     return {"closeness": [of_pair(*pair) for pair in zip(ours, theirs, strict=True)]}
 

@@ -72,13 +72,12 @@ class Extractor:
         )
 
     def _candidates(self) -> Iterator[PrepareSound]:
-        own = self.own
-        common = (self.rate, MAX_SECONDS, self.name)
-        yield PrepareSound(*common)
-        yield NormalisedSamples(*common)
+        own, rate, name = self.own, self.rate, self.name
+        yield PrepareSound(rate, MAX_SECONDS, name)
+        yield NormalisedSamples(rate, MAX_SECONDS, name)
         filters = np.asarray(getattr(own, "mel_filters", [])).tolist()
         if filters and hasattr(own, "n_samples"):
-            yield LogMel(*common, filters, own.hop_length, own.n_samples)
+            yield LogMel(rate, MAX_SECONDS, name, filters, own.hop_length, own.n_samples)
         if filters and hasattr(own, "num_mel_bins") and hasattr(own, "mean"):
-            scaling = (own.mean, 2 * own.std) if own.do_normalize else (0.0, 1.0)
-            yield FilterBank(*common, filters, own.max_length, *scaling)
+            mean, deviation = (own.mean, 2 * own.std) if own.do_normalize else (0.0, 1.0)
+            yield FilterBank(rate, MAX_SECONDS, name, filters, own.max_length, mean, deviation)

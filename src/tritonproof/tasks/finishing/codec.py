@@ -82,7 +82,7 @@ class FinishedCodec(CodecWrapper):
             values = np.concatenate([1 - values, values], axis=-1)
         if port.reading in ("probabilities", "second-probability"):
             shares = values.astype(float).clip(1e-30, 1 - 1e-12)
-            return np.log(shares) - self.like.independent * np.log1p(-shares)
+            return np.log(shares) - np.log1p(-shares) if self.like.independent else np.log(shares)
         return (
             values if values.shape[-1] == len(names) else np.zeros((*values.shape[:-1], len(names)))
         )

@@ -148,7 +148,7 @@ def _matches(item: Item, rank: int, right: Fields, skip: str = "") -> bool:
         fitting = [name for name in names if name != "rank" and _fits(value, name, right[name])]
         # Some say 'entity' for the words, and others for their label.
         if not fitting and field == "label" and "text" in right:
-            fitting = ["text"] * _fits(value, "text", right["text"])
+            fitting = ["text"] if _fits(value, "text", right["text"]) else []
         if not fitting and field in right and field != skip:
             return False
         found.update(fitting[:1])
@@ -160,7 +160,7 @@ def _matches(item: Item, rank: int, right: Fields, skip: str = "") -> bool:
 def _fits(value: Any, field: str, right: Sequence[Any]) -> bool:
     if isinstance(value, str) and field == "text":
         # Tokenizers lose the case and the spacing of words.
-        return _bare(value) in map(_bare, right)
+        return _letters(value) in map(_letters, right)
     if isinstance(right[0], str) or not isinstance(value, int | Decimal):
         return bool(value in right)
     # A score may have been rounded for printing.
@@ -169,5 +169,5 @@ def _fits(value: Any, field: str, right: Sequence[Any]) -> bool:
     return bool(min(right) - slack <= float(value) <= max(right) + slack)
 
 
-def _bare(text: str) -> str:
+def _letters(text: str) -> str:
     return _MARKS.sub("", text).lower()

@@ -42,7 +42,7 @@ class AnyModel(ModuleTask):
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         self.checkpoint = checkpoint
         self._class = checkpoint.own_class()
-        if self._class == "AutoModel" and checkpoint.architectures and not checkpoint.is_bare:
+        if self._class == "AutoModel" and checkpoint.architectures and not checkpoint.is_headless:
             raise InputError(
                 f"{checkpoint.label} is a {checkpoint.architectures[0]}, which transformers does "
                 "not have, so its head would be left out. Give its --task, or name a factory that "
@@ -132,7 +132,7 @@ class AnyModel(ModuleTask):
 
     def _tokens(self, random: Any, length: int) -> Arrays:
         has_choices = self._class.endswith("ForMultipleChoice")
-        shape = (_ROWS, *[_CHOICES] * has_choices, length)
+        shape = (_ROWS, _CHOICES, length) if has_choices else (_ROWS, length)
         texts = [random_text(2 * length, random) for _ in range(np.prod(shape[:-1]))]
         tokenizer = tokenizer_of(self.checkpoint)
         with loading("the tokenizer", self.checkpoint.label):

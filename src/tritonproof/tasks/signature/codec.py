@@ -44,6 +44,9 @@ class SignatureCodec(Codec):
 
     def __post_init__(self) -> None:
         self.capacity = self.binding.capacity.within(self.limits.max_batch_size)
+        # Both cost requests to the reference, so each is worked out once, when it is needed.
+        self._largest_integer: int | None = None
+        self._pool: list[Arrays] = []
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         examples = list(map(self._renamed, examples)) if self.renames else examples
@@ -65,6 +68,8 @@ class SignatureCodec(Codec):
         return Outputs.of({n: a for n, a in whole.items() if SHAPES_SUFFIX not in n}, exact=True)
 
     def space(self, random: Random) -> InputSpace:
+        if not self._pool:
+            self._pool = self._encode_pool()
         return RowSpace(
             self._pool,
             self._free_axes,
@@ -87,7 +92,9 @@ class SignatureCodec(Codec):
         return BatchTraits(row_count(inputs), max([*texts, 1]), unit="bytes")
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
-        for steps in range(1, self.traits(inputs).length) if self.takes_sequences else ():
+        if not self.takes_sequences:
+            return inputs
+        for steps in range(1, self.traits(inputs).length):
             start = {name: array[:, :steps] for name, array in inputs.items()}
             if (steps < 4 or steps.bit_count() == 1) and fails(start):
                 return start
@@ -114,22 +121,22 @@ class SignatureCodec(Codec):
         infos = self.binding.inputs.items()
         return [(n, a) for n, i in infos for a in range(1, len(i.shape)) if is_free(n, i.shape, a)]
 
-    @cached_property
-    def _pool(self) -> list[Arrays]:
-        """Rows from all through the data, but for those of a request that is too large to keep."""
+    def _encode_pool(self) -> list[Arrays]:
+        """Encode rows from all through the data, until they are too large to keep."""
         spread = self.examples[:: len(self.examples) // _POOL_EXAMPLES + 1]
         pool = []
         size = 0
         for start in range(0, len(spread), _RUN_OF_STEPS):
             for row in self.encode(spread[start : start + _RUN_OF_STEPS]):
                 pool.append({name: array[None] for name, array in row.arrays.items()})
-                size += sum(a.nbytes + is_text(a) * row.size for a in row.arrays.values())
+                size += sum(a.nbytes + (row.size if is_text(a) else 0) for a in row.arrays.values())
             if size > _POOL_BYTES:
                 break
         return pool
 
-    @cached_property
-    def _largest_integer(self) -> int:
+    def _find_largest_integer(self) -> int:
+        """Try made-up requests on the reference, until it takes their integers."""
+
         def is_taken(largest: int) -> bool:
             if self.takes_sequences:
                 return True
@@ -150,6 +157,8 @@ class SignatureCodec(Codec):
 
     def _batch(self, example: Any) -> Arrays:
         if isinstance(example, MadeUpRequest):
+            if self._largest_integer is None:
+                self._largest_integer = self._find_largest_integer()
             return self._made_up(example, self._largest_integer)
         try:
             return recorded_arrays(example, self.binding)

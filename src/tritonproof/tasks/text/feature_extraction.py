@@ -54,7 +54,7 @@ class FeatureExtraction(TextTask):
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
         reads_text = hasattr(checkpoint.config, "vocab_size") and checkpoint.modalities == {"text"}
-        return reads_text and (checkpoint.is_bare or bool(checkpoint.file("modules.json")))
+        return reads_text and (checkpoint.is_headless or bool(checkpoint.file("modules.json")))
 
     @property
     def identity(self) -> str | None:

@@ -32,15 +32,20 @@ def kinds_of(texts: Iterable[str]) -> frozenset[str]:
     kinds = set()
     for text in texts:
         kinds |= {kind for kind, pattern in _PATTERNS.items() if pattern.search(text)}
-        kinds |= {"upper-case"} if text != text.lower() else set()
-        kinds |= set() if text.strip() else {"empty"}
+        if text != text.lower():
+            kinds.add("upper-case")
+        if not text.strip():
+            kinds.add("empty")
     return frozenset(kinds)
 
 
 def without(text: str, kinds: Collection[str]) -> str:
     """Return the text with nothing of those kinds left in it."""
-    text = text.lower() if "upper-case" in kinds else text
+    if "upper-case" in kinds:
+        text = text.lower()
     for kind, pattern in _PATTERNS.items():
-        text = pattern.sub(" " if kind == "newlines" else "", text) if kind in kinds else text
-    text = " ".join(filter(None, text.split(" "))) if "white-space" in kinds else text
+        if kind in kinds:
+            text = pattern.sub(" " if kind == "newlines" else "", text)
+    if "white-space" in kinds:
+        text = " ".join(filter(None, text.split(" ")))
     return text if text.strip() or "empty" not in kinds else "a"

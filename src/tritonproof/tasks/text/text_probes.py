@@ -154,7 +154,7 @@ class TextSpace(InputSpace):
 
     def _spelt(self, count: int, sample: bool = False) -> str:
         count = max(count, 1)
-        fresh = self._deck[self._dealt : self._dealt + count * (not sample)]
+        fresh = self._deck[:0] if sample else self._deck[self._dealt : self._dealt + count]
         self._dealt += len(fresh)
         ids = np.concatenate([fresh, self._random.choice(self._deck, count - len(fresh))])
         text = self._codec.tokenizer.decode(ids.tolist())

@@ -177,15 +177,10 @@ class TextTask(TokenTask):
 
     def _example(self, record: Record, number: int) -> Text:
         # Beside a question, these name the second of a pair.
-        asked = record.fields.keys() & {"question", "query"} and record.fields.keys() & {
-            "text",
-            "sentence",
-        }
-        first, second = (
-            (("question", "query"), ("text", "sentence"))
-            if asked and not record.find(*_SECOND)
-            else (_FIRST, _SECOND)
-        )
+        questions, passages = ("question", "query"), ("text", "sentence")
+        has_both = all(record.fields.keys() & names for names in (questions, passages))
+        is_question = has_both and not record.find(*_SECOND)
+        first, second = (questions, passages) if is_question else (_FIRST, _SECOND)
         pair = record.text(*second) if record.find(*second) else None
         return Text(record.identifier(number), record.text(*first), pair, self._label(record))
 

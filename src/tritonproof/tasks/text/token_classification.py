@@ -78,7 +78,7 @@ class TokenClassification(TextTask):
 
     def gaps_in(self, predictions: Sequence[Tagging]) -> Sequence[str]:
         is_empty = not any(each.entities for each in predictions)
-        return ["texts with an entity in them, since the data has none"] * is_empty
+        return ["texts with an entity in them, since the data has none"] if is_empty else []
 
     def pooled_metrics(
         self, examples: Sequence[Text], predictions: Sequence[Tagging | None]

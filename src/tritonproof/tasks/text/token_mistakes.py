@@ -143,14 +143,15 @@ def _describe(codec: "TextCodec", row: "Texts", got: list[int], want: list[int])
         }:
             if got == _ids(codec, changed):
                 return words
-    others = {
-        "swaps the two texts": (second or "", first),
-        "ignores the second text": (first, None),
-    }
-    others["joins the two texts into one"] = (f"{first} {second}", None)
-    for words, changed in others.items() if second else ():
-        if got == _ids(codec, changed):
-            return words
+    if second:
+        others = {
+            "swaps the two texts": (second, first),
+            "ignores the second text": (first, None),
+            "joins the two texts into one": (f"{first} {second}", None),
+        }
+        for words, changed in others.items():
+            if got == _ids(codec, changed):
+                return words
     return _wrong_length(codec, row, got, want) or _first_difference(codec, got, want)
 
 

@@ -115,14 +115,14 @@ class TokenSpace(InputSpace):
         probes: list[Probe] = []
         length = self._layout.capacity.fixed_length or _SWEEP_LENGTH
         # A row of one token that must be the end token can take no id from the deck.
-        has_room = self._layout.max_length > (self._layout.end_id is not None)
+        has_room = self._layout.max_length > 1 or self._layout.end_id is None
         wanted = _AUDITED_SAMPLE if self._is_audited else len(self._deck)
         while not probes or (has_room and self._dealt < wanted):
             rows = min(max(math.ceil((wanted - self._dealt) / length), 2), _SWEEP_ROWS)
             probes.append(Probe("vocabulary sweep", self.batch(rows, length)))
         total = self._layout.vocabulary
         if self._dealt + len(self._reserved) < total and has_room:
-            others = "; the audit covers the others' rows" * self._is_audited
+            others = "; the audit covers the others' rows" if self._is_audited else ""
             return probes, f"{self._dealt:,} of {total:,} token ids, both ends included{others}"
         return probes, f"all {total:,} token ids but padding"
 
@@ -160,7 +160,7 @@ class TokenSpace(InputSpace):
             row[name] = values
             probes.append(Probe(label, layout.collate([row])))
 
-        body, end = np.split(row[IDS], [len(row[IDS]) - (layout.end_id is not None)])
+        body, end = np.split(row[IDS], [len(row[IDS]) if layout.end_id is None else -1])
         body = np.append(body[:-1], self._deal(1))[: len(body)]
         change("another last token", IDS, np.append(body, end))
         change("the same ids in another order", IDS, np.append(np.roll(body, 1), end))

@@ -96,8 +96,8 @@ class TokenCodec(Codec):
 
     def completed(self, recorded: Arrays) -> Arrays:
         ids = recorded[tokens.IDS]
-        usual = {tokens.MASK: ids != self.layout.pad_id}
-        usual |= {tokens.TYPES: np.zeros_like(ids)} if self.layout.type_count else {}
-        return {name: recorded.get(name, a).astype(np.int64) for name, a in usual.items()} | {
-            tokens.IDS: ids.astype(np.int64)
-        }
+        arrays = {tokens.MASK: recorded.get(tokens.MASK, ids != self.layout.pad_id)}
+        if self.layout.type_count:
+            arrays[tokens.TYPES] = recorded.get(tokens.TYPES, np.zeros_like(ids))
+        arrays[tokens.IDS] = ids
+        return {name: array.astype(np.int64) for name, array in arrays.items()}

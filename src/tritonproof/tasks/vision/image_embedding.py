@@ -30,7 +30,7 @@ class ImageEmbedding(ImageTask):
 
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
-        has_no_head = checkpoint.is_bare or super().suits(checkpoint)
+        has_no_head = checkpoint.is_headless or super().suits(checkpoint)
         return has_no_head and checkpoint.modalities == {"image"}
 
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
@@ -50,7 +50,7 @@ class ImageEmbedding(ImageTask):
         ]
         vectors = [name for name in ranks if names_an_embedding(name)]
         vector = replace(self.outputs[0], served=vectors[0] if len(vectors) == 1 else None)
-        return [vector] * bool(vectors or not own) + own
+        return [vector, *own] if vectors or not own else own
 
     def postprocessing(self) -> Postprocessing:
         return vector_finishing()

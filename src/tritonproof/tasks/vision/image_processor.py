@@ -92,11 +92,13 @@ class ImageProcessor:
         crop = list(self.fixed_sides[::-1]) if self.fixed_sides else None
         order = list(range(self.channels))
         orders = (order, order[::-1])
+        resample = self._resample
         # YOLOS rounds each side down to its patches.
         variations = product((1, 16), self._resizings(crop), (False, True), orders)
-        for multiple, (size, shortest, longest), rounds_corner, channels in variations:
-            own = (self._resample, crop, rounds_corner, channels, black, white, multiple)
-            yield PreparePixels(size, shortest, longest, *own)
+        for multiple, (size, shortest, longest), rounds, channels in variations:
+            yield PreparePixels(
+                size, shortest, longest, resample, crop, rounds, channels, black, white, multiple
+            )
 
     def _resizings(self, crop: list[int] | None) -> Iterator[tuple[Any, Any, Any]]:
         """Yield each size, or shortest and longest side, that the settings could mean."""

@@ -81,23 +81,24 @@ class ObjectDetection(ImageTask):
     def finish(self, item: Any, outputs: Arrays, tie: float) -> Arrays:
         # A logit that is off by `tie` moves a score, or a corner, by a quarter of that.
         slack = min(tie / 4, 1)
-        reach = 1 + slack * max(item.size)
+        pixels = 1 + slack * max(item.size)
         rights: list[Any] = []
         shown = []
         for number, score, box in self._found(outputs, item.size, self._threshold - slack):
             label = self._labels.names[number]
             right = {"label": [label, number], "score": [score - slack, score + slack]}
             right["label"] += self._rivals(outputs, number, score, slack)
-            right |= {f: [v - reach, v + reach] for f, v in zip(BOX_FIELDS, box, strict=True)}
+            right |= {f: [v - pixels, v + pixels] for f, v in zip(BOX_FIELDS, box, strict=True)}
             rights.append(right)
-            shown += [{"label": label, "score": score, "box": box}] * (score > self._threshold)
+            if score > self._threshold:
+                shown.append({"label": label, "score": score, "box": box})
         # A processor that keeps only its best scores may keep another one in the last place.
         last = min((right["score"][1] for right in rights), default=0)
         is_cut = self._top_k == len(rights)
         bar = last if is_cut else self._threshold
         sure = [right for right in rights if right["score"][0] > bar]
         doubtful = [right for right in rights if right["score"][0] <= bar]
-        spare = len(doubtful) * is_cut
+        spare = len(doubtful) if is_cut else 0
         answers = "null" if np.isinf(tie) else expected_items(sure, doubtful, spare)
         return {
             DETECTIONS: np.array(json.dumps(shown)),
@@ -110,7 +111,7 @@ class ObjectDetection(ImageTask):
 
     def gaps_in(self, predictions: Sequence[Boxes]) -> Sequence[str]:
         is_empty = not any(each.labels for each in predictions)
-        return ["pictures with an object in them, since the data has none"] * is_empty
+        return ["pictures with an object in them, since the data has none"] if is_empty else []
 
     def agreement(
         self, examples: Sequence[Media], ours: Sequence[Boxes], theirs: Sequence[Boxes]

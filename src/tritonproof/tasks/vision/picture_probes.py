@@ -30,9 +30,12 @@ def saved(picture: Any, kind: str = "PNG", **options: Any) -> bytes:
 def describe_file(content: bytes) -> tuple[tuple[int, int], set[str]]:
     """Return an image file's size, and its kinds as `limits.exclude` names them."""
     with Image.open(io.BytesIO(content)) as file:
-        kinds = {str(file.format).lower(), _KIND_OF_MODE.get(file.mode)}
-        is_turned = file.getexif().get(ExifTags.Base.Orientation, 1) != 1
-        return file.size, {kind for kind in (*kinds, "exif" * is_turned) if kind}
+        kinds = {str(file.format).lower()}
+        if file.mode in _KIND_OF_MODE:
+            kinds.add(_KIND_OF_MODE[file.mode])
+        if file.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            kinds.add("exif")
+        return file.size, kinds
 
 
 def _turned(orientation: int) -> Callable[[Any], bytes]:
@@ -129,7 +132,7 @@ class PictureSpace(InputSpace):
     def _files(self) -> list[Probe]:
         width, height = self.codec.usual_size
         may_resize = not (self.codec.resampling_is_free or "resized" in self.codec.limits.exclude)
-        size = (width + 9 * may_resize, height)
+        size = (width + 9 if may_resize else width, height)
         files = {label: [save(self._picture(size))] for label, save in _FILES.items()}
         mixed = [files["a JPEG"][0], saved(self._picture((width, height))), files["a palette"][0]]
         return self._probes(

@@ -57,25 +57,16 @@ class PictureCodec(MediaCodec):
     # Whether the model also takes a mask of its pixels.
     has_mask: bool
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.native_size = self._find_native_size()
+
     @cached_property
     def fixed_size(self) -> tuple[int, int] | None:
         """The width and height of a decoded picture, if the deployment fixes them."""
         sizes = dict(zip(self.port.axes, self.served_shape, strict=False))
         size = (sizes.get("width", DYNAMIC), sizes.get("height", DYNAMIC))
         return None if DYNAMIC in size else size
-
-    @cached_property
-    def native_size(self) -> tuple[int, int] | None:
-        """The size of a picture that the model's processor crops at most, and does not resize."""
-        if self.keeps_shape:
-            return None
-        height, width = self.prepare_one(Image.new("RGB", (64, 64))).shape[1:]
-        random = np.random.default_rng(0)
-        for size in ((width + more, height + more) for more in range(width // 2 + 2)):
-            noise = Image.fromarray(random.integers(2, size=size[::-1], dtype=np.uint8) * 255)
-            if len(np.unique(self.prepare_one(noise.convert("RGB"))[0])) <= 2:
-                return size
-        return None
 
     @property
     def usual_size(self) -> tuple[int, int]:
@@ -126,6 +117,18 @@ class PictureCodec(MediaCodec):
     def compare_prepared(self, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
         is_ragged = self.keeps_shape and len(inputs[IMAGE]) > 1
         return {} if is_ragged else pixel_mistakes.compare_pixels(self, inputs, tensors)
+
+    def _find_native_size(self) -> tuple[int, int] | None:
+        """Search for a size of picture that the processor crops at most, and does not resize."""
+        if self.keeps_shape:
+            return None
+        height, width = self.prepare_one(Image.new("RGB", (64, 64))).shape[1:]
+        random = np.random.default_rng(0)
+        for size in ((width + more, height + more) for more in range(width // 2 + 2)):
+            noise = Image.fromarray(random.integers(2, size=size[::-1], dtype=np.uint8) * 255)
+            if len(np.unique(self.prepare_one(noise.convert("RGB"))[0])) <= 2:
+                return size
+        return None
 
     def _prepared(self, inputs: Arrays) -> tuple[list[Any], list[Arrays]]:
         try:

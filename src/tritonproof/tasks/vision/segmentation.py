@@ -83,8 +83,9 @@ class Segmentation(ImageTask):
             scores = np.log(scores.clip(1e-30))
         near = scores >= scores.max(axis=0) - tie
         rivals = np.full(scores.shape[1:], "null" if np.isinf(tie) else "[]", object)
-        for y, x in np.argwhere(near.sum(axis=0) > 1) if np.isfinite(tie) else ():
-            rivals[y, x] = str(np.flatnonzero(near[:, y, x]).tolist())
+        if np.isfinite(tie):
+            for y, x in np.argwhere(near.sum(axis=0) > 1):
+                rivals[y, x] = str(np.flatnonzero(near[:, y, x]).tolist())
         return {MASK: scores.argmax(axis=0), alternatives_of(MASK): rivals.astype(str)}
 
     def score(self, example: Media, prediction: ClassMap) -> dict[str, float]:

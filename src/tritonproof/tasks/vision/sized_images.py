@@ -89,4 +89,4 @@ class SizedImageSpace(ImageSpace):
             height, width = np.array(array.shape[-2:]) * 2 // 3
             array[0, ..., height:, :] = 0
             array[-1, ..., width:] = 0
-        return {"padding": [Probe("pictures of unlike size", inputs)] * self.may_pad}
+        return {"padding": [Probe("pictures of unlike size", inputs)] if self.may_pad else []}

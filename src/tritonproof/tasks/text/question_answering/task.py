@@ -112,19 +112,25 @@ class QuestionAnswering(TokenTask):
         answer = recognised(Port(ANSWER, "text", axes=(BATCH,)), ANSWER, True)
         names = {info.name.lower() for info in offered.outputs} | mapped
         if has_logits:
-            return [*logits, *[answer] * (ANSWER in names)]
+            return [*logits, answer] if ANSWER in names else logits
         score = Port(SPAN_LOGIT, "float", axes=(BATCH,), reading=SPAN_LOGIT)
-        return [answer, *[score] * (SPAN_LOGIT in names)]
+        return [answer, score] if SPAN_LOGIT in names else [answer]
 
     def preprocessing(self) -> Preprocessing:
         limits = self._spec.limits
         splitter = self._splitter(self._layout.within(limits, self._layout.capacity))
-        tokens = (self._tokenizer_definition(), self._layout.pad_id, self._tokenizer.cls_token_id)
-        cuts = (splitter.length, splitter.stride, splitter.max_question, _MAX_WINDOWS)
         extras = [column("offsets", "INT64", DYNAMIC, 2), column("passage")]
         extras += [column("owner", "INT64"), column("null_position", "INT64")]
         inputs = [column(QUESTION), column(CONTEXT)]
-        script = SplitPassage(*tokens, *cuts)
+        script = SplitPassage(
+            self._tokenizer_definition(),
+            self._layout.pad_id,
+            self._tokenizer.cls_token_id,
+            splitter.length,
+            splitter.stride,
+            splitter.max_question,
+            _MAX_WINDOWS,
+        )
         return Preprocessing(script, inputs, ["tokenizers"], extras, max_network_rows=_MAX_WINDOWS)
 
     def postprocessing(self) -> Postprocessing:
@@ -145,9 +151,8 @@ class QuestionAnswering(TokenTask):
         picker = SpanPicker(
             options.max_answer_length, options.null_threshold, options.allow_no_answer
         )
-        splitter = self._splitter(
-            layout := self._layout.within(self._spec.limits, binding.capacity)
-        )
+        layout = self._layout.within(self._spec.limits, binding.capacity)
+        splitter = self._splitter(layout)
 
         def encode(example: Question) -> list[tuple[Arrays, object]]:
             return [(w.arrays, w) for w in splitter.windows(example.question, example.context)]
@@ -165,7 +170,8 @@ class QuestionAnswering(TokenTask):
         @lru_cache(_REMEMBERED_ROWS)
         def tokenise(row: Texts) -> list[tuple[Arrays, Any]]:
             windows = splitter.windows(row[0], row[1] or "")
-            return [(window.arrays, window) for window in windows[: 1 if by_window else None]]
+            sent = windows[:1] if by_window else windows
+            return [(window.arrays, window) for window in sent]
 
         def texts_of(example: Question) -> list[Texts]:
             windows = splitter.windows(example.question, example.context, _RETOKENISING_SLACK)

@@ -67,9 +67,10 @@ class WindowSplitter:
         if self._typed:
             columns[TYPES] = np.array(encoding[TYPES], np.int64)
         offsets = np.array(encoding["offset_mapping"], np.int64)
-        settings = (self.length, self.stride, self.max_question, slack)
+        parts = encoding.sequence_ids()
+        cuts = window_positions(parts, self.length, self.stride, self.max_question, slack)
         windows = []
-        for positions, shown in window_positions(encoding.sequence_ids(), *settings):
+        for positions, shown in cuts:
             arrays = {name: column[positions] for name, column in columns.items()}
             first = int(np.searchsorted(positions, shown[0])) if len(shown) else 0
             null = int(np.argmax(arrays[IDS] == self._tokenizer.cls_token_id))
