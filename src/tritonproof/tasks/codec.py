@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -188,54 +189,31 @@ class Codec(ABC):
         return {}
 
 
+def _from_inner(name: str) -> Any:
+    return property(attrgetter(f"inner.{name}"))
+
+
 @dataclass
 class CodecWrapper(Codec):
     """A codec that is another in all but what a subclass changes."""
 
     inner: Codec
 
-    def __post_init__(self) -> None:
-        self.capacity = self.inner.capacity
-        self.can_pad = self.inner.can_pad
-        self.server_pads = self.inner.server_pads
-
-    def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
-        return self.inner.encode(examples)
-
-    def collate(self, rows: Sequence[EncodedRow]) -> Arrays:
-        return self.inner.collate(rows)
-
-    def significant(self, inputs: Arrays) -> Array:
-        return self.inner.significant(inputs)
-
-    def predict(
-        self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
-    ) -> Prediction:
-        return self.inner.predict(example, rows, outputs)
-
-    def adapt(self, runner: Runner) -> Runner:
-        return self.inner.adapt(runner)
-
-    def space(self, random: Random) -> InputSpace:
-        return self.inner.space(random)
-
-    def traits(self, inputs: Arrays) -> BatchTraits:
-        return self.inner.traits(inputs)
-
-    def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
-        return self.inner.shrink(inputs, fails)
-
-    def culprit(self, inputs: Arrays) -> str | None:
-        return self.inner.culprit(inputs)
-
-    def completed(self, recorded: Arrays) -> Arrays:
-        return self.inner.completed(recorded)
-
-    def is_approximate(self, inputs: Arrays) -> bool:
-        return self.inner.is_approximate(inputs)
-
-    def compare_prepared(self, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
-        return self.inner.compare_prepared(inputs, tensors)
+    capacity = _from_inner("capacity")
+    can_pad = _from_inner("can_pad")
+    server_pads = _from_inner("server_pads")
+    encode = _from_inner("encode")
+    collate = _from_inner("collate")
+    significant = _from_inner("significant")
+    predict = _from_inner("predict")
+    adapt = _from_inner("adapt")
+    space = _from_inner("space")
+    traits = _from_inner("traits")
+    shrink = _from_inner("shrink")
+    culprit = _from_inner("culprit")
+    completed = _from_inner("completed")
+    is_approximate = _from_inner("is_approximate")
+    compare_prepared = _from_inner("compare_prepared")
 
 
 def stacked(rows: Sequence[Arrays]) -> Arrays:

@@ -106,10 +106,7 @@ class RecordedCodec(CodecWrapper):
     """Takes its examples from a recording, and its probes from the task's codec."""
 
     binding: Binding
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.can_pad = False
+    can_pad = False
 
     def encode(self, examples: Sequence[RecordedRequest]) -> list[EncodedRow]:
         batches = (self.completed(recorded_arrays(each, self.binding)) for each in examples)
