@@ -5,6 +5,7 @@ import signal
 import sys
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,11 @@ settings.load_profile("quick")
 pytest_plugins = ["pytester"]
 
 PUBLIC_DATA = Path(__file__).parents[2] / "shared/data"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torchvision") and not find_spec("torchvision"):
+        pytest.skip("needs torchvision; run scripts/test-torchvision")
 
 
 @pytest.fixture(scope="session")

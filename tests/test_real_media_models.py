@@ -76,8 +76,8 @@ def answers(name, contents):
     [
         "facebook/wav2vec2-base-960h",
         "facebook/dinov2-small",
-        "facebook/detr-resnet-50",
-        "timm/resnet18.a1_in1k",
+        pytest.param("facebook/detr-resnet-50", marks=pytest.mark.torchvision),
+        pytest.param("timm/resnet18.a1_in1k", marks=pytest.mark.torchvision),
         "distilbert/distilbert-base-uncased",
     ],
 )
@@ -111,6 +111,7 @@ def test_whisper_serves_the_transcripts_of_transformers(speech):
     assert (report.verdict, report.metrics["served"]["wer"] < 40) == ("pass", True)
 
 
+@pytest.mark.torchvision
 def test_detr_serves_the_boxes_of_transformers(photos):
     name = "facebook/detr-resnet-50"
     passes(name, interface="raw", data=photos[0].parent)
@@ -135,6 +136,7 @@ def test_detr_serves_the_boxes_of_transformers(photos):
     assert count > 3
 
 
+@pytest.mark.torchvision
 def test_timm_model_serves_the_classes_of_timm(photos):
     import timm
 

@@ -28,7 +28,7 @@ def task_of(workshop, kind, **options):
         ("dino", "image-feature-extraction"),
         ("detr", "object-detection"),
         ("segformer", "image-segmentation"),
-        ("timm", "image-classification"),
+        pytest.param("timm", "image-classification", marks=pytest.mark.torchvision),
         ("keywords", "audio-classification"),
         ("ctc", "automatic-speech-recognition"),
         ("whisper", "automatic-speech-recognition"),
@@ -78,6 +78,7 @@ def test_masks_are_scored_without_their_unlabelled_pixels(workshop, tmp_path):
     assert scores == pytest.approx({"mean_iou": (3 / 4 + 2 / 3) / 2, "pixel_accuracy": 5 / 6})
 
 
+@pytest.mark.torchvision
 def test_timm_model_gets_the_mean_deviation_and_crop_of_its_config(workshop):
     import timm
 
