@@ -56,8 +56,9 @@ def test_float_file_is_the_same_at_any_time():
         (sounds.saved(np.zeros(0), 8000), "no sound"),
         (sounds.saved(np.zeros(8000 * 121), 8000), "longer than 120 seconds"),
         (sounds.saved(np.full(9, np.nan), 8000, "WAV", "FLOAT"), "NaN"),
+        (sounds.saved(np.full((9, 2), 3e38), 8000, "WAV", "FLOAT"), "too large"),
     ],
-    ids=["empty", "cut", "no samples", "long", "nan"],
+    ids=["empty", "cut", "no samples", "long", "nan", "huge"],
 )
 def test_unusable_file_is_named_with_its_cause(workshop, tmp_path, content, message):
     (tmp_path / "bad.wav").write_bytes(content)

@@ -9,6 +9,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 # This bounds the memory of one file before it is mixed down: an hour of stereo at 32 kHz.
 _MAX_VALUES = 230_400_000
 _DECADES = 8
+# A file of floats may hold the values of 32-bit integers. Far larger ones overflow into NaN, which
+# a quantised network spreads to the other rows of its batch.
+_LOUDEST = 2.0**32
 
 
 def read_audio(content: bytes, rate: int, max_seconds: float) -> Any:
@@ -33,8 +36,8 @@ def read_audio(content: bytes, rate: int, max_seconds: float) -> Any:
         raise ValueError(f"it is longer than {max_seconds:g} seconds, which is the limit")
     if channels.size > _MAX_VALUES:
         raise ValueError(f"it has more than {_MAX_VALUES:,} values, which is the limit")
-    if not np.isfinite(channels).all():
-        raise ValueError("it holds NaN or an infinity")
+    if not (np.abs(channels) <= _LOUDEST).all():
+        raise ValueError("it holds NaN, an infinity or a value that is too large for a sound")
     samples = channels.mean(axis=1)
     if own_rate != rate:
         samples = soxr.resample(samples, own_rate, rate)[: int(max_seconds * rate)]

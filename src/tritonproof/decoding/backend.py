@@ -56,6 +56,9 @@ class TritonPythonModel:
                 reply.rows = self._rows(request)
             except (ValueError, RecursionError) as error:
                 reply.fail(f"bad request: {error}")
+            # Whatever leaves here fails the whole batch, and a tokenizer's panic is no Exception.
+            except BaseException as error:
+                reply.fail(f"{type(error).__name__}: {error}")
             reply.open_rows = len(reply.rows)
             replies |= dict.fromkeys(reply.rows, reply)
         sent = dict.fromkeys(replies, 0)

@@ -35,8 +35,11 @@ class TritonPythonModel:
     def _answer(self, request: Any) -> Any:
         try:
             made = self._script({each.name(): each.as_numpy() for each in request.inputs()})
+            arrays = {name: np.ascontiguousarray(made[name], t) for name, t in self._types.items()}
+            return triton.InferenceResponse([triton.Tensor(*item) for item in arrays.items()])
         except ValueError as error:
             refusal = triton.TritonError(f"bad request: {error}", triton.TritonError.INVALID_ARG)
-            return triton.InferenceResponse(error=refusal)
-        arrays = {name: np.ascontiguousarray(made[name], t) for name, t in self._types.items()}
-        return triton.InferenceResponse([triton.Tensor(*item) for item in arrays.items()])
+        # Whatever leaves `execute` fails the whole batch, and a tokenizer's panic is no Exception.
+        except BaseException as error:
+            refusal = triton.TritonError(f"{type(error).__name__}: {error}")
+        return triton.InferenceResponse(error=refusal)

@@ -6,11 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from .script import Tensors, sigmoid, softmax, text_column
 
 MAX_PIXELS = 120_000_000
+# What turns a picture upright, for each EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def turn_of(file: Any) -> Image.Transpose | None:
+    """Return what turns an open file upright. An orientation that cannot be read counts as none."""
+    try:
+        return _TURNS.get(file.getexif().get(ExifTags.Base.Orientation))
+    except Exception:  # Damaged EXIF raises errors of many kinds.
+        return None
 
 
 def read_picture(source: str | bytes, upright: bool = True) -> Any:
@@ -19,15 +37,19 @@ def read_picture(source: str | bytes, upright: bool = True) -> Any:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, which is the limit")
-            picture = ImageOps.exif_transpose(file) if upright else file
+            # Loading turns a TIFF by itself. Pillow's exif_transpose would also write the EXIF
+            # anew, and so fail on a good picture with one damaged tag.
+            file.load()
+            turn = turn_of(file) if upright else None
+            picture = file if turn is None else file.transpose(turn)
             if picture.mode.startswith("I"):
                 # Pillow would clip 16-bit grey to white.
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             return picture.convert("RGB")
     except UnidentifiedImageError as error:
         raise ValueError("it is in no known image format") from error
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(str(error)) from error
+    except Exception as error:  # Each decoder has errors of its own.
+        raise ValueError(str(error) or type(error).__name__) from error
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import ExifTags, Image
 
+from tritonproof.processing.images import turn_of
 from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
 from tritonproof.tasks.vision.images import EXTREMES, made_up_picture
 from tritonproof.tensors import Arrays
@@ -33,7 +34,7 @@ def describe_file(content: bytes) -> tuple[tuple[int, int], set[str]]:
         kinds = {str(file.format).lower()}
         if file.mode in _KIND_OF_MODE:
             kinds.add(_KIND_OF_MODE[file.mode])
-        if file.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        if turn_of(file) is not None:
             kinds.add("exif")
         return file.size, kinds
 

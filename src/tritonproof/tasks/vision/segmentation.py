@@ -120,7 +120,7 @@ class Segmentation(ImageTask):
                 classes = np.atleast_3d(np.asarray(file)).astype(np.int64)
             if np.ptp(classes[..., :3], axis=2).any():
                 raise ValueError("it holds colours")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        except Exception as error:  # Each decoder has errors of its own.
             raise InputError(
                 f"{example.where}: cannot read the mask: {first_line(error)}. Save it as a grey or "
                 "palette PNG whose values are the numbers of the classes."
