@@ -14,12 +14,14 @@ import tritonproof
 from tests.support import deployments
 from tests.support.buckets import copy_into
 from tests.support.models import vocabulary
+from tests.support.modules import normal, script
 from tests.support.stock import stock_triton
 from tritonproof.data.records import Record
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task
 from tritonproof.validation import validator
 from tritonproof.validation.cluster import reading
+from tritonproof.validation.cluster.shipping import ShippedTarget
 from tritonproof.validation.request_log import RequestLog
 
 WORDS = list(vocabulary())[4:200]
@@ -138,6 +140,36 @@ def test_workers_share_a_deployment_and_its_limit(cluster, workshop, root, monke
         )
     assert (report.verdict, report.examples) == ("pass", 80)
     assert set(Path("waiting").read_text().split()) == {"1"}
+
+
+@pytest.mark.slow
+def test_workers_get_the_modules_that_a_factory_imports(cluster, root, monkeypatch):
+    Path("project/model/layers").mkdir(parents=True)
+    Path("project/scale.py").write_text("SCALE = 3")
+    Path("project/model/layers/__init__.py").write_text("from scale import SCALE")
+    Path("project/model/factory.py").write_text(
+        "def build():\n"
+        "    def reference(x):\n"
+        "        import layers\n"
+        "        return layers.SCALE * x\n"
+        "    return reference"
+    )
+    script(root, "3 * x", [2])
+    np.savez("project/rows.npz", x=normal(8, 2))
+    monkeypatch.chdir("project")
+    ship = ShippedTarget.of
+
+    def ship_and_leave_another_copy(*arguments):
+        shipped = ship(*arguments)
+        Path("scale.py").write_text("SCALE = 4")
+        return shipped
+
+    monkeypatch.setattr(ShippedTarget, "of", ship_and_leave_another_copy)
+    options = {"repository": root.absolute(), "ray": cluster.address, "ray_workers": 1}
+    report = tritonproof.validate(
+        "m", reference="model/factory.py:build", data="rows.npz", **options
+    )
+    assert (report.verdict, Path("scale.py").read_text()) == ("pass", "SCALE = 4"), str(report)
 
 
 @pytest.mark.slow

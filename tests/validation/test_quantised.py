@@ -88,6 +88,8 @@ def test_file_that_is_not_quantised_is_refused_whatever_its_name(workshop, root)
     deploy.onnx_model(
         root, onnx.load(workshop.export_of("sentiment") / "m/1/model.onnx"), "openvino-or-tensorrt"
     )
+    with (root / "openvino-or-tensorrt/config.pbtxt").open("a") as config:
+        config.write('\nname: "openvino-or-tensorrt"')
     with pytest.raises(InputError, match="is not quantised"):
         tritonproof.validate(
             "openvino-or-tensorrt", reference=workshop.tiny("sentiment"), precision="int8"

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tritonproof.models.user_code import UserCode, running
+
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(value, torch.Tensor):
@@ -28,18 +30,27 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """Wrap any module so that it takes tensors by name and returns a flat dict of tensors.
 
     With `by_position`, the inputs are passed on in order and without their names. `kept` names the
-    only outputs that are returned.
+    only outputs that are returned. `code` answers any import that the module makes as it runs.
     """
 
-    def __init__(self, module: Any, by_position: bool, kept: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        module: Any,
+        by_position: bool,
+        kept: Sequence[str] | None = None,
+        code: UserCode | None = None,
+    ) -> None:
         super().__init__()
         self.module = module
         self.by_position = by_position
         self.kept = kept
+        self.user_code = code
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
         """Run the module, and name each tensor after its place in the result."""
-        result = self.module(*inputs.values()) if self.by_position else self.module(**inputs)
+        # Dynamo cannot trace through a lock.
+        with running(None if torch.compiler.is_dynamo_compiling() else self.user_code):
+            result = self.module(*inputs.values()) if self.by_position else self.module(**inputs)
         outputs: dict[str, Any] = {}
         for path, tensor in _leaves(result, ()):
             name = re.sub(r"\W", "_", "_".join(path))

@@ -1,12 +1,10 @@
 """Get a user's plain torch module and its example inputs, from a factory, a file or Python."""
 
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
-from importlib import import_module, util
+from importlib import import_module
 from inspect import signature
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,8 @@ import numpy as np
 
 from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, first_line
-from tritonproof.models.torch_files import load_torch_file
+from tritonproof.models.torch_files import is_torch_file, load_torch_file
+from tritonproof.models.user_code import UserCode
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import factory_parts
 from tritonproof.tensors import Arrays
@@ -33,24 +32,32 @@ class ModuleSource:
     # Its code may change with no file that we could hash, so nothing of it is ever cached.
     identity: None = None
     caveat: None = None
+    # Its own imports, unless the caller gave the object.
+    code: UserCode | None = None
 
     @classmethod
-    def from_factory(cls, spec: Spec) -> "ModuleSource":
-        """Call the spec's factory, which must return a torch module."""
+    def load(cls, spec: Spec, folders: Sequence[Path] = ()) -> "ModuleSource":
+        """Call the spec's factory, which may return any callable, or load its torch file.
+
+        `folders` are where its imports are found, in place of its own and the current one.
+        """
+        code = code_of(spec, folders)
+        if factory_parts(spec.model):
+            module, inputs = _call_factory(spec, code)
+        else:
+            module, inputs = load_torch_file(Path(str(spec.model)), spec.trust_remote_code, code)
+        return cls(module, inputs, str(spec.model), code=code)
+
+    @classmethod
+    def load_torch(cls, spec: Spec) -> "ModuleSource":
+        """Do the same, where only a torch module will do."""
         import torch
 
-        module, inputs = call_factory(spec)
-        if not isinstance(module, torch.nn.Module):
-            raise spec.mistake(
-                "model", f"{spec.model} returned a {type(module).__name__}. Return a torch module."
-            )
-        return cls(module.eval(), inputs, str(spec.model))
-
-    @classmethod
-    def from_file(cls, spec: Spec) -> "ModuleSource":
-        """Load the module that the spec's file holds."""
-        module, inputs = load_torch_file(Path(str(spec.model)), spec.trust_remote_code)
-        return cls(module, inputs, str(spec.model))
+        source = cls.load(spec)
+        if not isinstance(source.module, torch.nn.Module):
+            kind = type(source.module).__name__
+            raise spec.mistake("model", f"{spec.model} returned a {kind}. Return a torch module.")
+        return source
 
     def arrays(self, spec: Spec) -> tuple[Arrays, bool]:
         """Return the example inputs by name, and whether the module takes them by position."""
@@ -65,26 +72,45 @@ class ModuleSource:
         return _named_arrays(given, self.module), not isinstance(given, Mapping)
 
 
-def call_factory(spec: Spec) -> tuple[Any, Any]:
-    """Import the spec's factory, and call it with the weights seed.
+def is_program(model: str | None) -> bool:
+    """Say whether a model's name is that of a factory or of a file that torch saved."""
+    return bool(factory_parts(model)) or is_torch_file(model)
 
-    Returns what it made, and any example inputs that came with that.
-    """
+
+def program_file(model: str) -> Path | None:
+    """Return the file that a factory or a saved model is in, or None for `package.module`."""
+    where = (factory_parts(model) or [model])[0]
+    if not (where.endswith(".py") or is_torch_file(model)):
+        return None
+    return Path(where).parent.resolve() / Path(where).name
+
+
+def code_of(spec: Spec, folders: Sequence[Path] = ()) -> UserCode:
+    """Return the imports of the spec's factory or pickle. `folders` replace the usual ones."""
+    home = (program_file(str(spec.model)) or Path(spec.origin.path or "spec")).parent
+    return UserCode.of(str(spec.model), folders or [home.resolve(), Path.cwd()])
+
+
+def _call_factory(spec: Spec, code: UserCode) -> tuple[Any, Any]:
+    """Call the factory with the weights seed. Returns what it made, and any example inputs."""
     import torch
 
     where, name = factory_parts(spec.model) or ("", "")
-    folder = Path(where).parent if where.endswith(".py") else Path(spec.origin.path or "x").parent
     try:
-        with _importing_from(folder), torch.random.fork_rng(devices=[]):
+        with code.running(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(spec.weights_seed)
-            made = reduce(getattr, name.split("."), _imported(where))()
+            module = code.execute(Path(where)) if where.endswith(".py") else import_module(where)
+            made = attrgetter(name)(module)()
+            model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+            if isinstance(model, torch.nn.Module):
+                model.eval()
     except Exception as error:  # It is the user's code.
         raise spec.mistake(
             "model",
             f"Calling {spec.model} failed: {type(error).__name__}: {first_line(error)}. It must "
             "take no arguments, and return a torch module or, for a reference, any callable.",
         ) from error
-    return made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    return model, inputs
 
 
 def _named_arrays(given: Any, module: Any) -> Arrays:
@@ -121,25 +147,3 @@ def _as_array(name: object, value: Any) -> Any:
     if array.dtype.kind not in "fiub":
         raise InputError(f"The input '{name}' holds {array.dtype}. Give tensors of numbers.")
     return array.astype(np.float32) if array.dtype.kind == "f" else array
-
-
-def _imported(where: str) -> Any:
-    if not where.endswith(".py"):
-        return import_module(where)
-    found = util.spec_from_file_location(f"tritonproof_factory_{Path(where).stem}", where)
-    assert found
-    module = sys.modules[found.name] = util.module_from_spec(found)
-    # Compiled from the text, since cached bytecode can outlive a quick edit.
-    exec(compile(Path(where).read_bytes(), where, "exec"), vars(module))
-    return module
-
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    added = [str(folder.absolute()), str(Path.cwd())]
-    sys.path[:0] = added
-    try:
-        yield
-    finally:
-        for entry in added:
-            sys.path.remove(entry)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError, first_line
+from tritonproof.models.user_code import UserCode, running
 
 _SUFFIXES = (".pt", ".pth", ".ts", ".torchscript", ".pt2", ".ckpt")
 # In an exported program, the names of the parts that hold plain tensors start so.
@@ -20,10 +21,11 @@ def is_torch_file(source: str | None) -> bool:
     return (source or "").lower().endswith(_SUFFIXES) and not Path(source or "").is_dir()
 
 
-def load_torch_file(path: Path, trusted: bool) -> tuple[Any, Any]:
+def load_torch_file(path: Path, trusted: bool, code: UserCode) -> tuple[Any, Any]:
     """Return the file's module in eval mode, and any example inputs that it holds.
 
-    A pickle can run any code as it is read, so one is opened only if it is `trusted`.
+    A pickle can run any code as it is read, so one is opened only if it is `trusted`. Its
+    classes are then imported as part of `code`.
     """
     import torch
 
@@ -31,7 +33,7 @@ def load_torch_file(path: Path, trusted: bool) -> tuple[Any, Any]:
         raise InputError(f"The model {path} does not exist. Check the path.")
     try:
         names = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), running(code if trusted else None):
             if any(name.endswith("/constants.pkl") for name in names):
                 return torch.jit.load(path, map_location="cpu").eval(), None
             if any(name.endswith("/archive_format") for name in names):
@@ -39,6 +41,10 @@ def load_torch_file(path: Path, trusted: bool) -> tuple[Any, Any]:
             loaded = torch.load(path, map_location="cpu", weights_only=not trusted)
     except InputError:
         raise
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{path} needs the module '{error.name}'. Install it, or put it beside the file."
+        ) from error
     except Exception as error:  # Each format has errors of its own.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise _untrusted(path) from error

@@ -14,10 +14,8 @@ from tritonproof.data.records import plain_name
 from tritonproof.data.shards import read_source
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.models.module_source import ModuleSource
-from tritonproof.models.torch_files import is_torch_file
+from tritonproof.models.module_source import ModuleSource, is_program
 from tritonproof.spec import Spec
-from tritonproof.spec.loading import factory_parts
 from tritonproof.tasks.base import Example, Task
 
 # The first that suits a model is its task.
@@ -52,10 +50,8 @@ def open_task(spec: Spec, given: Any = None) -> Task:
     known = _known_tasks()
     if spec.task:
         task_class(spec, spec.task)
-    if given is None and factory_parts(spec.model):
-        given = ModuleSource.from_factory(spec)
-    elif given is None and is_torch_file(spec.model):
-        given = ModuleSource.from_file(spec)
+    if given is None and is_program(spec.model):
+        given = ModuleSource.load_torch(spec)
     if isinstance(given, ModuleSource) or spec.task == "module":
         if not isinstance(given, ModuleSource) or spec.task not in (None, "module"):
             raise spec.mistake(

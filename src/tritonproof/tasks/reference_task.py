@@ -12,11 +12,10 @@ from tritonproof.models.black_boxes.callables import (
     TorchBox,
 )
 from tritonproof.models.black_boxes.files import OnnxBox
-from tritonproof.models.module_source import ModuleSource, call_factory
+from tritonproof.models.module_source import ModuleSource, is_program
 from tritonproof.models.preprocessor_files import PreprocessorFiles
 from tritonproof.models.torch_files import is_torch_file
 from tritonproof.spec import Spec
-from tritonproof.spec.loading import factory_parts
 from tritonproof.tasks import open_task, task_class
 from tritonproof.tasks.base import Task
 from tritonproof.tasks.signature.task import SignatureTask
@@ -65,14 +64,10 @@ def _loaded(spec: Spec) -> Any:
     """Load any reference but a transformers model, whose weights are read only when needed."""
     if spec.model is None:
         return NoReference()
-    if factory_parts(spec.model):
-        model, inputs = call_factory(spec)
-        is_torch = hasattr(model, "named_modules")
-        return ModuleSource(model.eval() if is_torch else model, inputs, spec.model)
+    if is_program(spec.model):
+        return ModuleSource.load(spec)
     if spec.model.lower().endswith(".onnx"):
         return OnnxBox(Path(spec.model), _example_inputs(spec, None))
-    if is_model_file(spec.model):
-        return ModuleSource.from_file(spec)
     return None
 
 
@@ -86,13 +81,13 @@ def _as_black_box(given: Any, spec: Spec) -> BlackBox | None:
         return None
     examples = _example_inputs(spec, given.example_inputs)
     if is_torch:
-        box = TorchBox(model, given.label, examples)
+        box = TorchBox(model, given.label, examples, given.code)
         box.name_examples()
         return box
     if callable(model):
-        return CallableBox(model, given.label, examples)
+        return CallableBox(model, given.label, examples, given.code)
     if hasattr(model, "predict") or hasattr(model, "transform"):
-        return EstimatorBox(model, given.label, examples)
+        return EstimatorBox(model, given.label, examples, given.code)
     raise spec.mistake(
         "reference",
         f"{given.label} returned a {type(model).__name__}. Return a torch module, a scikit-learn "

@@ -8,6 +8,7 @@ import numpy as np
 
 from tritonproof.errors import InputError, RequestFailed, did_you_mean, first_line
 from tritonproof.models.black_boxes.base import BlackBox
+from tritonproof.models.user_code import UserCode, running
 from tritonproof.runners.unrolled import Unrolled
 from tritonproof.tensors import Array, Arrays, is_text, strings, take_rows
 
@@ -19,15 +20,20 @@ class CallableBox(BlackBox):
 
     runtime = "callable"
 
-    def __init__(self, function: Callable[..., Any], label: str, examples: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], label: str, examples: Any, code: UserCode | None = None
+    ) -> None:
         self._function = function
+        self._code = code
         self.label = label
         self.examples = None if examples is None else _named(examples, "arr")
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
             # It may change its arguments, and they are sent to the deployment afterwards.
-            given = self._call({name: array.copy() for name, array in inputs.items()})
+            copies = {name: array.copy() for name, array in inputs.items()}
+            with running(self._code):
+                given = self._call(copies)
             return _named(given, _LONE_OUTPUT)
         except Exception as error:  # It is the user's code.
             raise RequestFailed(f"{type(error).__name__}: {first_line(error)}") from error

@@ -11,6 +11,7 @@ from tritonproof.data.records import PlainExample, Record, plain_name
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
 from tritonproof.models.flat_module import FlatModule, RowByRow
 from tritonproof.models.module_source import ModuleSource
+from tritonproof.models.user_code import running
 from tritonproof.precisions import PRECISIONS
 from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.runners.torch_runner import TorchRunner
@@ -68,7 +69,8 @@ class ModuleTask(TensorTask):
             self._inspect()
 
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
-        return self._wrapped(copy.deepcopy(self.checkpoint.module))
+        with running(self.checkpoint.code):
+            return self._wrapped(copy.deepcopy(self.checkpoint.module))
 
     def skeleton(self) -> Any:
         return self._wrapped(self.checkpoint.module)
@@ -150,7 +152,7 @@ class ModuleTask(TensorTask):
         return TorchRunner(self.load, None, "fp32", "cpu")
 
     def _wrapped(self, module: Any) -> Any:
-        flat = FlatModule(module, self._by_position)
+        flat = FlatModule(module, self._by_position, code=self.checkpoint.code)
         return RowByRow(flat) if self._no_batch else flat
 
     def _inspect(self) -> None:

@@ -1,5 +1,6 @@
 """Carry a validation's settings and files to workers that share no disk with the driver."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from tritonproof.files import sha256_of
 from tritonproof.model_repository.dependencies import needed_paths
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.storage import fetch
-from tritonproof.models.module_source import ModuleSource
+from tritonproof.models.module_source import ModuleSource, code_of, is_program, program_file
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import factory_parts
 from tritonproof.tasks.base import Example
@@ -57,6 +58,52 @@ class Parcel:
         for name, (digest, parts) in self.files.items():
             file_cache.obtain(digest, root / name, partial(_write_parts, parts))
 
+    def is_under(self, root: Path) -> bool:
+        """Say whether these very files are already there."""
+        return all(
+            (root / name).is_file() and sha256_of(root / name) == digest
+            for name, (digest, _) in self.files.items()
+        )
+
+
+@dataclass(frozen=True)
+class ShippedProgram:
+    """A factory or a saved model, with what it imports from the user's folders."""
+
+    # The driver's folder that holds them all.
+    root: Path
+    parcel: Parcel
+    # Where the driver finds its imports.
+    folders: Sequence[Path]
+    file: Path | None
+
+    @classmethod
+    def of(cls, spec: Spec) -> "ShippedProgram":
+        """Put the files of the spec's model, which the driver has run, in the object store."""
+        code = code_of(spec)
+        file = program_file(str(spec.model))
+        # The data may reach an import that the probes did not, so its neighbours go too.
+        files = {*code.files(), *code.folders[0].glob("*.py"), *([file] if file else [])}
+        root = Path(os.path.commonpath([*code.folders, *(each.parent for each in files)]))
+        return cls(root, Parcel.of(root, files), code.folders, file)
+
+    def load(self, spec: Spec, scratch: Path) -> ModuleSource:
+        """Load the driver's model, whatever other modules of the same names this node has."""
+        # On a shared disk the originals are better, since their data lies beside them.
+        root = self.root
+        if not self.parcel.is_under(root):
+            root = scratch
+            self.parcel.unpack(root)
+
+        def here(path: Path) -> Path:
+            return root / path.relative_to(self.root)
+
+        if self.file:
+            factory = factory_parts(spec.model)
+            model = f"{here(self.file)}:{factory[1]}" if factory else str(here(self.file))
+            spec = spec.model_copy(update={"model": model})
+        return ModuleSource.load(spec, [here(folder) for folder in self.folders])
+
 
 @dataclass(frozen=True)
 class ShippedTarget:
@@ -71,6 +118,7 @@ class ShippedTarget:
     sources: Mapping[str, tuple[Path, Parcel]]
     # The reference, if the caller gave one that was already loaded.
     given: Any
+    program: ShippedProgram | None
     repository: Parcel | None
 
     @classmethod
@@ -86,13 +134,15 @@ class ShippedTarget:
             "revision": target.task.checkpoint.revision or spec.revision,
         }
         sources = {key: found for key in _SOURCE_KEYS if (found := _source(getattr(spec, key)))}
+        given = _given(target)
         return cls(
             target.name,
             spec.model_copy(update=settings),
             target.task.identity,
             examples,
             sources,
-            _given(target),
+            given,
+            ShippedProgram.of(spec) if given is None and is_program(spec.model) else None,
             Parcel.of(folder.root, _served_files(folder, spec)) if folder else None,
         )
 
@@ -106,7 +156,10 @@ class ShippedTarget:
             old = getattr(self.spec, key)
             moved[key] = type(old)(scratch / key / Path(old).absolute().relative_to(folder))
         spec = self.spec.model_copy(update=moved)
-        task = open_reference_task(spec, self.given and ray.get(self.given))
+        given = self.given and ray.get(self.given)
+        if self.program:
+            given = self.program.load(spec, scratch / "program")
+        task = open_reference_task(spec, given)
         if task.identity != self.identity:
             raise EnvironmentProblem(
                 f"it finds other files for {self.spec.model} than the driver. Give a local folder."
@@ -134,16 +187,15 @@ def _served_files(folder: ModelFolder, spec: Spec) -> Iterator[Path]:
 
 
 def _source(value: str | Path | None) -> tuple[Path, Parcel] | None:
-    """Return the files behind a key of the spec, or None for an id on the hub or a package."""
-    if value is None:
+    """Return the files behind a key of the spec, or None for an id on the hub or a program."""
+    if value is None or is_program(str(value)):
         return None
-    factory = factory_parts(str(value))
-    path = Path(factory[0] if factory else value).absolute()
-    if not path.exists() or (factory and not path.is_file()):
+    path = Path(value).absolute()
+    if not path.exists():
         return None
     folder = path if path.is_dir() else path.parent
-    # A factory may import its neighbours, and a graph's weights may lie beside it.
-    beside = {".py": "*.py", ".json": "*"}.get(path.suffix, f"{path.name}*")
+    # A graph's weights may lie beside it.
+    beside = "*" if path.suffix == ".json" else f"{path.name}*"
     found = folder.glob("**/*" if path.is_dir() else beside)
     steps = {each: each.relative_to(folder).parts for each in found}
     kept = (
