@@ -46,6 +46,8 @@ def in_bucket(scenarios, ways):
                 if state not in served_by_default:
                     served_by_default[state] = bucket_crashes.assert_served(minio, url)
                 needed_flag += not served_by_default[state]
+                if how in bucket_crashes.DENIALS:
+                    bucket_crashes.assert_works_without_deletes(minio, url, scenario)
                 bucket_crashes.assert_next_run_recovers(url, scenario)
                 counts[how] += 1
             print(f"{scenario}, {how}: {step - 1} requests", flush=True)

@@ -1,5 +1,6 @@
 """What a user sees of a bucket that cannot be used, and how large files travel."""
 
+import json
 import logging
 import os
 import socket
@@ -9,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.buckets import KEY_ID, SECRET, proxy
-from tritonproof import InputError, file_cache
+from tests.support.buckets import KEY_ID, SECRET, proxy, refusal
+from tritonproof import EnvironmentProblem, InputError, file_cache
 from tritonproof.buckets import client
 from tritonproof.buckets.client import Bucket
 from tritonproof.spec.loading import load_spec
@@ -60,6 +61,76 @@ def test_each_cause_has_its_own_error_and_none_shows_a_credential(bucket, cli, m
         assert failure(AWS_ENDPOINT_URL=f"http://{address}").startswith("3 Error: Cannot list")
         for wrong in (address, f"http://me:hunter2@{address}"):
             assert failure(AWS_ENDPOINT_URL=wrong).startswith("2 Error: AWS_ENDPOINT_URL should")
+
+
+ODD_LISTING = b"""<ListBucketResult><Contents><Key>prod/logs//a.txt</Key><Size>1</Size>
+<LastModified>2026-01-01T00:00:00.000Z</LastModified></Contents></ListBucketResult>"""
+
+
+@pytest.mark.parametrize(
+    ("reply", "code", "advice"),
+    [
+        ((200, [], ODD_LISTING), 2, "the key 'prod/logs//a.txt'"),
+        ((200, [], ODD_LISTING.replace(b"//", b"/../")), 2, "the key 'prod/logs/../a.txt'"),
+        (refusal(400, "RequestTimeout"), 3, "try again later"),
+        (refusal(403, "RequestTimeTooSkewed"), 3, "Set this machine's clock"),
+    ],
+)
+def test_error_names_its_true_cause(minio, bucket, cli, monkeypatch, reply, code, advice):
+    monkeypatch.setattr(client, "RETRIES", 0)
+    with proxy(minio, lambda *_: reply) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        result = cli("repo", "list", "--repository", "s3://models/prod")
+    assert (result.code, advice in result.err) == (code, True), result.err
+
+
+@pytest.mark.parametrize("reply", [refusal(400, "RequestTimeout"), refusal(503)])
+def test_failure_that_may_pass_gets_the_retries_and_no_more(minio, bucket, monkeypatch, reply):
+    monkeypatch.setattr(client, "RETRIES", 2)
+    requests = []
+    with proxy(minio, lambda request, _: requests.append(request.path) or reply) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        with pytest.raises(EnvironmentProblem):
+            Bucket(bucket).write("key", b"content")
+    assert len(requests) == 3
+
+
+@pytest.fixture
+def asked_for_keys(minio, bucket, monkeypatch):
+    """Unsets the keys, and lists the requests to a stand-in for every source of credentials."""
+    paths = []
+    keys = {"AccessKeyId": KEY_ID, "SecretAccessKey": SECRET, "Token": ""}
+    content = json.dumps(keys | {"Expiration": "2999-01-01T00:00:00Z"}).encode()
+
+    def answer(request, _forward):
+        paths.append(request.path)
+        return (200, [], content) if request.path == "/container" else refusal(404)
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with proxy(minio, answer) as address:
+        monkeypatch.setenv("AWS_METADATA_ENDPOINT", address)
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{address}/container")
+        yield paths
+
+
+def test_container_uri_counts_only_with_its_token_file(bucket, asked_for_keys, monkeypatch):
+    with pytest.raises(InputError, match="with AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"):
+        Bucket(bucket).objects()
+    Path("token").write_text("token")
+    monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", "token")
+    assert (Bucket(bucket).objects(), asked_for_keys) == ({}, ["/container"])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("AWS_WEB_IDENTITY_TOKEN_FILE", "token"), ("AWS_SKIP_SIGNATURE", "false")]
+)
+def test_disabled_metadata_is_never_asked(bucket, asked_for_keys, monkeypatch, name, value):
+    monkeypatch.delenv("AWS_CONTAINER_CREDENTIALS_FULL_URI")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match="Found no credentials"):
+        Bucket(bucket).objects()
+    assert asked_for_keys == []
 
 
 def test_large_file_travels_in_parts_and_only_once(minio, bucket, monkeypatch, tmp_path, caplog):

@@ -20,8 +20,8 @@ def write(*names):
         Path("set", name).write_text(json.dumps({"review": name}) + "\n")
 
 
-def texts(source):
-    data = DataSpec(source=source, columns={"text": "review"})
+def texts(source, **part):
+    data = DataSpec(source=source, **part, columns={"text": "review"})
     return [(each.fields["text"], each.where) for each in read_source(source, data, ["text"])]
 
 
@@ -33,6 +33,33 @@ def test_shards_are_read_in_order_from_a_folder_or_a_bucket(bucket):
     assert texts(f"{bucket}/b.jsonl") == [("b.jsonl", f"{bucket}/b.jsonl:1")]
     with pytest.raises(InputError, match="holds no Parquet or JSON Lines"):
         texts(f"{bucket}/c.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("layout", "split", "held_out"),
+    [
+        ("data/{}-00000-of-00001.jsonl", "validation", "validation"),
+        ("data/{}-00000-of-00001.jsonl", "holdout", "holdout"),
+        ("{}/part-0.jsonl", None, "dev"),
+        ("{}.jsonl", "test", "test"),
+    ],
+)
+def test_bucket_gives_the_split_that_a_folder_does(bucket, layout, split, held_out):
+    write(layout.format("train"), layout.format(held_out))
+    copy_into(bucket, "set")
+    for place in ("set", bucket):
+        assert [text for text, _ in texts(place, split=split)] == [layout.format(held_out)]
+
+
+def test_config_or_split_is_never_passed_over_in_a_bucket(bucket):
+    write("en/train.jsonl", "en/test.jsonl", "de/test.jsonl")
+    copy_into(bucket, "set")
+    assert [text for text, _ in texts(bucket, config="en", split="test")] == ["en/test.jsonl"]
+    for split in (None, "test[:1]"):
+        with pytest.raises(InputError, match="one of: train, test"):
+            texts(bucket, split=split)
+    with pytest.raises(InputError, match="is a file, so it has no config or split"):
+        texts(f"{bucket}/en/train.jsonl", split="test")
 
 
 @pytest.mark.parametrize("other", ["train-0.jsonl", "README.md"])

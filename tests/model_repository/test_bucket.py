@@ -10,15 +10,18 @@ import sys
 import threading
 import urllib.request
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
+from obstore.store import S3Store
 
 from tests.support import bucket_crashes
-from tests.support.buckets import model_objects, proxy, refusal
+from tests.support.buckets import RESET, copy_into, model_objects, proxy, refusal
 from tests.support.publishing import folder_in, publish
 from tests.support.stock import added_amount, wait_until
 from tritonproof import EnvironmentProblem, InputError
 from tritonproof.buckets.client import Bucket
+from tritonproof.model_repository.lease import Lease
 from tritonproof.model_repository.writer import writing
 from tritonproof.serving.managed import POLLING
 from tritonproof.spec.loading import load_spec
@@ -119,7 +122,8 @@ def test_store_that_ignores_a_condition_is_not_written_to(minio, bucket, monkeyp
 
 def test_failed_first_upload_leaves_no_model_behind(minio, bucket, monkeypatch):
     def denying(request, forward):
-        return refusal(403) if request.path.endswith("manifest.json") else forward()
+        is_denied = request.command == "PUT" and request.path.endswith("manifest.json")
+        return refusal(403) if is_denied else forward()
 
     with proxy(minio, denying) as address:
         monkeypatch.setenv("AWS_ENDPOINT_URL", address)
@@ -238,3 +242,98 @@ def test_serve_follows_the_bucket_when_it_polls(bucket):
         subprocess.run([sys.executable, "-c", script], cwd=PROJECT, check=True)
         wait_until(lambda: [server.ready_versions(n) for n in ("adder", "other")] == [[2], [1]])
         assert (added_amount(server.client), added_amount(server.client, "other")) == (2, 1)
+
+
+def test_denied_prune_loses_nothing_and_blocks_nothing(minio, bucket, cli):
+    publish(bucket), publish(bucket)
+    before = model_objects(bucket)
+    with bucket_crashes.without_deletes(minio):
+        denied = cli("repo", "prune", "--keep", 0, "--repository", bucket)
+        assert (denied.code, "s3:DeleteObject" in denied.err) == (2, True)
+        assert model_objects(bucket) == before
+        assert cli("repo", "rollback", "adder", "--repository", bucket).code == 0
+        assert publish(bucket) == 3
+    assert (publish(bucket), folder_in(bucket).versions()) == (4, [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("scenario", ["first model", "next version", "next pipeline"])
+def test_leftovers_that_may_not_be_deleted_wait_for_a_writer_that_may(minio, bucket, scenario):
+    def uploads_manifest(request):
+        return request.command == "PUT" and request.path.endswith("manifest.json")
+
+    assert bucket_crashes.crash(minio, bucket, scenario, 1, "kill", uploads_manifest)
+    bucket_crashes.assert_works_without_deletes(minio, bucket, scenario)
+    # Triton would not start beside a placeholder.
+    configs = [key for key in model_objects(bucket) if key.endswith("config.pbtxt")]
+    assert not any(b"unfinished" in Bucket(bucket).read(key)[0] for key in configs)
+    bucket_crashes.assert_next_run_recovers(bucket, scenario)
+
+
+@pytest.mark.parametrize("how", bucket_crashes.RESETS)
+@pytest.mark.parametrize("ending", ["=lease", "config.pbtxt"])
+def test_reset_of_a_conditional_write_costs_no_run(minio, bucket, ending, how):
+    def counts(request):
+        return request.command == "PUT" and unquote(request.path).endswith(ending)
+
+    assert bucket_crashes.crash(minio, bucket, "rollback", 1, how, counts)
+    assert folder_in(bucket).current_version() == 1
+
+
+def test_lease_outlasts_a_renewal_of_which_no_reply_came(minio, bucket, monkeypatch):
+    monkeypatch.setattr("tritonproof.buckets.client.RETRIES", 0)
+    cut_off = threading.Event()
+
+    def losing_replies(_request, forward):
+        reply = forward()
+        return RESET if cut_off.is_set() else reply
+
+    with proxy(minio, losing_replies) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        lease = Lease(Bucket(bucket), folder_in(bucket))
+        with lease.held(0):
+            cut_off.set()
+            with pytest.raises(EnvironmentProblem, match="no answer"):
+                lease.renew()
+            cut_off.clear()
+            lease.renew()
+        assert not bucket_crashes.end_lease(bucket, "adder")
+
+
+def add_markers(url):
+    """Store an empty object for each folder, as the S3 console and s3fs do."""
+    folders = {str(folder) for key in model_objects(url) for folder in Path(key).parents[:-1]}
+    for folder in folders:
+        path = f"{url.bucket}/{url.prefix}/{folder}"
+        S3Store(path, client_options={"allow_http": True}).put("", b"")
+    assert folders <= Bucket(url).objects().keys()
+
+
+@pytest.mark.parametrize("half_pruned", [False, True])
+def test_prune_deletes_folder_markers_too(bucket, cli, half_pruned):
+    publish(bucket, staged=True), publish(bucket)
+    store = Bucket(bucket)
+    store.write("adder/1/steps/code.py", b"pass")
+    files = [key for key in model_objects(bucket) if "/1/" in key or "stage" in key]
+    add_markers(bucket)
+    if half_pruned:
+        for key in files:
+            store.delete(key)
+    assert cli("repo", "prune", "--keep", 0, "--repository", bucket).code == 0
+    assert cli("repo", "verify", "--repository", bucket).code == 0
+    assert {key for key in store.objects() if not key.startswith(".")} == {
+        "adder",
+        "adder/config.pbtxt",
+        "adder/2",
+        "adder/2/manifest.json",
+        "adder/2/model.onnx",
+    }
+
+
+@pytest.mark.parametrize("name", ["a+b", "a@b"])
+def test_name_that_triton_cannot_load_from_this_store_is_refused(bucket, root, name):
+    with pytest.raises(InputError, match="--name a-b"):
+        publish(bucket, name)
+    assert Bucket(bucket).objects() == {}
+    publish(root, name)
+    copy_into(bucket, root)
+    assert publish(bucket, name) == 2

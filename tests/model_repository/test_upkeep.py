@@ -1,5 +1,6 @@
 """What prune keeps, where a rollback goes, and what a damaged manifest is called."""
 
+import errno
 import json
 
 import pytest
@@ -75,3 +76,13 @@ def test_damaged_manifest_is_not_called_a_hand_edit(root, cli, content):
     assert "by hand" not in said
     assert "* 2   damaged" in cli("repo", "list").out
     assert publish(root, overwrite=True) == 3
+
+
+def test_version_that_may_not_be_deleted_blocks_no_publish(root, cli, monkeypatch):
+    def denied(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    history(root, cli, 2, 2)
+    monkeypatch.setattr("tritonproof.model_repository.staging.move_out", denied)
+    assert cli("repo", "prune", "--keep", 0).code == 2
+    assert publish(root) == 3

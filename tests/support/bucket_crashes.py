@@ -4,9 +4,11 @@ import itertools
 import json
 import os
 import threading
+from contextlib import contextmanager
+from unittest.mock import patch
 
 from tests.support import crashes
-from tests.support.buckets import model_objects, proxy, refusal
+from tests.support.buckets import RESET, denied_delete, is_delete, model_objects, proxy, refusal
 from tests.support.publishing import SCENARIOS as FOLDER_SCENARIOS
 from tests.support.publishing import folder_in, publish
 from tests.support.stock import added_amount
@@ -21,7 +23,12 @@ from tritonproof.model_repository.writer import writing
 
 # A "stall" holds the request while another writer takes the lease over and changes nothing, and
 # then lets it through. With "overtaken", that writer also publishes.
-WAYS = ("kill", "outage", "error", "lost reply", "stall", "overtaken")
+# A "reset" ends the connection before the store has the request, and a "late reset" after.
+# With "no deletes", one delete and all later ones are denied. With "kill, no deletes", the
+# writer is killed. In both, the next writer may not delete either.
+RESETS = ("reset", "late reset")
+DENIALS = ("no deletes", "kill, no deletes")
+WAYS = ("kill", "outage", "error", "lost reply", "stall", "overtaken", *RESETS, *DENIALS)
 SCENARIOS = FOLDER_SCENARIOS | {"next pipeline": (1, lambda url: publish(url, staged=True))}
 _CHANGE = {"first model": 1, "next version": 1, "next pipeline": 1, "rollback": -1}
 
@@ -51,27 +58,37 @@ def end_lease(url, name):
     return bool(record.get("holder"))
 
 
+def _broken_reply(how, forward):
+    if how in ("lost reply", "late reset"):
+        forward()
+    if how in RESETS:
+        return RESET
+    return refusal(403 if how == "error" else 503)
+
+
 def crash(minio, url, scenario, step, how, counts=lambda request: True):
     """Return False if the scenario has fewer requests that count than `step`."""
     for _ in range(SCENARIOS[scenario][0]):
         publish(url)
     numbers = itertools.count(1)
+    is_killed = how.startswith("kill")
+    counts = is_delete if how == "no deletes" else counts
     held = threading.Event()
     released = threading.Event()
 
     def meddle(request, forward):
         number = next(numbers) if counts(request) else 0
-        if number < step or (number > step and how not in ("kill", "outage")):
+        if how == "no deletes" and number >= step:
+            return denied_delete(request)
+        if number < step or (number > step and not is_killed and how != "outage"):
             return forward()
         if how in ("stall", "overtaken"):
             held.set()
             released.wait()
             return forward()
-        if how == "kill":
+        if is_killed:
             writer.kill()
-        if how == "lost reply":
-            forward()
-        return refusal(403 if how == "error" else 503)
+        return _broken_reply(how, forward)
 
     after_takeover = None
     with proxy(minio, meddle) as address:
@@ -87,10 +104,31 @@ def crash(minio, url, scenario, step, how, counts=lambda request: True):
             released.set()
             writer.join()
     assert writer.exitcode in (0, 2, 3, -9), "it raised an error that is not ours"
+    assert writer.exitcode == 0 or how not in RESETS, "one reset threw the run away"
     if after_takeover is not None:
         assert _committed(url) == after_takeover, "it wrote after it had lost its lease"
     end_lease(url, _name(scenario))
     return next(numbers) > step
+
+
+@contextmanager
+def without_deletes(minio):
+    def meddle(request, forward):
+        return denied_delete(request) if is_delete(request) else forward()
+
+    with proxy(minio, meddle) as address, patch.dict(os.environ, AWS_ENDPOINT_URL=address):
+        yield
+
+
+def assert_works_without_deletes(minio, url, scenario):
+    """A role that may not delete can still publish and roll back, whatever was left."""
+    with without_deletes(minio):
+        folder = folder_in(url, _name(scenario))
+        before = folder.current_version()
+        assert publish(url, folder.name) == folder.current_version()
+        if before:
+            assert upkeep.roll_back(folder, before, 30, False)["to"] == folder.current_version()
+        assert upkeep.verify(folder)["problems"] == []
 
 
 def _take_over(url, name, and_publish):

@@ -2,9 +2,11 @@
 
 import http.client
 import os
+import re
 import secrets
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,7 @@ from tritonproof.spec.locations import BucketUrl
 
 KEY_ID = "id-of-the-tests"
 SECRET = "secret-of-the-tests"
+RESET = object()
 
 
 def minio_program():
@@ -96,20 +99,28 @@ def model_objects(url):
 def proxy(minio, meddle):
     """Yield the address of a proxy to MinIO.
 
-    `meddle(request, forward)` returns each reply. `forward()` gives MinIO's.
+    `meddle(request, forward)` returns each reply. `forward()` gives MinIO's, and RESET resets the
+    connection instead.
     """
 
     class Handler(BaseHTTPRequestHandler):
         def relay(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
             def forward():
                 with closing(http.client.HTTPConnection("127.0.0.1", minio.port)) as link:
-                    link.request(self.command, self.path, body, dict(self.headers))
+                    link.request(self.command, self.path, self.body, dict(self.headers))
                     reply = link.getresponse()
                     return reply.status, reply.getheaders(), reply.read()
 
-            status, headers, content = meddle(self, forward)
+            reply = meddle(self, forward)
+            if reply is RESET:
+                self.connection.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+                )
+                self.connection.close()
+                return
+            status, headers, content = reply
             with suppress(OSError):
                 self.send_response_only(status)
                 for name, value in headers:
@@ -128,5 +139,20 @@ def proxy(minio, meddle):
             server.shutdown()
 
 
-def refusal(status):
-    return status, [("Content-Length", "0")], b""
+def refusal(status, code=None):
+    content = f"<Error><Code>{code}</Code></Error>".encode() if code else b""
+    return status, [("Content-Length", str(len(content)))], content
+
+
+def is_delete(request):
+    return request.command == "DELETE" or request.path.endswith("?delete")
+
+
+def denied_delete(request):
+    """Answer as S3 answers a role without s3:DeleteObject. For a bulk delete, that is with 200."""
+    if request.command == "DELETE":
+        return refusal(403, "AccessDenied")
+    [key] = re.findall(rb"<Key>.*?</Key>", request.body)
+    error = b"<Error>%b<Code>AccessDenied</Code><Message>Access Denied</Message></Error>" % key
+    content = b"<DeleteResult>%b</DeleteResult>" % error
+    return 200, [("Content-Length", str(len(content)))], content

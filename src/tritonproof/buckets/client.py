@@ -1,17 +1,25 @@
 """List, read and write the objects under one prefix of a bucket."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
 
 from tritonproof import progress
-from tritonproof.buckets.failures import GIVE_CREDENTIALS, ObjectChanged, endpoint, explained
+from tritonproof.buckets.failures import (
+    GIVE_CREDENTIALS,
+    ObjectChanged,
+    Unavailable,
+    endpoint,
+    explained,
+    retries_made,
+)
 from tritonproof.errors import InputError, missing_extra
 from tritonproof.spec.locations import BucketUrl
 
@@ -22,14 +30,16 @@ REQUEST_SECONDS = 20
 _PART_SECONDS = 120
 _MAX_PARTS = 10_000
 _PARTS_IN_FLIGHT = 4
-# With none of these set, obstore asks the instance metadata service for credentials.
+_FIRST_PAUSE_SECONDS = 0.1
+# Unless one of these groups is set in full, obstore asks the instance metadata service.
 _CREDENTIAL_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_SKIP_SIGNATURE",
+    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
 )
+
+_Reply = TypeVar("_Reply")
 
 
 @dataclass(frozen=True)
@@ -62,32 +72,38 @@ class Bucket:
 
     def objects(self) -> dict[str, StoredObject]:
         """Return every object by its key."""
-        with self._request("list"):
-            listed = self._store.list(chunk_size=1000).collect()
+        listed = self._request("list", "", lambda: self._store.list(chunk_size=1000).collect())
         return {meta["path"]: StoredObject.of(meta["path"], meta) for meta in listed}
 
     def describe(self, key: str) -> StoredObject | None:
         """Return an object's description, or None if there is no such object."""
-        with suppress(ObjectChanged), self._request("read", key):
-            return StoredObject.of(key, self._store.head(key))
+        with suppress(ObjectChanged):
+            return StoredObject.of(key, self._request("read", key, lambda: self._store.head(key)))
         return None
 
     def read(self, key: str) -> tuple[bytes, StoredObject] | None:
         """Return a small object's content and description, or None if there is no such object."""
-        with suppress(ObjectChanged), self._request("read", key):
+
+        def get() -> tuple[bytes, StoredObject]:
             result = self._store.get(key)
             described = StoredObject.of(key, result.meta)
             return bytes(result.bytes()), described
+
+        with suppress(ObjectChanged):
+            return self._request("read", key, get)
         return None
 
     def download(self, stored: StoredObject, target: Path) -> None:
         """Copy an object to a file in parts. Raises ObjectChanged if it is no longer as listed."""
+
+        def get_part(start: int) -> Any:
+            end = min(start + PART_BYTES, stored.size)
+            options = {"if_match": stored.etag, "range": (start, end)}
+            return self._file_store.get(stored.key, options=options).bytes()
+
         with target.open("wb") as file, _showing("Downloading", stored.key, stored.size) as advance:
             for start in range(0, stored.size, PART_BYTES):
-                end = min(start + PART_BYTES, stored.size)
-                options = {"if_match": stored.etag, "range": (start, end)}
-                with self._request("read", stored.key):
-                    part = self._file_store.get(stored.key, options=options).bytes()
+                part = self._request("read", stored.key, partial(get_part, start))
                 advance(file.write(part))
 
     def upload(self, source: Path, key: str) -> str:
@@ -101,25 +117,27 @@ class Bucket:
                     yield part
                     advance(len(part))
 
-            content = parts() if size > part_bytes else file.read()
-            with self._request("write", key):
+            def put() -> str:
+                file.seek(0)
+                content = parts() if size > part_bytes else file.read()
                 sizes = {"chunk_size": part_bytes, "max_concurrency": _PARTS_IN_FLIGHT}
                 return self._file_store.put(key, content, **sizes)["e_tag"]
 
+            return self._request("write", key, put)
+
     def write(self, key: str, content: bytes) -> None:
         """Write a small object, whatever is there."""
-        with self._request("write", key):
-            self._store.put(key, content)
+        self._request("write", key, lambda: self._store.put(key, content))
 
     def replace(self, key: str, content: bytes, etag: str | None) -> str:
         """Write an object only if it has this ETag, or is absent for None. Return the new ETag.
 
         Raises ObjectChanged otherwise. No other write may ever have had the same content.
         """
+        mode = "create" if etag is None else {"e_tag": etag}
         try:
-            with self._request("write", key):
-                mode = "create" if etag is None else {"e_tag": etag}
-                return self._store.put(key, content, mode=mode)["e_tag"]
+            result = self._request("write", key, lambda: self._store.put(key, content, mode=mode))
+            return result["e_tag"]
         except ObjectChanged:
             # If only the reply was lost, then the retry has collided with our own write.
             found = self.read(key)
@@ -129,35 +147,58 @@ class Bucket:
 
     def delete(self, key: str) -> None:
         """Delete an object, if it is there."""
-        with suppress(ObjectChanged), self._request("write", key):
-            self._store.delete(key)
+        with suppress(ObjectChanged):
+            self._request("delete", key, lambda: self._store.delete(key))
 
-    @contextmanager
-    def _request(self, verb: str, key: str = "") -> Iterator[None]:
+    def delete_marker(self, key: str) -> None:
+        """Delete `key/`, the empty object that some tools store for a folder. It lists as `key`."""
+        # obstore drops the last slash of a key. But it puts one after the bucket's name, so the
+        # marker is the root of a "bucket" whose name is the marker's whole path.
+        path = quote(f"{self.url}/{key}".removeprefix("s3://"))
+        address = {"bucket": path, "prefix": None, "virtual_hosted_style_request": False}
+        store = _open_store(self.url, REQUEST_SECONDS, **address)
+        with suppress(ObjectChanged):
+            self._request("delete", key, lambda: store.delete(""))
+
+    def _request(self, verb: str, key: str, send: Callable[[], _Reply]) -> _Reply:
+        """Call `send`, with the retries that obstore leaves out.
+
+        It never repeats a conditional write or a delete after a reset or a timeout. Ours are safe
+        to repeat.
+        """
         from obstore.exceptions import BaseError
 
-        try:
-            yield
-        except (BaseError, FileNotFoundError) as error:
-            raise explained(error, self.url, verb, key) from None
+        give_up = time.monotonic() + 3 * REQUEST_SECONDS
+        failures = 0
+        while True:
+            try:
+                return send()
+            except (BaseError, FileNotFoundError) as error:
+                problem = explained(error, self.url, verb, key)
+                failures += 1 + retries_made(error)
+            is_spent = failures > RETRIES or time.monotonic() > give_up
+            if is_spent or not isinstance(problem, Unavailable):
+                raise problem
+            time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (failures - 1))
 
 
-def _open_store(url: BucketUrl, seconds: float) -> Any:
+def _open_store(url: BucketUrl, seconds: float, **overrides: Any) -> Any:
     try:
         from obstore.exceptions import BaseError
         from obstore.store import S3Store
     except ImportError as error:
         raise missing_extra(url, "s3") from error
     # obstore itself does not heed this variable.
-    no_metadata = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
-    if no_metadata and not any(map(os.environ.get, _CREDENTIAL_VARIABLES)):
-        raise InputError(f"Found no credentials for {url}. {GIVE_CREDENTIALS}.")
+    if _is_on("AWS_EC2_METADATA_DISABLED") and not _is_on("AWS_SKIP_SIGNATURE"):
+        _require_credentials(url)
     address = _checked_endpoint()
     timeout = timedelta(seconds=seconds)
+    place: dict[str, Any] = {"bucket": url.bucket, "prefix": url.prefix or None} | overrides
     try:
         return S3Store(
-            url.bucket,
-            prefix=url.prefix or None,
+            **place,
+            # A bulk delete reports a denial inside a reply of success.
+            disable_bulk_delete=True,
             client_options={"allow_http": bool(address), "timeout": timeout},
             retry_config={"max_retries": RETRIES, "retry_timeout": 3 * timeout},
         )
@@ -165,6 +206,20 @@ def _open_store(url: BucketUrl, seconds: float) -> Any:
         raise InputError(
             f"Cannot open {url} with these AWS_* variables. {GIVE_CREDENTIALS}, and check the rest."
         ) from None
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1", "on", "yes", "y")
+
+
+def _require_credentials(url: BucketUrl) -> None:
+    if any(all(map(os.environ.get, group)) for group in _CREDENTIAL_VARIABLES):
+        return
+    advice = GIVE_CREDENTIALS
+    for first, *rest in _CREDENTIAL_VARIABLES:
+        if os.environ.get(first):
+            advice = f"{first} works only together with {rest[0]}. Set that too"
+    raise InputError(f"Found no credentials for {url}. {advice}.")
 
 
 def _checked_endpoint() -> str | None:

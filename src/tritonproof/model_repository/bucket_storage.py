@@ -6,13 +6,15 @@ object of any that has not arrived, so that the write must fail. Triton watches 
 the others are left alone.
 """
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from tritonproof.buckets.failures import ObjectChanged
-from tritonproof.errors import TritonproofError
+from tritonproof.buckets.failures import AccessDenied, ObjectChanged
+from tritonproof.errors import InputError, TritonproofError
 from tritonproof.model_repository.config import CONFIG_NAME
 from tritonproof.model_repository.layout import ModelFolder, stage_owner
 from tritonproof.model_repository.lease import Lease
@@ -40,6 +42,7 @@ class BucketStorage:
 
     @contextmanager
     def locked(self, timeout: float) -> Iterator[None]:
+        self._require_loadable_name()
         with self._lease.held(timeout):
             self._last_change = time.monotonic()
             self._read_afresh()
@@ -58,6 +61,9 @@ class BucketStorage:
     def remove_folder(self, path: Path) -> None:
         key = self._mirror.key_of(path)
         if "/" not in key:
+            # A placeholder that stayed would keep Triton from starting. So first find out, on a
+            # key that no stage has, whether deleting is allowed.
+            self._bucket.delete(f"{key}/{MANIFEST_NAME}")
             self._replace(f"{key}/{CONFIG_NAME}", PLACEHOLDER.encode())
         self._delete_folder(key)
 
@@ -70,6 +76,17 @@ class BucketStorage:
     def clear_leftovers(self) -> None:
         for key in sorted(filter(self._is_ours, self._mirror.unfinished)):
             self._delete_folder(key)
+
+    def _require_loadable_name(self) -> None:
+        """Refuse a new model whose path Triton could not parse in `s3://host:port/bucket/path`."""
+        host = urlsplit(self._bucket.endpoint or "//s3.amazonaws.com").hostname or ""
+        name = self._folder.name
+        usable = re.sub(r"[^0-9a-zA-Z._-]", "-", name)
+        if name != usable and not (host.endswith(".amazonaws.com") or self._folder.versions()):
+            raise InputError(
+                f"Triton cannot load a model named '{name}' from a store other than Amazon's. "
+                f"Keep to letters, digits and . _ -, as with --name {usable}."
+            )
 
     def _add_version(self, source: Path, key: str) -> None:
         files = _files_but_config(source, key)
@@ -149,15 +166,25 @@ class BucketStorage:
             self._last_change = time.monotonic()
 
     def _delete_folder(self, key: str) -> None:
+        objects = self._mirror.objects
         keys = self._mirror.keys_under(key)
         config = f"{key}/{CONFIG_NAME}"
         # The model's own placeholder stays until a publish replaces it. Some stores ignore If-Match
         # on a missing object, and would then accept the commit of the writer that left it.
         kept = {config} if key == self._folder.name else set()
-        for each in sorted(set(keys) - kept, key=lambda k: (not _is_manifest(k), k == config, k)):
-            self._lease.renew()
-            self._bucket.delete(each)
-            self._etags.pop(each, None)
+        doomed = sorted(set(keys) - kept, key=lambda k: (not _is_manifest(k), k == config, k))
+        try:
+            for each in doomed:
+                self._lease.renew()
+                self._bucket.delete(each)
+                # A listing does not tell an empty file from a folder's marker.
+                if not objects[each].size:
+                    self._bucket.delete_marker(each)
+                self._etags.pop(each, None)
+        except AccessDenied:
+            # The writer goes on, and must see what is left.
+            self._mirror.refresh()
+            raise
         self._mirror.refresh()
 
     @contextmanager

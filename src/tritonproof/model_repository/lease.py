@@ -52,6 +52,8 @@ class Lease:
         self._key = folder.side_file("lease").name
         self._seconds = _term()
         self._holder = lock.this_process()
+        # Starts the stamp of every record that this holder writes.
+        self._signature = secrets.token_hex(8)
         self._etag: str | None = None
         self._ends = 0.0
         self._renewing = threading.Lock()
@@ -130,9 +132,17 @@ class Lease:
         self._ends = started + self._seconds
 
     def _write(self, record: _LeaseRecord) -> None:
-        record.stamp = secrets.token_hex(8)
+        record.stamp = self._signature + secrets.token_hex(8)
         record.in_flight = self.in_flight
-        self._etag = self._bucket.replace(self._key, record.model_dump_json().encode(), self._etag)
+        content = record.model_dump_json().encode()
+        try:
+            self._etag = self._bucket.replace(self._key, content, self._etag)
+        except ObjectChanged:
+            # An earlier renewal may have arrived although none of its replies did.
+            found = self._bucket.read(self._key)
+            if not (found and self._parsed(found[0]).stamp.startswith(self._signature)):
+                raise
+            self._etag = self._bucket.replace(self._key, content, found[1].etag)
 
     def _parsed(self, content: bytes) -> _LeaseRecord:
         with suppress(ValidationError):

@@ -20,6 +20,8 @@ class Ledger(BaseModel):
     last_version: int = 0
     # A version on its way in or out. Unless the config pins it, the next writer removes it.
     pending: int | None = None
+    # Unfinished versions that a writer was not allowed to delete. The next that may, does.
+    abandoned: tuple[int, ...] = ()
 
 
 def read_ledger(folder: ModelFolder) -> Ledger:

@@ -56,8 +56,8 @@ class Mirror:
         return path.relative_to(self.root).as_posix()
 
     def keys_under(self, key: str) -> list[str]:
-        """Return the keys of all objects in a folder."""
-        return [each for each in self.objects if each.startswith(f"{key}/")]
+        """Return the keys of all objects in a folder, and of the folder's marker if it has one."""
+        return [each for each in self.objects if f"{each}/".startswith(f"{key}/")]
 
     def refresh(self, with_served_files: bool = False) -> None:
         """Bring the copy up to date.
@@ -103,19 +103,26 @@ class Mirror:
             self.records = dict(zip(keys, pool.map(content, keys), strict=True))
         self.objects = objects
         names = {key.partition("/")[0] for key in objects if "/" in key}
-        self.unfinished = set(filter(None, map(self._unfinished_part, names)))
+        self.unfinished = {key for name in names for key in self._unfinished_parts(name)}
 
-    def _unfinished_part(self, name: str) -> str | None:
+    def _unfinished_parts(self, name: str) -> list[str]:
         if self.records.get(f"{name}/{CONFIG_NAME}", b"").startswith(PLACEHOLDER.encode()):
-            return name
-        with suppress(KeyError, ValueError):
-            ledger = self.records[ModelFolder(self.root, name).side_file("ledger").name]
-            pending = Ledger.model_validate_json(ledger).pending
-            # A version's manifest is the last of its files to come, and the first to go.
-            whole = f"{name}/{pending}/{MANIFEST_NAME}" in self.objects
-            if pending and not whole and pending not in self._served(name, []):
-                return f"{name}/{pending}"
-        return None
+            return [name]
+        try:
+            record = self.records[ModelFolder(self.root, name).side_file("ledger").name]
+            ledger = Ledger.model_validate_json(record)
+        except (KeyError, ValueError):
+            return []
+        versions = set(ledger.abandoned)
+        # A version's manifest is the last of its files to come, and the first to go.
+        if ledger.pending and f"{name}/{ledger.pending}/{MANIFEST_NAME}" not in self.objects:
+            versions.add(ledger.pending)
+        versions |= {each for each in ledger.issued if self._is_only_markers(f"{name}/{each}")}
+        return [f"{name}/{each}" for each in versions - set(self._served(name, []))]
+
+    def _is_only_markers(self, key: str) -> bool:
+        """Say whether a folder has a marker and no content, as release 0.1.0's prune left it."""
+        return key in self.objects and not any(self.objects[k].size for k in self.keys_under(key))
 
     def _served(self, name: str, present: list[int]) -> list[int]:
         text = self.records.get(f"{name}/{CONFIG_NAME}", b"").decode(errors="replace")

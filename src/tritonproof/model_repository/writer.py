@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from tritonproof.buckets.failures import AccessDenied
 from tritonproof.errors import EnvironmentProblem, InputError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.config import CONFIG_NAME
@@ -90,7 +91,7 @@ class Writer:
         """Delete a version that is not served, and its stages. Its number is never used again."""
         with self.changing():
             self._update_ledger(last_version=self.next_version() - 1, pending=version)
-            self.recover()
+            self._delete_unwanted()
 
     def require_no_hand_edits(self) -> None:
         """Raise InputError if replacing config.pbtxt could lose an edit, unless that is allowed."""
@@ -110,14 +111,28 @@ class Writer:
             )
 
     def recover(self) -> None:
-        """Undo what a writer that died or failed left unfinished."""
-        self._storage.clear_leftovers()
+        """Undo what a writer that died or failed left unfinished, if deleting is allowed."""
+        try:
+            self._delete_unwanted()
+        except (AccessDenied, PermissionError) as error:
+            log.warning("An earlier run's leftovers of '%s' stay. %s", self.folder.name, error)
+
+    def _delete_unwanted(self) -> None:
         ledger = read_ledger(self.folder)
-        if ledger.pending in set(self.folder.versions()) - set(self.folder.served_versions()):
-            self._storage.remove_folder(self.folder.version_path(ledger.pending or 0))
-        self._remove_orphaned_stages()
-        if ledger.pending is not None:
-            self._update_ledger(pending=None)
+        try:
+            self._storage.clear_leftovers()
+            if ledger.pending in set(self.folder.versions()) - set(self.folder.served_versions()):
+                self._storage.remove_folder(self.folder.version_path(ledger.pending or 0))
+            self._remove_orphaned_stages()
+        except (AccessDenied, PermissionError):
+            # A version that is still whole stays a version. Any other is left for a later writer.
+            if ledger.pending in self.folder.versions():
+                self._update_ledger(pending=None)
+            elif ledger.pending is not None:
+                self._update_ledger(pending=None, abandoned=(*ledger.abandoned, ledger.pending))
+            raise
+        if ledger.pending is not None or ledger.abandoned:
+            self._update_ledger(pending=None, abandoned=())
 
     def _remove_orphaned_stages(self) -> None:
         gone = set(read_ledger(self.folder).issued) - set(self.folder.versions())
