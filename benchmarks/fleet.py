@@ -18,7 +18,7 @@ from tritonproof import TritonproofError
 from tritonproof.buckets.client import Bucket
 from tritonproof.model_repository import bucket_storage
 from tritonproof.model_repository.upkeep import roll_back
-from tritonproof.serving.managed import POLLING
+from tritonproof.serving.access import POLLING
 from tritonproof.triton.client import Request
 from tritonproof.triton.wire import pack, unpack
 from tritonproof.validation import validator

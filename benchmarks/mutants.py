@@ -42,7 +42,9 @@ def validate_all(corpus, entries):
     """Validate each entry in turn on one Triton, and return the verdicts by id."""
     verdicts = {}
     with (
-        open_server(load_spec(None, {}), corpus.repository) as server,
+        open_server(
+            load_spec(None, {"server": {"unrestricted": True}}), corpus.repository
+        ) as server,
         InferenceServerClient(f"127.0.0.1:{server.ports.grpc}") as client,
         ThreadPoolExecutor(2) as loader,
     ):

@@ -16,9 +16,10 @@ import torch
 
 import tritonproof
 from tritonproof.model_repository.config import read as read_config
+from tritonproof.serving.access import EXPLICIT
 from tritonproof.serving.launch import LOOPBACK, Ports
 from tritonproof.serving.launchers import launcher_for
-from tritonproof.serving.managed import EXPLICIT, ManagedServer
+from tritonproof.serving.managed import ManagedServer
 from tritonproof.spec.loading import load_spec
 
 BOUND_MS = 100
@@ -60,7 +61,7 @@ def best_level(name, clients, windows, **options):
 def analyzer_choice(program, name):
     """Return the config that Model Analyzer's quick search likes best, and its clients."""
     model = {"cpu_only": True, "constraints": {"perf_latency_p99": {"max": BOUND_MS}}}
-    spec = load_spec(None, {}).server
+    spec = load_spec(None, {"server": {"unrestricted": True}}).server
     # It needs Triton's metrics, which a managed server turns off.
     port = Ports.choose(spec).http
     flags = ("--allow-metrics=true", f"--metrics-address={LOOPBACK}", f"--metrics-port={port}")

@@ -23,7 +23,7 @@ from tritonproof import EnvironmentProblem, InputError
 from tritonproof.buckets.client import Bucket
 from tritonproof.model_repository.lease import Lease
 from tritonproof.model_repository.writer import writing
-from tritonproof.serving.managed import POLLING
+from tritonproof.serving.access import POLLING
 from tritonproof.spec.loading import load_spec
 from tritonproof.workflows.serve import host
 

@@ -9,7 +9,7 @@ from tests.support.stock import stock_triton, wait_until
 from tritonproof import TritonproofError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.upkeep import roll_back
-from tritonproof.serving.managed import POLLING
+from tritonproof.serving.access import POLLING
 from tritonproof.triton.client import Request
 from tritonproof.triton.wire import pack, unpack
 

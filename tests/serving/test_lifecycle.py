@@ -42,7 +42,7 @@ def serving(root):
             *_, log = (front.stdout.readline() for _ in range(4))
             children = psutil.Process(front.pid).children(recursive=True)
             regions = list(Path("/dev/shm").glob(f"{Path(log.split()[-1]).parent.name}*"))
-            assert len(children) == 3, "the supervisor, Triton and one stub"
+            assert len(children) == 4, "the supervisor, Triton, and stubs for adder and for control"
             assert regions
             yield front, children, regions
         finally:

@@ -13,7 +13,7 @@ from tests.support.stock import stock_triton
 from tritonproof.errors import EnvironmentProblem, RequestFailed, ServerError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.lint import lint
-from tritonproof.serving.managed import EXPLICIT
+from tritonproof.serving.access import EXPLICIT
 from tritonproof.triton.model import TritonModel
 from tritonproof.triton.wire import WireTensor
 

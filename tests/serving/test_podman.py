@@ -1,5 +1,6 @@
 """The Docker launcher on a real engine, with an image whose Python has only NumPy."""
 
+import json
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import deployments as deployed
+from tests.support import stranger
 from tests.support.podman import running_podman, write_small_system
 from tests.support.stock import wait_until
 from tritonproof.serving.packages import embedded_pins
@@ -23,6 +25,13 @@ from tritonproof.serving import container
 
 real = container._command
 container._command = lambda image, folder, settings: real(image, folder, settings | {"ulimits": []})
+main()
+"""
+AS_AN_OLD_RELEASE = """
+from tritonproof.cli.main import main
+from tritonproof.serving import container
+
+container.lacking_flags = lambda _: {"--grpc-restricted-protocol", "--http-restricted-api"}
 main()
 """
 
@@ -61,6 +70,17 @@ def serving(podman, *flags, program=("-m", "tritonproof")):
             process.terminate()
 
 
+def allowed_to_a_stranger(podman, container):
+    if published := container["HostConfig"]["PortBindings"]:
+        ports = [published[f"{port}/tcp"][0]["HostPort"] for port in (8001, 8000)]
+    else:
+        flags = dict(word.partition("=")[::2] for word in container["Args"])
+        ports = [flags["--grpc-port"], flags["--http-port"]]
+    arguments = (container["State"]["Pid"], *ports, "identity")
+    with podman.beside(sys.executable, stranger.__file__, *arguments) as client:
+        return json.loads(client.communicate(timeout=120)[0])
+
+
 def test_check_passes_in_a_container(podman, workshop, exported):
     code, text = finish(podman, "check", workshop.model(), "--name", "qa", "--image", IMAGE)
     assert (code, f"docker {IMAGE}" in text) == (0, True), text
@@ -91,12 +111,22 @@ def test_container_is_confined_and_ctrl_c_removes_it(podman, root):
     deployed.identity_model(root)
     with serving(podman) as process:
         [container] = podman.containers()
+        assert allowed_to_a_stranger(podman, container) == stranger.READING
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate(timeout=60)[1]
     host = container["HostConfig"]
-    assert [(each["Source"], each["RW"]) for each in container["Mounts"]] == [(str(root), False)]
+    mounts = {Path(each["Source"]).name: each["RW"] for each in container["Mounts"]}
+    assert mounts == {root.name: False, "control": False}
     assert {binding["HostIp"] for [binding] in host["PortBindings"].values()} == {"127.0.0.1"}
     assert host["ShmSize"] == 1 << 30
+
+
+def test_old_triton_in_a_container_takes_models_from_us_alone(podman, root):
+    deployed.identity_model(root)
+    with serving(podman, program=("-c", AS_AN_OLD_RELEASE)):
+        allowed = allowed_to_a_stranger(podman, *podman.containers())
+    assert "grpc metadata" in allowed
+    assert not [call for call in allowed if "load" in call]
 
 
 def test_container_is_removed_after_sigkill_and_only_our_orphans_are_swept(podman, root, tmp_path):
@@ -134,6 +164,7 @@ def test_container_for_ipus_shares_the_network_but_listens_on_loopback(podman, r
         [container] = podman.containers()
         with podman.beside("ss", "--listening", "--tcp", "--numeric", "--no-header") as listing:
             addresses = [line.split()[3] for line in listing.stdout]
+        assert allowed_to_a_stranger(podman, container) == stranger.READING
         for kind in ("net", "ipc"):
             inside = Path(f"/proc/{container['State']['Pid']}/ns/{kind}")
             assert inside.samefile(f"/proc/{podman.service.pid}/ns/{kind}")

@@ -11,7 +11,7 @@ import tritonproof
 from tests.support import deployments as deploy
 from tests.support.stock import stock_triton
 from tritonproof import EnvironmentProblem
-from tritonproof.serving.managed import EXPLICIT
+from tritonproof.serving.access import EXPLICIT
 from tritonproof.triton.grpc_client import GrpcClient
 from tritonproof.triton.model import TritonModel
 

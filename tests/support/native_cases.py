@@ -8,7 +8,7 @@ import urllib3
 
 from tests.support.stock import stock_triton
 from tritonproof.errors import LoadRefused
-from tritonproof.serving.managed import EXPLICIT
+from tritonproof.serving.access import EXPLICIT
 
 
 def read_cases(folder):
@@ -71,7 +71,7 @@ def _observe(server, case):
     }
     answers = [answer(server, name, request) for request in case["requests"]]
     # Each instance is a process of its own, so a long table has to free them as it goes.
-    assert _call(server, "POST", f"repository/models/{name}/unload").status == 200
+    server.start_unloading(name)
     return {"loads": True, "signature": signature, "answers": answers}
 
 

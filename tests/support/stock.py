@@ -2,6 +2,7 @@
 
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,12 @@ def added_amount(client, name="adder"):
 def secured_triton(root, *flags):
     """For flags that would lock our own readiness check out. Yields the ports."""
     launcher, ports = embedded.launcher(ServerSpec()), Ports.choose(ServerSpec())
-    process = ServerProcess(lambda f: launcher.command(Launch(Path(root), ports, f, flags)), None)
+
+    def command(folder):
+        # Triton removes its folder in /tmp only if it is given time to stop.
+        return replace(launcher.command(Launch(Path(root), ports, folder, flags)), grace=10)
+
+    process = ServerProcess(command, None)
     try:
         wait_until(lambda: "Started HTTPService" in "".join(process.log.lines()))
         yield ports

@@ -38,7 +38,9 @@ def launcher(server: ServerSpec) -> Launcher:
             environment["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
         return Command([*words, *launch.native_arguments(lacking)], environment)
 
-    return Launcher("binary", command, has_http=lambda _: "--http-port" not in lacking)
+    return Launcher(
+        "binary", command, has_http=lambda _: "--http-port" not in lacking, lacking=lambda: lacking
+    )
 
 
 def _output_of(*words: str) -> str:

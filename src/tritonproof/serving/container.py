@@ -58,6 +58,11 @@ def launcher(server: ServerSpec) -> Launcher:
     def command(launch: Launch) -> Command:
         inside = replace(launch, repository=_MODELS)
         mounts = {_MODELS: launch.repository}
+        if launch.own_repository:
+            mounts[launch.own_repository] = launch.own_repository
+        if not launch.serves_repository:
+            # The links in our own repository hold this machine's paths.
+            mounts[launch.repository.absolute()] = launch.repository
         if package_files:
             site, installed = package_files
             (launch.folder / packages.PATH_FILE).write_text(packages.path_file_text(_PACKAGES))
@@ -77,7 +82,10 @@ def launcher(server: ServerSpec) -> Launcher:
         return _command(image, launch.folder, settings)
 
     return Launcher(
-        f"docker {image}", command, has_http=lambda root: not poplar.is_needed(server, root)
+        f"docker {image}",
+        command,
+        has_http=lambda root: not poplar.is_needed(server, root),
+        lacking=flags_lacking,
     )
 
 
@@ -86,7 +94,7 @@ def _isolated(server: ServerSpec, launch: Launch) -> dict[str, Any]:
     ports = vars(launch.ports)
     return {
         # Inside, it listens everywhere, as it must for published ports to reach it.
-        "command": ["tritonserver", f"--model-repository={launch.repository}", *launch.arguments],
+        "command": ["tritonserver", *launch.repository_arguments(), *launch.arguments],
         "ports": {f"{p}/tcp": [LOOPBACK, ports[name]] for name, p in _CONTAINER_PORTS.items()},
         "shm_size": server.shm_size,
     }

@@ -10,8 +10,13 @@ from tritonproof.progress import log
 from tritonproof.spec import ServerSpec
 
 LOOPBACK = "127.0.0.1"
+GRPC_RESTRICTION = "--grpc-restricted-protocol"
+HTTP_RESTRICTION = "--http-restricted-api"
 # An old release lacks some of these, and so does a build with no HTTP or metrics.
-_OPTIONAL_FLAGS = ("--http-port", "--http-address", "--grpc-address", "--allow-metrics")
+_OPTIONAL_FLAGS = (
+    *("--http-port", "--http-address", "--grpc-address", "--allow-metrics"),
+    *(GRPC_RESTRICTION, HTTP_RESTRICTION),
+)
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,19 @@ class Launch:
     # A private folder that lasts as long as the server. Its name is the server's id.
     folder: Path
     arguments: tuple[str, ...]
+    # A further repository, inside `folder`.
+    own_repository: Path | None = None
+    # If not, the server reaches the user's models only through links in our own repository.
+    serves_repository: bool = True
 
     @property
     def id(self) -> str:
         return self.folder.name
+
+    def repository_arguments(self) -> list[str]:
+        """Return the flags that name the server's repositories."""
+        folders = (self.repository if self.serves_repository else None, self.own_repository)
+        return [f"--model-repository={folder}" for folder in folders if folder]
 
     def native_arguments(self, lacking: Collection[str] = ()) -> list[str]:
         """Return the flags for a server on this machine's network, but for those in `lacking`.
@@ -55,7 +69,7 @@ class Launch:
         """
         ports = vars(self.ports).items()
         words = [
-            f"--model-repository={self.repository}",
+            *self.repository_arguments(),
             *(f"--{service}-port={port}" for service, port in ports),
             *(f"--{service}-address={LOOPBACK}" for service, _ in ports),
             # Its third port would be bound after the server already looks ready.
@@ -88,6 +102,8 @@ class Launcher:
     onnxruntime: str | None = None
     # Takes the repository. The Triton that Graphcore builds has no HTTP.
     has_http: Callable[[Path], bool] = lambda _: True
+    # Gives the optional flags that this Triton does not have.
+    lacking: Callable[[], Collection[str]] = tuple
 
 
 def lacking_flags(usage: str) -> set[str]:

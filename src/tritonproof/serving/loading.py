@@ -1,27 +1,19 @@
 """Load one model, and what it depends on, into a server that we started."""
 
-import json
 import re
 import time
-from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
-
-from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused, ServerError
+from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.dependencies import called_models
-from tritonproof.model_repository.layout import ModelFolder, model_names
+from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.onnx_graph import NO_KERNEL, uses_onnx
 from tritonproof.model_repository.storage import fetch
-from tritonproof.serving.launch import LOOPBACK
+from tritonproof.serving.control import ERROR_LINE, Calls, control_of, step_names
 from tritonproof.serving.process import ServerLog
 from tritonproof.spec import ServerSpec
 from tritonproof.triton.config_fields import OUR_LIMIT, asks_for_gpu, crossed_states, errors_among
-from tritonproof.triton.endpoint import Endpoint
-from tritonproof.triton.grpc_client import open_channel
 from tritonproof.triton.model import ensemble_steps
 from tritonproof.triton.onnx_options import gpu_option_conflicts
 
@@ -45,13 +37,14 @@ _NO_GPUS = re.compile(r"no GPUs are available|KIND_CPU but specifies one or more
 
 
 class ModelLoader:
-    """Loads and unloads models through Triton's repository API, and says who is to blame."""
+    """Loads and unloads models, and says who is to blame for a refusal."""
 
     def __init__(
         self, repository: Path, port: int, log: ServerLog, spec: ServerSpec, notes: list[str]
     ) -> None:
         self._repository = repository
-        self._endpoint = Endpoint("grpc", LOOPBACK, port)
+        self._calls = Calls(port, spec.start_timeout)
+        self._control = control_of(repository, self._calls, log)
         self._log = log
         self._spec = spec
         self._notes = notes
@@ -77,7 +70,7 @@ class ModelLoader:
 
     def ready_versions(self, name: str) -> list[int]:
         """List the versions of a model that the server has ready."""
-        return [int(m.version) for m in self._index() if (m.name, m.state) == (name, "READY")]
+        return self._calls.ready_versions(name)
 
     def reload(self, name: str) -> None:
         """Unload a model and load the same version again, which clears its state."""
@@ -86,17 +79,21 @@ class ModelLoader:
 
     def start_unloading(self, name: str) -> None:
         """Tell the server to unload a model, with its steps if it is an ensemble."""
-        request = service_pb2.RepositoryModelUnloadRequest(model_name=name)
-        # Triton 21.05 has no parameters here, and a plain model needs none.
-        if ensemble_steps(ModelFolder(self._repository, name).config()):
-            request.parameters["unload_dependents"].bool_param = True
-        self._call("RepositoryModelUnload", request)
+        self._control.start_unloading(name)
 
     def unload(self, name: str) -> None:
         """Unload a model, with its steps if it is an ensemble, and wait until that is done."""
+        names = [member.name for member in self._members(ModelFolder(self._repository, name))]
+        ready = [each for each in names if self.ready_versions(each)]
+        log_start = self._log.size()
         self.start_unloading(name)
+        # A step stays if it was loaded by itself, or if another ensemble has it.
+        leaving = [each for each in ready if each == name or not self.ready_versions(each)]
         deadline = time.monotonic() + _UNLOAD_SECONDS
-        while any(m.state == "UNLOADING" for m in self._index()) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            lines = "\n".join(self._log.lines(log_start))
+            if all(f"successfully unloaded '{each}'" in lines for each in leaving):
+                break
             time.sleep(0.05)
 
     def _load(self, name: str, config: configs.Config | None) -> None:
@@ -146,18 +143,15 @@ class ModelLoader:
     def _refusal(self, name: str, config: configs.Config | None) -> str | None:
         if word := self._unquotable(name):
             return f"the name '{word}' holds a space or a shell's punctuation. {OUR_LIMIT}."
-        request = service_pb2.RepositoryModelLoadRequest(model_name=name)
-        if config is not None:
-            request.parameters["config"].string_param = json.dumps(config)
         log_start = self._log.size()
         try:
-            self._call("RepositoryModelLoad", request)
+            self._control.load(name, config)
         except LoadRefused as error:
             # The reply often says only that loading failed, and the log says why.
             errors = [
                 line.partition("] ")[2].strip('"') or line
                 for line in self._log.lines(log_start)
-                if re.match(r"E\d{4} |\[libprotobuf ERROR", line)
+                if ERROR_LINE.match(line)
             ]
             return _without_stack(errors[0] if errors else str(error))
         return None
@@ -171,29 +165,8 @@ class ModelLoader:
         words += [member.config().get("default_model_filename", "") for member in members]
         return next(filter(SHELL_SYNTAX.search, words), None)
 
-    def _index(self) -> Any:
-        return self._call("RepositoryIndex", service_pb2.RepositoryIndexRequest()).models
-
-    def _call(self, method: str, request: Any) -> Any:
-        timeout = self._spec.start_timeout
-        with closing(open_channel(self._endpoint)) as channel:
-            try:
-                stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-                return getattr(stub, method)(request, timeout)
-            except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                    raise ServerError(
-                        f"The model did not load within {timeout:g} s. "
-                        "Raise 'server.start_timeout' if it is only slow."
-                    ) from None
-                if error.code() == grpc.StatusCode.UNAVAILABLE and "load" not in error.details():
-                    raise ServerError(f"Triton stopped answering: {error.details()}") from None
-                raise LoadRefused(error.details()) from None
-
     def _members(self, folder: ModelFolder) -> list[ModelFolder]:
-        steps = {step.get("model_name", "") for step in ensemble_steps(folder.config())}
-        names = sorted(steps & set(model_names(folder.root)))
-        return [folder, *(ModelFolder(folder.root, name) for name in names)]
+        return [folder, *(ModelFolder(folder.root, name) for name in step_names(folder))]
 
 
 def _config_for(folder: ModelFolder, version: int | None) -> configs.Config | None:

@@ -2,12 +2,18 @@
 
 import re
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from tritonproof import progress
 from tritonproof.errors import EnvironmentProblem, InputError, RequestFailed, ServerError
-from tritonproof.serving.launch import LOOPBACK, Launch, Launcher, Ports
+from tritonproof.serving import access
+from tritonproof.serving.access import EXPLICIT
+from tritonproof.serving.control import ERROR_LINE
+from tritonproof.serving.launch import LOOPBACK, Command, Launch, Launcher, Ports
 from tritonproof.serving.loading import ModelLoader
 from tritonproof.serving.process import ServerLog, ServerProcess
 from tritonproof.serving.server import Server
@@ -15,12 +21,13 @@ from tritonproof.spec import ServerSpec
 from tritonproof.triton import connect
 from tritonproof.triton.endpoint import Endpoint
 
-# Models are loaded by request, so a broken neighbour cannot stop the server.
-EXPLICIT = ("--model-control-mode=explicit",)
-POLLING = ("--model-control-mode=poll", "--repository-poll-secs=1", "--exit-on-error=false")
-
+_GRACE_SECONDS = 10
 _PORT_ATTEMPTS = 5
 _PORT_TAKEN = re.compile(r"already in use|port is already allocated", re.IGNORECASE)
+
+
+class _NoControlModel(Exception):
+    """The server cannot run our control model, as when it has no Python backend."""
 
 
 class ManagedServer(Server):
@@ -100,7 +107,42 @@ def start_process(
     mode: tuple[str, ...] = EXPLICIT,
     shared_lease: Path | None = None,
 ) -> tuple[ServerProcess, Ports]:
-    """Start a server, and return its process and ports once it answers.
+    """Start a server whose unsafe APIs are closed, and return its process and ports."""
+    lacking = launcher.lacking()
+    explicit = EXPLICIT[0] in mode
+    if not (spec.unrestricted or access.can_close_apis(lacking)):
+        progress.log.warning(
+            "This Triton cannot close its shared-memory, trace and logging APIs to other users. "
+            "Releases from 23.11 on can"
+        )
+
+    def command(ports: Ports, folder: Path, has_control_model: bool) -> Command:
+        launch = Launch(repository, ports, folder, (f"--id={folder.name}", *mode, *spec.arguments))
+        if has_control_model:
+            launch = access.with_control_model(launch, explicit)
+        elif explicit:
+            launch = access.with_polled_repository(launch)
+        if not spec.unrestricted:
+            launch = access.with_apis_closed(launch, lacking, explicit and not has_control_model)
+        made = launcher.command(launch)
+        # With no control model to mark its folder in /tmp, Triton has to remove that itself.
+        return made if has_control_model else replace(made, grace=max(made.grace, _GRACE_SECONDS))
+
+    start = partial(_start, launcher, repository, spec, shared_lease)
+    if access.can_close_apis(lacking):
+        with suppress(_NoControlModel):
+            return start(partial(command, has_control_model=True))
+    return start(partial(command, has_control_model=False))
+
+
+def _start(
+    launcher: Launcher,
+    repository: Path,
+    spec: ServerSpec,
+    shared_lease: Path | None,
+    command: Callable[[Ports, Path], Command],
+) -> tuple[ServerProcess, Ports]:
+    """Run the command, and wait until the server answers.
 
     Another program can take a free port before Triton binds it, so that case is tried again.
     """
@@ -110,12 +152,7 @@ def start_process(
         raise InputError(f"This server speaks {' and '.join(protocols)}. Leave --protocol out.")
     for _ in range(2 if fixed else _PORT_ATTEMPTS):
         ports = Ports.choose(spec)
-        process = ServerProcess(
-            lambda folder, ports=ports: launcher.command(  # type: ignore[misc]
-                Launch(repository, ports, folder, (f"--id={folder.name}", *mode, *spec.arguments))
-            ),
-            shared_lease,
-        )
+        process = ServerProcess(partial(command, ports), shared_lease)
         try:
             if _comes_up(process, ports, protocols, spec.start_timeout):
                 return process, ports
@@ -136,6 +173,7 @@ def _comes_up(
     deadline = time.monotonic() + timeout
     while (status := process.exit_status()) is None:
         if _answers(ports, protocols, process.log):
+            _require_control_model(process.log)
             return True
         if time.monotonic() > deadline:
             raise EnvironmentProblem(
@@ -145,7 +183,13 @@ def _comes_up(
         time.sleep(0.02)
     if any(_PORT_TAKEN.search(line) for line in process.log.lines()):
         return False
+    _require_control_model(process.log)
     raise EnvironmentProblem(f"Triton did not start, {_ending(status)}:\n{process.log.tail()}")
+
+
+def _require_control_model(log: ServerLog) -> None:
+    if any(ERROR_LINE.match(line) and access.CONTROL_MODEL in line for line in log.lines()):
+        raise _NoControlModel
 
 
 def _answers(ports: Ports, protocols: tuple[str, ...], log: ServerLog) -> bool:

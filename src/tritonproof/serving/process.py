@@ -77,7 +77,7 @@ class ServerProcess:
         try:
             command = command_for(folder)
             job = {"command": command.words, "grace": command.grace, "lease": str(lease)}
-            (folder / "job.json").write_text(json.dumps(job | {"shm_prefix": f"{folder.name}_"}))
+            (folder / "job.json").write_text(json.dumps(job))
             with self.log.path.open("ab") as log:
                 # Its own session keeps the terminal's Ctrl-C from reaching it first.
                 self._supervisor = subprocess.Popen(
@@ -143,5 +143,5 @@ def _lock_alive(folder: Path) -> int:
 
 
 def _clear(folder: Path) -> None:
-    supervisor.clear_shared_memory(f"{folder.name}_")
+    supervisor.clear_leftovers(folder.name)
     shutil.rmtree(folder, ignore_errors=True)

@@ -40,6 +40,8 @@ class ServerSpec(ConnectionSpec):
     gpus: Text | None = None
     shm_size: Text = "1g"
     arguments: tuple[str, ...] = ()
+    # Leaves the APIs for model control, shared memory, trace and logging open to every user.
+    unrestricted: bool = False
     also_load: tuple[ModelName, ...] = ()
     grpc_port: PortNumber | None = None
     http_port: PortNumber | None = None

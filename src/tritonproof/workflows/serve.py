@@ -11,9 +11,10 @@ from tritonproof.model_repository.mirror import Mirror
 from tritonproof.model_repository.origins import shown
 from tritonproof.model_repository.storage import mirror_at, open_repository
 from tritonproof.progress import log
+from tritonproof.serving.access import EXPLICIT, POLLING
 from tritonproof.serving.launch import LOOPBACK
 from tritonproof.serving.launchers import launcher_for
-from tritonproof.serving.managed import EXPLICIT, POLLING, ManagedServer
+from tritonproof.serving.managed import ManagedServer
 from tritonproof.spec import Spec
 
 _SECONDS_BETWEEN_LISTINGS = 2

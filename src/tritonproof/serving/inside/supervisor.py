@@ -20,13 +20,18 @@ _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.02
 
 
-def clear_shared_memory(prefix: str) -> None:
-    """Remove the shared memory regions that a server's Python backend has left."""
-    for path in Path("/dev/shm").glob(f"{prefix}*"):
+def clear_leftovers(server_id: str) -> None:
+    """Remove the shared memory and the unpacked environments of a server's Python backend."""
+    for path in Path("/dev/shm").glob(f"{server_id}_*"):
         path.unlink(missing_ok=True)
+    # The backend ignores TMPDIR. Our control model's environment holds a file named by the id.
+    for folder in Path("/tmp").glob("python_env_*"):
+        with contextlib.suppress(OSError):
+            if folder.lstat().st_uid == os.geteuid() and any(folder.glob(f"*/{server_id}")):
+                shutil.rmtree(folder)
 
 
-def _stop(server: "subprocess.Popen[bytes]", grace: float, prefix: str) -> None:
+def _stop(server: "subprocess.Popen[bytes]", grace: float, server_id: str) -> None:
     if grace and server.poll() is None:
         server.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -35,7 +40,7 @@ def _stop(server: "subprocess.Popen[bytes]", grace: float, prefix: str) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(server.pid, signal.SIGKILL)
     server.wait()
-    clear_shared_memory(prefix)
+    clear_leftovers(server_id)
 
 
 def _is_free(lease: int) -> bool:
@@ -64,13 +69,13 @@ def main(folder: Path) -> None:
         while not _is_free(lease):
             if running and server.poll() is not None:
                 running = False
-                _stop(server, 0, job["shm_prefix"])
+                _stop(server, 0, folder.name)
                 (folder / "status").write_text(str(server.returncode))
             time.sleep(_POLL_SECONDS)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if running:
-            _stop(server, job["grace"], job["shm_prefix"])
+            _stop(server, job["grace"], folder.name)
         shutil.rmtree(folder, ignore_errors=True)
 
 
