@@ -77,6 +77,16 @@ def test_side_is_named_only_if_it_clearly_wins_every_round(rates, errors, faster
     assert (level["faster"], speed.rows([level])[1][-1]) == (faster, words)
 
 
+@pytest.mark.parametrize(("bound", "faster"), [("served", "served"), ("reference", None)])
+def test_side_that_the_client_held_back_is_not_called_slower(bound, faster):
+    plain = {"throughput": 100, "latency_ms": {"p50": 1, "p99": 2}, "errors": 0}
+    sides = {"reference": plain | {"rounds": [100] * 3}, "served": plain | {"rounds": [150] * 3}}
+    sides[bound]["client_bound"] = True
+    level = {"clients": 1, **sides, **ratio_figures(**sides)}
+    marked = [row[0] for row in speed.rows([level]) if "client is the bottleneck" in row[-1]]
+    assert (level["faster"], marked) == (faster, [bound])
+
+
 def test_speed_is_compared_only_with_a_deployment(root, cli):
     deploy.identity_model(root)
     Path("f.py").write_text("def build():\n    return lambda x: x\n")

@@ -128,15 +128,27 @@ def test_run_in_which_every_request_is_shed_fails(root):
     assert "identity" in report.server["log"]
 
 
-def test_busy_client_gets_more_processes_and_is_named(root, monkeypatch):
-    monkeypatch.setattr(level, "CLIENT_BOUND", 0)
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+def test_busy_client_gets_more_processes(root, monkeypatch):
+    monkeypatch.setattr(level, "CLIENT_SATURATED", 0)
+    monkeypatch.setattr(level, "usable_cores", lambda: 2)
     deploy.identity_model(root)
     report = tritonproof.bench(
         "identity", benchmark={"clients": 4, "request_types": "sync", "window": 0.05}
     )
     assert report.benchmark[0]["processes"] == 2
-    assert "client is the bottleneck" in str(report)
+
+
+@pytest.mark.parametrize(("seconds", "is_bound"), [(0, True), (0.05, False)])
+def test_every_report_says_whether_the_client_was_the_bottleneck(root, cli, seconds, is_bound):
+    deploy.identity_model(root, *([sleeping(seconds)] if seconds else []), dynamic_batching=None)
+    load = ["--clients", 1, "--request-type", "sync", *QUICK]
+    result = cli("bench", "identity", *load, "--report-dir", "out")
+    [row] = json.loads(Path("out/report.json").read_text())["benchmark"]
+    assert row["client_bound"] is is_bound, row
+    [record] = csv.DictReader(Path("out/benchmark.csv").read_text().splitlines())
+    assert record["Client Bound"] == str(is_bound)
+    for text in (result.out, Path("out/report.html").read_text()):
+        assert ("client is the bottleneck" in text) is is_bound
 
 
 def test_gates_and_baseline_from_the_command_line(root, cli):

@@ -12,9 +12,11 @@ from tritonproof.reports.building import build_report
 from tritonproof.spec.fields import BenchmarkSpec
 
 CLOSED = Level(1, "sync", 1)
+BOUND = {"client_bound": True}
+FLAT_OUT = BOUND | {"client_busy": 0.9}
 
 
-def row(level=CLOSED, throughput=100, p99=50, spread=0.02, saturated=False, client_bound=False):
+def row(level=CLOSED, throughput=100, p99=50, spread=0.02, saturated=False, **others):
     return vars(level) | {
         "throughput": throughput,
         "latency_ms": dict.fromkeys(("p50", "p90", "p95", "p99", "mean"), p99),
@@ -23,8 +25,11 @@ def row(level=CLOSED, throughput=100, p99=50, spread=0.02, saturated=False, clie
         "stable": spread <= 0.1 and not saturated,
         "spread": spread,
         "saturated": saturated,
-        "client_bound": client_bound,
+        "client_bound": False,
+        "client_busy": 0.3,
+        "client_cpu_ms": 3,
         **dict.fromkeys(("queue_ms", "compute_ms", "mean_batch_size")),
+        **others,
     }
 
 
@@ -53,6 +58,8 @@ def report_of(source, **settings):
         ([0.3] * 11, {"saturated": True}, 1, "no rate down to"),
         ([0.3] * 11, {"p99": 90}, 4, "too unstable to tell"),
         ([0.3] * 11, {"p99": 50}, 0, "Met: 106 samples a second"),
+        ([0.02] * 11, BOUND | {"p99": 50}, 0, "so the model may take more"),
+        ([0.02] * 11, BOUND | {"p99": 110}, 4, "The client was the bottleneck"),
     ],
 )
 def test_search_is_firm_only_where_its_levels_are(spreads, figures, code, words):
@@ -76,7 +83,15 @@ def test_search_is_firm_only_where_its_levels_are(spreads, figures, code, words)
         ({"min_throughput": 90}, {"spread": 0.3}, "inconclusive"),
         ({"min_throughput": 140}, {"spread": 0.3}, "fail"),
         ({"min_throughput": 70}, {"spread": 0.3}, "pass"),
-        ({"min_throughput": 140}, {"client_bound": True}, "inconclusive"),
+        ({"min_throughput": 90}, BOUND, "pass"),
+        ({"min_throughput": 140}, BOUND, "inconclusive"),
+        ({"min_throughput": 1000}, BOUND, "fail"),
+        ({"min_throughput": 1000}, FLAT_OUT, "inconclusive"),
+        ({"max_p99": 51}, BOUND, "pass"),
+        ({"max_p99": 30}, BOUND, "inconclusive"),
+        ({"max_p99": 5}, BOUND, "fail"),
+        ({"max_p99": 70}, FLAT_OUT | {"saturated": True}, "inconclusive"),
+        ({"max_p99": 70}, FLAT_OUT | {"errors": 50}, "fail"),
     ],
 )
 def test_unstable_level_settles_a_gate_only_by_more_than_its_spread(gate, figures, status):
@@ -110,3 +125,27 @@ def test_regression_must_be_beyond_the_noise(tmp_path, throughput, spread, statu
     result = row(throughput=throughput, spread=spread)
     [check] = gates.check_gates([result], BenchmarkSpec(), gates.read_baseline(tmp_path))
     assert check.status == status
+
+
+@pytest.mark.parametrize(
+    ("saved", "now", "status"),
+    [
+        ({}, BOUND, "pass"),
+        ({}, BOUND | {"throughput": 70}, "inconclusive"),
+        ({}, BOUND | {"throughput": 10}, "fail"),
+        (BOUND, {}, "inconclusive"),
+        (BOUND, {"throughput": 70}, "fail"),
+    ],
+)
+def test_clients_figure_is_not_compared_as_the_models(tmp_path, saved, now, status):
+    (tmp_path / "report.json").write_text(json.dumps({"benchmark": [row(**saved)]}))
+    [check] = gates.check_gates([row(**now)], BenchmarkSpec(), gates.read_baseline(tmp_path))
+    assert check.status == status
+    assert ("client was the bottleneck" in check.detail) == (status == "inconclusive")
+
+
+def test_other_levels_settle_a_baseline_that_the_client_limited_in_part(tmp_path):
+    rows = [row(**BOUND), row(Level(1, "sync", 8))]
+    (tmp_path / "report.json").write_text(json.dumps({"benchmark": rows}))
+    [check] = gates.check_gates(rows, BenchmarkSpec(), gates.read_baseline(tmp_path))
+    assert (check.status, "not counting 1 level" in check.detail) == ("pass", True)

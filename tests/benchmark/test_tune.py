@@ -8,7 +8,8 @@ import yaml
 
 import tritonproof
 from tritonproof import InputError
-from tritonproof.benchmark.tuning.space import Candidate, Space, Step
+from tritonproof.benchmark import totals
+from tritonproof.benchmark.tuning.space import CandidateConfig, Space, TunableModel
 from tritonproof.model_repository import config as configs
 from tritonproof.reports.tuning import describe_changes
 
@@ -122,6 +123,18 @@ def test_bound_that_no_config_keeps_fails(root):
     assert (report.exit_code, report.best, "p99 is over" in report.summary) == (1, None, True)
 
 
+@pytest.mark.slow
+def test_figure_that_is_the_clients_is_marked_and_fails_no_config(root, monkeypatch):
+    monkeypatch.setattr(totals, "CLIENT_SATURATED", 0)
+    monkeypatch.setattr("tritonproof.benchmark.gates.CLIENT_SATURATED", 0)
+    write_model(root)
+    options = {"budget": 0.01, "benchmark": {"clients": 1, "window": 0.05}}
+    kept = tritonproof.tune("m", latency_bound=400, reference=lambda x: 2 * x, **options)
+    assert (kept.best["client_bound"], "client was the bottleneck" in kept.summary) == (True, True)
+    assert "client is the bottleneck" in str(kept)
+    assert tritonproof.tune("m", latency_bound=2, **options).exit_code == 4
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -138,8 +151,10 @@ def test_search_that_cannot_work_is_refused(root, options, message):
 
 
 def variations(config, setting, threads=True):
-    space = Space({"": Step(config, threads)}, ("fp32",), cores=4, bound_ms=100, most_rows=64)
-    return [each.changes[""] for each in space.variations(Candidate("fp32"), "", setting)]
+    space = Space(
+        {"": TunableModel(config, threads)}, ("fp32",), cores=4, bound_ms=100, most_rows=64
+    )
+    return [each.changes[""] for each in space.variations(CandidateConfig("fp32"), "", setting)]
 
 
 def test_space_keeps_every_request_that_is_accepted_today():
@@ -163,9 +178,9 @@ def test_space_keeps_every_request_that_is_accepted_today():
     ],
 )
 def test_no_delay_is_tried_only_where_there_is_one_to_remove(today, labels):
-    steps = {"": Step({"max_batch_size": 16} | today, True)}
+    steps = {"": TunableModel({"max_batch_size": 16} | today, True)}
     space = Space(steps, (None,), cores=4, bound_ms=100, most_rows=64)
-    merging = space.today if today else space.variations(space.today, "", "merging")[0]
+    merging = space.current if today else space.variations(space.current, "", "merging")[0]
     tried = space.variations(merging, "", "delay")
     assert [describe_changes(None, each.changes) for each in tried] == labels
 

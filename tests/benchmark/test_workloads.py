@@ -99,7 +99,6 @@ def test_stateful_model_gets_whole_sequences_of_the_length_asked_or_recorded(ser
 def test_sequences_under_load_are_held_to_the_reference(served, workshop, root):
     options = sequences.OPTIONS | {"benchmark": QUICK | {"length": 3}, "concurrency": 2}
     assert "under-load" in failed(tritonproof.bench("crossed", url=served[1], **options))
-    # On a server of our own, plain requests would take the direct gRPC transport.
     sequences.in_triton()(workshop, root, "m")
     report = tritonproof.bench("m", **options)
     assert (report.verdict, statuses(report)["under-load"]) == ("pass", "pass"), report.summary

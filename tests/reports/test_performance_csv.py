@@ -24,6 +24,7 @@ CLOSED = {f"{name}_ms": 1.0 for name in TIMES} | {
     "latency_ms": dict.fromkeys(("p50", "p90", "p95", "p99", "mean"), 3.0),
     "errors": 0,
     "stable": True,
+    "client_bound": False,
 }
 OPEN = CLOSED | {"clients": None, "rate": 20.0, "request_type": "poisson"}
 

@@ -1,22 +1,21 @@
 """Measure a deployment and a reference server in alternating rounds, under a gentle load."""
 
 import statistics
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import cycle
+from contextlib import closing
+from dataclasses import dataclass, replace
 
 from tritonproof import progress
 from tritonproof.benchmark import payloads
-from tritonproof.benchmark.level import latency_figures
+from tritonproof.benchmark.loop import Load, LoadLoop
+from tritonproof.benchmark.totals import Totals, latency_figures
+from tritonproof.benchmark.worker import sender
 from tritonproof.errors import RequestFailed
 from tritonproof.models.black_boxes.base import AsDeployed
 from tritonproof.models.black_boxes.deployed import DeployedBox
 from tritonproof.reports.results import CheckResult, Json
 from tritonproof.tensors import Arrays
 from tritonproof.triton.model import TritonModel
-from tritonproof.triton.threads import in_background
 from tritonproof.validation.checks import Check, CheckContext
 from tritonproof.validation.deployment import GENTLE_LOAD
 from tritonproof.validation.run import Validation
@@ -76,21 +75,13 @@ class SpeedCheck(Check):
         return CheckResult(self.name, "pass", detail, sent, sections={"speed": levels})
 
 
-@dataclass
-class _Timings:
-    """What one client saw in one round."""
-
-    latencies: list[float] = field(default_factory=list)
-    errors: int = 0
-    seconds: float = 0.0
-
-
 class _Side:
     """One of the two models, with its requests encoded beforehand."""
 
     def __init__(self, model: TritonModel, inputs: Sequence[Arrays]) -> None:
         self._client = model.client
         self._requests = [model.request(each) for each in inputs]
+        self._send = sender([model.client], self._requests)
 
     def warm_up(self) -> RequestFailed | None:
         """Send each request once, and return the first refusal."""
@@ -101,57 +92,59 @@ class _Side:
             return error
         return None
 
-    def round(self, number: int, clients: int, seconds: float) -> list[_Timings]:
+    def round(self, number: int, clients: int, seconds: float) -> Totals:
         """Keep that many requests in flight. Both sides start a round on the same ones."""
-        firsts = range(number * clients, (number + 1) * clients)
-        waits = [in_background(partial(self._send_for, seconds, first)) for first in firsts]
-        return [wait() for wait in waits]
 
-    def _send_for(self, seconds: float, first: int) -> _Timings:
-        first %= len(self._requests)
-        timings = _Timings()
-        started = time.monotonic()
-        for request in cycle([*self._requests[first:], *self._requests[:first]]):
-            sent = time.monotonic()
+        def send(client: int, payload: int) -> None:
             try:
-                request.send(self._client)
-                timings.latencies.append(time.monotonic() - sent)
+                self._send(client, payload)
             except RequestFailed:
-                timings.errors += 1
-            timings.seconds = time.monotonic() - started
-            # A server that sheds load is left alone for the rest of the round.
-            if timings.seconds >= seconds or timings.errors:
-                break
-        return timings
+                # A server that sheds load is left alone for the rest of the round.
+                loop.stop()
+                raise
+
+        loop = LoadLoop(send, Load(len(self._requests), clients, seed=number))
+        totals = Totals()
+        with closing(loop.ticks()) as ticks:
+            for tick in ticks:
+                totals.add(tick)
+                if totals.seconds >= seconds and totals.answers:
+                    loop.stop()
+        return totals
+
+    def figures(self, rounds: Sequence[Totals], rows: int) -> Json:
+        """Return this side's entry in the report, for requests of that many rows."""
+        rates = [rows * len(each.answers) / each.seconds for each in rounds]
+        latencies = [latency for each in rounds for latency in each.latencies]
+        is_local = self._client.endpoint.is_local
+        bound = [each.client_figures(1, is_local)["client_bound"] for each in rounds]
+        return {
+            "throughput": statistics.median(rates),
+            "rounds": rates,
+            "latency_ms": latency_figures(latencies),
+            "requests": len(latencies),
+            "errors": sum(each.errors.total() for each in rounds),
+            "client_bound": statistics.median_high(bound),
+        }
 
 
 def _compare(sides: dict[str, _Side], clients: int, rows: int, seconds: float) -> Json:
     """Return one level's entry in the report."""
-    rounds: dict[str, list[list[_Timings]]] = {name: [] for name in sides}
+    rounds: dict[str, list[Totals]] = {name: [] for name in sides}
     for number in range(ROUNDS):
         # The order turns about, so that a drift in the machines' speed favours neither side.
         for name in sorted(sides, reverse=number % 2 == 1):
             rounds[name].append(sides[name].round(number, clients, seconds))
-    figures = {name: _figures(each, rows) for name, each in rounds.items()}
-    return {"clients": clients, "batch_size": rows, **figures, **ratio_figures(**figures)}
-
-
-def _figures(rounds: Sequence[Sequence[_Timings]], rows: int) -> Json:
-    rates = [rows * sum(len(t.latencies) / t.seconds for t in each) for each in rounds]
-    latencies = [latency for each in rounds for timings in each for latency in timings.latencies]
-    return {
-        "throughput": statistics.median(rates),
-        "rounds": rates,
-        "latency_ms": latency_figures(latencies),
-        "requests": len(latencies),
-        "errors": sum(timings.errors for each in rounds for timings in each),
-    }
+    figures = {name: sides[name].figures(each, rows) for name, each in rounds.items()}
+    ratios = ratio_figures(figures["reference"], figures["served"])
+    return {"clients": clients, "batch_size": rows, **figures, **ratios}
 
 
 def ratio_figures(reference: Json, served: Json) -> Json:
     """Divide the deployment's throughput by the reference's, and name the side that is faster.
 
-    A side is named only if it won every round. With errors on either side, nothing is said.
+    A side is named only if it won every round, and the client did not hold the other back. With
+    errors on either side, nothing is said.
     """
     if reference["errors"] or served["errors"]:
         return {"ratio": None, "ratio_range": None, "faster": None}
@@ -159,6 +152,8 @@ def ratio_figures(reference: Json, served: Json) -> Json:
     ratios = sorted(ours / theirs for ours, theirs in pairs)
     ratio = statistics.median(ratios)
     faster = None
-    if max(ratio, 1 / ratio) > 1 + _LEAST_DIFFERENCE and not ratios[0] <= 1 <= ratios[-1]:
+    is_clear = max(ratio, 1 / ratio) > 1 + _LEAST_DIFFERENCE and not ratios[0] <= 1 <= ratios[-1]
+    slower = reference if ratio > 1 else served
+    if is_clear and not slower.get("client_bound"):
         faster = "served" if ratio > 1 else "reference"
     return {"ratio": ratio, "ratio_range": [ratios[0], ratios[-1]], "faster": faster}

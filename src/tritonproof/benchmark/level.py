@@ -1,33 +1,30 @@
 """Measure one level of load: warm up, run windows until they agree, and sum up."""
 
-import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tritonproof.benchmark import server_times, worker_pool
-from tritonproof.benchmark.http2 import framed
-from tritonproof.benchmark.transports import DirectGrpc, ThroughClient, Transport
+from tritonproof.benchmark.loop import Load, Tick
+from tritonproof.benchmark.totals import CLIENT_SATURATED, Totals, latency_figures, usable_cores
 from tritonproof.benchmark.windows import STABLE_SPREAD, STABLE_WINDOWS, Windows
-from tritonproof.benchmark.worker import OPEN_LOOP_IN_FLIGHT, Job, Tick
-from tritonproof.errors import RequestFailed, ServerError
+from tritonproof.benchmark.worker import Job
+from tritonproof.errors import RequestFailed
 from tritonproof.reports.results import Json
 from tritonproof.spec import Spec
+from tritonproof.spec.fields import BenchmarkSpec
 from tritonproof.tensors import Arrays
-from tritonproof.triton.client import Request, inference_error
-from tritonproof.triton.grpc_client import decode_bytes, encode_request
+from tritonproof.triton.grpc_client import decode_bytes
 from tritonproof.triton.sequences import SequenceModel
 from tritonproof.validation.tensors.deployment import TritonDeployment
 
-# A worker that is busy for this share of the time limits what it measures.
-CLIENT_BOUND = 0.7
+_OPEN_LOOP_IN_FLIGHT = 128
 # An open loop this many windows behind will not catch up.
 _HOPELESS_WINDOWS = 5
-_PERCENTILES = (50, 90, 95, 99)
 
 
 @dataclass(frozen=True)
@@ -58,27 +55,54 @@ class Measurement:
 
 
 @dataclass
-class _Totals:
-    latencies: list[float] = field(default_factory=list)
-    errors: Counter[str] = field(default_factory=Counter)
-    samples: list[tuple[int, Any]] = field(default_factory=list)
-    covered: int = 0
-    seconds: float = 0.0
-    cpu_seconds: float = 0.0
+class SteadyRun:
+    """Follows a running load, and stops it once its windows agree or more would not help."""
 
-    def add(self, tick: Tick) -> None:
-        self.errors += tick.errors
-        self.samples += tick.samples
-        self.covered += tick.covered
-        self.seconds += tick.seconds
-        self.cpu_seconds += tick.cpu_seconds
-        for message in tick.errors:
-            if isinstance(problem := inference_error(message), ServerError):
-                raise problem
+    level: Level
+    settings: BenchmarkSpec
+    windows: Windows
+    totals: Totals = field(default_factory=Totals)
+    saturated: bool = False
+    # Responses a second, up to when the load was stopped.
+    rate: float = 0.0
 
-    @property
-    def busy(self) -> float:
-        return self.cpu_seconds / max(self.seconds, 1e-9)
+    def follow(
+        self, ticks: Iterator[Tick], stop: Callable[[], None], is_hopeless: Callable[[Tick], bool]
+    ) -> None:
+        """Read the ticks to their end. `is_hopeless` says that an open loop cannot catch up."""
+        started = time.monotonic()
+        self.windows.begin(started)
+        for tick in ticks:
+            self.totals.add(tick)
+            for answer in tick.answers:
+                self.windows.add(answer.received, answer.latency)
+            self.saturated = bool(self.level.rate) and is_hopeless(tick)
+            seconds = time.monotonic() - started
+            if self.saturated or self._has_enough(seconds):
+                self.rate = len(self.totals.answers) / seconds
+                break
+        stop()
+        for tick in ticks:
+            self.totals.add(tick)
+
+    def figures(self) -> Json:
+        """Return the report's keys that every kind of model fills in the same way."""
+        latencies = self.totals.latencies
+        spread = self.windows.disagreement(open_loop=bool(self.level.rate))
+        return vars(self.level) | {
+            "latency_ms": latency_figures(latencies),
+            "requests": len(latencies),
+            "stable": spread is not None and spread <= STABLE_SPREAD and not self.saturated,
+            "spread": spread,
+            "saturated": self.saturated,
+        }
+
+    def _has_enough(self, seconds: float) -> bool:
+        # Windows hold good responses only, so a model that gives few would never fill one.
+        is_failing = self.totals.errors.total() > len(self.totals.answers)
+        if is_failing and seconds > STABLE_WINDOWS * self.settings.window:
+            return True
+        return self.windows.are_enough(bool(self.level.rate), self.settings.max_windows)
 
 
 class LoadGenerator:
@@ -103,126 +127,79 @@ class LoadGenerator:
             sequences = model.unthrottled(self._requests)
             self._steps = float(np.mean([len(each.sequences[0]) for each in sequences]))
             self._requests = list(sequences)
-        endpoint = model.client.endpoint
-        timeout = spec.server.request_timeout
-        self._transport: Transport = ThroughClient(endpoint, timeout, self._requests)
-        # Our own small HTTP/2 client is made for Triton itself, and anything may answer on a URL.
-        are_plain = all(type(request) is Request for request in self._requests)
-        if endpoint.protocol == "grpc" and deployment.managed and are_plain:
-            messages = [framed(encode_request(r).SerializeToString()) for r in self._requests]
-            self._transport = DirectGrpc(endpoint.host, endpoint.port, timeout, messages)
 
     def measure(self, level: Level) -> Measurement:
         """Measure one level, with more worker processes while they are the bottleneck."""
-        most = min(level.clients or OPEN_LOOP_IN_FLIGHT, os.cpu_count() or 1)
+        most = min(level.clients or _OPEN_LOOP_IN_FLIGHT, usable_cores())
         processes = 1
-        totals = _Totals()
-        while (result := self._run(level, processes, processes < most, totals)) is None:
+        # Errors and responses count from the first request on, though the timings do not.
+        seen = Totals()
+        while (result := self._run(level, processes, processes < most, seen)) is None:
             processes = min(2 * processes, most)
-        samples = [(payload, self._outputs(payload, raw)) for payload, raw in totals.samples]
-        result["errors"] = totals.errors.total()
+        samples = [(payload, self._outputs(payload, raw)) for payload, raw in seen.samples]
+        result["errors"] = seen.errors.total()
         if self._steps:
             result |= {"steps": self._steps, "steps_per_second": self._steps * result["throughput"]}
-        return Measurement(vars(level) | result, totals.errors, samples, totals.covered)
+        return Measurement(result, seen.errors, samples, seen.covered)
 
-    def _run(self, level: Level, processes: int, can_grow: bool, totals: _Totals) -> Json | None:
+    def _run(self, level: Level, processes: int, can_grow: bool, seen: Totals) -> Json | None:
         """Return the level's figures, or None if the warm-up shows that it needs more processes."""
         settings = self._spec.benchmark
         in_flight = level.clients or 1
         windows = Windows(settings.window, len(self._requests), in_flight)
+        run = SteadyRun(level, settings, windows)
+
+        def is_hopeless(tick: Tick) -> bool:
+            """Far behind while answers still come, unlike in a single stall."""
+            limit = _HOPELESS_WINDOWS * max(settings.window, 1)
+            return bool(tick.answers and windows.closed and tick.backlog > limit)
+
         with worker_pool.running(self._jobs(level, processes)) as workers:
-            ticks = workers.ticks()
-            warm_up = self._warm_up(ticks, in_flight, processes, totals)
-            if can_grow and warm_up.busy > CLIENT_BOUND:
+            ticks = _added_to(seen, workers.ticks())
+            warm_up = self._warm_up(ticks, in_flight, processes)
+            if can_grow and warm_up.busy > CLIENT_SATURATED:
                 # A sequence that is cut off would hold its slot until Triton times it out.
                 workers.stop()
-                for tick in ticks:
-                    totals.add(tick)
+                list(ticks)
                 return None
             counters = server_times.read_counters(self._model)
-            measured = _Totals()
-            started = time.monotonic()
-            stopped = 0.0
-            saturated = False
-            windows.begin(started)
-            for tick in ticks:
-                totals.add(tick)
-                measured.add(tick)
-                fresh = [(at, latency) for at, latency in tick.answered if at > started]
-                measured.latencies += [*(latency for _, latency in fresh), *tick.abandoned]
-                if stopped:
-                    continue
-                for answer in fresh:
-                    windows.add(*answer)
-                saturated = self._is_hopeless(level, tick, windows)
-                if saturated or self._has_enough(level, windows, measured, started):
-                    stopped = time.monotonic()
-                    answered = len(measured.latencies)
-                    workers.stop()
+            run.follow(_answered_after(time.monotonic(), ticks), workers.stop, is_hopeless)
 
+        rate = run.rate
         settled = windows.closed[-STABLE_WINDOWS:]
-        rate = answered / (stopped - started)
         if settled and not level.rate:
             rate = sum(w.requests for w in settled) / sum(w.seconds for w in settled)
-        disagreement = windows.disagreement(bool(level.rate))
         return {
+            **run.figures(),
             "throughput": rate * level.batch_size,
-            "latency_ms": latency_figures(measured.latencies),
-            "requests": len(measured.latencies),
-            "stable": disagreement is not None and disagreement <= STABLE_SPREAD and not saturated,
-            "spread": disagreement,
-            "saturated": saturated,
-            "processes": processes,
-            "client_busy": measured.busy,
-            "client_bound": measured.busy > CLIENT_BOUND,
+            **run.totals.client_figures(processes, self._model.client.endpoint.is_local),
             **server_times.averages(counters, server_times.read_counters(self._model)),
         }
 
-    def _warm_up(
-        self, ticks: Iterator[Tick], in_flight: int, processes: int, totals: _Totals
-    ) -> _Totals:
+    def _warm_up(self, ticks: Iterator[Tick], in_flight: int, processes: int) -> Totals:
         """Warm up from the first response on, so that the workers' own start is left out."""
-        warm_up = _Totals()
+        warm_up = Totals()
+        least_seconds = processes * self._spec.benchmark.window / 2
         responses = 0
         for tick in ticks:
-            totals.add(tick)
             if responses:
                 warm_up.add(tick)
-            responses += len(tick.answered) + tick.errors.total()
-            if (
-                responses > in_flight
-                and warm_up.seconds >= processes * self._spec.benchmark.window / 2
-            ):
+            responses += len(tick.answers) + tick.errors.total()
+            if responses > in_flight and warm_up.seconds >= least_seconds:
                 break
         return warm_up
 
-    def _has_enough(
-        self, level: Level, windows: Windows, measured: _Totals, started: float
-    ) -> bool:
-        settings = self._spec.benchmark
-        # Windows hold good responses only, so a model that gives few would never fill one.
-        failing = measured.errors.total() > len(measured.latencies)
-        return windows.are_enough(bool(level.rate), settings.max_windows) or (
-            failing and time.monotonic() - started > STABLE_WINDOWS * settings.window
-        )
-
-    def _is_hopeless(self, level: Level, tick: Tick, windows: Windows) -> bool:
-        """Say whether the loop is far behind while answers still come, unlike a single stall."""
-        limit = _HOPELESS_WINDOWS * max(self._spec.benchmark.window, 1)
-        return bool(level.rate and tick.answered and windows.closed and tick.backlog > limit)
-
     def _jobs(self, level: Level, processes: int) -> list[Job]:
-        total = level.clients or OPEN_LOOP_IN_FLIGHT
+        total = level.clients or _OPEN_LOOP_IN_FLIGHT
         shares = [(total + number) // processes for number in range(processes)]
+        rate = level.rate / level.batch_size / processes if level.rate else None
         return [
             Job(
-                self._transport,
-                len(self._requests),
+                self._model.client.endpoint,
+                self._spec.server.request_timeout,
+                self._requests,
                 connections=share if level.request_type == "sync" else 1,
-                in_flight=share,
-                rate=level.rate and level.rate / level.batch_size / processes,
-                seed=self._spec.seed * processes + number,
-                timeout=self._spec.server.request_timeout,
+                load=Load(len(self._requests), share, self._spec.seed * processes + number, rate),
                 keep_responses=self._keep_responses,
             )
             for number, share in enumerate(shares)
@@ -237,10 +214,14 @@ class LoadGenerator:
             return error
 
 
-def latency_figures(latencies: list[float]) -> dict[str, float | None]:
-    """Return the percentiles and the mean in milliseconds, of latencies in seconds."""
-    milliseconds = np.array(latencies) * 1000
-    figures = {
-        f"p{p}": float(np.percentile(milliseconds, p)) if latencies else None for p in _PERCENTILES
-    }
-    return figures | {"mean": float(milliseconds.mean()) if latencies else None}
+def _added_to(totals: Totals, ticks: Iterator[Tick]) -> Iterator[Tick]:
+    for tick in ticks:
+        totals.add(tick)
+        yield tick
+
+
+def _answered_after(start: float, ticks: Iterator[Tick]) -> Iterator[Tick]:
+    """Leave out the responses of the warm-up, and with them the time of the ticks that hold any."""
+    for tick in ticks:
+        fresh = [each for each in tick.answers if each.received > start]
+        yield tick if len(fresh) == len(tick.answers) else Tick(answers=fresh)

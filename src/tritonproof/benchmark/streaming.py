@@ -1,26 +1,20 @@
 """Puts load on a generating model, and times its first token, later tokens and whole answers."""
 
-import itertools
-import threading
-import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from typing import Any
+from contextlib import closing, suppress
+from dataclasses import replace
 
 import numpy as np
 
 from tritonproof.benchmark import server_times
-from tritonproof.benchmark.level import (
-    CLIENT_BOUND,
-    Level,
-    Measurement,
-    latency_figures,
-)
-from tritonproof.benchmark.windows import STABLE_SPREAD, STABLE_WINDOWS, Windows
+from tritonproof.benchmark.level import Level, Measurement, SteadyRun
+from tritonproof.benchmark.loop import Load, LoadLoop
+from tritonproof.benchmark.totals import Totals, latency_figures
+from tritonproof.benchmark.windows import Windows
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
+from tritonproof.reports.results import Json
 from tritonproof.runners.generation import Generation, Generator
 from tritonproof.spec import Spec
 
@@ -28,18 +22,6 @@ from tritonproof.spec import Spec
 _MIN_REQUESTS = 4
 # An open loop this far behind will not catch up.
 _MAX_IN_FLIGHT = 64
-
-
-@dataclass
-class _Run:
-    windows: Windows
-    started: float = field(default_factory=time.perf_counter)
-    # The payload, how late it was sent, its latency, and its rows.
-    answers: list[tuple[int, float, float, list[Generation]]] = field(default_factory=list)
-    errors: Counter[str] = field(default_factory=Counter)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    over: threading.Event = field(default_factory=threading.Event)
-    saturated: bool = False
 
 
 class StreamingLoad:
@@ -60,100 +42,52 @@ class StreamingLoad:
     def measure(self, level: Level) -> Measurement:
         """Warm up with one request, and then hold that level of load until it is steady."""
         model = getattr(self._generator, "model", None)
-        self._send(_Run(self._windows(level)), level, 0, time.perf_counter())
-        counters = server_times.read_counters(model) if model else Counter()
-        run = _Run(self._windows(level))
-        cpu = time.process_time()
-        run.windows.begin(run.started)
-        self._drive(run, level)
-        seconds = time.perf_counter() - run.started
-        busy = (time.process_time() - cpu) / seconds
-        rows = [(late, row) for _, late, _, made in run.answers for row in made]
-        streams = "stream" not in self._generator.features.lacks
-        disagreement = run.windows.disagreement(bool(level.rate))
+        with suppress(RequestFailed):
+            self._send(client=0, payload=0)
+        before = server_times.read_counters(model) if model else Counter()
+        run = self._hold(level)
+        after = server_times.read_counters(model) if model else Counter()
+        totals = run.totals
+        is_local = model is not None and model.client.endpoint.is_local
         result = {
-            "throughput": len(rows) / seconds,
-            "latency_ms": latency_figures([latency for _, _, latency, _ in run.answers]),
-            "first_token_ms": latency_figures(
-                [late + row.arrivals[0] for late, row in rows if row.arrivals and streams]
-            ),
-            "between_tokens_ms": latency_figures(
-                [float(gap) for _, row in rows for gap in np.diff(row.arrivals)]
-            ),
-            "tokens_per_second": sum(row.token_count or len(row.arrivals) for _, row in rows)
-            / seconds,
-            "requests": len(run.answers),
-            "errors": run.errors.total(),
-            "stable": disagreement is not None
-            and disagreement <= STABLE_SPREAD
-            and not run.saturated,
-            "spread": disagreement,
-            "saturated": run.saturated,
-            "processes": 1,
-            "client_busy": busy,
-            "client_bound": busy > CLIENT_BOUND,
-            **server_times.averages(
-                counters, server_times.read_counters(model) if model else counters
-            ),
+            **run.figures(),
+            **self._token_figures(totals),
+            "errors": totals.errors.total(),
+            **totals.client_figures(processes=1, server_is_local=is_local),
+            **server_times.averages(before, after),
         }
-        distinct: dict[object, tuple[int, Any]] = {
-            (n, *map(str, made)): (n, made) for n, _, _, made in run.answers
+        distinct = {
+            (each.payload, *map(str, each.response)): (each.payload, each.response)
+            for each in totals.answers
         }
-        return Measurement(
-            vars(level) | result, run.errors, list(distinct.values()), len(run.answers)
-        )
+        return Measurement(result, totals.errors, list(distinct.values()), len(totals.answers))
 
-    def _windows(self, level: Level) -> Windows:
-        in_flight = level.clients or 1
-        return Windows(
-            self._spec.benchmark.window,
-            len(self._payloads),
-            in_flight,
-            max(_MIN_REQUESTS, in_flight),
-        )
+    def _send(self, client: int, payload: int) -> list[Generation]:
+        return self._generator.generate(self._payloads[payload], self._settings)
 
-    def _drive(self, run: _Run, level: Level) -> None:
-        numbers = itertools.count()
+    def _hold(self, level: Level) -> SteadyRun:
+        settings = self._spec.benchmark
+        payloads = len(self._payloads)
+        clients = level.clients or 1
+        windows = Windows(settings.window, payloads, clients, least=max(_MIN_REQUESTS, clients))
+        rate = level.rate / level.batch_size if level.rate else None
+        load = Load(payloads, level.clients or _MAX_IN_FLIGHT, self._spec.seed, rate)
+        loop = LoadLoop(self._send, load)
+        run = SteadyRun(level, settings, windows)
+        with closing(loop.ticks()) as ticks:
+            run.follow(ticks, loop.stop, is_hopeless=lambda tick: tick.in_flight >= _MAX_IN_FLIGHT)
+        return run
 
-        def closed_loop() -> None:
-            while not run.over.is_set():
-                self._send(run, level, next(numbers), time.perf_counter())
-
-        with ThreadPoolExecutor(level.clients or _MAX_IN_FLIGHT) as threads:
-            try:
-                futures = [threads.submit(closed_loop) for _ in range(level.clients or 0)]
-                due = run.started
-                random = np.random.default_rng(self._spec.seed)
-                while level.rate and not run.over.wait(max(due - time.perf_counter(), 0)):
-                    futures = [each for each in futures if not each.done() or each.result()]
-                    futures.append(threads.submit(self._send, run, level, next(numbers), due))
-                    due += random.exponential(level.batch_size / level.rate)
-                    if len(futures) >= _MAX_IN_FLIGHT:
-                        run.saturated = True
-                        break
-                for future in futures:
-                    future.result()
-            finally:
-                run.over.set()
-
-    def _send(self, run: _Run, level: Level, number: int, due: float) -> None:
-        payload = number % len(self._payloads)
-        late = time.perf_counter() - due
-        try:
-            made = self._generator.generate(self._payloads[payload], self._settings)
-        except RequestFailed as error:
-            with run.lock:
-                run.errors[str(error)] += 1
-                if run.errors.total() > len(run.answers) + STABLE_WINDOWS:
-                    run.over.set()
-            return
-        except BaseException:
-            run.over.set()
-            raise
-        with run.lock:
-            now = time.perf_counter()
-            run.answers.append((payload, late, now - due, made))
-            if not run.over.is_set():
-                run.windows.add(now, now - due)
-            if run.windows.are_enough(bool(level.rate), self._spec.benchmark.max_windows):
-                run.over.set()
+    def _token_figures(self, totals: Totals) -> Json:
+        rows = [(answer, row) for answer in totals.answers for row in answer.response]
+        first_tokens = []
+        if "stream" not in self._generator.features.lacks:
+            first_tokens = [a.sent - a.due + row.arrivals[0] for a, row in rows if row.arrivals]
+        gaps = [float(gap) for _, row in rows for gap in np.diff(row.arrivals)]
+        tokens = sum(row.token_count or len(row.arrivals) for _, row in rows)
+        return {
+            "throughput": len(rows) / totals.seconds,
+            "first_token_ms": latency_figures(first_tokens),
+            "between_tokens_ms": latency_figures(gaps),
+            "tokens_per_second": tokens / totals.seconds,
+        }

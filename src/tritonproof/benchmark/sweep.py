@@ -9,6 +9,7 @@ from tritonproof.benchmark import gates
 from tritonproof.benchmark.level import Level, Measurement
 from tritonproof.errors import InputError, QueueFull
 from tritonproof.progress import log
+from tritonproof.reports.performance import CLIENT_BOUND_NOTE
 from tritonproof.reports.results import CheckResult, Diagnosis, Json
 from tritonproof.reports.wording import counted
 from tritonproof.spec.fields import BenchmarkSpec
@@ -71,7 +72,7 @@ class Sweep:
             checks.append(self._search(asked))
         notes: tuple[str, ...] = ()
         if any(result["client_bound"] for result in self._measured):
-            notes = ("Where a row says so, the client is the bottleneck: the server can do more.",)
+            notes = (CLIENT_BOUND_NOTE,)
         errors = replace(
             self._error_check(asked),
             sections={"benchmark": self._measured},
@@ -106,7 +107,9 @@ class Sweep:
         best = max(asked, key=lambda result: result["throughput"])
         low = 0.0
         high = 1.1 * best["throughput"]
-        for _ in range(_SEARCH_STEPS if high else 0):
+        if not high:
+            return gates.highest_rate_gate([], self._measured, bound)
+        for _ in range(_SEARCH_STEPS):
             rate = float(f"{(low + high) / 2:.3g}")
             result = self._measure(Level(best["batch_size"], "poisson", rate=rate))
             low, high = (rate, high) if gates.p99_of(result) <= bound else (low, rate)

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
-from tritonproof.benchmark.worker import Job, Tick
+from tritonproof.benchmark.loop import Tick
+from tritonproof.benchmark.worker import Job
 from tritonproof.errors import EnvironmentProblem, ServerError
 
 # Not multiprocessing, which would import the caller's script again.
@@ -21,7 +22,7 @@ class WorkerPool:
 
     def __init__(self, workers: "Sequence[subprocess.Popen[bytes]]") -> None:
         self._workers = workers
-        self._ticks: queue.SimpleQueue[Tick | None] = queue.SimpleQueue()
+        self._ticks: queue.SimpleQueue[Tick | ServerError | None] = queue.SimpleQueue()
         self._stopping = False
         for worker in workers:
             threading.Thread(target=self._read, args=[worker.stdout], daemon=True).start()
@@ -35,8 +36,8 @@ class WorkerPool:
                 raise EnvironmentProblem("A load worker died. Check the memory of this machine.")
             if tick is None:
                 running -= 1
-            elif tick.lost:
-                raise ServerError(f"Lost Triton under load: {tick.lost.rstrip('.')}.")
+            elif isinstance(tick, ServerError):
+                raise tick
             else:
                 yield tick
 

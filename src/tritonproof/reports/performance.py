@@ -9,6 +9,11 @@ Results = Sequence[Mapping[str, Any]]
 
 _PERCENTILES = ("p50", "p90", "p95", "p99")
 LEGEND = "Times are in ms. 'merged' is the mean batch size that the model ran."
+CLIENT_BOUND_REMARK = "client is the bottleneck"
+CLIENT_BOUND_NOTE = (
+    "Where a row says that the client is the bottleneck, its figures are not the model's: the "
+    "server can do more."
+)
 _SERVER_COLUMNS = {
     "Server Queue": "queue_ms",
     "Server Compute Input": "compute_input_ms",
@@ -26,12 +31,11 @@ def load_label(result: Mapping[str, Any]) -> str:
 
 def headings(results: Results) -> list[str]:
     """Return the headings of the performance table's columns."""
-    streaming = _streaming(results[0])
     return [
         "load",
         "batch",
         "samples/s",
-        *streaming,
+        *_step_or_token_columns(results[0]),
         *_PERCENTILES,
         "queue",
         "compute",
@@ -41,7 +45,7 @@ def headings(results: Results) -> list[str]:
     ]
 
 
-def _streaming(result: Mapping[str, Any]) -> dict[str, float | None]:
+def _step_or_token_columns(result: Mapping[str, Any]) -> dict[str, float | None]:
     if "steps" in result:
         return {"steps/s": result["steps_per_second"]}
     if "tokens_per_second" not in result:
@@ -59,7 +63,7 @@ def rows(results: Results) -> list[list[str]]:
             load_label(result),
             str(result["batch_size"]),
             figure(result["throughput"]),
-            *map(figure, _streaming(result).values()),
+            *map(figure, _step_or_token_columns(result).values()),
             *(figure(result["latency_ms"][name]) for name in _PERCENTILES),
             *(figure(result[key]) for key in ("queue_ms", "compute_ms", "mean_batch_size")),
             str(result["errors"]),
@@ -125,7 +129,8 @@ def _record(result: Mapping[str, Any]) -> dict[str, Any]:
         "Batch Size": result["batch_size"],
         "Errors": result["errors"],
         "Stable": result["stable"],
-        **_streaming(result),
+        **_step_or_token_columns(result),
+        "Client Bound": result["client_bound"],
     }
 
 
@@ -140,6 +145,6 @@ def _remarks(result: Mapping[str, Any]) -> str:
     remarks = {
         "cannot keep up": result["saturated"],
         "unstable": not result["stable"] and not result["saturated"],
-        "client is the bottleneck": result["client_bound"],
+        CLIENT_BOUND_REMARK: result["client_bound"],
     }
     return ", ".join(remark for remark, applies in remarks.items() if applies)

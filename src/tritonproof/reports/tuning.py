@@ -5,16 +5,21 @@ from typing import Any
 
 import yaml
 
-from tritonproof.reports.performance import aligned, figure
+from tritonproof.reports.performance import CLIENT_BOUND_REMARK, aligned, figure
+from tritonproof.reports.speed import FASTER_WORDS
 
 HEADINGS = ["candidate", "in flight", "samples/s", "p99", "verdict", ""]
 LEGEND = "Times are in ms. Only the winners were validated, and only finalists have a gain."
 
 
 def describe_changes(precision: str | None, changes: Mapping[str, Mapping[str, Any]]) -> str:
-    """Say in a few words how a candidate differs from today's config, step by step."""
-    steps = (f"{key}: " * bool(key) + ", ".join(_words(own)) for key, own in changes.items())
-    return ", ".join(filter(None, [precision, "; ".join(steps) or "today's config"]))
+    """Say in a few words how a candidate differs from the served config, step by step."""
+    steps = []
+    for key, own in changes.items():
+        words = ", ".join(_words(own))
+        steps.append(f"{key}: {words}" if key else words)
+    described = "; ".join(steps) or "today's config"
+    return f"{precision}, {described}" if precision else described
 
 
 def _words(change: Mapping[str, Any]) -> Iterator[str]:
@@ -42,8 +47,7 @@ def rows(report: Mapping[str, Any]) -> list[list[str]]:
             figure(each["throughput"]),
             figure(each["latency_ms"].get("p99")),
             "" if each["verdict"] == "unchecked" else each["verdict"],
-            ", ".join(filter(None, ["best" * (each == report["best"]), _gain(each["gain"])]))
-            or (each["problem"] or ""),
+            _remarks(each, is_best=each == report["best"]),
         ]
         for each in report["candidates"]
     ]
@@ -64,11 +68,12 @@ def rejections(candidates: Sequence[Mapping[str, Any]]) -> Iterator[str]:
             found = each["diagnosis"] or {}
             why = " ".join(filter(None, [found.get("trigger"), found.get("reason")]))
             yield f"Rejected ({each['label']}): {each['summary']}. {why}".rstrip()
-            yield from [f"Replay: {found['replay']}"] if found.get("replay") else []
+            if found.get("replay"):
+                yield f"Replay: {found['replay']}"
 
 
 def to_paste(report: Mapping[str, Any]) -> str:
-    """Return the best candidate as YAML, or nothing if it is what is served today."""
+    """Return the best candidate as YAML, or nothing if it is what is being served."""
     best = report.get("best")
     if not best or best["today"]:
         return ""
@@ -76,8 +81,12 @@ def to_paste(report: Mapping[str, Any]) -> str:
     return str(yaml.safe_dump(keys, sort_keys=False, default_flow_style=None))
 
 
-def _gain(gain: Mapping[str, Any] | None) -> str:
-    if not gain:
-        return ""
-    words = {"served": "faster", "reference": "slower", None: "no clear difference"}
-    return f"{words[gain['faster']]}: {gain['ratio']:.2f}× today's"
+def _remarks(candidate: Mapping[str, Any], is_best: bool) -> str:
+    remarks = ["best"] if is_best else []
+    if gain := candidate["gain"]:
+        remarks.append(f"{FASTER_WORDS[gain['faster']]}: {gain['ratio']:.2f}× today's")
+    if not remarks and candidate["problem"]:
+        remarks.append(candidate["problem"])
+    if candidate.get("client_bound"):
+        remarks.append(CLIENT_BOUND_REMARK)
+    return ", ".join(remarks)

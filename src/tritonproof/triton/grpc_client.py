@@ -15,6 +15,7 @@ from tritonproof.triton.endpoint import Endpoint
 from tritonproof.triton.wire import WireTensor
 
 _LOOKUP_SECONDS = 20
+_MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
 def open_channel(endpoint: Endpoint) -> Any:
@@ -76,6 +77,7 @@ class GrpcClient:
         self._timeout = timeout
         self._channel = open_channel(endpoint)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._infer_serialised = self._channel.unary_unary(_MODEL_INFER)
         self._headers = tuple(endpoint.headers.items())
 
     def close(self) -> None:
@@ -100,6 +102,11 @@ class GrpcClient:
         with self._translating_errors(self._timeout, client.inference_error):
             message = encode_request(request)
             return decode_response(self._stub.ModelInfer(message, self._timeout, self._headers))
+
+    def infer_serialised(self, message: bytes) -> bytes:
+        """Send a serialised ModelInferRequest, and return its response for `decode_bytes`."""
+        with self._translating_errors(self._timeout, client.inference_error):
+            return self._infer_serialised(message, self._timeout, self._headers)
 
     def submit(self, request: Request) -> Callable[[], Response]:
         future = self._stub.ModelInfer.future(encode_request(request), self._timeout, self._headers)

@@ -1,6 +1,5 @@
 """Run `tune`, which finds the fastest config that keeps a latency bound and is still right."""
 
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -9,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
+from tritonproof.benchmark.totals import usable_cores
 from tritonproof.benchmark.tuning.scratch import copy_changed, copy_served
 from tritonproof.benchmark.tuning.search import Search
-from tritonproof.benchmark.tuning.space import Candidate, Space
+from tritonproof.benchmark.tuning.space import CandidateConfig, Space
 from tritonproof.benchmark.tuning.trials import Trials
 from tritonproof.benchmark.workload import Workload, workload_for
 from tritonproof.errors import InputError
@@ -118,9 +118,9 @@ class _Tuning:
     sources: dict[str | None, ModelFolder]
     scratch: Path
     served: Served
-    reports: dict[Candidate, Report] = field(default_factory=dict)
+    reports: dict[CandidateConfig, Report] = field(default_factory=dict)
     # Each says whether a candidate shares the cause for which a winner was rejected.
-    ruled_out: list[Callable[[Candidate], bool]] = field(default_factory=list)
+    ruled_out: list[Callable[[CandidateConfig], bool]] = field(default_factory=list)
 
     def run(self, deadline: float) -> Report:
         """Return the report of the best candidate that passed, with all the candidates."""
@@ -140,14 +140,14 @@ class _Tuning:
             summary = _summary(entries[best], spec) + caveat * self.served.is_own_reference
             report = replace(report, summary=summary, best=entries[best])
         report = replace(report, version=self.served.folder.current_version(), candidates=listed)
-        if best and spec.publish and best != search.space.today:
+        if best and spec.publish and best != search.space.current:
             report = self._published(best, entries[best], report)
-        elif best and best != search.space.today:
+        elif best and best != search.space.current:
             notes.append("Nothing that is served has changed. To serve this, add --publish.")
         rejected = [Path(each.report_dir) for each in self.reports.values() if each.report_dir]
         return deliver(replace(report, notes=[*report.notes, *notes]), spec, keep=rejected)
 
-    def _published(self, best: Candidate, entry: Json, report: Report) -> Report:
+    def _published(self, best: CandidateConfig, entry: Json, report: Report) -> Report:
         source = self.sources[best.precision]
         try:
             version = self.served.publish(source, best.changes, entry, report, self.spec)
@@ -167,17 +167,17 @@ class _Tuning:
         clients = max(settings.clients, default=_MOST_CLIENTS)
         rows = clients * max(settings.batch_sizes, default=1)
         steps = Space.steps_of(today, self.served.fixed_steps())
-        space = Space(steps, tuple(self.sources), _cores(), bound, rows)
+        space = Space(steps, tuple(self.sources), usable_cores(), bound, rows)
         return Search(space, Trials(server, root, self.sources, workload, bound, clients), deadline)
 
-    def _winners(self, search: Search) -> Iterator[Candidate]:
-        def is_allowed(candidate: Candidate) -> bool:
+    def _winners(self, search: Search) -> Iterator[CandidateConfig]:
+        def is_allowed(candidate: CandidateConfig) -> bool:
             return candidate not in self.reports and not any(r(candidate) for r in self.ruled_out)
 
         while len(self.reports) < _MOST_VALIDATIONS and (winner := search.winner(is_allowed)):
             yield winner
 
-    def _passes(self, candidate: Candidate, space: Space) -> bool:
+    def _passes(self, candidate: CandidateConfig, space: Space) -> bool:
         log.info("Validating %s", describe_changes(candidate.precision, candidate.changes))
         number = len(self.reports) + 1
         source = self.sources[candidate.precision]
@@ -208,7 +208,7 @@ class _Tuning:
         self.reports[candidate] = report
         return report.verdict == "pass"
 
-    def _entry(self, candidate: Candidate, search: Search) -> Json:
+    def _entry(self, candidate: CandidateConfig, search: Search) -> Json:
         figures = search.measured[candidate]
         report = self.reports.get(candidate)
         is_ruled_out = not report and any(rule(candidate) for rule in self.ruled_out)
@@ -219,8 +219,9 @@ class _Tuning:
             "throughput": figures.throughput,
             "latency_ms": figures.latency_ms,
             "clients": figures.clients,
+            "client_bound": figures.client_bound,
             "label": describe_changes(candidate.precision, candidate.changes),
-            "today": candidate == search.space.today,
+            "today": candidate == search.space.current,
             "gain": search.gains.get(candidate),
             "problem": "it shares a rejected one's fault" if is_ruled_out else figures.problem,
             "summary": report and report.summary,
@@ -231,21 +232,22 @@ class _Tuning:
         if self.reports:
             return replace([*self.reports.values()][-1], report_dir=None)
         bound = search.space.bound_ms
-        today = search.measured[search.space.today]
+        today = search.measured[search.space.current]
         detail = f"no config keeps p99 under {bound:g} ms. With today's, {today.problem}"
         reason = "Raise --latency-bound, or allow a faster precision with --precisions."
         result = CheckResult("tune", "fail", detail, 1, diagnosis=Diagnosis("serving", reason))
+        if any(figures.client_bound for figures in search.measured.values()):
+            detail += ", but the client was the bottleneck"
+            result = replace(result, status="inconclusive", detail=detail)
         return build_report(next(iter(self.sources.values())).name, [result])
 
 
 def _summary(best: Json, spec: Spec) -> str:
     rate = f"{best['throughput']:,.1f} samples a second"
     said = f"{rate} with p99 under {spec.benchmark.latency_bound:g} ms"
+    if best["client_bound"]:
+        said += " (the client was the bottleneck, so the model can do more)"
     if best["today"]:
         return f"today's config serves {said}, and none that is right is clearly faster"
     gain = best["gain"] or {}
     return f"{best['label']} serves {said}" + (f", {gain['ratio']:.2f}× today's" if gain else "")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tritonproof.benchmark.alternation import ratio_figures
-from tritonproof.benchmark.tuning.space import Candidate, Space
+from tritonproof.benchmark.tuning.space import CandidateConfig, Space
 from tritonproof.benchmark.tuning.trials import Figures, Trials
 from tritonproof.progress import log
 from tritonproof.reports.results import Json
@@ -26,33 +26,33 @@ class Search:
     space: Space
     trials: Trials
     deadline: float
-    measured: dict[Candidate, Figures] = field(default_factory=dict)
-    # How each finalist compared with today's config.
-    gains: dict[Candidate, Json] = field(default_factory=dict)
+    measured: dict[CandidateConfig, Figures] = field(default_factory=dict)
+    # How each finalist compared with the current config.
+    gains: dict[CandidateConfig, Json] = field(default_factory=dict)
     ran_out: bool = False
 
-    def winner(self, is_allowed: Callable[[Candidate], bool]) -> Candidate | None:
-        """Return the best allowed candidate. That is today's, unless one clearly beats it."""
-        today = self.space.today
-        self._measure(today, None)
+    def winner(self, is_allowed: Callable[[CandidateConfig], bool]) -> CandidateConfig | None:
+        """Return the best allowed candidate: the current one, unless another clearly beats it."""
+        current = self.space.current
+        self._measure(current, None)
         self._climb(is_allowed)
-        finalists = [each for each in self._ranked(is_allowed) if each != today][:_FINALISTS]
+        finalists = [each for each in self._ranked(is_allowed) if each != current][:_FINALISTS]
         if finalists:
-            self._hold_finals([today] * bool(self.measured[today].throughput) + finalists)
-        stays = is_allowed(today) and self.measured[today].throughput
-        clear = (each for each in finalists if self.gains.get(each, {}).get("faster") == "served")
-        running = [
-            each for each in (clear if stays else finalists) if self.measured[each].throughput
-        ]
-        best = max(running, key=lambda each: self.measured[each].throughput, default=None)
-        return best or (today if stays else None)
+            keeps_bound = self.measured[current].throughput > 0
+            self._hold_finals([current, *finalists] if keeps_bound else finalists)
+        finalists = [each for each in finalists if self.measured[each].throughput]
+        fallback = None
+        if is_allowed(current) and self.measured[current].throughput:
+            fallback = current
+            finalists = [f for f in finalists if self.gains.get(f, {}).get("faster") == "served"]
+        return max(finalists, key=lambda each: self.measured[each].throughput, default=fallback)
 
-    def _climb(self, is_allowed: Callable[[Candidate], bool]) -> None:
-        starts = (self.space.today, *self._ranked(lambda _: True))
+    def _climb(self, is_allowed: Callable[[CandidateConfig], bool]) -> None:
+        starts = (self.space.current, *self._ranked(lambda _: True))
         unmerged = next(filter(is_allowed, map(self.space.unmerged, starts)), None)
         if unmerged and not self._ranked(is_allowed):
             self._measure(unmerged, None)
-        leader = next(iter(self._ranked(is_allowed)), self.space.today)
+        leader = next(iter(self._ranked(is_allowed)), self.space.current)
         for _ in range(_PASSES):
             start = leader
             for key, setting in self.space.settings():
@@ -68,11 +68,11 @@ class Search:
             if leader == start:
                 return
 
-    def _ranked(self, is_allowed: Callable[[Candidate], bool]) -> list[Candidate]:
+    def _ranked(self, is_allowed: Callable[[CandidateConfig], bool]) -> list[CandidateConfig]:
         running = (each for each, f in self.measured.items() if f.throughput and is_allowed(each))
         return sorted(running, key=lambda each: -self.measured[each].throughput)
 
-    def _measure(self, candidate: Candidate, leader: Figures | None) -> Figures:
+    def _measure(self, candidate: CandidateConfig, leader: Figures | None) -> Figures:
         if candidate not in self.measured:
             figures = self.measured[candidate] = self.trials.measure(candidate, leader)
             outcome = figures.problem or f"{figures.throughput:,.1f} samples a second"
@@ -81,15 +81,16 @@ class Search:
             log.info("Candidate %d, %s: %s (%.0f s left)", len(self.measured), words, outcome, left)
         return self.measured[candidate]
 
-    def _hold_finals(self, finalists: list[Candidate]) -> None:
+    def _hold_finals(self, finalists: list[CandidateConfig]) -> None:
         log.info("Comparing %d finalists in alternating rounds", len(finalists))
         final = self.trials.compare({each: self.measured[each] for each in finalists})
         self.measured |= final
-        today = final.get(self.space.today)
+        current = final.get(self.space.current)
         for candidate, figures in final.items():
-            if today and candidate != self.space.today:
-                # A round over the bound counts as next to nothing.
-                sides = (
-                    {"errors": 0, "rounds": [r or 1e-9 for r in f.rounds]} for f in (today, figures)
-                )
-                self.gains[candidate] = ratio_figures(*sides)
+            if current and candidate != self.space.current:
+                self.gains[candidate] = ratio_figures(_as_side(current), _as_side(figures))
+
+
+def _as_side(figures: Figures) -> Json:
+    # A round over the bound counts as next to nothing.
+    return {"errors": 0, "rounds": [throughput or 1e-9 for throughput in figures.rounds]}

@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tritonproof.benchmark.gates import p99_of
+from tritonproof.benchmark.gates import client_may_explain_p99, p99_of
 from tritonproof.benchmark.level import Level
 from tritonproof.benchmark.sweep import LoadSource
 from tritonproof.benchmark.tuning.scratch import copy_changed
-from tritonproof.benchmark.tuning.space import Candidate
+from tritonproof.benchmark.tuning.space import CandidateConfig
 from tritonproof.benchmark.workload import Workload
 from tritonproof.errors import LoadRefused, RequestFailed, SignatureMismatch
 from tritonproof.model_repository.layout import ModelFolder
@@ -36,6 +36,8 @@ class Figures:
     clients: int = 1
     # Why it is out of the running, if it is.
     problem: str | None = None
+    # True if the throughput, or the problem, may be the client's and not the model's.
+    client_bound: bool = False
     # The throughput in each of the final rounds.
     rounds: tuple[float, ...] = ()
 
@@ -54,7 +56,7 @@ class Trials:
     rows: int | None = None
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
-    def measure(self, candidate: Candidate, leader: Figures | None) -> Figures:
+    def measure(self, candidate: CandidateConfig, leader: Figures | None) -> Figures:
         """Find the candidate's best load, starting at the leader's."""
         try:
             with self.loaded(candidate) as load:
@@ -62,29 +64,32 @@ class Trials:
         except (LoadRefused, RequestFailed, SignatureMismatch) as error:
             return Figures(0, problem=f"it does not serve: {' '.join(str(error).split()):.200}")
 
-    def compare(self, finalists: Mapping[Candidate, Figures]) -> dict[Candidate, Figures]:
+    def compare(
+        self, finalists: Mapping[CandidateConfig, Figures]
+    ) -> dict[CandidateConfig, Figures]:
         """Measure the finalists in alternating rounds, and return each one's medians."""
-        seen: dict[Candidate, list[Figures]] = {candidate: [] for candidate in finalists}
+        seen: dict[CandidateConfig, list[Figures]] = {candidate: [] for candidate in finalists}
         with ExitStack() as stack:
             loads = {candidate: stack.enter_context(self.loaded(candidate)) for candidate in seen}
             for number in range(ROUNDS):
                 # The order turns about, so that a drift in the machine's speed favours none.
-                for candidate in list(seen)[:: -1 if number % 2 else 1]:
+                order = list(reversed(seen)) if number % 2 else list(seen)
+                for candidate in order:
                     clients = finalists[candidate].clients
                     seen[candidate].append(self._under_bound(loads[candidate], clients))
         return {candidate: _medians(rounds) for candidate, rounds in seen.items()}
 
     @contextmanager
-    def loaded(self, candidate: Candidate) -> Iterator[LoadSource]:
+    def loaded(self, candidate: CandidateConfig) -> Iterator[LoadSource]:
         """Serve the candidate for the `with` block, and yield what puts it under load."""
         prefix = f"c{next(self._numbers)}."
         source = self.sources[candidate.precision]
-        name = copy_changed(source, self.root, candidate.changes, prefix.__add__).name
+        name = copy_changed(source, self.root, candidate.changes, lambda own: prefix + own).name
         workload = replace(self.workload, name=name)
         try:
             self.server.load(name)
             deployment = workload.connect(self.server)
-            [(self.rows, requests), *_] = workload.requests(deployment).items()
+            self.rows, requests = next(iter(workload.requests(deployment).items()))
             yield workload.load_source(deployment, requests)
         finally:
             # A Python backend idles for a second or more as it stops, so the next load overlaps.
@@ -99,8 +104,10 @@ class Trials:
             message = " ".join(measured.errors.most_common(1)[0][0].split())
             return replace(figures, throughput=0, problem=f"requests fail: {message:.200}")
         if p99_of(result) > self.bound_ms:
-            return replace(figures, throughput=0, problem="its p99 is over the bound")
-        return figures
+            problem = "its p99 is over the bound"
+            client_bound = client_may_explain_p99(result, self.bound_ms)
+            return replace(figures, throughput=0, problem=problem, client_bound=client_bound)
+        return replace(figures, client_bound=result["client_bound"])
 
     def _best_load(self, load: LoadSource, leader: Figures | None) -> Figures:
         tried = [self._under_bound(load, leader.clients if leader else 1)]
