@@ -15,8 +15,8 @@ from tests.support.faults import FAULTS
 from tests.support.generation_faults import GENERATION_FAULTS, HONEST_GENERATION, unsealed
 from tests.support.honest import HONEST
 from tests.support.models import Workshop
+from tritonproof.formats.onnx.artifact import onnx_artifacts
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.validation.tensors.artifact import candidates
 
 PEERS = ("optimum", "polygraphy")
 HIDDEN_SIZE = 64
@@ -43,7 +43,7 @@ def peer_job(workshop, root, options):
     folder = ModelFolder(root, "qa")
     reference, training = options["reference"], getattr(options["reference"], "training", False)
     return {
-        "onnx": str(next(candidates(folder, folder.current_version())).path),
+        "onnx": str(next(onnx_artifacts(folder, folder.current_version())).paths[0]),
         "reference": str(workshop.model() if training else reference),
         "training": training,
     }

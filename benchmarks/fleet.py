@@ -21,7 +21,7 @@ from tritonproof.model_repository.upkeep import roll_back
 from tritonproof.serving.access import POLLING
 from tritonproof.triton.client import Request
 from tritonproof.triton.wire import pack, unpack
-from tritonproof.validation import validator
+from tritonproof.validation import session
 
 pytest_plugins = ["tests.conftest", "tests.validation.test_cluster"]
 
@@ -76,7 +76,7 @@ def test_triton_that_polls_the_bucket_answers_rightly_through_every_change(
 def test_xquad_gives_the_local_report_although_a_worker_is_killed(
     cluster, exported, public_data, monkeypatch
 ):
-    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 64)
+    monkeypatch.setattr(session, "CHUNK_EXAMPLES", 64)
     data = public_data / "xquad.en.json"
     local = tritonproof.validate("qa", data=data)
     killed = []

@@ -19,7 +19,7 @@ from benchmarks.common import DISTILBERT, xquad
 from tritonproof import references
 from tritonproof.data.json_files import read_json
 from tritonproof.tasks.text.question_answering.examples import read_questions
-from tritonproof.validation.tensors import validator
+from tritonproof.validation.tensors import modality
 
 
 def infer(client, arrays):
@@ -71,7 +71,7 @@ def timing(owner, name, seconds):
 
 def our_way(repository, count):
     seconds = {}
-    with timing(validator, "set_up", seconds):
+    with timing(modality, "calibrate", seconds):
         report = tritonproof.validate("qa", repository=repository, data=xquad(), limit=count)
     report.assert_passed()
     by_check = {check["name"]: check.get("seconds", 0) for check in report.checks}
@@ -125,7 +125,7 @@ def main():
     print(f"{count} questions, the usual way: {baseline:.1f} s")
     for label, seconds in (("data pass", cold), ("with the reference cached", cached)):
         print(f"{label}: {seconds['data']:.1f} s, {baseline / seconds['data']:.1f}x as fast")
-    probes = cold["set_up"] + cold["probes"]
+    probes = cold["calibrate"] + cold["probes"]
     print(f"calibration and probes: {probes:.1f} s, {probes / cold['data']:.2f} of the data pass")
 
 

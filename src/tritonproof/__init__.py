@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tritonproof.api import bench, check, export, replay, serve, tune, validate
+    from tritonproof.core.results import CheckResult
     from tritonproof.errors import EnvironmentProblem, InputError, TritonproofError
     from tritonproof.references.base import Reference
     from tritonproof.reports.report import Report
-    from tritonproof.reports.results import CheckResult
     from tritonproof.spec import Spec
     from tritonproof.tasks.text.text_task import TextTask
     from tritonproof.validation.checks import Check
@@ -34,7 +34,7 @@ __all__ = [
 
 _HOMES = {
     "Check": "validation.checks",
-    "CheckResult": "reports.results",
+    "CheckResult": "core.results",
     "Reference": "references.base",
     "EnvironmentProblem": "errors",
     "InputError": "errors",

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tritonproof.cluster.connection import connected
 from tritonproof.errors import InputError
 from tritonproof.models.module_source import ModuleSource
 from tritonproof.progress import log
@@ -19,7 +20,6 @@ from tritonproof.reports.report import Report
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import derived_name, is_spec_file, load_spec
-from tritonproof.validation.cluster.connection import connected
 from tritonproof.workflows.export import Export, exported
 from tritonproof.workflows.reporting import reporting_errors
 from tritonproof.workflows.serve import RunningServer, host

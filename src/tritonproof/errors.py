@@ -26,6 +26,14 @@ class InputError(TritonproofError):
     exit_code = 2
 
 
+class NotServed(InputError):
+    """A server has no model of that name and version."""
+
+    def __init__(self, problem: str, advice: str = "Check the name and --model-version.") -> None:
+        super().__init__(f"{problem}. {advice}")
+        self.problem = problem
+
+
 class EnvironmentProblem(TritonproofError):
     """The machine or the server failed, which says nothing about the model."""
 

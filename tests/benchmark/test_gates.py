@@ -8,7 +8,7 @@ import pytest
 from tritonproof.benchmark import gates
 from tritonproof.benchmark.level import Level, Measurement
 from tritonproof.benchmark.sweep import Sweep
-from tritonproof.reports.building import build_report
+from tritonproof.reports.building import Draft
 from tritonproof.spec.fields import BenchmarkSpec
 
 CLOSED = Level(1, "sync", 1)
@@ -46,7 +46,7 @@ class Scripted:
 
 def report_of(source, **settings):
     results = Sweep(BenchmarkSpec(**settings), {1: source}, None).run()
-    return build_report("m", results, measuring_only=True)
+    return Draft("m", results, measuring_only=True).build()
 
 
 @pytest.mark.parametrize(

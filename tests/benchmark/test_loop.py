@@ -11,9 +11,9 @@ from tritonproof.benchmark.level import Level
 from tritonproof.benchmark.loop import Load, LoadLoop
 from tritonproof.benchmark.streaming import StreamingLoad
 from tritonproof.benchmark.totals import Totals
+from tritonproof.core.generation import EngineFeatures, Generation
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed, ServerError
-from tritonproof.runners.generation import EngineFeatures, Generation
 from tritonproof.spec import Spec
 
 

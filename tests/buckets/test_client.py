@@ -177,7 +177,7 @@ def test_nothing_else_imports_an_extra():
     script = (
         "import sys, tritonproof.api, tritonproof.cli.main, tritonproof.pytest_plugin.served\n"
         "import tritonproof.workflows.check, tritonproof.workflows.validate\n"
-        "assert 'tritonproof.validation.cluster.driver' in sys.modules\n"
+        "assert 'tritonproof.cluster.driver' in sys.modules\n"
         "assert not {'obstore', 'ray'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,9 +8,10 @@ from tritonproof import InputError
 from tritonproof.data.recordings.reading import read_recording
 from tritonproof.data.sources import read_records
 from tritonproof.spec import DataSpec
+from tritonproof.tasks.finishing.entities import entities_of
 from tritonproof.tasks.text.question_answering import examples as questions
 from tritonproof.tasks.text.text_task import TextTask
-from tritonproof.tasks.text.token_classification import TokenClassification, entities_of
+from tritonproof.tasks.text.token_classification import TokenClassification
 
 SENTENCES = [
     (

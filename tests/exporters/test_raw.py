@@ -16,7 +16,7 @@ from tritonproof.processing.images import read_picture
 from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.vision.image_processor import ImageProcessor
 from tritonproof.tasks.vision.images import made_up_picture
-from tritonproof.tasks.vision.picture_probes import saved
+from tritonproof.tasks.vision.picture_requests import saved
 
 
 def post(server, **columns):

@@ -12,7 +12,7 @@ from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task
 from tritonproof.tasks.generation.code import Problem, pass_at
 from tritonproof.tasks.sample_text import SAMPLES
-from tritonproof.validation.generation import samples
+from tritonproof.workflows import code_samples
 
 PROBLEMS = SAMPLES / "problems.jsonl"
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
@@ -114,12 +114,14 @@ def test_interrupted_sampling_goes_on_where_it_stopped(tmp_path):
         return [problem.id] * 2
 
     with pytest.raises(KeyboardInterrupt):
-        samples.collect(path, "key", problems, 2, sample, reusable=False)
+        code_samples.collect(path, "key", problems, 2, sample, reusable=False)
     path.write_text(path.read_text() + '{"task_id": "b", "completion": "b"}\n{"task_id": "b", "co')
-    assert samples.collect(path, "key", problems, 2, sample, False) == {n: [n, n] for n in "abc"}
+    assert code_samples.collect(path, "key", problems, 2, sample, False) == {
+        n: [n, n] for n in "abc"
+    }
     assert ("".join(asked), len(path.read_text().splitlines())) == ("abbc", 6)
-    samples.collect(path, "key", problems, 2, sample, reusable=True)
-    samples.collect(path, "other", problems, 2, sample, reusable=True)
+    code_samples.collect(path, "key", problems, 2, sample, reusable=True)
+    code_samples.collect(path, "other", problems, 2, sample, reusable=True)
     assert "".join(asked) == "abbcabc"
 
 

@@ -9,8 +9,8 @@ import tritonproof
 from tritonproof.decoding import choosing
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
 from tritonproof.errors import RequestFailed
+from tritonproof.formats.onnx.decoder import LocalGenerator
 from tritonproof.runners import torch_generator
-from tritonproof.runners.generation import LocalGenerator
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.serving.server import attach
 from tritonproof.spec import ServerSpec

@@ -13,7 +13,7 @@ from tests.support.stock import stock_triton, wait_until
 from tritonproof import InputError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.serving.managed import POLLING
+from tritonproof.serving.access import POLLING
 from tritonproof.spec.loading import load_spec
 from tritonproof.workflows.random_weights import protect_real_weights
 

@@ -10,8 +10,8 @@ import torch
 
 import tritonproof
 from tritonproof import InputError
+from tritonproof.references.judges import open_judge
 from tritonproof.spec.loading import load_spec
-from tritonproof.tasks.reference_task import open_reference_task
 
 NET = """import torch
 class Net(torch.nn.Module):
@@ -67,8 +67,8 @@ def write(folder, files, scale):
 
 def opened(source, **options):
     """Return a function that gives what the model makes of a 1."""
-    task = open_reference_task(load_spec(source, options))
-    run = task.black_box.run if task.black_box else task.outputs_for
+    judge = open_judge(load_spec(source, options))
+    run = judge.opaque.run if judge.opaque else judge.task.outputs_for
     return lambda: run({"x": np.ones((1, 1), np.float32)})["output"].item()
 
 

@@ -6,12 +6,12 @@ import pytest
 
 from tritonproof import Report
 from tritonproof.reports import folder
-from tritonproof.validation.quality.scores import parity_check
+from tritonproof.validation.quality.scores import ScorePairs, parity_check
 
 
 def judged(reference, served):
-    scores = (reference, served, range(len(served)))
-    return parity_check("quality", "cosine", "reference", scores, 0.99)
+    scores = ScorePairs("cosine", reference, served, range(len(served)))
+    return parity_check("quality", "reference", scores, 0.99)
 
 
 def test_interval_of_an_agreement_ends_at_one():

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tritonproof import EnvironmentProblem, Report
+from tritonproof import EnvironmentProblem
+from tritonproof.core.results import CheckResult
+from tritonproof.reports.building import Draft
 from tritonproof.spec import Spec
 from tritonproof.workflows.reporting import deliver
 
 REPORTS = {"report.json", "report.html", "junit.xml"}
-PASSED = Report("m", "pass", "all is well")
+PASSED = Draft("m", [CheckResult("data", "pass", "all is well", compared=1, examples=1)])
+FAILED = Draft("m", [CheckResult("data", "fail", "wrong", compared=1)])
 
 
 def names(folder="out"):
@@ -51,10 +54,11 @@ def test_pass_removes_an_earlier_failures_evidence_unless_it_is_in_use(workshop,
 
 
 def test_earlier_texts_and_rejected_candidates_are_removed():
-    deliver(Report("m", "fail", "wrong"), into("out/rejected-1"))
-    deliver(Report("m", "fail", "wrong"), into("out/rejected-2"))
+    deliver(FAILED, into("out/rejected-1"))
+    deliver(FAILED, into("out/rejected-2"))
     Path("out/rejected-2/notes.txt").write_text("mine")
-    deliver(PASSED, into("out"), files={"served.txt": "Hello"})
+    with_text = PASSED.adding(CheckResult("text", "pass", "", 1, files={"served.txt": "Hello"}))
+    deliver(with_text, into("out"))
     assert Path("out/served.txt").read_text() == "Hello"
     deliver(PASSED, into("out"))
     assert (names(), names("out/rejected-2")) == ({*REPORTS, "rejected-2"}, {"notes.txt"})
@@ -69,7 +73,7 @@ def test_pass_whose_reports_do_not_fit_is_an_error_and_leaves_no_part(room):
 
 def test_failure_whose_reports_do_not_fit_is_still_a_failure():
     with files_limited_to(0):
-        report = deliver(Report("m", "fail", "wrong"), into("out"))
+        report = deliver(FAILED, into("out")).report
     assert (report.exit_code, report.report_dir, names()) == (1, None, set())
 
 

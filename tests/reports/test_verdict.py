@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritonproof import CheckResult
-from tritonproof.reports.building import build_report
-from tritonproof.reports.results import Diagnosis, decide
+from tritonproof.core.results import Diagnosis, decide
+from tritonproof.reports.building import Draft
 
 RESULTS = st.lists(
     st.builds(
@@ -24,7 +24,7 @@ RESULTS = st.lists(
 @given(RESULTS)
 def test_a_pass_needs_compared_examples_and_no_doubt_in_any_order(results):
     verdict = decide(results)
-    assert verdict == decide(results[::-1]) == build_report("m", results).verdict
+    assert verdict == decide(results[::-1]) == Draft("m", results).build().verdict
     assert (verdict == "fail") == any(each.status == "fail" for each in results)
     if verdict == "pass":
         assert any(each.status == "pass" and each.compared and each.examples for each in results)
@@ -50,6 +50,6 @@ def test_later_diagnosis_leads_and_a_passing_checks_is_ignored():
     def result(name, status):
         return CheckResult(name, status, f"{name} detail", 1, diagnosis=Diagnosis(name, "why"))
 
-    report = build_report("m", [result("a", "fail"), result("b", "fail"), result("c", "pass")])
+    report = Draft("m", [result("a", "fail"), result("b", "fail"), result("c", "pass")]).build()
     assert (report.summary, report.diagnosis["stage"]) == ("b detail", "b")
     assert report.diagnosis["hints"] == ["Also: a detail."]

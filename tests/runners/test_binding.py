@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from tritonproof.core.binding import Port, bind
 from tritonproof.errors import InputError, SignatureMismatch
-from tritonproof.runners.binding import Port, bind
 from tritonproof.tasks.text.tokens import TokenLayout
 from tritonproof.tensors import Signature, TensorInfo
 

@@ -3,11 +3,12 @@ import shutil
 import numpy as np
 import pytest
 
-from tritonproof.references import open_reference
-from tritonproof.references.cache import CachedRunner, OutputStore
+from tritonproof.core.reference_cache import CachedRunner, OutputStore
+from tritonproof.references.judges import Judge
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task
+from tritonproof.validation.tensors.reference import model_runner
 
 ROW = {"input_ids": np.array([[5, 6, 7]]), "attention_mask": np.ones((1, 3), np.int64)}
 
@@ -59,8 +60,8 @@ def test_reference_is_run_again_whenever_it_could_differ(
 
     def run(precision="fp32", row=ROW, **options):
         spec = load_spec(model, options)
-        with open_reference(open_task(spec), spec) as reference:
-            reference.runner(["start_logits"], precision).run(row)
+        with Judge(open_task(spec)).reference(spec) as reference:
+            model_runner(reference, ["start_logits"], precision).run(row)
 
     run()
     calls, real = [], TorchRunner.run

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import tritonproof
+from tritonproof.core.precisions import PRECISIONS
 from tritonproof.models.flat_module import FlatModule
-from tritonproof.precisions import PRECISIONS
 from tritonproof.runners.torch_runner import TorchRunner, as_tensors
 
 pytestmark = pytest.mark.gpu

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tritonproof import InputError
-from tritonproof.spec.text import read_text
+from tritonproof.text_files import read_text
 
 WESTERN = [
     "é",

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import psutil
 
-from tritonproof.validation.cluster.connection import private_to_this_machine
+from tritonproof.cluster.connection import private_to_this_machine
 
 _STORE_BYTES = 200 << 20
 

@@ -38,7 +38,7 @@ def early_verdict(random, world, clusters, ratio, margin):
     """Look after every 12 clusters, as `stop_early` would, and return the verdict and count."""
     reference, served, owner = WORLDS[world](random, clusters, ratio)
     sums = np.array([np.bincount(owner, side) for side in (reference, served, None)])
-    sums = sums[:, drawn_order(sums[2], int(random.integers(2**32)))]
+    sums = sums[:, drawn_order(sums[2], np.random.default_rng([random.integers(2**32), 4]))]
     for seen in range(12, clusters + 1, 12):
         if verdict := RunningScores(*sums[:, :seen], len(owner)).verdict(margin):
             return verdict, seen

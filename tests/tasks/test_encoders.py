@@ -17,8 +17,8 @@ from tritonproof.data.records import Record
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
+from tritonproof.tasks.finishing.entities import entities_of
 from tritonproof.tasks.labels import Labels
-from tritonproof.tasks.text.token_classification import entities_of
 from tritonproof.tasks.vision.images import made_up_picture, picture_of
 from tritonproof.validation.tensors import data
 

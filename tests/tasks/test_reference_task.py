@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 
 from tritonproof.models.module_source import ModuleSource
+from tritonproof.references.judges import open_judge
 from tritonproof.spec.loading import load_spec
-from tritonproof.tasks.reference_task import open_reference_task
 
 
 def test_loaded_reference_stays_in_training_mode():
     module = torch.nn.Linear(2, 2).train()
-    open_reference_task(load_spec(None, {}), ModuleSource(module, torch.ones(2, 2), "net"))
+    open_judge(load_spec(None, {}), ModuleSource(module, torch.ones(2, 2), "net"))
     assert module.training
 
 
@@ -19,4 +19,4 @@ def test_factorys_reference_is_put_in_eval_mode():
     Path("net.py").write_text(
         "import torch\ndef build():\n    return torch.nn.Linear(2, 2), torch.ones(2, 2)"
     )
-    assert not open_reference_task(load_spec("net.py:build", {})).checkpoint.module.training
+    assert not open_judge(load_spec("net.py:build", {})).task.checkpoint.module.training

@@ -8,9 +8,10 @@ import torch
 import transformers
 
 import tritonproof
+from tritonproof.core.generation import Sound
 from tritonproof.decoding.audio import read_audio
 from tritonproof.decoding.settings import Settings
-from tritonproof.runners.generation import LocalGenerator, Sound
+from tritonproof.formats.onnx.decoder import LocalGenerator
 from tritonproof.tasks.audio import sounds
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritonproof import InputError
-from tritonproof.runners.generation import Generation
+from tritonproof.core.generation import Generation
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.sample_text import sample_text

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tritonproof.runners import FunctionRunner
-from tritonproof.runners.binding import bind, signature_for
+from tritonproof.core.binding import bind, signature_for
+from tritonproof.core.runner import FunctionRunner
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.vision.boxes import Boxes

@@ -9,8 +9,7 @@ import tritonproof
 from tests.support import deployments as deploy
 from tests.support import surgery
 from tests.support.models import word_tokenizer
-from tritonproof.runners import FunctionRunner
-from tritonproof.runners.slices import InSlices
+from tritonproof.core.runner import FunctionRunner, InSlices
 
 IDS = 40_000
 TABLE = "word_embeddings.weight"

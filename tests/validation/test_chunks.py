@@ -3,7 +3,7 @@
 import pytest
 
 import tritonproof
-from tritonproof.validation import validator
+from tritonproof.validation import session
 
 
 @pytest.mark.parametrize(("kind", "seed"), [("sentiment", 0), ("sentiment", 1), ("gpt2", 0)])
@@ -29,6 +29,6 @@ def test_chunks_merge_into_the_report_of_one(workshop, deploy, monkeypatch, kind
         )
 
     whole = validate()
-    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 5)
+    monkeypatch.setattr(session, "CHUNK_EXAMPLES", 5)
     assert validate() == whole
     assert whole[0] == ("fail" if seed else "pass")

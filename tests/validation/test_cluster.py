@@ -16,12 +16,12 @@ from tests.support.buckets import copy_into
 from tests.support.models import vocabulary
 from tests.support.modules import normal, script
 from tests.support.stock import stock_triton
+from tritonproof.cluster import reading
+from tritonproof.cluster.shipping import ShippedPlan
 from tritonproof.data.records import Record
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task
-from tritonproof.validation import validator
-from tritonproof.validation.cluster import reading
-from tritonproof.validation.cluster.shipping import ShippedTarget
+from tritonproof.validation import session
 from tritonproof.validation.request_log import RequestLog
 
 WORDS = list(vocabulary())[4:200]
@@ -99,7 +99,7 @@ def after_first_chunk(monkeypatch, action):
 def test_fault_in_one_row_of_a_bucket_of_shards_is_found_and_replays(
     cluster, workshop, root, bucket, monkeypatch
 ):
-    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 8)
+    monkeypatch.setattr(session, "CHUNK_EXAMPLES", 8)
     monkeypatch.setattr(reading, "MIN_TEXT_ROWS", 40)
     deployments.python_model(root, workshop.graph(), WRONG_AT_THE_MARK)
     write_shards("shards", [50, 21, 70], marked=101)
@@ -123,7 +123,7 @@ def test_fault_in_one_row_of_a_bucket_of_shards_is_found_and_replays(
 
 @pytest.mark.slow
 def test_workers_share_a_deployment_and_its_limit(cluster, workshop, root, monkeypatch):
-    monkeypatch.setattr(validator, "CHUNK_EXAMPLES", 2)
+    monkeypatch.setattr(session, "CHUNK_EXAMPLES", 2)
     # Its batcher waits a moment, and so would merge any two requests that were in flight.
     batching = {"max_queue_delay_microseconds": 30_000}
     deployments.python_model(root, workshop.graph(), COUNTING, dynamic_batching=batching)
@@ -157,14 +157,14 @@ def test_workers_get_the_modules_that_a_factory_imports(cluster, root, monkeypat
     script(root, "3 * x", [2])
     np.savez("project/rows.npz", x=normal(8, 2))
     monkeypatch.chdir("project")
-    ship = ShippedTarget.of
+    ship = ShippedPlan.of
 
     def ship_and_leave_another_copy(*arguments):
         shipped = ship(*arguments)
         Path("scale.py").write_text("SCALE = 4")
         return shipped
 
-    monkeypatch.setattr(ShippedTarget, "of", ship_and_leave_another_copy)
+    monkeypatch.setattr(ShippedPlan, "of", ship_and_leave_another_copy)
     options = {"repository": root.absolute(), "ray": cluster.address, "ray_workers": 1}
     report = tritonproof.validate(
         "m", reference="model/factory.py:build", data="rows.npz", **options

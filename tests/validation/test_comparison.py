@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tritonproof.precisions import PRECISIONS
+from tritonproof.core.precisions import PRECISIONS
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs, stray_row
 from tritonproof.validation.tolerances import Rounding, Tolerances
 

@@ -14,9 +14,9 @@ from tests.support import surgery
 from tests.support.deployments import entries
 from tests.support.faults import FAULTS
 from tritonproof import InputError
+from tritonproof.formats.onnx import artifact
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.serving.managed import ManagedServer
-from tritonproof.validation.tensors import artifact
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def test_large_clusters_that_are_right_do_not_hide_small_ones_that_are_wrong():
     assert served.sum() / sizes.sum() == pytest.approx(0.95)
     passes = 0
     for seed in range(40):
-        order = drawn_order(sizes, seed)
+        order = drawn_order(sizes, np.random.default_rng([seed, 4]))
         looks = (order[:count] for count in range(20, 801, 20))
         scores = (RunningScores(sizes[n], served[n], sizes[n], sizes.sum()) for n in looks)
         passes += any(each.verdict(0.951) == "pass" for each in scores)

@@ -8,13 +8,23 @@ import torch
 from tests.support import deployments as deploy
 from tests.support import surgery
 from tests.support.modules import Function, failed, graph_of, normal, script, statuses, validate
+from tritonproof.formats.onnx.artifact import OnnxArtifact
+from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.models.module_source import ModuleSource
+from tritonproof.references.torch_model import TorchModules
+from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import open_task
 from tritonproof.tasks.module import probes
 from tritonproof.validation.tensors.weights import audit_weights
 
 IDS = torch.tensor([[1, 2], [3, 4]])
+
+
+def audit_of(module, path):
+    modules = TorchModules(lambda precision: TorchRunner(lambda: module, None, precision, "cpu"))
+    file = OnnxArtifact.of([path], ModelFolder(path.parent, "m"), level=0, whole=True)
+    return audit_weights(modules.weights(), file.weights())
 
 
 class Recommender(torch.nn.Module):
@@ -80,10 +90,10 @@ def test_audit_allows_for_transposing_folding_and_rounding_and_finds_one_value(t
     module = torch.nn.Sequential(*layers).eval()
     graph = graph_of(module, normal(2, 4, 8), tmp_path / "own", precision=precision)
     deploy.onnx_model(tmp_path, graph, "m")
-    audit = audit_weights(module, [tmp_path / "m/1/model.onnx"])
+    audit = audit_of(module, tmp_path / "m/1/model.onnx")
     assert (audit.total, audit.found, audit.changed) == (3, 3, ())
     module[2].weight.data[7, 3] *= -1
-    [changed] = audit_weights(module, [tmp_path / "m/1/model.onnx"]).changed
+    [changed] = audit_of(module, tmp_path / "m/1/model.onnx").changed
     assert (changed.module, changed.places[0]) == ("2", (7, 3))
 
 
@@ -98,9 +108,9 @@ def test_audit_takes_an_int8_row_with_an_outlier_for_unchanged_until_it_changes(
     tensor = onnx.numpy_helper.from_array(stored, "w")
     graph = onnx.helper.make_graph([], "g", [], [output], [tensor])
     onnx.save(onnx.helper.make_model(graph), tmp_path / "model.onnx")
-    assert audit_weights(layer, [tmp_path / "model.onnx"]).changed == ()
+    assert audit_of(layer, tmp_path / "model.onnx").changed == ()
     layer.weight.data[3, 5] = 1
-    [changed] = audit_weights(layer, [tmp_path / "model.onnx"]).changed
+    [changed] = audit_of(layer, tmp_path / "model.onnx").changed
     assert changed.places == ((3, 5),)
 
 

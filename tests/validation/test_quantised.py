@@ -1,7 +1,5 @@
 """An int8 model is held to its reference at the noise of quantisation, and not only to itself."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import onnx
 import pytest
@@ -12,8 +10,8 @@ from tests.support import deployments as deploy
 from tests.support import surgery
 from tests.support.modules import failed, graph_of, normal, statuses, validate
 from tritonproof import InputError
+from tritonproof.formats.onnx.artifact import onnx_artifacts
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.validation.tensors.quantised import quantisation_of
 
 CLASSIFIER = """
 def infer(self, feed):
@@ -105,8 +103,10 @@ def test_plain_file_may_be_int8_under_an_accelerator_that_quantises(workshop, ro
         "m",
         optimization=optimization,
     )
-    target = SimpleNamespace(folder=ModelFolder(root, "m"), version=1)
-    assert quantisation_of(target).may_clip
+    [artifact] = onnx_artifacts(ModelFolder(root, "m"), 1)
+    scheme = artifact.quantisation()
+    assert scheme.is_quantised
+    assert scheme.may_clip
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tritonproof
 from tests.support.modules import normal, script, validate
-from tritonproof.precisions import PRECISIONS
+from tritonproof.core.precisions import PRECISIONS
 from tritonproof.validation import golden
 from tritonproof.validation.tolerances import Rounding, Tolerances
 

@@ -3,23 +3,26 @@
 import statistics
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tritonproof import progress
 from tritonproof.benchmark import payloads
+from tritonproof.benchmark.level import LoadTarget
 from tritonproof.benchmark.loop import Load, LoadLoop
 from tritonproof.benchmark.totals import Totals, latency_figures
 from tritonproof.benchmark.worker import sender
+from tritonproof.core.as_deployed import AsDeployed
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import CheckResult, Json
+from tritonproof.core.standard import GENTLE_LOAD
 from tritonproof.errors import RequestFailed
-from tritonproof.models.black_boxes.base import AsDeployed
-from tritonproof.models.black_boxes.deployed import DeployedBox
-from tritonproof.reports.results import CheckResult, Json
+from tritonproof.plan import Plan
+from tritonproof.references.deployed import DeployedReference
+from tritonproof.spec import Spec
 from tritonproof.tensors import Arrays
 from tritonproof.triton.model import TritonModel
 from tritonproof.validation.checks import Check, CheckContext
-from tritonproof.validation.deployment import GENTLE_LOAD
-from tritonproof.validation.run import Validation
-from tritonproof.validation.tensors.deployment import TensorDeployment
+from tritonproof.validation.tensors.session import TensorSession
 
 # If both sides are alike, one still wins all six rounds in about 3 runs of 100.
 ROUNDS = 6
@@ -27,40 +30,42 @@ ROUNDS = 6
 _LEAST_DIFFERENCE = 0.05
 
 
-def with_speed_check(validation: Validation) -> Validation:
-    """Add the comparison of speed to a validation, if its spec asks for one."""
-    spec = validation.target.spec
+def speed_checks(plan: Plan) -> list[Check]:
+    """Return the comparison of speed, if the spec asks for one."""
+    spec = plan.spec
     if not spec.compare_speed:
-        return validation
-    reference = validation.target.task.black_box
-    if not isinstance(reference, DeployedBox):
+        return []
+    reference = plan.judge.opaque
+    if not isinstance(reference, DeployedReference):
         raise spec.mistake(
             "compare_speed",
             "--compare-speed needs a deployment on both sides. Give --reference URL, or measure "
             "this one alone with `bench`.",
         )
-    return replace(validation, installed=[*validation.installed, SpeedCheck(reference)])
+    return [SpeedCheck(spec, reference)]
 
 
 @dataclass
 class SpeedCheck(Check):
     """Reports both sides' speed. It has no limit to meet, so it never fails."""
 
-    reference: DeployedBox
-    name: str = "speed"
+    spec: Spec
+    reference: DeployedReference
+    name = CheckName.SPEED
 
     def run(self, context: CheckContext) -> CheckResult:
-        spec = context.spec
-        deployment = context.deployment
-        assert isinstance(deployment, TensorDeployment)
-        rows = deployment.codec.capacity.rows_for(1)
-        drawn = payloads.from_examples(deployment.codec, context.examples, rows, spec.seed)
-        ours = [deployment.outgoing(each) for each in drawn]
-        as_deployed = AsDeployed(self.reference, deployment.signature, spec.name_map)
+        spec = self.spec
+        assert isinstance(context.session, TensorSession)
+        client = context.session.client
+        rows = client.codec.capacity.rows_for(1)
+        drawn = payloads.from_examples(client.codec, context.examples, rows, spec.seed)
+        ours = [client.binding.outgoing(each) for each in drawn]
+        as_deployed = AsDeployed(self.reference, client.signature, spec.name_map)
+        theirs = [as_deployed.own_inputs(each) for each in ours]
         # Each model has a client of its own, with its own headers and TLS settings.
         sides = {
-            "reference": _Side(self.reference.model, list(map(as_deployed.own_inputs, ours))),
-            "served": _Side(deployment.model, ours),
+            "reference": _Side(LoadTarget.of(self.reference.served_model()).model, theirs),
+            "served": _Side(LoadTarget.of(client.connection).model, ours),
         }
         for name, side in sides.items():
             if error := side.warm_up():

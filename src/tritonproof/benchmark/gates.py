@@ -12,11 +12,11 @@ from pathlib import Path
 
 from tritonproof.benchmark.level import Level
 from tritonproof.benchmark.totals import CLIENT_SATURATED
+from tritonproof.core.results import CheckResult, Diagnosis, Json, Status
 from tritonproof.errors import InputError, first_line
-from tritonproof.reports.results import CheckResult, Diagnosis, Json, Status
 from tritonproof.reports.wording import counted
 from tritonproof.spec.fields import BenchmarkSpec
-from tritonproof.spec.text import read_text
+from tritonproof.text_files import read_text
 
 # Two runs differ by more than the windows of one run do.
 _LEAST_NOISE = 0.10

@@ -13,14 +13,17 @@ from tritonproof.benchmark.loop import Load, Tick
 from tritonproof.benchmark.totals import CLIENT_SATURATED, Totals, latency_figures, usable_cores
 from tritonproof.benchmark.windows import STABLE_SPREAD, STABLE_WINDOWS, Windows
 from tritonproof.benchmark.worker import Job
+from tritonproof.core.binding import Binding
+from tritonproof.core.deployment import TensorConnection
+from tritonproof.core.results import Json
+from tritonproof.deployments.triton import TritonConnection
 from tritonproof.errors import RequestFailed
-from tritonproof.reports.results import Json
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import BenchmarkSpec
 from tritonproof.tensors import Arrays
 from tritonproof.triton.grpc_client import decode_bytes
+from tritonproof.triton.model import TritonModel
 from tritonproof.triton.sequences import SequenceModel
-from tritonproof.validation.tensors.deployment import TritonDeployment
 
 _OPEN_LOOP_IN_FLIGHT = 128
 # An open loop this many windows behind will not catch up.
@@ -105,12 +108,35 @@ class SteadyRun:
         return self.windows.are_enough(bool(self.level.rate), self.settings.max_windows)
 
 
+@dataclass(frozen=True)
+class LoadTarget:
+    """A model whose requests can be encoded beforehand, with the names that payloads are in."""
+
+    model: TritonModel
+    # None for payloads in the model's own names.
+    binding: Binding | None = None
+
+    @classmethod
+    def of(cls, connection: TensorConnection, binding: Binding | None = None) -> "LoadTarget":
+        """Return the model behind a connection to a real server."""
+        assert isinstance(connection, TritonConnection)
+        return cls(connection.model, binding)
+
+    def outgoing(self, inputs: Arrays) -> Arrays:
+        """Put a payload into the model's names and types."""
+        return self.binding.outgoing(inputs) if self.binding else inputs
+
+    def incoming(self, outputs: Arrays) -> Arrays:
+        """Put a response into the payloads' names."""
+        return self.binding.incoming(outputs) if self.binding else outputs
+
+
 class LoadGenerator:
     """This sends one list of payloads over and over, from worker processes."""
 
     def __init__(
         self,
-        deployment: TritonDeployment,
+        deployment: LoadTarget,
         payloads: Sequence[Arrays],
         spec: Spec,
         keep_responses: bool,

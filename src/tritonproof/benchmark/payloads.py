@@ -5,10 +5,10 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from tritonproof.core.sequence_arrays import SHAPES_SUFFIX
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Codec, EncodedRow
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Signature, numpy_type
-from tritonproof.triton.sequence_arrays import SHAPES_SUFFIX
 
 MAX_PAYLOADS = 32
 DEFAULT_LENGTH = 128

@@ -12,10 +12,10 @@ from tritonproof.benchmark.level import Level, Measurement, SteadyRun
 from tritonproof.benchmark.loop import Load, LoadLoop
 from tritonproof.benchmark.totals import Totals, latency_figures
 from tritonproof.benchmark.windows import Windows
+from tritonproof.core.generation import Generation, Generator
+from tritonproof.core.results import Json
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
-from tritonproof.reports.results import Json
-from tritonproof.runners.generation import Generation, Generator
 from tritonproof.spec import Spec
 
 # A request takes seconds, so a window cannot wait for as many as it does of tensors.

@@ -7,10 +7,10 @@ from typing import Protocol
 
 from tritonproof.benchmark import gates
 from tritonproof.benchmark.level import Level, Measurement
+from tritonproof.core.results import CheckResult, Diagnosis, Json
 from tritonproof.errors import InputError, QueueFull
 from tritonproof.progress import log
 from tritonproof.reports.performance import CLIENT_BOUND_NOTE
-from tritonproof.reports.results import CheckResult, Diagnosis, Json
 from tritonproof.reports.wording import counted
 from tritonproof.spec.fields import BenchmarkSpec
 from tritonproof.tensors import Capacity

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tritonproof.benchmark.loop import Answer, Tick
-from tritonproof.reports.results import Json
+from tritonproof.core.results import Json
 
 # Python runs one thread at a time, so in a process this busy, requests queue for the interpreter.
 CLIENT_SATURATED = 0.7

@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 
 from tritonproof.benchmark.level import Measurement
 from tritonproof.benchmark.workload import Requests, Workload
-from tritonproof.reports.results import CheckResult
+from tritonproof.core.results import CheckResult
+from tritonproof.core.rounds import Round
 from tritonproof.validation.checks import Check, CheckContext
-from tritonproof.validation.deployment import Round
 from tritonproof.validation.request_log import Tally
+from tritonproof.validation.session import Session
 
 # Sampled responses are judged in groups, as if each group had been in flight together.
 _GROUP = 16
 
 
-def checks_under_load(workload: Workload, context: CheckContext) -> Iterator[Check]:
+def checks_under_load(workload: Workload, session: Session) -> Iterator[Check]:
     """Yield the checks of a benchmark whose answers are compared with the reference."""
-    requests = workload.requests(context.deployment)
-    yield from workload.checks_at_rest(context.session, requests)
+    requests = workload.requests(session.client)
+    yield from workload.checks_at_rest(session, requests)
     yield UnderLoadCheck(workload, requests)
 
 
@@ -34,7 +35,7 @@ class UnderLoadCheck(Check):
         everything = [request for each in self.requests.values() for request in each]
         comparator = session.comparator_for(self.name).prepared(everything)
         # The reference must not share the machine with what is measured.
-        context.validator.reference.source.release()
+        context.run.reference.source.release(None)
         tally = Tally()
         covered = 0
 
@@ -48,7 +49,7 @@ class UnderLoadCheck(Check):
                 context.log.record(self.name, round, comparisons)
                 tally += Tally.of(comparisons)
 
-        yield from self.workload.measure(session.deployment, self.requests, inspect)
+        yield from self.workload.measure(session.client, self.requests, inspect)
         about = f"the distinct responses among {covered:,}" if covered else "no response came"
         result = tally.result(self.name, about, session.unit)
         headline = f"{covered:,} responses under load match the reference"

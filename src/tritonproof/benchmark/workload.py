@@ -1,29 +1,18 @@
-"""What a benchmark sends to one kind of model. A new kind is one module and one line here."""
+"""What a benchmark sends to a model of one modality."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any
 
 from tritonproof.benchmark import gates
 from tritonproof.benchmark.sweep import Inspect, LoadSource
-from tritonproof.reports.results import CheckResult
-from tritonproof.serving.server import Server
+from tritonproof.core.deployment import Connection, Deployment
+from tritonproof.core.results import CheckResult
+from tritonproof.modalities import MODALITIES, load_part
+from tritonproof.plan import Plan
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Example
 from tritonproof.validation.checks import Check
-from tritonproof.validation.deployment import Deployment
-
-_GENERATING = "tritonproof.benchmark.generation:GenerationWorkload"
-# By the task's `kind`. With no task, requests are made up from the signature.
-WORKLOADS = {
-    None: "tritonproof.benchmark.tensors:SignatureWorkload",
-    "tensors": "tritonproof.benchmark.tensors:TensorWorkload",
-    "generation": _GENERATING,
-    "code": _GENERATING,
-    "speech": _GENERATING,
-}
 
 # By batch size, the requests that the benchmark cycles through.
 Requests = dict[int, list[Any]]
@@ -31,29 +20,31 @@ Requests = dict[int, list[Any]]
 
 @dataclass(frozen=True)
 class Workload(ABC):
-    """The requests for one model, and the load that they are sent under."""
+    """The requests for one model, and the load that they are sent under.
 
-    name: str
+    A `client` speaks to the model in the task's terms, as the client of a session does.
+    """
+
     spec: Spec
-    task: Any
-    examples: Sequence[Any]
-    baseline: gates.Baseline | None
+    # None for a model whose task is unknown.
+    plan: Plan | None
+    baseline: gates.Baseline | None = None
 
     @abstractmethod
-    def connect(self, server: Server) -> Deployment:
-        """Return the model on a server that has loaded it."""
+    def connect(self, deployment: Deployment) -> tuple[Connection, Any]:
+        """Return the connection to a model that has loaded, and its client."""
 
     @abstractmethod
-    def requests(self, deployment: Any) -> Requests:
-        """Draw the requests that suit this deployment."""
+    def requests(self, client: Any) -> Requests:
+        """Draw the requests that suit this model."""
 
     @abstractmethod
-    def load_source(self, deployment: Any, requests: list[Any], keep: bool = False) -> LoadSource:
+    def load_source(self, client: Any, requests: list[Any], keep: bool = False) -> LoadSource:
         """Return what sends these requests over and over. With `keep`, it samples the answers."""
 
     @abstractmethod
     def measure(
-        self, deployment: Any, requests: Requests, inspect: Inspect | None = None
+        self, client: Any, requests: Requests, inspect: Inspect | None = None
     ) -> list[CheckResult]:
         """Run every level of load. `inspect` is shown the distinct answers of each."""
 
@@ -62,8 +53,6 @@ class Workload(ABC):
         return ()
 
 
-def workload_for(
-    name: str, spec: Spec, task: Any, examples: Sequence[Example], baseline: gates.Baseline | None
-) -> Workload:
-    """Return the workload for the task's kind, or for a model whose task is unknown."""
-    return resolve_name(WORKLOADS[task and task.kind])(name, spec, task, examples, baseline)
+def workload_for(spec: Spec, plan: Plan, baseline: gates.Baseline | None = None) -> Workload:
+    """Return the workload for the modality of the plan's task."""
+    return load_part(MODALITIES[plan.judge.task.modality].workload)(spec, plan, baseline)

@@ -9,7 +9,7 @@ from typing import Any
 from tritonproof.data.openai_payloads import unwrapped
 from tritonproof.data.records import ReadOptions, Record
 from tritonproof.errors import InputError
-from tritonproof.spec.text import read_text
+from tritonproof.text_files import read_text
 
 MAX_BYTES = 512 << 20
 

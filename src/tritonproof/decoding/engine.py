@@ -80,7 +80,7 @@ class Engine:
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        if self._facts.hearing:
+        if self._facts.audio:
             self._filters = np.load(folder / FILTERS_FILE)
         elif self._facts.max_input:
             self._tokenizer.enable_truncation(self._facts.max_input)
@@ -90,7 +90,7 @@ class Engine:
         facts = self._facts
         if not all(0 <= token < facts.vocabulary for token in settings.forced_token_ids):
             raise BadRequest(f"token ids run from 0 to {facts.vocabulary - 1}")
-        if facts.hearing:
+        if facts.audio:
             return self._accept_sound(prompt, settings, place)
         ids: Any = (
             self._tokenizer.encode(facts.prefix + prompt).ids if isinstance(prompt, str) else prompt
@@ -109,13 +109,13 @@ class Engine:
 
     def _accept_sound(self, content: Any, settings: Settings, place: int) -> Row:
         facts = self._facts
-        assert facts.hearing
+        assert facts.audio
         assert facts.max_input
         try:
-            samples = read_audio(content, facts.hearing.rate, facts.max_input / facts.hearing.rate)
+            samples = read_audio(content, facts.audio.rate, facts.max_input / facts.audio.rate)
         except ValueError as error:
             raise BadRequest(str(error)) from error
-        features = log_mel(samples, self._filters, facts.hearing.hop, facts.max_input)
+        features = log_mel(samples, self._filters, facts.audio.hop, facts.max_input)
         row = Row([], settings, place, features)
         if 1 + row.budget > facts.context:
             raise BadRequest(f"{row.budget} new tokens do not fit in {facts.context}")
@@ -153,7 +153,7 @@ class Engine:
             yield group
 
     def _decode(self, rows: list[Row]) -> Iterator[Row]:
-        prompts = [row.features if self._facts.hearing else row.prompt for row in rows]
+        prompts = [row.features if self._facts.audio else row.prompt for row in rows]
         batch = Batch(self._graphs, prompts, self._facts.start_id, self._facts.rope_switch)
         logits = self._prefill(batch, rows)
         if _searches(rows[0]):

@@ -10,6 +10,8 @@ from typing import Any
 FACTS_FILE = "generation.json"
 TOKENIZER_FILE = "tokenizer.json"
 FILTERS_FILE = "mel-filters.npy"
+# The key under which stored files hold `Facts.audio`.
+_STORED_AUDIO = "hearing"
 FORMAT_VERSION = 1
 # The config's parameter that holds the settings for requests that give none.
 DEFAULTS_PARAMETER = "generation_defaults"
@@ -95,7 +97,7 @@ def is_list_of(kind: type, value: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Hearing:
+class AudioFormat:
     """How a model takes sound: its samples in a second, and the samples between two frames."""
 
     rate: int
@@ -124,15 +126,28 @@ class Facts:
     banned_ids: Sequence[int] = ()
     banned_first_ids: Sequence[int] = ()
     # For a model whose prompt is a sound. Its `max_input` counts samples.
-    hearing: Hearing | None = None
+    audio: AudioFormat | None = None
 
     @property
     def has_encoder(self) -> bool:
         return self.start_id is not None
 
+    def stored(self) -> dict[str, Any]:
+        """Return these facts as generation.json and saved cases hold them."""
+        values = asdict(self)
+        values[_STORED_AUDIO] = values.pop("audio")
+        return values
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Facts":
+        """Return the facts for which `stored` gave these values."""
+        values = dict(stored)
+        audio = values.pop(_STORED_AUDIO, None)
+        return cls(**values, audio=audio and AudioFormat(**audio))
+
     def write(self, folder: Path) -> None:
         """Write generation.json in a version's folder."""
-        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        text = json.dumps({"format_version": FORMAT_VERSION, **self.stored()}, indent=2)
         (folder / FACTS_FILE).write_text(text + "\n")
 
     @classmethod
@@ -141,8 +156,7 @@ class Facts:
         values = json.loads((folder / FACTS_FILE).read_bytes())
         if values.pop("format_version") > FORMAT_VERSION:
             raise ValueError(f"{FACTS_FILE} is of a later format")
-        hearing = values.pop("hearing", None)
-        return cls(**values, hearing=hearing and Hearing(**hearing))
+        return cls.from_stored(values)
 
     def text_of(
         self, decode: Callable[[list[int]], str], prompt: Sequence[int], tokens: Sequence[int]

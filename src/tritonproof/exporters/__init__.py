@@ -1,28 +1,17 @@
 """Turn a task's torch model into the files of one version.
 
-To add an exporter, write its module and list it in `EXPORTERS`.
+To add an exporter, write its module and list it in `modalities.py`.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
+from tritonproof.modalities import MODALITIES, load_part
 from tritonproof.model_repository.config import Config
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Task
-
-_GENERATING = dict.fromkeys(("generation", "code", "speech"), "generation:GenerationExporter")
-# By the source of the files, and then by the kind of task.
-EXPORTERS = {
-    "onnx": {"tensors": "onnx:OnnxExporter", **_GENERATING},
-    # A generating model takes text or sound in any case.
-    "raw onnx": {"tensors": "raw:RawExporter", **_GENERATING},
-    "onnx file": {"tensors": "onnx_file:OnnxFileExporter"},
-    "onnx with state": {"tensors": "stateful:StatefulExporter"},
-    "popef": {"tensors": "popef:PopefExporter"},
-}
 
 
 @dataclass(frozen=True)
@@ -66,11 +55,11 @@ def preflight(spec: Spec) -> None:
 
 
 def exporter_for(spec: Spec, task: Task) -> Exporter:
-    """Return the exporter for the spec's format and the kind of task."""
-    return _exporter_class(spec, task.kind)(spec, task)
+    """Return the exporter for the spec's format and the task's modality."""
+    return _exporter_class(spec, task.modality)(spec, task)
 
 
-def _exporter_class(spec: Spec, kind: str) -> type[Exporter]:
+def _exporter_class(spec: Spec, modality: str) -> type[Exporter]:
     source: str = "onnx file" if spec.onnx_file else spec.format
     if spec.state and source != "onnx":
         raise spec.mistake(
@@ -84,9 +73,9 @@ def _exporter_class(spec: Spec, kind: str) -> type[Exporter]:
             "interface", "only a transformers model that is exported to ONNX can take raw input."
         )
     source = "raw onnx" if spec.interface == "raw" else source
-    if kind not in EXPORTERS[source]:
+    exporters = MODALITIES[modality].exporters
+    if source not in exporters:
         raise spec.mistake(
-            "format", f"Models for {kind} cannot be served as {source}. Export ONNX."
+            "format", f"Models for {modality} cannot be served as {source}. Export ONNX."
         )
-    module, _, name = EXPORTERS[source][kind].partition(":")
-    return getattr(import_module(f"{__name__}.{module}"), name)
+    return load_part(exporters[source])

@@ -64,7 +64,7 @@ class GenerationExporter:
         self._tokenizer = task.served_tokenizer.to_str()
         self.precision = self._tracer.precision
         self.method: str | None = None
-        self._packages = (*CARRIED, *(CARRIED_FOR_SOUND if task.facts.hearing else ()))
+        self._packages = (*CARRIED, *(CARRIED_FOR_SOUND if task.facts.audio else ()))
         self._wheels = _wheels_to_carry(spec, self._packages)
         files = [asdict(task.facts), self._tokenizer, [sha256_of(path) for path in _SOURCES]]
         files += [wheel.name for wheel in self._wheels]
@@ -89,7 +89,7 @@ class GenerationExporter:
         (encoder, decoder), self.method = traced(self._plan.spec, task, tracer, trace)
         if encoder:
             tracer.save(encoder, files / ENCODER_FILE)
-        if task.facts.hearing:
+        if task.facts.audio:
             np.save(files / FILTERS_FILE, task.mel_filters)  # type: ignore[attr-defined]
         for number, stage in enumerate(
             cut(decoder, self._plan) if self._plan.is_staged else [decoder], 1

@@ -10,7 +10,7 @@ from tritonproof.models.adapter import merge_adapters
 from tritonproof.models.longformer import use_dense_windows
 from tritonproof.progress import log
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Task
+from tritonproof.tasks.model_task import ModelTask
 
 Graphs = TypeVar("Graphs")
 USUAL_METHOD = "torch.export"
@@ -25,7 +25,7 @@ class _Method:
 
 
 def traced(
-    spec: Spec, task: Task, tracer: Tracer, trace: Callable[[Tracer, Any], Graphs]
+    spec: Spec, task: ModelTask, tracer: Tracer, trace: Callable[[Tracer, Any], Graphs]
 ) -> tuple[Graphs, str]:
     """Return what `trace` makes of the task's model by the first way that works, and its name."""
     failures: list[tuple[str, ExportFailed]] = []
@@ -48,7 +48,7 @@ def traced(
     raise ExportFailed(f"{first} {advice}") from first
 
 
-def _methods(spec: Spec, task: Task) -> Iterator[_Method]:
+def _methods(spec: Spec, task: ModelTask) -> Iterator[_Method]:
     import torch
 
     script = _Method("the TorchScript tracer", by_torchscript=True)

@@ -15,7 +15,7 @@ from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import stage_name
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, read_signature
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import TensorTask
+from tritonproof.tasks.model_task import ExportableTask
 from tritonproof.tensors import Signature
 
 _LABELS_FILE = "labels.txt"
@@ -26,7 +26,7 @@ class OnnxExporter:
 
     libraries: tuple[str, ...] = LIBRARIES
 
-    def __init__(self, spec: Spec, task: TensorTask) -> None:
+    def __init__(self, spec: Spec, task: ExportableTask) -> None:
         self._spec = spec
         task.require_exportable()
         self._task = task

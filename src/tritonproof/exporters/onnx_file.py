@@ -10,6 +10,7 @@ from tritonproof.files import sha256_of
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, read_facts, read_signature
 from tritonproof.spec import Spec
+from tritonproof.spec.resolution import standard_of
 from tritonproof.tasks.base import TensorTask
 from tritonproof.triton.graph_contract import can_batch
 
@@ -27,7 +28,7 @@ class OnnxFileExporter:
         self._name_map = spec.name_map
         # The graph has no say in its own tolerance, beyond what its outputs declare.
         half = any(tensor.data_type == "FP16" for tensor in self._graph.outputs)
-        self.precision: str = spec.precision or ("fp16" if half else "fp32")
+        self.precision: str = standard_of(spec).precision("fp16" if half else "fp32").name
         self.settings = {name: sha256_of(path) for name, path in self._files.items()}
 
     @staticmethod

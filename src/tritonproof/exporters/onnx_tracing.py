@@ -15,6 +15,7 @@ from tritonproof.files import scratch_folder
 from tritonproof.model_repository import releases
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, SCOPES_KEY
 from tritonproof.spec import Spec
+from tritonproof.spec.resolution import standard_of
 from tritonproof.tensors import Arrays
 
 # Raise this when a change here should make stored exports out of date.
@@ -32,7 +33,7 @@ class Tracer:
     """Makes ONNX graphs at the spec's precision, in an opset that its Triton release loads."""
 
     def __init__(self, spec: Spec) -> None:
-        self.precision: str = spec.precision or "fp32"
+        self.precision: str = standard_of(spec).precision().name
         if self.precision not in PRECISIONS:
             raise spec.mistake(
                 "precision",

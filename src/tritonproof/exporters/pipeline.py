@@ -9,7 +9,8 @@ from typing import Any
 from tritonproof.errors import did_you_mean
 from tritonproof.reports.wording import counted
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Task
+from tritonproof.spec.resolution import standard_of
+from tritonproof.tasks.model_task import ModelTask
 
 # For int8 this is the size before quantising, which leaves some weights as they are.
 _BYTES = {"fp16": 2}
@@ -68,7 +69,7 @@ class StagePlan:
 
     def stages(self) -> Iterator[dict[str, Any]]:
         """Describe each stage: its layers, what it holds, and the size of its weights."""
-        width = _BYTES.get(self.spec.precision or "", 4)
+        width = _BYTES.get(standard_of(self.spec).precision().name, 4)
         if not self.layers:
             yield {
                 "stage": 1,
@@ -93,7 +94,7 @@ class StagePlan:
             }
 
 
-def plan_for(spec: Spec, task: Task, always: bool = False) -> StagePlan:
+def plan_for(spec: Spec, task: ModelTask, always: bool = False) -> StagePlan:
     """Return the stages of the task's model, without reading its weights.
 
     A model in one piece need not have layers that can be found, unless `always` is set.

@@ -4,15 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tritonproof.core.binding import LENGTH, Port
 from tritonproof.exporters import Serving
 from tritonproof.exporters.pipeline import StagePlan, plan_for
 from tritonproof.files import cache_folder, scratch_folder
 from tritonproof.model_repository import config as configs
 from tritonproof.models.skeleton import usable_length
-from tritonproof.runners.binding import LENGTH, Port
 from tritonproof.runners.poplar.sdk import EXECUTABLE, JOB_FILE, find_python, running_worker
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import PretrainedTask, TensorTask
+from tritonproof.spec.resolution import standard_of
+from tritonproof.tasks.model_task import ExportableTask, PretrainedTask
 from tritonproof.tensors import Signature, TensorInfo
 
 # Raise this when a change here or in the worker should make stored exports out of date.
@@ -34,7 +35,7 @@ class PopefExporter:
     libraries: tuple[str, ...] = ("transformers",)
     method: str | None = None
 
-    def __init__(self, spec: Spec, task: TensorTask) -> None:
+    def __init__(self, spec: Spec, task: ExportableTask) -> None:
         if not isinstance(task, PretrainedTask) or not hasattr(task.skeleton(), "save_pretrained"):
             raise spec.mistake(
                 "format",
@@ -44,7 +45,7 @@ class PopefExporter:
         self._task = task
         self._ports = [port for port in task.inputs if not port.filler], task.outputs
         self._python, sdk = find_python(spec.poplar_python)
-        self.precision: str = spec.precision or "fp32"
+        self.precision: str = standard_of(spec).precision().name
         plan = plan_for(spec, task, always=True)
         pipeline = spec.pipeline
         self._require_target(plan)
@@ -89,7 +90,7 @@ class PopefExporter:
 
     @staticmethod
     def preflight(spec: Spec) -> None:
-        if spec.precision not in (None, "fp32", "fp16"):
+        if standard_of(spec).precision().name not in ("fp32", "fp16"):
             raise spec.mistake("precision", "PopEF is compiled as fp32 or fp16. Choose one.")
         find_python(spec.poplar_python)
 

@@ -16,7 +16,7 @@ from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import stage_name
 from tritonproof.processing.script import FORMAT_VERSION, SETTINGS_FILE
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import TensorTask
+from tritonproof.tasks.model_task import ExportableTask
 from tritonproof.tensors import Signature, TensorInfo
 
 _PACKAGE = Path(processing.__file__).parents[1]
@@ -30,7 +30,7 @@ _MODEL_FILE = "from steps.processing.backend import TritonPythonModel  # noqa: F
 class RawExporter:
     """Writes the network's stages between a step that prepares and a step that finishes."""
 
-    def __init__(self, spec: Spec, task: TensorTask) -> None:
+    def __init__(self, spec: Spec, task: ExportableTask) -> None:
         self._spec = spec
         self._network = OnnxExporter(spec, task)
         self._before = task.preprocessing()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.exporters import Serving
 from tritonproof.exporters.onnx_config import onnx_config
@@ -13,11 +14,11 @@ from tritonproof.exporters.onnx_tracing import LIBRARIES, Tracer
 from tritonproof.exporters.pipeline import plan_for
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, read_signature
-from tritonproof.models.black_boxes.callables import state_output
-from tritonproof.runners.binding import BATCH
+from tritonproof.references.callables import state_output
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import merged
-from tritonproof.tasks.base import TensorTask
+from tritonproof.spec.resolution import standard_of
+from tritonproof.tasks.model_task import ExportableTask
 from tritonproof.tasks.module.task import ModuleTask
 from tritonproof.tensors import Array, Signature, TensorInfo
 
@@ -35,7 +36,7 @@ class StatefulExporter:
     libraries: tuple[str, ...] = LIBRARIES
     method: str | None = None
 
-    def __init__(self, spec: Spec, task: TensorTask) -> None:
+    def __init__(self, spec: Spec, task: ExportableTask) -> None:
         if not isinstance(task, ModuleTask):
             raise spec.mistake("state", "only a plain torch module is exported with state.")
         task.require_exportable()
@@ -78,7 +79,7 @@ class StatefulExporter:
         Tracer(spec)
         if spec.pipeline.is_staged:
             raise spec.mistake("state", "a model with state is not cut up. Leave out the stages.")
-        if spec.precision == "int8":
+        if standard_of(spec).precision().quantised:
             raise spec.mistake(
                 "precision",
                 "in int8, a sequence's answers would depend on the others in its batch. Export a "

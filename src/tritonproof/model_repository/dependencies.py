@@ -43,3 +43,18 @@ def called_models(folder: ModelFolder) -> list[str]:
         re.findall(r"""(?=["']([\w.+@-]+)["'])""", text + (configs.read_text(folder.path) or ""))
     )
     return sorted((quoted & set(model_names(folder.root))) - {folder.name})
+
+
+def members(folder: ModelFolder, version: int | None) -> Iterator[tuple[ModelFolder, int | None]]:
+    """Yield the model and, for an ensemble, each of its steps that is in the repository."""
+    seen = {folder.name}
+    pending = [(folder, version)]
+    while pending:
+        member, version = pending.pop(0)
+        yield member, version
+        for step in ensemble_steps(member.config()):
+            name, pinned = step.get("model_name"), int(step.get("model_version", -1))
+            if name in set(model_names(folder.root)) - seen:
+                seen.add(name)
+                inner = ModelFolder(folder.root, name)
+                pending.append((inner, pinned if pinned > 0 else inner.current_version()))

@@ -6,18 +6,17 @@ from typing import Any
 import pytest
 
 from tritonproof import registry
+from tritonproof.core.check_names import CHECKS_GROUP, CheckName
 from tritonproof.pytest_plugin.failures import plainly
 from tritonproof.pytest_plugin.state import STATE
 from tritonproof.reports.report import (
     BENCHMARK_ONLY,
-    CHECK_NAMES,
-    CHECKS_GROUP,
     Report,
     failure_text,
 )
 
 BENCHMARK, VERDICT = "benchmark", "verdict"
-ALL_CHECKS = (*CHECK_NAMES, *registry.registered(CHECKS_GROUP, {}), VERDICT)
+ALL_CHECKS = (*map(str, CheckName), *registry.registered(CHECKS_GROUP, {}), VERDICT)
 
 
 class ModelItems(pytest.Collector):

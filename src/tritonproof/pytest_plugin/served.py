@@ -10,9 +10,11 @@ from tritonproof.pytest_plugin.failures import plainly
 from tritonproof.pytest_plugin.session_repository import SessionRepository
 from tritonproof.reports.report import BENCHMARK_ONLY, Report
 from tritonproof.serving.managed import ManagedServer
+from tritonproof.serving.server import InferenceServer, Server
 from tritonproof.spec import Spec
 from tritonproof.tasks import open_task
 from tritonproof.tensors import Arrays
+from tritonproof.triton.client import Client
 from tritonproof.triton.endpoint import Endpoint
 from tritonproof.triton.model import TritonModel
 from tritonproof.workflows import targets
@@ -54,7 +56,7 @@ class ServedModel:
         """Send one request and return its outputs, both under the server's own tensor names."""
         with plainly(), self._deployment.server() as server:
             server.load(self.name, self.spec.model_version)
-            model = TritonModel(server.client, self.name, self.spec.model_version)
+            model = TritonModel(_client_of(server), self.name, self.spec.model_version)
             return model.run({name: np.asarray(values) for name, values in inputs.items()})
 
 
@@ -78,7 +80,7 @@ def open_client(deployment: SessionRepository) -> Any:
     from tritonclient.grpc import InferenceServerClient, InferenceServerClientPlugin
 
     with deployment.server() as server:
-        endpoint = server.client.endpoint
+        endpoint = _client_of(server).endpoint
         if isinstance(server, ManagedServer):
             endpoint = Endpoint("grpc", endpoint.host, server.ports.grpc)
     if endpoint.protocol != "grpc":
@@ -108,3 +110,9 @@ def load_reference(name: str, deployment: SessionRepository) -> Any:
         pytest.fail(f"'{name}' has no reference. Add 'reference:' to its spec.", pytrace=False)
     task = open_task(spec)
     return task.load().to(spec.device)
+
+
+def _client_of(server: Server) -> Client:
+    if not isinstance(server, InferenceServer):
+        pytest.fail("An OpenAI-compatible server takes no tensors. Use its own client.", False)
+    return server.client

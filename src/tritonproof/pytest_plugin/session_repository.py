@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof import api
+from tritonproof.cluster.connection import connected
 from tritonproof.errors import LoadRefused, TritonproofError
 from tritonproof.files import fingerprint
 from tritonproof.model_repository.layout import ModelFolder
@@ -24,7 +25,6 @@ from tritonproof.serving.server import Server
 from tritonproof.serving.shared import SharedServer
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import load_spec
-from tritonproof.validation.cluster.connection import connected
 from tritonproof.workflows.export import exported
 
 

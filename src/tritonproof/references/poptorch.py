@@ -7,14 +7,16 @@ from tritonproof.references.base import Reference
 from tritonproof.runners.poplar.runner import PoptorchRunner
 from tritonproof.runners.poplar.sdk import JOB_FILE, find_python
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import Task
+from tritonproof.tasks.model_task import ModelTask
 from tritonproof.tensors import Arrays
 
 
 class PoptorchReference(Reference):
     """It is the served executable itself, so it has one precision and is never cached."""
 
-    def __init__(self, task: Task, spec: Spec, files: Path | None) -> None:
+    needs_server_devices = True
+
+    def __init__(self, task: ModelTask, spec: Spec, files: Path | None) -> None:
         super().__init__(task, spec, files)
         if not (files and (files / JOB_FILE).is_file()):
             raise spec.mistake(

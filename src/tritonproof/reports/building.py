@@ -1,41 +1,87 @@
-"""Build a report, once, from the results of its checks."""
+"""Gather what a run has found, and build its report from that."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from enum import Enum
 from typing import Any
 
+from tritonproof.core.results import CheckResult, Diagnosis, Json, Verdict, decide
 from tritonproof.reports.report import Report
-from tritonproof.reports.results import CheckResult, Diagnosis, Json, decide
 
 
-def build_report(
-    name: str,
-    results: Sequence[CheckResult],
-    *,
-    investigation: Diagnosis | None = None,
-    measuring_only: bool = False,
-    caveat: str | None = None,
-    notes: Sequence[str] = (),
-    **facts: Any,
-) -> Report:
-    """Return the report of a run.
+@dataclass(frozen=True)
+class Draft:
+    """The results of a run so far. It holds no verdict, so only a result can change that."""
 
-    `investigation` explains the failed requests, and outranks what single checks say. `caveat`
-    ends the summary. `facts` are the keys of the report that no check decides, such as `server`.
-    """
-    diagnosis = _diagnosis(results, investigation)
-    summary = diagnosis["problem"] if diagnosis else _summary(results)
-    return Report(
-        name,
-        decide(results, measuring_only=measuring_only),
-        f"{summary} ({caveat})" if caveat else summary,
-        examples=max((result.examples for result in results), default=0),
-        checks=[result.to_dict() for result in results],
-        diagnosis=diagnosis,
-        quality=_quality(results),
-        notes=[*notes, *(note for result in results for note in result.notes)],
-        **facts | _sections(results),
-    )
+    name: str
+    results: Sequence[CheckResult] = ()
+    # Explains the failed requests, and outranks what single checks say.
+    investigation: Diagnosis | None = None
+    measuring_only: bool = False
+    # What ended the run, if that was no fault of the model.
+    error: str | None = None
+    # What the summary ends with.
+    caveat: str | None = None
+    # A command's own summary, in place of the one that the results give.
+    summary: str | None = None
+    # These stand before and after the notes of the results.
+    opening_notes: Sequence[str] = ()
+    closing_notes: Sequence[str] = ()
+    # The command that replays the saved case.
+    replay: str | None = None
+    # The keys of the report that no check decides, such as `server`.
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Verdict:
+        """The verdict that the results earn."""
+        cut_short = self.error is not None
+        return decide(self.results, measuring_only=self.measuring_only, cut_short=cut_short)
+
+    @property
+    def files(self) -> dict[str, str]:
+        """More files for the report folder, by name."""
+        return {name: text for result in self.results for name, text in result.files.items()}
+
+    def adding(self, *results: CheckResult, notes: Sequence[str] = (), **facts: Any) -> "Draft":
+        """Return the draft with more results, notes and facts."""
+        return replace(
+            self,
+            results=(*self.results, *results),
+            closing_notes=(*self.closing_notes, *notes),
+            facts={**self.facts, **facts},
+        )
+
+    def build(self) -> Report:
+        """Return the report."""
+        results = self.results
+        diagnosis = _diagnosis(results, self.investigation)
+        summary = self.error or (diagnosis["problem"] if diagnosis else _summary(results))
+        if self.caveat:
+            summary += f" ({self.caveat})"
+        if diagnosis and self.replay:
+            diagnosis["replay"] = self.replay
+        own_notes = (note for result in results for note in result.notes)
+        return Report(
+            self.name,
+            self.verdict,
+            self.summary or summary,
+            examples=max((result.examples for result in results), default=0),
+            checks=[result.to_dict() for result in results],
+            diagnosis=diagnosis,
+            quality=_quality(results),
+            notes=[*self.opening_notes, *own_notes, *self.closing_notes],
+            **_plain({**self.facts, **_sections(results)}),
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Replace our own enumerations by their text, since a report is plain data."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.value if isinstance(value, Enum) else value
 
 
 def _summary(results: Sequence[CheckResult]) -> str:
@@ -62,7 +108,9 @@ def _diagnosis(results: Sequence[CheckResult], investigation: Diagnosis | None) 
     last = last.hinting(*(f"Also: {each.problem}." for each in earlier))
     if staged := next((each for each in found if each.pipeline_stage), None):
         last = replace(last, pipeline_stage=staged.pipeline_stage, stage_model=staged.stage_model)
-    return asdict(last) | {"hints": list(last.hints), "layers": list(last.layers)}
+    shown = asdict(last) | {"hints": list(last.hints), "layers": list(last.layers)}
+    del shown["only_when_merged"]
+    return shown
 
 
 def _quality(results: Sequence[CheckResult]) -> Json | None:

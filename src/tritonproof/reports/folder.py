@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from tritonproof.errors import InputError
@@ -85,7 +84,7 @@ def attach(texts: Mapping[str, str], folder: Path) -> None:
 def write(report: Report, folder: Path) -> None:
     """Write the JSON, HTML and JUnit reports, and the CSV of a benchmark, or none of them."""
     prepare(folder)
-    data = replace(report, report_dir=shown(folder)).to_dict()
+    data = report.to_dict()
     texts = (json.dumps(data, indent=2) + "\n", html.render(data), junit.render(data))
     table = performance.render_csv(data["benchmark"]) if data["benchmark"] else None
     try:

@@ -5,32 +5,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 from unittest import SkipTest
 
+from tritonproof.core.results import Json, Verdict
 from tritonproof.redaction import redact, redact_values
-from tritonproof.reports.results import Json, Verdict
 
 SCHEMA_VERSION = 1
 BENCHMARK_ONLY = "benchmark-only mode: nothing is compared with a reference"
-# Every check of our own that a validation can report, in running order.
-CHECK_NAMES = (
-    *("integrity", "load", "signature", "reference", "lengths", "padding", "look-alikes"),
-    *("batch-sizes", "neighbours", "repeats", "batch-order", "concurrency", "vocabulary"),
-    *(
-        "preprocessing",
-        "unfinished",
-        "states",
-        "boundaries",
-        "values",
-        "tables",
-        "extremes",
-        "weights",
-        "dequantised",
-    ),
-    *("stages", "labels", "prompt-ids", "prefill", "decode", "text"),
-    *("long-decode", "sampling", "stops", "bad-request", "rouge", "pass@k"),
-    *("data", "validation-data", "quality", "speed", "teacher", "golden"),
-)
-# The entry point group under which other packages register checks.
-CHECKS_GROUP = "tritonproof.checks"
 _EXIT_CODES = {"pass": 0, "unchecked": 0, "fail": 1, "error": 3, "inconclusive": 4}
 
 
@@ -38,7 +17,7 @@ _EXIT_CODES = {"pass": 0, "unchecked": 0, "fail": 1, "error": 3, "inconclusive":
 class Report:
     """What a run found. Its attributes are the keys of report.json.
 
-    `reports.building` makes it, and nothing in this package changes one afterwards.
+    `Draft.build` makes it, and nothing in this package changes one afterwards.
     """
 
     name: str

@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from tritonproof.core.generation import (
+    TRIAL_SETTINGS,
+    ContextExceeded,
+    EngineFeatures,
+    Generation,
+    GenerationDefaults,
+    Prompt,
+)
 from tritonproof.decoding.settings import Settings, cut_at_stop
 from tritonproof.errors import InputError, QueueFull, RequestFailed, ServerError
-from tritonproof.runners.generation import EngineFeatures, Generation, GenerationDefaults, Prompt
 
 TRIAL_PROMPT = "Hello there"
-TRIAL_SETTINGS = Settings(max_new_tokens=1)
 
 _IN_FLIGHT = 4
 _PENALTY_PROMPTS = (
@@ -24,17 +30,6 @@ _STATED_LIMIT = re.compile(
     r"(?:maximum (?:model|input|allowed) length|context (?:length|size)|max_model_len)"
     r"(?: is| of)?[ (=]+(\d+)"
 )
-
-
-class ContextExceeded(InputError):
-    """A prompt does not fit in the context that the engine was started with."""
-
-    def __init__(self, name: str, limit: int) -> None:
-        super().__init__(
-            f"'{name}' holds only {limit} tokens, and a prompt with its answer needs more. Use "
-            "shorter data, lower 'task_options.max_new_tokens', or raise the engine's limit."
-        )
-        self.limit = limit
 
 
 class ExternalGenerator(ABC):

@@ -7,15 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tritonproof.decoding.settings import Settings
-from tritonproof.errors import RequestFailed, ServerError
-from tritonproof.runners.external_engine import TRIAL_PROMPT, TRIAL_SETTINGS, ExternalGenerator
-from tritonproof.runners.generation import (
+from tritonproof.core.generation import (
     MOST_LOGPROBS,
+    TRIAL_SETTINGS,
     EngineFeatures,
     Generation,
     GenerationDefaults,
 )
+from tritonproof.decoding.settings import Settings
+from tritonproof.errors import RequestFailed, ServerError
+from tritonproof.runners.external_engine import TRIAL_PROMPT, ExternalGenerator
 from tritonproof.runners.openai_logprobs import LogprobReader, own_ids, steps_of
 from tritonproof.triton.client import unreachable
 from tritonproof.triton.http import END_OF_STREAM, Http, events

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tritonproof.runners.generation import GenerationDefaults, Steps, comparable, step_of
+from tritonproof.core.generation import GenerationDefaults, Steps, comparable, step_of
 
 _ID_PREFIX = "token_id:"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")

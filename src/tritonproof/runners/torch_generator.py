@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -11,25 +10,13 @@ import numpy as np
 import torch
 import transformers
 
-from tritonproof.decoding.settings import Facts, Settings
-from tritonproof.runners.generation import LEAST_LOGPROB
+from tritonproof.core.generation import LEAST_LOGPROB, DecodingRules
+from tritonproof.decoding.settings import Facts
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.tensors import Arrays
 
 # A server may round the sum of probabilities to the other side of top_p.
 _TOP_P_SLACK = 0.02
-
-
-@dataclass(frozen=True)
-class DecodingRules:
-    """Everything besides the weights that decides what follows a prompt."""
-
-    facts: Facts
-    settings: Settings
-    # How many tokens at the start of the sequence the repetition penalty passes over.
-    unpenalised: int = 0
-    # Whether logprobs are taken after the penalties, as some engines report them.
-    penalised_logprobs: bool = False
 
 
 def generate(
@@ -48,9 +35,7 @@ def generate(
     inputs = _on_device(model, source)
     start = 1 if facts.has_encoder else inputs["input_ids"].shape[1]
     # Whisper's own `generate` adds tokens and retries, which the rules say or leave out.
-    call = (
-        partial(transformers.GenerationMixin.generate, model) if facts.hearing else model.generate
-    )
+    call = partial(transformers.GenerationMixin.generate, model) if facts.audio else model.generate
 
     def stopped(sequences: Any, _scores: Any, **_: Any) -> Any:
         return torch.tensor([stops(row[start:]) for row in sequences.tolist()], device=model.device)

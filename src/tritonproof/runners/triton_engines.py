@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.decoding.settings import Settings
-from tritonproof.errors import RequestFailed
-from tritonproof.runners.external_engine import TRIAL_PROMPT, TRIAL_SETTINGS, ExternalGenerator
-from tritonproof.runners.generation import (
+from tritonproof.core.generation import (
+    TRIAL_SETTINGS,
     EngineFeatures,
     Generation,
     GenerationDefaults,
@@ -20,6 +18,9 @@ from tritonproof.runners.generation import (
     comparable,
     step_of,
 )
+from tritonproof.decoding.settings import Settings
+from tritonproof.errors import RequestFailed
+from tritonproof.runners.external_engine import TRIAL_PROMPT, ExternalGenerator
 from tritonproof.tensors import Array, Arrays, as_text
 from tritonproof.triton.model import TritonModel
 from tritonproof.triton.wire import unpack

@@ -7,9 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tritonproof.decoding.settings import Facts, Settings
-from tritonproof.errors import InputError, RequestFailed
-from tritonproof.runners.generation import (
+from tritonproof.core.generation import (
     DECODE_LOOP_FEATURES,
     Generation,
     GenerationDefaults,
@@ -17,6 +15,8 @@ from tritonproof.runners.generation import (
     Prompt,
     Sound,
 )
+from tritonproof.decoding.settings import Facts, Settings
+from tritonproof.errors import InputError, RequestFailed
 from tritonproof.runners.triton_engines import TensorRtLlmGenerator, VllmGenerator
 from tritonproof.tensors import Signature, TensorInfo, as_text, strings
 from tritonproof.triton.model import TritonModel
@@ -28,7 +28,7 @@ def signature_for(facts: Facts) -> Signature:
     """Return the signature of our export of such a model."""
     return Signature(
         (
-            TensorInfo("audio" if facts.hearing else "text_input", "BYTES", _TEXT),
+            TensorInfo("audio" if facts.audio else "text_input", "BYTES", _TEXT),
             TensorInfo("sampling_parameters", "BYTES", _TEXT, True),
         ),
         (TensorInfo("text_output", "BYTES", _TEXT), TensorInfo("details", "BYTES", _TEXT)),
@@ -39,7 +39,7 @@ def open_generator(model: TritonModel, defaults: GenerationDefaults) -> Generato
     """Return the client that speaks the model's signature, or raise InputError if none does."""
     inputs = {info.name for info in model.signature.inputs}
     outputs = {info.name for info in model.signature.outputs}
-    if defaults.facts.hearing:
+    if defaults.facts.audio:
         if inputs == {"audio", "sampling_parameters"} and outputs >= {"text_output", "details"}:
             return TritonGenerator(model, defaults)
         raise InputError(

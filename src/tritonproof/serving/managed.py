@@ -16,7 +16,7 @@ from tritonproof.serving.control import ERROR_LINE
 from tritonproof.serving.launch import LOOPBACK, Command, Launch, Launcher, Ports
 from tritonproof.serving.loading import ModelLoader
 from tritonproof.serving.process import ServerLog, ServerProcess
-from tritonproof.serving.server import Server
+from tritonproof.serving.server import InferenceServer
 from tritonproof.spec import ServerSpec
 from tritonproof.triton import connect
 from tritonproof.triton.endpoint import Endpoint
@@ -30,7 +30,7 @@ class _NoControlModel(Exception):
     """The server cannot run our control model, as when it has no Python backend."""
 
 
-class ManagedServer(Server):
+class ManagedServer(InferenceServer):
     """A Triton that we started, and whose models we may therefore load and reload."""
 
     managed = True
@@ -42,7 +42,9 @@ class ManagedServer(Server):
         super().__init__(connect(endpoint, spec.request_timeout))
         self.launcher_name = launcher.name
         self.backends = launcher.backends
-        self.onnxruntime = launcher.onnxruntime
+        self.repository = repository
+        if launcher.onnxruntime:
+            self.libraries["onnxruntime"] = launcher.onnxruntime
         self.ports = ports
         self.log = log
         self._loader = ModelLoader(repository, ports.grpc, log, spec, self.notes)

@@ -6,7 +6,7 @@ That backend is built for Triton 21.05, which speaks gRPC alone.
 import os
 from pathlib import Path
 
-from tritonproof.errors import EnvironmentProblem
+from tritonproof.errors import EnvironmentProblem, InputError
 from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.runners.poplar.sdk import SDK_VARIABLE
 from tritonproof.spec import ServerSpec
@@ -22,6 +22,14 @@ def is_needed(server: ServerSpec, repository: Path) -> bool:
     """Return whether the spec names a Poplar SDK, or a model in the repository uses IPUs."""
     configs = (ModelFolder(repository, name).config() for name in model_names(repository))
     return bool(server.poplar_sdk) or any(config.get("backend") == "poplar" for config in configs)
+
+
+def require_backend(export_format: str, server: ServerSpec) -> None:
+    """Refuse to serve an export for IPUs on a server that cannot have their backend."""
+    if export_format == "popef" and server.chosen_launcher == "embedded":
+        raise InputError(
+            "The embedded Triton has no Poplar backend. Give --triton-binary or --image."
+        )
 
 
 def backend_files(server: ServerSpec) -> dict[str, Path]:

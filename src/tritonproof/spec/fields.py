@@ -23,7 +23,7 @@ from tritonproof.spec.section import CommaList, Device, ModelName, Section, Text
 from tritonproof.spec.servers import ConnectionSpec, ServerSpec
 from tritonproof.spec.yaml_file import Origin
 
-Precision = Literal["fp32", "tf32", "bf16", "fp16", "int8"]
+PrecisionName = Literal["fp32", "tf32", "bf16", "fp16", "int8"]
 
 
 def _urls(value: object) -> object:
@@ -107,8 +107,8 @@ class Spec(Section):
     pipeline: PipelineSpec = PipelineSpec()
     layouts: tuple[Layout, ...] = ()
     poplar_python: Path | None = None
-    precision: Precision | None = None
-    precisions: Annotated[tuple[Precision, ...], CommaList] = ()
+    precision: PrecisionName | None = None
+    precisions: Annotated[tuple[PrecisionName, ...], CommaList] = ()
     triton_release: Text | None = None
     triton_config: dict[str, Any] = Field(default_factory=dict)
     serve: bool = False
@@ -184,15 +184,6 @@ class Spec(Section):
         """Return every URL that was given, in order. Reading `url` is refused for several."""
         given = vars(self)["url"] or ()
         return (given,) if isinstance(given, str) else given
-
-    @property
-    def runs_reference_first(self) -> bool:
-        """Say whether the reference must finish before the server starts.
-
-        That is always so for poptorch, which cannot hold the same IPUs as the server.
-        """
-        wanted = self.reference_first or self.reference_runtime == "poptorch"
-        return wanted and not self.golden_only
 
     @property
     def origin(self) -> Origin:

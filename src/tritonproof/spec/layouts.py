@@ -2,6 +2,7 @@
 
 from tritonproof.spec.fields import Spec
 from tritonproof.spec.loading import derived_name
+from tritonproof.spec.resolution import standard_of
 
 
 def each_layout(spec: Spec) -> list[Spec]:
@@ -17,7 +18,9 @@ def _precisions(spec: Spec) -> list[Spec]:
     # One precision that is given too, as on the command line, picks from the list.
     listed = list(dict.fromkeys(spec.precisions))
     specs = []
-    for precision in [spec.precision] if spec.precision and listed else listed:
+    declared = standard_of(spec).declared_precision
+    chosen = [declared] if declared and listed else listed
+    for precision in chosen:
         update: dict[str, object] = {"precisions": (), "precision": precision}
         if precision != listed[0]:
             update |= _renamed(spec, str(precision))

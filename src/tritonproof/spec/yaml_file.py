@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from tritonproof.errors import InputError
-from tritonproof.spec.text import read_text
+from tritonproof.text_files import read_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

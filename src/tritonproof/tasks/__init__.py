@@ -17,6 +17,7 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.module_source import ModuleSource, is_program
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Example, Task
+from tritonproof.tasks.model_task import ModelTask
 
 # The first that suits a model is its task.
 TASKS = {
@@ -42,7 +43,7 @@ ENTRY_POINT_GROUP = "tritonproof.tasks"
 GENERATED_EXAMPLES = 64
 
 
-def open_task(spec: Spec, given: Any = None) -> Task:
+def open_task(spec: Spec, given: Any = None) -> ModelTask:
     """Return the task for the spec's model. Its weights stay on disk until something runs.
 
     `given` is a caller's own transformers model, or a ModuleSource.
@@ -103,7 +104,7 @@ def _recorded(task: Task, spec: Spec) -> Sequence[Example] | None:
         if spec.data.columns or is_positional or names & own:
             return None
     recording = read_recording(spec.data, spec.limit)
-    if recording and task.kind != "tensors":
+    if recording and task.modality != "tensors":
         raise spec.mistake(
             "data",
             "a generating model's task reads prompts, and these are recorded requests. Compare it "
@@ -112,7 +113,7 @@ def _recorded(task: Task, spec: Spec) -> Sequence[Example] | None:
     return recording
 
 
-def task_class(spec: Spec, name: str) -> type[Task]:
+def task_class(spec: Spec, name: str) -> type[ModelTask]:
     """Return the task of that name, or raise InputError at the spec's `task`."""
     known = _known_tasks()
     if name not in known:

@@ -1,32 +1,16 @@
-"""What the rest of the package needs of a task: a model, its examples, and its metrics."""
+"""What a validation needs of a task: its examples, how they are sent, and its metrics."""
 
-import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
+from tritonproof.core.binding import Binding, Port, bind, signature_for
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
-from tritonproof.files import fingerprint
-from tritonproof.models.black_boxes.base import BlackBox
-from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.precisions import PRECISIONS
-from tritonproof.runners.binding import Binding, Port, bind, signature_for
-from tritonproof.spec import Spec
-from tritonproof.spec.section import AnySection, Section, parse_section
 from tritonproof.tasks.codec import Codec, Prediction, Random
 from tritonproof.tasks.finishing.classes import ClassOutputs
-from tritonproof.tasks.finishing.unordered import UnorderedCodec
-from tritonproof.tasks.raw_interface import (
-    Postprocessing,
-    Preprocessing,
-    class_finishing,
-    plain_finishing,
-)
-from tritonproof.tasks.recorded import RecordedCodec, is_recorded
 from tritonproof.tensors import FLOAT_TYPES, NUMBER_TYPES, Array, Arrays, Signature
 
 
@@ -49,8 +33,16 @@ class Example(Protocol):
         """What a report shows of it."""
 
 
+@runtime_checkable
+class GivenRequest(Protocol):
+    """An example that is a request already, so a reference that refuses it is not at fault."""
+
+    def refusal(self, error: Exception) -> InputError:
+        """Return the error that tells the user what to do about it."""
+
+
 class Source(Protocol):
-    """Where the torch model comes from."""
+    """Where the model comes from."""
 
     label: str
 
@@ -67,51 +59,22 @@ class Source(Protocol):
 
 
 class Task(ABC):
-    """A model, and what its examples and predictions are."""
+    """What a model's examples and predictions are."""
 
     name: ClassVar[str]
     # How it is spoken to: "tensors" in and out, or "generation" from prompts.
-    kind: ClassVar[str]
+    modality: ClassVar[str]
     # The metric that a margin applies to.
     quality_metric: ClassVar[str]
-    # Whether `load` can choose among attention kernels.
-    has_attention_kernels: ClassVar[bool] = False
     # The fields of a record that it reads.
     columns: tuple[str, ...] = ()
 
     checkpoint: Source
-    # The reference, where that is not the task's own torch model.
-    black_box: BlackBox | None = None
-
-    @abstractmethod
-    def __init__(self, checkpoint: Any, spec: Spec) -> None: ...
-
-    @classmethod
-    def suits(cls, checkpoint: Checkpoint) -> bool:
-        """Say whether the model's own files imply this task."""
-        return False
-
-    @classmethod
-    def variant_for(cls, checkpoint: Checkpoint) -> type["Task"]:
-        """Return the class that does this task for that kind of model."""
-        return cls
 
     @property
     def identity(self) -> str | None:
         """A hash of all that decides the outputs, or None where that cannot be known."""
         return self.checkpoint.identity
-
-    @abstractmethod
-    def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
-        """Return a new copy of the torch module, which takes and gives its tensors by name."""
-
-    @abstractmethod
-    def skeleton(self) -> Any:
-        """Return that module's structure, for which no weights need be read."""
-
-    def save(self, folder: Path) -> None:
-        """Write the model in the format of transformers, for another Python to load."""
-        raise InputError(f"{self.checkpoint.label} is no transformers model. Use torch instead.")
 
     @abstractmethod
     def read_examples(self, records: Iterable[Record]) -> Sequence[Example]:
@@ -149,7 +112,7 @@ class Task(ABC):
 class TensorTask(Task):
     """A task whose model takes and gives tensors."""
 
-    kind = "tensors"
+    modality = "tensors"
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -157,21 +120,6 @@ class TensorTask(Task):
     classes: ClassOutputs | None = None
     # The outputs whose second axis lists a set, such as detections, in no fixed order.
     unordered_outputs: ClassVar[tuple[str, ...]] = ()
-
-    @abstractmethod
-    def export_example(self) -> Arrays:
-        """Return a small batch for the exporter to trace."""
-
-    def require_exportable(self) -> None:
-        """Refuse a model that can be a reference, and cannot be exported."""
-
-    def preprocessing(self) -> Preprocessing:
-        """Return the step before the network, in an export that takes raw input."""
-        raise InputError(f"The task '{self.name}' has no raw input. Leave out --interface raw.")
-
-    def postprocessing(self) -> Postprocessing:
-        """Return the step after the network. By default it passes the outputs on as they are."""
-        return class_finishing(self.classes) if self.classes else plain_finishing(self.outputs)
 
     @abstractmethod
     def codec(self, binding: Binding, examples: Sequence[Example]) -> Codec:
@@ -227,22 +175,16 @@ class TensorTask(Task):
         is_finished = self.classes or any(port.reading for port in binding.output_ports)
         return self.inputs, own if own and not is_finished else self.outputs
 
-    def black_box_names(self, spec: Spec) -> Mapping[str, str]:
-        """Return the map between a black box's names and the deployment's.
+    def reference_names(self, name_map: Mapping[str, str]) -> Mapping[str, str]:
+        """Return the map between an opaque reference's names and the deployment's.
 
         The spec's map leads from the task's names, so both sides must have the same ones.
         """
         return {}
 
+    @abstractmethod
     def whole_codec(self, binding: Binding, examples: Sequence[Example]) -> Codec:
         """Return the task's codec, extended to finished outputs and to recorded requests."""
-        recorded = is_recorded(examples)
-        codec = self.codec(binding, () if recorded else examples)
-        if self.classes:
-            codec = self.classes.finishing(codec, binding)
-        if self.unordered_outputs:
-            codec = UnorderedCodec(codec, self.unordered_outputs)
-        return RecordedCodec(codec, binding) if recorded else codec
 
     def completed(self, inputs: Arrays, outputs: Arrays) -> Arrays:
         """Add the model's outputs that follow from those of a graph which stops early."""
@@ -258,48 +200,3 @@ class TensorTask(Task):
             bind(self.inputs, self.outputs, signature_for(self.inputs, self.outputs), {}),
             examples,
         )
-
-
-class PretrainedTask(Task):
-    """A task whose model transformers loads."""
-
-    has_attention_kernels = True
-    # The class that loads it, and the endings of the architectures that imply it.
-    auto_class: str
-    architecture_suffixes: ClassVar[tuple[str, ...]] = ()
-
-    checkpoint: Checkpoint
-
-    def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
-        self.checkpoint = checkpoint
-        self._spec = spec
-
-    @classmethod
-    def suits(cls, checkpoint: Checkpoint) -> bool:
-        return any(name.endswith(cls.architecture_suffixes) for name in checkpoint.architectures)
-
-    @property
-    def identity(self) -> str | None:
-        own = self.checkpoint.identity
-        return own and fingerprint([own, self.auto_class])
-
-    def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
-        return self.checkpoint.load(self.auto_class, attention, precision)
-
-    def skeleton(self) -> Any:
-        return self.checkpoint.skeleton(self.auto_class)
-
-    def save(self, folder: Path) -> None:
-        self.checkpoint.save(self.auto_class, folder)
-
-    def near_tie(self, binding: Binding) -> float:
-        """Return how close two logits may be, and rightly come out in either order."""
-        precision = PRECISIONS[self._spec.precision or binding.precision]
-        # The choices of a quantised model are judged as quality.
-        return math.inf if precision.quantised else precision.near_tie
-
-    def _require_no_options(self) -> None:
-        self._options(Section)
-
-    def _options(self, section: type[AnySection]) -> AnySection:
-        return parse_section(section, self._spec.task_options, self._spec.origin, ("task_options",))

@@ -4,19 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from tritonproof.runners import Runner
-from tritonproof.spec import Limits
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.reference import Bounds
+from tritonproof.core.runner import Runner
 from tritonproof.tensors import Array, Arrays, Capacity, row_count
 
 Random = np.random.Generator
 # Whatever the task scores. Its str() is what a report shows and a golden file holds.
 Prediction = Any
-# For each float input, the least and the greatest value. Each broadcasts against a row.
-Bounds = Mapping[str, tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class InputSpace(ABC):
     """Seeded inputs that reach beyond any data. Each call gives rows that were not given before."""
 
     # The name of the check that `coverage_probes` make.
-    coverage_check: ClassVar[str] = "values"
+    coverage_check = CheckName.VALUES
 
     @property
     @abstractmethod
@@ -99,7 +98,7 @@ class InputSpace(ABC):
         return max(tokens // length, 2)
 
     @abstractmethod
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         """Return probes by the name of their check. An empty list is ruled out by the limits."""
 
     @abstractmethod
@@ -120,9 +119,9 @@ class InputSpace(ABC):
         return ()
 
 
-def excluded_inputs(limits: Limits) -> list[str]:
+def excluded_inputs(excluded: Collection[str]) -> list[str]:
     """Return the gap that `limits.exclude` leaves in a space, if it excludes anything."""
-    kinds = ", ".join(sorted(limits.exclude))
+    kinds = ", ".join(sorted(excluded))
     return [f"the inputs that the limits exclude ({kinds})"] if kinds else []
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tritonproof.core.binding import Binding, Port
 from tritonproof.data.records import PlainExample, Record
-from tritonproof.runners.binding import Binding, Port
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import PretrainedTask, TensorTask
 from tritonproof.tasks.codec import Prediction, Random
 from tritonproof.tasks.media_codec import Finish
+from tritonproof.tasks.model_task import ExportableTask, PretrainedTask
 from tritonproof.tensors import ALTERNATIVES_SUFFIX, Arrays, Signature
 
 _PATH_COLUMNS = ("path", "file", "file_name")
@@ -61,7 +61,7 @@ def made_up_examples(count: int, random: Random | None = None) -> list[Media]:
     return [Media(f"generated-{number}", seed) for number, seed in enumerate(seeds, 1)]
 
 
-class MediaTask(PretrainedTask, TensorTask):
+class MediaTask(PretrainedTask, ExportableTask):
     """The base of the tasks whose model takes a picture or a sound."""
 
     # The columns that may hold the file. The first is its usual name.
@@ -109,7 +109,7 @@ class MediaTask(PretrainedTask, TensorTask):
         finished = self.finished_output
         if not (finished and finished.name in binding.outputs):
             return lambda item, outputs: outputs
-        tie = self.near_tie(binding)
+        tie = binding.precision.near_tie
 
         def finish(item: Any, outputs: Arrays) -> Arrays:
             made = (outputs | self.finish(item, outputs, tie)).items()

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.runners.binding import BATCH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tasks.labels import Labels, Ranking
@@ -27,7 +27,7 @@ class MediaClassification(MediaTask):
         names = self._labels.names
         self.outputs = (Port("logits", "float", axes=(BATCH, len(names))),)
         several = checkpoint.config.problem_type == "multi_label_classification"
-        self.classes = ClassOutputs(names, spec, several or len(names) < 2)
+        self.classes = ClassOutputs(names, spec.readings, spec.mistake, several or len(names) < 2)
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Media]:
         rows = list(records)

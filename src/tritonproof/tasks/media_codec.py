@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.runners import FunctionRunner, Runner
-from tritonproof.runners.binding import BATCH, Port
+from tritonproof.core.binding import BATCH, Port
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, stacked
 from tritonproof.tensors import Array, Arrays, Capacity, TensorInfo, bytes_of

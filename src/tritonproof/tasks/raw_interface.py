@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tritonproof.core.binding import Port
 from tritonproof.processing.outputs import GiveVector, PassOn, PickClass
-from tritonproof.runners.binding import Port
 from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tensors import DYNAMIC, TensorInfo
 

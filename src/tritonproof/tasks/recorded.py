@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import Binding
 from tritonproof.data.recordings.requests import RecordedRequest, Tensors
-from tritonproof.runners.binding import Binding
 from tritonproof.tasks.codec import CodecWrapper, EncodedRow, stacked
 from tritonproof.tensors import (
     ALTERNATIVES_SUFFIX,

@@ -8,13 +8,12 @@ from typing import Any
 
 import urllib3
 
+from tritonproof.core.rounds import RETRY_PAUSES
 from tritonproof.errors import QueueFull, RequestFailed
 from tritonproof.triton import client
 from tritonproof.triton.endpoint import Endpoint
 
 MAX_CONNECTIONS = 1024
-# The seconds to wait before each new try of a request that a busy server turned away.
-RETRY_PAUSES = (0.25, 0.5, 1.0, 2.0)
 # What `events` yields for the line with which OpenAI's protocol ends a stream.
 END_OF_STREAM: Mapping[str, Any] = {"done": True}
 

@@ -7,8 +7,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tritonproof.errors import InputError, RequestFailed
-from tritonproof.tensors import DYNAMIC, Arrays, Capacity, Signature, TensorInfo, row_count
+from tritonproof.errors import NotServed, RequestFailed
+from tritonproof.tensors import (
+    AFTER,
+    BEFORE,
+    DYNAMIC,
+    Arrays,
+    Capacity,
+    Signature,
+    TensorInfo,
+    row_count,
+)
 from tritonproof.triton.client import Client, Json, Request
 from tritonproof.triton.wire import pack, unpack
 
@@ -39,6 +48,14 @@ def ensemble_steps(config: Mapping[str, Any]) -> list[Json]:
     return list(config.get("ensemble_scheduling", {}).get("step", []))
 
 
+def stage_boundaries(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the tensors between the stages. It is empty unless we cut this pipeline."""
+    steps = ensemble_steps(config)[:-1]
+    names = tuple(name for step in steps for name in step.get("output_map", {}))
+    ours = len(names) == len(steps) and all(name.startswith((AFTER, BEFORE)) for name in names)
+    return names if ours else ()
+
+
 def step_model(step: Json) -> tuple[str, str]:
     """Return the model and version that an ensemble's step calls. The latest version is ''."""
     version = int(step.get("model_version", -1))
@@ -57,10 +74,7 @@ class TritonModel:
             self.config = client.model_config(name, self._requested_version)
             versions = client.model_metadata(name, self._requested_version).get("versions", [])
         except RequestFailed as error:
-            raise InputError(
-                f"{client.endpoint.url} does not serve '{name}': {error}. "
-                "Check the name and --model-version."
-            ) from error
+            raise NotServed(f"{client.endpoint.url} does not serve '{name}': {error}") from error
         self.version = version or max(map(int, versions), default=1)
         self.signature = signature_of(self.config)
         self._ids = itertools.count(1)

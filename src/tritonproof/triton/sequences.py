@@ -12,13 +12,13 @@ from functools import partial
 from threading import Semaphore
 from typing import Any
 
+from tritonproof.core.sequence_arrays import split_sequences, stack_sequences, with_steps
 from tritonproof.errors import RequestFailed, ServerError, TritonproofError
 from tritonproof.tensors import Arrays, Signature
+from tritonproof.threads import in_background
 from tritonproof.triton.client import Client, Request, Response
 from tritonproof.triton.config_fields import SEQUENCE_ID, controls_of
 from tritonproof.triton.model import TritonModel
-from tritonproof.triton.sequence_arrays import split_sequences, stack_sequences, with_steps
-from tritonproof.triton.threads import in_background
 
 MAX_OPEN_SEQUENCES = 257
 # Triton says this when it has dropped a sequence for being idle.

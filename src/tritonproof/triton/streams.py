@@ -8,9 +8,9 @@ import numpy as np
 
 from tritonproof.errors import RequestFailed
 from tritonproof.tensors import Array, Arrays, bytes_of, is_text, strings
+from tritonproof.threads import in_background
 from tritonproof.triton.client import Client, Request, Response
 from tritonproof.triton.model import TritonModel
-from tritonproof.triton.threads import in_background
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
-"""Send inputs to a deployment and to a reference, and let checks compare the answers.
+"""The engine: send inputs to a deployment and to a reference, and let checks compare the answers.
 
-`run.py` is the place to start reading. docs/architecture.md describes the parts, and
-docs/validation.md the method.
+It sees both only through `core`, and so knows no Triton, ONNX, torch or spec. Start reading at
+`engine.py`. docs/architecture.md describes the parts, and docs/validation.md the method.
 """

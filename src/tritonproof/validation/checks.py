@@ -7,32 +7,36 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tritonproof import progress, registry
+from tritonproof.core.check_names import CHECKS_GROUP, CheckName
+from tritonproof.core.deployment import Connection, Deployment
+from tritonproof.core.results import CheckResult
+from tritonproof.core.rounds import Round, Sender, ask, in_turn
 from tritonproof.errors import EnvironmentProblem, RequestFailed, did_you_mean
-from tritonproof.reports.report import CHECK_NAMES, CHECKS_GROUP
-from tritonproof.reports.results import CheckResult
-from tritonproof.serving.server import Server
-from tritonproof.spec import Spec
 from tritonproof.tasks.base import Example
-from tritonproof.validation.cluster.driver import compare_on_cluster
 from tritonproof.validation.comparison import describe_failure
-from tritonproof.validation.deployment import Deployment, Round, in_turn
-from tritonproof.validation.quality.early_stop import compare_until_decided
 from tritonproof.validation.quality.scores import Scores
 from tritonproof.validation.request_log import RequestLog, Tally
-from tritonproof.validation.target import ValidationTarget
-from tritonproof.validation.validator import DataComparison, Session, Validator
+from tritonproof.validation.run import Run
+from tritonproof.validation.session import DataComparison, Session
 
 EARLIER_FAILURE = "an earlier check failed"
+
+# Sends all of a session's examples to both sides.
+DataPass = Callable[[Session, RequestLog], DataComparison]
 
 
 @dataclass
 class CheckContext:
-    """The state of a run, as a check sees it. docs/extending.md lists what is public."""
+    """The state of a run on one deployment. docs/extending.md lists what is public."""
 
-    validator: Validator
-    server: Server
-    # None until the model has loaded.
-    deployment: Deployment | None = None
+    run: Run
+    deployment: Deployment
+    # The user's settings. They are for other packages' checks, and ours never read them.
+    spec: Any
+    data_pass: DataPass
+    # None until the model has loaded, and the client until its tensors are matched to the task's.
+    connection: Connection | None = None
+    client: Sender | None = None
     # None with no reference, and once a check has shown that nothing can be compared.
     open_session: Session | None = None
     log: RequestLog = field(default_factory=RequestLog)
@@ -41,16 +45,8 @@ class CheckContext:
     _scores: Scores | None = None
 
     @property
-    def target(self) -> ValidationTarget:
-        return self.validator.target
-
-    @property
-    def spec(self) -> Spec:
-        return self.target.spec
-
-    @property
     def examples(self) -> Sequence[Example]:
-        return self.target.examples
+        return self.run.examples
 
     @property
     def session(self) -> Session:
@@ -62,26 +58,19 @@ class CheckContext:
     def has_failed(self) -> bool:
         return any(result.status == "fail" for result in self.results)
 
-    # Not a cached_property, whose lock in Python 3.11 would stop the other replicas' runs.
-    @property
-    def data(self) -> DataComparison:
-        """Both sides' answers to the examples. The first check that asks has them sent."""
-        if self._data is None and self.spec.ray:
-            self._data = compare_on_cluster(self.validator, self.session, self.log)
-        elif self._data is None and self.spec.stop_early:
-            settings = (self.target.task, self.log, self.spec.margin, self.spec.seed)
-            self._data = compare_until_decided(self.session, *settings)
-        elif self._data is None:
-            self._data = self.session.compare_data(self.log)
+    def compare_data(self) -> DataComparison:
+        """Return both sides' answers to the examples. Only the first call sends them."""
+        if self._data is None:
+            self._data = self.data_pass(self.session, self.log)
         return self._data
 
-    @property
-    def scores(self) -> Scores:
-        """The task's metrics and agreement, for those answers."""
+    def score_data(self) -> Scores:
+        """Return the task's metrics and agreement for those answers."""
         if self._scores is None:
-            sides = (self.data.reference, self.data.served)
+            data = self.compare_data()
+            examples = self.session.examples
             self._scores = Scores(
-                self.target.task, self.session.examples, *sides, decided=self.data.decided
+                self.run.task, examples, data.reference, data.served, decided=data.decided
             )
         return self._scores
 
@@ -91,10 +80,7 @@ class CheckContext:
 
     def infer(self, request: Any) -> Any:
         """Return the deployment's answer to one request. An error fails the check that asked."""
-        [outcome] = self.session.deployment.send(Round([request]))
-        if isinstance(outcome, RequestFailed):
-            raise outcome
-        return outcome
+        return ask(self.session.client, request)
 
     def compare(self, name: str, about: str, requests: Sequence[Any]) -> CheckResult:
         """Send the requests one by one, and hold each answer to the reference's."""
@@ -119,12 +105,16 @@ class Check(ABC):
     """One thing that a validation tests. docs/extending.md has a whole one."""
 
     name: str
-    # Keys of NEEDS. A check whose needs are not met is skipped, with the reason.
+    # Keys of OFFERS and CONDITIONS. A check whose needs are not met is skipped, with the reason.
     needs: tuple[str, ...] = ("reference",)
 
     @abstractmethod
     def run(self, context: CheckContext) -> CheckResult | Iterable[CheckResult]:
         """Test the deployment, and return what was found."""
+
+    def applies(self, context: CheckContext) -> bool:
+        """Say whether one of our own checks belongs in this run's report at all."""
+        return not any(unmet(need, context) for need in self.needs if need in OFFERS)
 
 
 @dataclass
@@ -139,32 +129,56 @@ class ProbeCheck(Check):
         return context.compare_rounds(self.name, self.about, self.rounds)
 
 
+# What the deployment, the reference or the artifact may offer, and what is said if it does not.
+OFFERS = {
+    "tensors": "the model does not take and give tensors",
+    "generation": "the model does not generate text",
+    "artifact": "no file of the model can be run in process",
+    "model-reference": "the reference is not the task's own model",
+    "quantised-reference": "the model is not quantised, or its reference cannot be",
+    "recorded-answers": "the data holds no recorded outputs",
+    "stages": "the model is no pipeline of ours",
+    "paired-states": "the server pairs no states in our own way",
+    "class-scores": "no output scores every class",
+}
+
+
 def _lacks_reference(context: CheckContext) -> str | None:
     if context.open_session:
         return None
-    return "no reference was loaded" if context.spec.golden_only else EARLIER_FAILURE
+    return "no reference was loaded" if context.run.golden_only else EARLIER_FAILURE
 
 
-def _lacks_kind(kind: str, reason: str) -> Callable[[CheckContext], str | None]:
-    return lambda c: _lacks_reference(c) or (None if c.session.kind == kind else reason)
+def _lacks_manifest(context: CheckContext) -> str | None:
+    files = context.run.files
+    return None if files and files.hashes is not None else "the version has no manifest"
 
 
-# For each need, a function that says why a run does not meet it, or None if it does.
-NEEDS: dict[str, Callable[[CheckContext], str | None]] = {
-    "deployment": lambda c: None if c.deployment else EARLIER_FAILURE,
+# For each need of the run as a whole, a function that says why it is not met, or None if it is.
+CONDITIONS: dict[str, Callable[[CheckContext], str | None]] = {
+    "deployment": lambda c: None if c.connection else EARLIER_FAILURE,
     "reference": _lacks_reference,
-    "tensors": _lacks_kind("tensors", "the model does not take and give tensors"),
-    "generation": _lacks_kind("generation", "the model does not generate text"),
-    "manifest": lambda c: None if c.target.manifest else "the version has no manifest",
-    "managed-server": lambda c: None if c.server.managed else "the server is not ours to upset",
+    "manifest": _lacks_manifest,
+    "managed-server": lambda c: None if c.deployment.managed else "the server is not ours to upset",
     "no-failure": lambda c: EARLIER_FAILURE if c.has_failed else None,
 }
 
 
+def unmet(need: str, context: CheckContext) -> str | None:
+    """Say why the run does not meet a need, or return None if it does."""
+    if need in CONDITIONS:
+        return CONDITIONS[need](context)
+    if reason := _lacks_reference(context):
+        return reason
+    is_offered = context.session.offers().get(need)
+    return None if is_offered and is_offered() else OFFERS[need]
+
+
 def run_check(check: Check, context: CheckContext) -> list[CheckResult]:
     """Run one check and time it, or skip it if the run does not meet its needs."""
-    if reason := next(filter(None, (NEEDS[need](context) for need in check.needs)), None):
-        return [CheckResult(check.name, "skipped", reason)]
+    for need in check.needs:
+        if reason := unmet(need, context):
+            return [CheckResult(check.name, "skipped", reason)]
     started = time.monotonic()
     try:
         found = check.run(context)
@@ -177,14 +191,15 @@ def run_check(check: Check, context: CheckContext) -> list[CheckResult]:
 
 def installed_checks() -> list[Check]:
     """Return the checks that other packages have registered, named by their entry points."""
+    known = {*OFFERS, *CONDITIONS}
     checks = []
     for name, entry in registry.registered(CHECKS_GROUP, {}).items():
         check = registry.load(entry)()
         check.name = name
-        if name in CHECK_NAMES:
+        if name in list(CheckName):
             raise EnvironmentProblem(f"{entry.value} takes the name of our '{name}'. Rename it.")
-        for need in set(check.needs) - NEEDS.keys():
-            hint = did_you_mean(need, NEEDS)
+        for need in set(check.needs) - known:
+            hint = did_you_mean(need, known)
             raise EnvironmentProblem(f"The check '{name}' needs '{need}', which is unknown. {hint}")
         checks.append(check)
     return checks

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import CheckResult, Diagnosis
+from tritonproof.core.rounds import Round
 from tritonproof.errors import RequestFailed
-from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.tasks.codec import BatchTraits
-from tritonproof.validation.deployment import Round
 from tritonproof.validation.tolerances import Tolerances
 
 
@@ -22,7 +23,9 @@ class ReferenceFailed(Exception):
             "that its weights are finite, and that it is in eval()."
         )
         detail = f"the reference is unsound: {self}"
-        return CheckResult("reference", "fail", detail, 1, diagnosis=Diagnosis("reference", reason))
+        return CheckResult(
+            CheckName.REFERENCE, "fail", detail, 1, diagnosis=Diagnosis("reference", reason)
+        )
 
 
 def share(error: float, allowed: float) -> float:

@@ -12,15 +12,16 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.precisions import PRECISIONS
+from tritonproof.core.results import CheckResult
 from tritonproof.decoding.settings import shared_start
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint, replace_text
-from tritonproof.precisions import PRECISIONS
-from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import brief, counted
-from tritonproof.spec.text import read_text
 from tritonproof.tasks.base import Example
 from tritonproof.tensors import Array
+from tritonproof.text_files import read_text
 from tritonproof.validation.golden_sketch import Sketch
 from tritonproof.validation.tolerances import ToleranceCurve
 
@@ -293,10 +294,10 @@ def compare(golden: Golden, answers: Iterable[Answer]) -> CheckResult:
     if differing:
         detail = f"{differing} of {total} differ from the golden file"
         figures = {"diff": ["--- golden", "+++ served", *diff[:_DIFF_LINES]]}
-        return CheckResult("golden", "fail", detail, count, figures=figures)
+        return CheckResult(CheckName.GOLDEN, "fail", detail, count, figures=figures)
     how = " in text; the engine gives no numbers to compare" if lacks_numbers else ""
     detail = f"{total} match the golden file{how}"
-    return CheckResult("golden", "pass", detail, count, notes=limits_of(golden, largest))
+    return CheckResult(CheckName.GOLDEN, "pass", detail, count, notes=limits_of(golden, largest))
 
 
 def limits_of(golden: Golden, largest_output: int = 0) -> tuple[str, ...]:

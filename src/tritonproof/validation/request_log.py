@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritonproof.reports.results import CheckResult, Json, pass_if
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import CheckResult, Json, pass_if
+from tritonproof.core.rounds import Round
 from tritonproof.reports.wording import counted
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.validation.comparison import Comparison, Difference
-from tritonproof.validation.deployment import Round
 from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 _HISTORY_ROUNDS = 400
@@ -194,14 +195,14 @@ class RequestLog:
         stride = len(self.observations) // _MAX_REPORTED + 1
         return [
             {
-                "check": seen.check,
+                "check": str(seen.check),
                 "rows": seen.traits.rows,
                 "length": seen.traits.length,
                 "ratio": float(f"{seen.ratio:.3g}"),
                 "passed": seen.passed,
             }
             for number, seen in enumerate(self.observations)
-            if seen.check != "data" or number % stride == 0
+            if seen.check != CheckName.DATA or number % stride == 0
         ]
 
     def _note_failure(self, failure: Failure) -> None:

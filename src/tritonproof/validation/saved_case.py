@@ -5,19 +5,17 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from pydantic import BaseModel
 
+from tritonproof.core.deployment import Connection, Deployment
+from tritonproof.core.results import Json
 from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, first_line
-from tritonproof.reports.results import Json
-from tritonproof.serving.server import Server
 from tritonproof.tensors import Array, Arrays, restored, storable
 from tritonproof.validation.comparison import Difference
-from tritonproof.validation.deployment import Deployment
 
 FORMAT_VERSION = 2
 # A race does not show every time.
@@ -25,11 +23,6 @@ CONCURRENT_TRIES = 5
 # Quick requests are merged only by luck on a busy machine, so a quick case gets further tries.
 _MOST_TRIES = 100
 _RETRY_SECONDS = 2
-
-_RECORDINGS = {
-    "tensors": "tritonproof.validation.tensors.recording:TensorRecording",
-    "generation": "tritonproof.validation.generation.recording:GenerationRecording",
-}
 
 # Stores an array in the file, and returns the name of its entry.
 Put = Callable[[Array], str]
@@ -47,10 +40,10 @@ class CaseRecording(Protocol):
     def restore(cls, index: Json, entries: Mapping[str, Array]) -> "CaseRecording":
         """Rebuild it from a file. Raises KeyError or ValueError for a damaged one."""
 
-    def connect(self, server: Server, model: str, version: int | None) -> Deployment:
-        """Return the model on a server that has loaded it."""
+    def connect(self, deployment: Deployment) -> Connection:
+        """Connect to the model, once it has loaded."""
 
-    def replay(self, deployment: Deployment) -> Difference:
+    def replay(self, connection: Any) -> Difference:
         """Send the rounds once, and return the worst difference in the last."""
 
 
@@ -75,11 +68,11 @@ class SavedCase:
     repository: str | None = None
     model_version: int | None = None
 
-    def replay(self, deployment: Deployment) -> Difference:
+    def replay(self, connection: Any) -> Difference:
         """Send the case until it fails or has passed several times, and return the last result."""
         deadline = time.monotonic() + _RETRY_SECONDS
         for tries in range(1, _MOST_TRIES + 1):
-            worst = self.recording.replay(deployment)
+            worst = self.recording.replay(connection)
             if not worst.passed or (tries >= CONCURRENT_TRIES and time.monotonic() > deadline):
                 break
         return worst
@@ -105,8 +98,8 @@ class SavedCase:
         np.savez_compressed(path, allow_pickle=False, **entries)
 
     @classmethod
-    def load(cls, path: Path) -> "SavedCase":
-        """Read a case that this or an earlier release saved."""
+    def load(cls, path: Path, recording_of: Callable[[str], type[CaseRecording]]) -> "SavedCase":
+        """Read a case that this or an earlier release saved, with its modality's recording."""
         advice = "Give a case-N.npz from a report folder."
         entries = {name: restored(array) for name, array in read_arrays(path, advice).items()}
         try:
@@ -116,7 +109,7 @@ class SavedCase:
                 raise InputError(
                     f"{path} was written by a later tritonproof. Upgrade to replay it."
                 )
-            recording = resolve_name(_RECORDINGS[header.kind]).restore(index, entries)
+            recording = recording_of(header.kind).restore(index, entries)
         except (KeyError, ValueError, TypeError, RecursionError) as error:
             raise InputError(f"Cannot read {path}: {first_line(error)}. {advice}") from error
         return cls(header.model, header.stage, recording, header.repository, header.model_version)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tritonproof.precisions import Precision
+from tritonproof.core.precisions import Precision
 from tritonproof.reports.wording import brief
 from tritonproof.tensors import Array
 

@@ -11,7 +11,7 @@ from functools import partial
 from threading import Lock
 from typing import TypeVar
 
-from tritonproof.triton.threads import in_background
+from tritonproof.threads import in_background
 
 Result = TypeVar("Result")
 

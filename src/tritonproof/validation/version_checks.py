@@ -1,22 +1,21 @@
 """Checks that the version which answers is the one that was published."""
 
-from tritonproof.model_repository.manifest import altered_files
-from tritonproof.reports.results import CheckResult, Diagnosis
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import CheckResult, Diagnosis
 from tritonproof.validation.checks import Check, CheckContext
 
 
 class IntegrityCheck(Check):
     """Holds the version's files to the hashes in its manifest."""
 
-    name = "integrity"
+    name = CheckName.INTEGRITY
     needs = ("manifest",)
 
     def run(self, context: CheckContext) -> CheckResult:
-        target = context.target
-        assert target.files
-        assert target.manifest
-        count = len(target.manifest.files)
-        if altered := altered_files(target.files, target.manifest):
+        files = context.run.files
+        assert files
+        count = len(files.hashes or ())
+        if altered := files.altered():
             diagnosis = Diagnosis("export", "The files are not those that were exported.")
             return CheckResult(self.name, "fail", "; ".join(altered), count, diagnosis=diagnosis)
         # An ensemble's own folder may hold nothing but the manifest.
@@ -26,13 +25,13 @@ class IntegrityCheck(Check):
 class LoadCheck(Check):
     """Checks that the server answers with the repository's current version."""
 
-    name = "load"
+    name = CheckName.LOAD
     needs = ("deployment",)
 
     def run(self, context: CheckContext) -> CheckResult:
-        assert context.deployment
-        wanted = context.target.version
-        served = context.deployment.version
+        assert context.connection
+        wanted = context.run.files and context.run.files.version
+        served = context.connection.version
         if wanted in (None, served):
             detail = f"version {served} is ready" if served else "it answers"
             return CheckResult(self.name, "pass", detail, 1)

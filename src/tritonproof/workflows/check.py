@@ -4,31 +4,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
-from tritonproof.benchmark.alternation import with_speed_check
-from tritonproof.errors import InputError, ModelError, ServerError
+from tritonproof.cluster.reading import load_examples
+from tritonproof.core.results import CheckResult, Status
+from tritonproof.errors import ModelError, ServerError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.upkeep import served_state
+from tritonproof.plan import Plan
+from tritonproof.references.judges import Judge
+from tritonproof.reports.building import Draft
 from tritonproof.reports.report import Report
 from tritonproof.serving.launchers import launcher_for, open_server
+from tritonproof.serving.poplar import require_backend
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import reference_of
-from tritonproof.tasks.base import Task
-from tritonproof.validation.cluster.reading import load_examples
-from tritonproof.validation.golden_checks import require_golden_settings
-from tritonproof.validation.run import Validation
-from tritonproof.validation.target import ValidationTarget
-from tritonproof.workflows.export import ExportJob
-from tritonproof.workflows.reporting import deliver
-from tritonproof.workflows.targets import opened_task
+from tritonproof.spec.resolution import at_precision
+from tritonproof.workflows.export import Candidate, ExportJob
+from tritonproof.workflows.reporting import Delivery, deliver
+from tritonproof.workflows.targets import opened_judge
+from tritonproof.workflows.validation_job import ValidationJob, require_golden_settings
 
 
-def run_check(spec: Spec, given: Any = None, module: Any = None) -> Report:
+def run_check(spec: Spec, own_model: Any = None, own_reference: Any = None) -> Report:
     """Check each layout of the spec in turn, and stop at the first that is not published.
 
-    `given` is the caller's own model, and `module` the caller's own reference.
+    `own_model` and `own_reference` are those that the caller has loaded.
     """
     for key in ("url", "model_version", "golden_only"):
         if getattr(spec, key):
@@ -37,73 +39,70 @@ def run_check(spec: Spec, given: Any = None, module: Any = None) -> Report:
                 f"`check` proves a new export itself, so '{key}' is for `validate`. Leave it out.",
             )
     require_golden_settings(spec)
-    first, *others = each_layout(spec)
-    report = _check_layout(first, given, module)
-    if report.exit_code or not others:
-        return report
-    for layout in others:
-        other = _check_layout(layout, given, module)
+    main_layout, *other_layouts = each_layout(spec)
+    first = _check_layout(main_layout, own_model, own_reference)
+    if first.report.exit_code or not other_layouts:
+        return first.report
+    draft = first.draft
+    for layout in other_layouts:
+        delivery = _check_layout(layout, own_model, own_reference)
+        other = delivery.report
         if other.exit_code:
-            note = f"{report.name} passed, and was published as version {report.version}."
-            return deliver(replace(other, notes=[*other.notes, note]), spec)
+            note = f"{draft.name} passed, and was published as version {first.report.version}."
+            return deliver(delivery.draft.adding(notes=[note]), spec, keep=delivery.evidence).report
         detail = f"{other.name}: {other.summary}"
-        entry = {
-            "name": f"layout {other.name}",
-            "status": other.verdict,
-            "detail": detail,
-            "compared": other.examples,
-        }
-        notes = [*report.notes, f"Layout {detail}."]
-        report = replace(report, checks=[*report.checks, entry], notes=notes)
-    return deliver(report, spec)
+        status = cast(Status, other.verdict)
+        result = CheckResult(f"layout {other.name}", status, detail, other.examples)
+        draft = draft.adding(result, notes=[f"Layout {detail}."])
+    return deliver(draft, spec).report
 
 
-def _check_layout(spec: Spec, given: Any, module: Any) -> Report:
-    if spec.onnx_file and given is None:
-        given = module
-    job = ExportJob(spec, given)
+def _check_layout(spec: Spec, own_model: Any, own_reference: Any) -> Delivery:
+    if spec.onnx_file and own_model is None:
+        own_model = own_reference
+    job = ExportJob(spec, own_model)
     spec = job.spec
-    judged_by = reference_of(spec).model_copy(update={"precision": job.exporter.precision})
-    if spec.state and module is None and not (spec.reference or job.task.black_box):
-        module = job.task.checkpoint
-    if not spec.reference and module is None:
-        return _validate_export(spec, job, judged_by, job.task)
-    with opened_task(job.target.name, judged_by, module) as task:
-        return _validate_export(spec, job, judged_by, task)
+    judged_by = at_precision(reference_of(spec), job.exporter.precision)
+    if own_reference is None and not spec.reference:
+        if job.judge.opaque or not spec.state:
+            return _validate_export(job, judged_by, job.judge)
+        # The module takes one step, and as the reference it is played over whole sequences.
+        own_reference = job.task.checkpoint
+    with opened_judge(job.target.name, judged_by, own_reference) as judge:
+        return _validate_export(job, judged_by, judge)
 
 
-def _validate_export(spec: Spec, job: ExportJob, judged_by: Spec, task: Task) -> Report:
-    target = ValidationTarget(job.target.name, judged_by, task, load_examples(task, spec), None)
+def _validate_export(job: ExportJob, judged_by: Spec, judge: Judge) -> Delivery:
+    spec = job.spec
+    plan = Plan(job.target.name, judged_by, judge, load_examples(judge.task, spec), folder=None)
     # What cannot be had should not cost an export.
-    validation = with_speed_check(Validation.plan(target))
-    if spec.format == "popef" and spec.server.chosen_launcher == "embedded":
-        raise InputError(
-            "The embedded Triton has no Poplar backend. Give --triton-binary or --image."
-        )
+    validation = ValidationJob.full(plan)
+    require_backend(spec.format, spec.server)
     launcher_for(spec.server)
 
     with _saying_what_is_served(job.target), job.candidate() as candidate:
         names = {"name_map": candidate.manifest.spec.get("name_map", spec.name_map)}
-        target = replace(target, spec=judged_by.model_copy(update=names), folder=candidate.folder)
-        validation = replace(validation, target=target)
-        outcome = validation.run(lambda: open_server(spec, candidate.folder.root))
-        report = outcome.report
-        accepted = report.verdict == "inconclusive" and spec.accept_inconclusive
-        report = replace(report, published=report.verdict == "pass" or accepted)
-        if report.published:
-            candidate.publish(
-                verdict=report.verdict,
-                accepted_inconclusive=accepted,
-                validation=validation_record(report),
-            )
-        elif report.verdict == "inconclusive":
-            advice = "Give more --data, or publish it with --accept-inconclusive."
-            report = replace(report, notes=[*report.notes, advice])
-        elif report.verdict == "fail":
-            candidate.record_failure(validation_record(report))
-        if not report.published:
-            report = replace(report, serving=served_state(job.target))
-        return deliver(report, spec, outcome.case, candidate.folder, outcome.files)
+        plan = replace(plan, spec=judged_by.model_copy(update=names), folder=candidate.folder)
+        outcome = replace(validation, plan=plan).run(
+            lambda: open_server(spec, candidate.folder.root)
+        )
+        draft = _act_on(outcome.draft, candidate, spec.accept_inconclusive)
+        return deliver(draft, spec, outcome.case, candidate.folder)
+
+
+def _act_on(draft: Draft, candidate: Candidate, accept_inconclusive: bool) -> Draft:
+    """Publish the candidate or hold it back, and add what was done to the draft."""
+    accepted = draft.verdict == "inconclusive" and accept_inconclusive
+    if draft.verdict == "pass" or accepted:
+        record = validation_record(draft)
+        candidate.publish(verdict=draft.verdict, accepted_inconclusive=accepted, validation=record)
+        return draft.adding(published=True)
+    notes = []
+    if draft.verdict == "inconclusive":
+        notes.append("Give more --data, or publish it with --accept-inconclusive.")
+    elif draft.verdict == "fail":
+        candidate.record_failure(validation_record(draft))
+    return draft.adding(notes=notes, published=False, serving=served_state(candidate.writer.folder))
 
 
 @contextmanager
@@ -116,9 +115,9 @@ def _saying_what_is_served(folder: ModelFolder) -> Iterator[None]:
         raise
 
 
-def validation_record(report: Report) -> dict[str, Any]:
+def validation_record(draft: Draft) -> dict[str, Any]:
     """Return what the manifest keeps of the validation."""
-    data = report.to_dict()
+    data = draft.build().to_dict()
     kept = ("summary", "examples", "seed", "metrics", "tolerances", "quality", "reference", "notes")
     return {
         "date": datetime.now(UTC).isoformat(timespec="seconds"),

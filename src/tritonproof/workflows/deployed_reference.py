@@ -6,16 +6,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from tritonproof.errors import InputError, LoadRefused
+from tritonproof.deployments import deployment_on
+from tritonproof.errors import InputError, LoadRefused, NotServed
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.models.black_boxes.deployed import DeployedBox
+from tritonproof.references.deployed import DeployedReference
 from tritonproof.serving.launchers import open_server
-from tritonproof.serving.server import Server, attach
+from tritonproof.serving.server import InferenceServer, attach
 from tritonproof.spec import Spec
 from tritonproof.spec.locations import is_url
-from tritonproof.triton import open_model
 from tritonproof.triton.rollout import RolloutWatch
-from tritonproof.validation.deployment import GENTLE_LOAD
 
 FLAG_PREFIX = "reference-"
 # KServe's own path, which is needed where a gateway puts a prefix before it.
@@ -28,23 +27,23 @@ def names_deployment(name: str, reference: str | None) -> bool:
 
 
 @contextmanager
-def open_deployed(name: str, spec: Spec) -> Iterator[DeployedBox]:
+def open_deployed(name: str, spec: Spec) -> Iterator[DeployedReference]:
     """Yield the deployment that the spec's `reference` names. By default its model is `name`."""
     reference = str(spec.reference)
     if found := None if is_url(reference) else _in_repository(name, Path(reference)):
-        with _serving(*found, spec) as box:
-            yield box
+        with _serving(*found, spec) as deployed:
+            yield deployed
         return
     url, model, version = _url_parts(reference)
     with (
         attach(url, spec.reference_server, FLAG_PREFIX) as server,
-        _watching(server, model or name, version, spec) as box,
+        _watching(server, model or name, version, spec) as deployed,
     ):
-        yield box
+        yield deployed
 
 
 @contextmanager
-def open_itself(name: str, spec: Spec, folder: ModelFolder | None) -> Iterator[DeployedBox]:
+def open_itself(name: str, spec: Spec, folder: ModelFolder | None) -> Iterator[DeployedReference]:
     """Yield the deployment under test as its own reference, so that it can be recorded alone."""
     with ExitStack() as stack:
         if spec.url:
@@ -56,18 +55,19 @@ def open_itself(name: str, spec: Spec, folder: ModelFolder | None) -> Iterator[D
 
 
 @contextmanager
-def _watching(server: Server, name: str, version: int | None, spec: Spec) -> Iterator[DeployedBox]:
+def _watching(
+    server: InferenceServer, name: str, version: int | None, spec: Spec
+) -> Iterator[DeployedReference]:
     try:
-        model = open_model(server.client, name, version, spec.concurrency or GENTLE_LOAD.in_flight)
-    except InputError as error:
-        problem = str(error).removesuffix(" Check the name and --model-version.")
-        raise InputError(f"{problem} Name the reference as URL/MODEL/VERSION.") from error
+        connection = deployment_on(server, name, version).connect_tensors(spec.concurrency)
+    except NotServed as error:
+        raise NotServed(error.problem, "Name the reference as URL/MODEL/VERSION.") from error
     with RolloutWatch(server.client, name, version).guarding():
-        yield DeployedBox(model, server.describe(model), server.url)
+        yield DeployedReference(connection, server.url)
 
 
 @contextmanager
-def _serving(folder: ModelFolder, version: int | None, spec: Spec) -> Iterator[DeployedBox]:
+def _serving(folder: ModelFolder, version: int | None, spec: Spec) -> Iterator[DeployedReference]:
     if version:
         folder.require_version(version)
     # The ports that the spec may fix are those of the other server.
@@ -75,12 +75,12 @@ def _serving(folder: ModelFolder, version: int | None, spec: Spec) -> Iterator[D
         update={"grpc_port": None, "http_port": None, "also_load": ()}
     )
     with open_server(Spec(server=settings), folder.root) as server:
+        deployment = deployment_on(server, folder.name, version)
         try:
-            server.load(folder.name, version)
+            deployment.load()
         except LoadRefused as error:
             raise InputError(f"The reference {folder.path} does not load: {error}") from error
-        model = open_model(server.client, folder.name, version)
-        yield DeployedBox(model, server.describe(model), str(folder.root))
+        yield DeployedReference(deployment.connect_tensors(), str(folder.root))
 
 
 def _url_parts(reference: str) -> tuple[str, str | None, int | None]:

@@ -6,6 +6,7 @@ from tritonproof.exporters.pipeline import plan_for
 from tritonproof.model_repository.config import DEFAULT_MAX_BATCH_SIZE
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import derived_name
+from tritonproof.spec.resolution import standard_of
 from tritonproof.tasks import open_task
 
 
@@ -18,7 +19,7 @@ def plan_export(spec: Spec) -> dict[str, Any]:
         "schema_version": 1,
         "name": name,
         "format": spec.format,
-        "precision": spec.precision or "fp32",
+        "precision": standard_of(spec).precision().name,
         "stages": list(plan.stages()),
         "micro_batch": pipeline.micro_batch,
         "device_iterations": plan.device_iterations,

@@ -23,13 +23,13 @@ from tritonproof.model_repository.storage import open_repository
 from tritonproof.model_repository.upkeep import changed_files
 from tritonproof.model_repository.writer import Writer, writing
 from tritonproof.progress import log
+from tritonproof.references.judges import Judge, is_model_file, open_judge
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import STANDARD_KEYS, STORED_KEYS
 from tritonproof.spec.loading import derived_name
 from tritonproof.spec.locations import Location
 from tritonproof.tasks import open_task
-from tritonproof.tasks.base import Task
-from tritonproof.tasks.reference_task import is_model_file, open_reference_task
+from tritonproof.tasks.model_task import ModelTask
 from tritonproof.workflows.deployed_reference import names_deployment
 from tritonproof.workflows.random_weights import protect_real_weights
 
@@ -190,7 +190,8 @@ class ExportJob:
                 f"Cannot write to the repository {self.target.root}: {nearest} is not a writable "
                 "folder. Mend its permissions, or choose another with --repository."
             )
-        self.task = _task_of(self.spec, given)
+        self.judge = _judge_of(self.spec, given)
+        self.task = self.judge.task
         self.exporter = exporter_for(spec, self.task)
         self._method: str | None = None
         self._libraries = {name: library_version(name) for name in self.exporter.libraries}
@@ -202,7 +203,8 @@ class ExportJob:
         spec = self.spec
         facts = [task.identity, task.name, self.exporter.settings, self._libraries]
         key = task.identity and fingerprint(facts)
-        if not (task.black_box or (key and self._same_export(key))):
+        is_new = not (key and self._same_export(key))
+        if is_new and isinstance(task, ModelTask) and not self.judge.opaque:
             # Bad weights are refused here, while the repository is still untouched.
             task.load()
         with (
@@ -266,7 +268,7 @@ class ExportJob:
                 raise spec.mistake(f"triton_config.steps.{step}", problem)
             stages[step] = configs.changed(stages[step], changes)
         stored = spec.model_dump(mode="json", include=set(STORED_KEYS), exclude_defaults=True)
-        stored |= {} if self.task.black_box else {"task": self.task.name}
+        stored |= {} if self.judge.opaque else {"task": self.task.name}
         stored |= {"precision": self.exporter.precision}
         stored |= {"spec_version": spec.spec_version}
         stored |= {"revision": source.revision} if source.revision else {}
@@ -316,9 +318,9 @@ def _with_reference_apart(spec: Spec, name: str) -> Spec:
     return spec
 
 
-def _task_of(spec: Spec, given: Any) -> Task:
+def _judge_of(spec: Spec, given: Any) -> Judge:
     # An ONNX file is published as it is, so its reference may be of any kind.
-    return open_reference_task(spec, given) if spec.onnx_file else open_task(spec, given)
+    return open_judge(spec, given) if spec.onnx_file else Judge(open_task(spec, given))
 
 
 def _have_same_configs(one: Manifest, other: Manifest) -> bool:

@@ -9,6 +9,7 @@ from tritonproof.errors import InputError
 from tritonproof.files import write_text
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import derived_name
+from tritonproof.spec.resolution import standard_of
 from tritonproof.spec.schema import json_schema
 
 SCHEMA_FILE = "tritonproof.schema.json"
@@ -70,7 +71,7 @@ def write_spec(spec: Spec, path: Path | None) -> Path:
         model=quoted(spec.model),
         task=task.name,
         pinned="".join(lines) + "trust_remote_code: true\n" * spec.trust_remote_code,
-        precision=spec.precision or "fp32",
+        precision=standard_of(spec).precision().name,
         column=next(iter(task.columns), "id"),
     )
     try:

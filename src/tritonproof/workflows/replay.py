@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from tritonproof.core.results import CheckResult, Diagnosis, pass_if
+from tritonproof.deployments import deployment_on
 from tritonproof.errors import InputError, LoadRefused
+from tritonproof.modalities import MODALITIES, load_part
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.storage import open_repository
-from tritonproof.reports.building import build_report
+from tritonproof.reports.building import Draft
 from tritonproof.reports.report import Report
-from tritonproof.reports.results import CheckResult, Diagnosis, pass_if
 from tritonproof.serving.launchers import open_server
 from tritonproof.spec import Spec
 from tritonproof.spec.locations import located
@@ -16,7 +18,7 @@ from tritonproof.validation.saved_case import SavedCase
 
 def run_replay(path: Path, spec: Spec) -> Report:
     """Send the case to the model's current version, and fail if it still goes wrong."""
-    case = SavedCase.load(path)
+    case = SavedCase.load(path, lambda kind: load_part(MODALITIES[kind].recording))
     repository = spec.repository
     if not spec.url:
         if "repository" not in spec.model_fields_set:
@@ -26,12 +28,13 @@ def run_replay(path: Path, spec: Spec) -> Report:
         ModelFolder.existing(open_repository(repository), case.model)
     version = spec.model_version or case.model_version
     with open_server(spec, repository.absolute()) as server:
+        deployment = deployment_on(server, case.model, version)
         try:
-            server.load(case.model, version)
+            deployment.load()
         except LoadRefused as error:
             raise LoadRefused(f"Triton refused to load '{case.model}': {error}") from error
-        deployment = case.recording.connect(server, case.model, version)
-        worst = case.replay(deployment)
+        connection = case.recording.connect(deployment)
+        worst = case.replay(connection)
     detail = f"the saved case {'now passes' if worst.passed else f'fails again: {worst.message}'}"
     result = CheckResult(
         "replay",
@@ -42,5 +45,5 @@ def run_replay(path: Path, spec: Spec) -> Report:
         headline=detail,
         diagnosis=Diagnosis(case.stage, "As found when the case was saved."),
     )
-    described = dict(deployment.description)
-    return build_report(case.model, [result], version=deployment.version, server=described)
+    facts = {"version": connection.version, "server": dict(connection.description)}
+    return Draft(case.model, [result], facts=facts).build()

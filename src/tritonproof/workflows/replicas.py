@@ -2,25 +2,23 @@
 
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from ipaddress import ip_address
 
 from pydantic import SecretStr
 
+from tritonproof.core.results import WORST_FIRST, Json
 from tritonproof.errors import InputError, ServerError, TritonproofError
-from tritonproof.models.black_boxes.deployed import differences
-from tritonproof.reports.report import Report
-from tritonproof.reports.results import Json
+from tritonproof.references.deployed import differences
 from tritonproof.serving.launchers import OpenServer, open_server
-from tritonproof.serving.server import Server, attach
+from tritonproof.serving.server import InferenceServer, Server, attach
 from tritonproof.spec import Spec
 from tritonproof.triton.endpoint import Endpoint, parse_url
 from tritonproof.triton.parameters import without_private_values
 from tritonproof.triton.rollout import RolloutWatch
+from tritonproof.validation.engine import Outcome
 
-# A wrong replica is certain news, so it outranks one that could not be checked.
-_WORST_FIRST = ("fail", "error", "inconclusive", "pass", "unchecked")
 _SOUND = {"pass", "unchecked"}
 _SHOWN_KEYS = 4
 
@@ -90,23 +88,24 @@ def server_opener(name: str, spec: Spec, given: OpenServer | None) -> OpenServer
                     f"This session uses {server.url}, so it cannot check {shown_url(spec)}. "
                     "Give that URL as --triton-url."
                 )
-            watched = spec.url and spec.server.protocol != "openai"
-            watch = RolloutWatch(server.client, name, spec.model_version) if watched else None
-            with watch.guarding() if watch else nullcontext():
+            if not (spec.url and isinstance(server, InferenceServer)):
+                yield server
+                return
+            with RolloutWatch(server.client, name, spec.model_version).guarding():
                 yield server
 
     return opened
 
 
 def combine(
-    urls: Sequence[str], reports: Sequence[Report], configs: Sequence[Json | None]
-) -> tuple[int, Report]:
-    """Return the place and report of the first replica with the worst verdict.
+    urls: Sequence[str], outcomes: Sequence[Outcome], configs: Sequence[Json | None]
+) -> Outcome:
+    """Return the outcome of the first replica with the worst verdict.
 
-    That report stands for the run, so it gains a row for every replica.
+    That one stands for the run, so it gains a row for every replica.
     """
-    place = min(range(len(reports)), key=lambda n: _WORST_FIRST.index(reports[n].verdict))
-    worst = reports[place]
+    reports = [each.draft.build() for each in outcomes]
+    place = min(range(len(reports)), key=lambda n: WORST_FIRST.index(reports[n].verdict))
     rows = [
         {
             "url": url,
@@ -121,12 +120,13 @@ def combine(
         row | {"config": without_private_values(row["config"]), "odd_one_out": _oddity(row, rows)}
         for row in rows
     ]
-    summary = worst.summary
+    summary = reports[place].summary
     if len(reports) > 1:
         passed = sum(report.verdict == "pass" for report in reports)
         where = "On each" if passed == len(reports) else f"On {urls[place]}"
         summary = f"{passed} of {len(reports)} replicas passed. {where}: {summary}"
-    return place, replace(worst, summary=summary, replicas=rows)
+    worst = outcomes[place]
+    return replace(worst, draft=replace(worst.draft, summary=summary).adding(replicas=rows))
 
 
 def _oddity(row: Json, rows: Sequence[Json]) -> str | None:

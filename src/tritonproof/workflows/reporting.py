@@ -3,26 +3,23 @@
 import platform
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tritonproof.core.results import CheckResult, Diagnosis
 from tritonproof.errors import EnvironmentProblem, ExportFailed, ModelError, TritonproofError
 from tritonproof.files import link_or_copy, replacing
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.progress import log
 from tritonproof.reports import folder as report_folder
-from tritonproof.reports.building import build_report
+from tritonproof.reports.building import Draft
 from tritonproof.reports.folder import CASE_FILE, REJECTED_REPOSITORY
 from tritonproof.reports.report import Report
-from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.spec import ServerSpec, Spec
-
-if TYPE_CHECKING:
-    from tritonproof.validation.saved_case import SavedCase
+from tritonproof.validation.saved_case import SavedCase
 
 _LIBRARIES = (
     "tritonproof",
@@ -50,42 +47,52 @@ def reporting_errors(name: str, folder: Path | None) -> Iterator[None]:
     except TritonproofError as error:
         if folder:
             with suppress(OSError, TritonproofError):
-                report_folder.write(error_report(name, error), folder)
+                draft = error_draft(name, error).adding(
+                    libraries=library_versions(), report_dir=report_folder.shown(folder)
+                )
+                report_folder.write(draft.build(), folder)
         raise
 
 
+@dataclass(frozen=True)
+class Delivery:
+    """A report that was written, with what it takes to write it again elsewhere."""
+
+    report: Report
+    draft: Draft
+    # The saved case, if there is one.
+    evidence: Sequence[Path] = ()
+
+
 def deliver(
-    report: Report,
+    draft: Draft,
     spec: Spec,
-    case: "SavedCase | None" = None,
+    case: SavedCase | None = None,
     rejected: ModelFolder | None = None,
-    files: Mapping[str, str] | None = None,
     keep: Sequence[Path] = (),
-) -> Report:
-    """Write the reports, and return the report with their place. A failure is always written.
+) -> Delivery:
+    """Build the report, and write it to the spec's folder. A failure is always written.
 
     `rejected` is an export that was not published. It is kept, for the saved case to run on.
     `keep` is what this run has already written into the folder.
     """
-    report = replace(report, libraries=library_versions())
-    folder = spec.report_dir
-    if folder is None and report.diagnosis:
-        folder = report_folder.for_run(None, report.name)
+    draft = draft.adding(libraries=library_versions())
+    has_failed = draft.verdict == "fail"
+    folder = spec.report_dir or (report_folder.for_run(None, draft.name) if has_failed else None)
     if folder is None:
-        return report
+        return Delivery(draft.build(), draft)
+    evidence = []
     try:
         report_folder.prepare(folder)
-        in_use = [*keep, *_inputs(spec)]
-        if report.diagnosis and report.diagnosis.get("replay") and report.report_dir:
-            # This report was delivered before, with its case.
-            in_use.append(Path(report.report_dir, CASE_FILE))
-        report_folder.clear_evidence(folder, in_use)
-        report_folder.attach(files or {}, folder)
-        if case and report.diagnosis:
-            command = _save(case, folder, spec, report, rejected)
-            report = replace(report, diagnosis=report.diagnosis | {"replay": command})
+        report_folder.clear_evidence(folder, [*keep, *_inputs(spec)])
+        report_folder.attach(draft.files, folder)
+        if case and has_failed:
+            draft = replace(draft, replay=_save(case, folder, spec, draft, rejected))
+            evidence.append(folder / CASE_FILE)
+        report = draft.adding(report_dir=report_folder.shown(folder)).build()
         report_folder.write(report, folder)
     except (OSError, TritonproofError) as error:
+        report = draft.build()
         problem = f"Could not write the reports to {folder}: {error}"
         if report.exit_code == 0:
             raise EnvironmentProblem(
@@ -94,8 +101,7 @@ def deliver(
             ) from error
         # A wrong model is the more important news, and its exit code already stops a pipeline.
         log.warning("%s", problem)
-        return report
-    return replace(report, report_dir=report_folder.shown(folder))
+    return Delivery(report, draft, evidence)
 
 
 def _inputs(spec: Spec) -> list[Path]:
@@ -104,19 +110,17 @@ def _inputs(spec: Spec) -> list[Path]:
     return [Path(each) for each in named if each]
 
 
-def error_report(name: str, error: TritonproofError) -> Report:
-    """Return the report of a run that ended in this error."""
-    libraries = library_versions()
+def error_draft(name: str, error: TritonproofError) -> Draft:
+    """Return what is known of a run that ended in this error."""
     if not isinstance(error, ModelError):
-        return Report(name, "error", str(error), libraries=libraries)
+        return Draft(name, error=str(error))
     stage = "export" if isinstance(error, ExportFailed) else "unknown"
     diagnosis = Diagnosis(stage, "Nothing could be compared.")
-    result = CheckResult("run", "fail", str(error), diagnosis=diagnosis)
-    return build_report(name, [result], libraries=libraries)
+    return Draft(name, [CheckResult("run", "fail", str(error), diagnosis=diagnosis)])
 
 
 def _save(
-    case: "SavedCase", folder: Path, spec: Spec, report: Report, rejected: ModelFolder | None
+    case: SavedCase, folder: Path, spec: Spec, draft: Draft, rejected: ModelFolder | None
 ) -> str:
     repository = None if spec.url else str(spec.repository.absolute())
     if rejected:
@@ -128,7 +132,7 @@ def _save(
     if spec.origin.path and spec.server != ServerSpec():
         words += ["--spec", str(spec.origin.path)]
     if spec.url:
-        words += ["--url", report.server["url"]]
+        words += ["--url", draft.facts["server"]["url"]]
     return shlex.join(words)
 
 

@@ -9,7 +9,7 @@ from tritonproof.errors import InputError
 from tritonproof.spec import Spec
 from tritonproof.spec.section import parse_section
 from tritonproof.tasks.generation.code import COLUMNS, CodeOptions, unique_problems
-from tritonproof.validation.generation import samples
+from tritonproof.workflows import code_samples
 
 
 def run_score(path: Path, spec: Spec, workers: int | None) -> dict[str, Any]:
@@ -18,13 +18,15 @@ def run_score(path: Path, spec: Spec, workers: int | None) -> dict[str, Any]:
         raise InputError("Name the problems with --data, such as --data HumanEval.jsonl.gz.")
     options = parse_section(CodeOptions, spec.task_options, spec.origin, ("task_options",))
     problems = unique_problems(read_records(spec.data.source, spec.data, COLUMNS))
-    given = samples.read_samples(path, problems)
-    results = samples.run_samples(given, problems, samples.open_sandbox(spec, options), workers)
+    given = code_samples.read_samples(path, problems)
+    results = code_samples.run_samples(
+        given, problems, code_samples.open_sandbox(spec, options), workers
+    )
     return {
         "schema_version": 1,
         "problems": len(results),
         "problems_without_samples": len(problems) - len(results),
-        "metrics": samples.pass_rates(results, options.k),
+        "metrics": code_samples.pass_rates(results, options.k),
         "outcomes": dict(Counter(result for each in results.values() for result in each)),
         "results": results,
     }

@@ -7,28 +7,28 @@ from typing import Any
 from tritonproof.errors import InputError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.storage import fetch, open_repository
-from tritonproof.models.black_boxes.deployed import DeployedBox
 from tritonproof.models.module_source import ModuleSource
 from tritonproof.models.torch_files import is_torch_file
+from tritonproof.references.deployed import DeployedReference
+from tritonproof.references.judges import Judge, is_model_file, open_judge
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import SOURCE_KEYS, STORED_KEYS
 from tritonproof.spec.loading import factory_parts, inherit, reference_of
-from tritonproof.tasks.base import Task
-from tritonproof.tasks.reference_task import is_model_file, open_reference_task
+from tritonproof.spec.resolution import standard_of
 from tritonproof.validation import golden
 from tritonproof.workflows.deployed_reference import names_deployment, open_deployed, open_itself
 
 
-def resolve(name: str, spec: Spec, module: Any = None) -> tuple[Spec, ModelFolder | None]:
+def resolve(name: str, spec: Spec, own_reference: Any = None) -> tuple[Spec, ModelFolder | None]:
     """Return the spec, completed from the manifest or golden file, and the model's folder.
 
-    The returned spec's `model` is the reference, if one is known. `module` is a reference that
+    The returned spec's `model` is the reference, if one is known. `own_reference` is one that
     the caller has loaded. The folder is None for a server that we cannot tie to one.
     """
     # Behind a URL, a repository that was not named may hold another model of the same name.
     related = not spec.url or "repository" in spec.model_fields_set
-    has_object = module is not None
-    is_callable = isinstance(module, ModuleSource)
+    has_object = own_reference is not None
+    is_callable = isinstance(own_reference, ModuleSource)
     root = open_repository(spec.repository)
     folder = fetch(ModelFolder.existing(root, name), spec.model_version) if related else None
     if folder and spec.model_version:
@@ -46,26 +46,26 @@ def resolve(name: str, spec: Spec, module: Any = None) -> tuple[Spec, ModelFolde
             unused += ("task", "task_options") if manifest.spec.get("task") != "module" else ()
         spec = _inherited(spec, {k: v for k, v in manifest.spec.items() if k not in unused})
     if spec.golden and not (spec.model or spec.reference or has_object or spec.update_golden):
-        recorded = golden.GoldenFiles(spec.golden).read(spec.precision)
+        recorded = golden.GoldenFiles(spec.golden).read(standard_of(spec).declared_precision)
         spec = _inherited(spec, recorded.spec).model_copy(update={"golden_only": True})
     return reference_of(spec), folder
 
 
 @contextmanager
-def opened_task(
-    name: str, spec: Spec, module: Any = None, folder: ModelFolder | None = None
-) -> Iterator[Task]:
-    """Yield the task of a resolved spec, and keep any server that its reference needs running."""
+def opened_judge(
+    name: str, spec: Spec, own_reference: Any = None, folder: ModelFolder | None = None
+) -> Iterator[Judge]:
+    """Yield the judge of a resolved spec, and keep any server that its reference needs running."""
     with ExitStack() as stack:
-        if module is None and names_deployment(name, spec.reference):
-            module = stack.enter_context(open_deployed(name, spec))
-        elif module is None and spec.model is None and spec.update_golden:
-            module = stack.enter_context(open_itself(name, spec, folder))
-        if spec.ray and isinstance(module, DeployedBox):
+        if own_reference is None and names_deployment(name, spec.reference):
+            own_reference = stack.enter_context(open_deployed(name, spec))
+        elif own_reference is None and spec.model is None and spec.update_golden:
+            own_reference = stack.enter_context(open_itself(name, spec, folder))
+        if spec.ray and isinstance(own_reference, DeployedReference):
             raise spec.mistake(
                 "ray", "Each of Ray's workers runs the reference, so it cannot be a server."
             )
-        yield open_reference_task(spec, module)
+        yield open_judge(spec, own_reference)
 
 
 def _inherited(spec: Spec, stored: Mapping[str, Any]) -> Spec:

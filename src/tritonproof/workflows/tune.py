@@ -13,67 +13,67 @@ from tritonproof.benchmark.tuning.scratch import copy_changed, copy_served
 from tritonproof.benchmark.tuning.search import Search
 from tritonproof.benchmark.tuning.space import CandidateConfig, Space
 from tritonproof.benchmark.tuning.trials import Trials
-from tritonproof.benchmark.workload import Workload, workload_for
+from tritonproof.benchmark.workload import workload_for
+from tritonproof.core.results import CheckResult, Diagnosis, Json
 from tritonproof.errors import InputError
 from tritonproof.files import scratch_folder
 from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.plan import Plan
 from tritonproof.progress import log
 from tritonproof.reports import folder as report_folder
-from tritonproof.reports.building import build_report
+from tritonproof.reports.building import Draft
 from tritonproof.reports.report import Report
-from tritonproof.reports.results import CheckResult, Diagnosis, Json
 from tritonproof.reports.tuning import describe_changes, to_paste
 from tritonproof.serving.launchers import open_server
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.spec import Spec
+from tritonproof.spec.resolution import at_precision, standard_of, wanted_precisions
 from tritonproof.tasks import load_examples
-from tritonproof.tasks.base import Task
-from tritonproof.validation.diagnosis.tensors import MERGED
-from tritonproof.validation.run import Outcome, Validation
-from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.tensors.session import MergingGap
 from tritonproof.workflows import targets
 from tritonproof.workflows.deployed_reference import open_itself
 from tritonproof.workflows.export import exported
 from tritonproof.workflows.export_keys import unapplied_keys
-from tritonproof.workflows.reporting import deliver, reporting_errors
+from tritonproof.workflows.reporting import Delivery, deliver, reporting_errors
 from tritonproof.workflows.tuned_config import Served
+from tritonproof.workflows.validation_job import ValidationJob
 
 _MOST_CLIENTS = 64
 _WINDOW_SECONDS = 0.15
 _MOST_VALIDATIONS = 6
 
 
-def run_tune(name: str, given: Spec, module: Any = None) -> Report:
-    """Search, validate the winner, and with `publish` serve it. `module` is a loaded reference."""
+def run_tune(name: str, given: Spec, own_reference: Any = None) -> Report:
+    """Search, validate the winner, and with `publish` serve it."""
     with reporting_errors(name, given.report_dir), scratch_folder() as scratch:
         deadline = time.monotonic() + given.budget
         _require_tunable(given)
-        # Today's precision is the manifest's. One that was given is another to try.
-        unstated = given.model_copy(update={"precision": None})
-        unstated.model_fields_set.discard("precision")
-        spec, served = targets.resolve(name, unstated, module)
-        assert served
-        if not served.config():
+        # The served precision is the manifest's. One that was given is another to try.
+        unstated = at_precision(given, None)
+        spec, folder = targets.resolve(name, unstated, own_reference)
+        assert folder
+        if not folder.config():
             raise InputError(f"'{name}' has no config.pbtxt that can be read. Write one to tune.")
-        for unapplied in unapplied_keys(name, unstated, served):
+        for unapplied in unapplied_keys(name, unstated, folder):
             if unapplied.contradicted:
                 raise given.mistake(unapplied.key, str(unapplied))
-        has_reference = spec.model or spec.reference or module is not None
-        live = Served.of(served, not has_reference, spec)
+        has_reference = spec.model or spec.reference or own_reference is not None
+        served = Served.of(folder, not has_reference, spec)
         # A hard link would change the served files' ctime, and a polling Triton would reload them.
-        today = copy_served(served, scratch / "today", shutil.copy)
-        spec = spec.model_copy(update={"precision": spec.precision or given.precision})
+        current = copy_served(folder, scratch / "current", shutil.copy)
+        precision = standard_of(spec).declared_precision or standard_of(given).declared_precision
+        spec = at_precision(spec, precision)
         with ExitStack() as stack:
-            if live.is_own_reference:
-                # With no other reference, the answers must at least stay what they are today.
-                module = stack.enter_context(open_itself(name, spec, served))
-            task = stack.enter_context(targets.opened_task(name, spec, module, served))
-            sources: dict[str | None, ModelFolder] = {spec.precision: today}
-            for precision in dict.fromkeys([*given.precisions, given.precision or spec.precision]):
-                if precision not in sources:
-                    sources[precision] = _export_at(str(precision), today, spec, task, scratch)
-            tuning = _Tuning(spec, task, load_examples(task, spec), sources, scratch, live)
-            return tuning.run(deadline)
+            if served.is_own_reference:
+                # With no other reference, the answers must at least stay what they are now.
+                own_reference = stack.enter_context(open_itself(name, spec, folder))
+            judge = stack.enter_context(targets.opened_judge(name, spec, own_reference, folder))
+            plan = Plan(name, spec, judge, load_examples(judge.task, spec), current)
+            sources = {precision: current}
+            for other in wanted_precisions(given):
+                if other not in sources:
+                    sources[other] = _export_at(other, plan, current, scratch)
+            return _Tuning(plan, sources, scratch, served).run(deadline)
 
 
 def _require_tunable(spec: Spec) -> None:
@@ -88,132 +88,138 @@ def _require_tunable(spec: Spec) -> None:
         raise spec.mistake("benchmark.batch_sizes", "give the one size that your clients send.")
 
 
-def _export_at(
-    precision: str, today: ModelFolder, spec: Spec, task: Task, scratch: Path
-) -> ModelFolder:
-    manifest = today.manifest(today.current_version())
-    if not manifest or task.black_box or manifest.source["identity"] != task.checkpoint.identity:
+def _export_at(precision: str, plan: Plan, current: ModelFolder, scratch: Path) -> ModelFolder:
+    spec = plan.spec
+    source = plan.judge.task.checkpoint
+    manifest = current.manifest(current.current_version())
+    if not manifest or plan.judge.opaque or manifest.source["identity"] != source.identity:
         raise spec.mistake(
             "precisions",
-            f"{precision} needs a new export, and '{today.name}' was not exported from this "
+            f"{precision} needs a new export, and '{plan.name}' was not exported from this "
             "reference. Run `check` on its source first, or leave the precisions out.",
         )
-    own = {"name": today.name, "repository": scratch / precision, "precision": precision}
-    own |= {"precisions": (), "layouts": (), "reference": None}
-    with exported(
-        spec.model_copy(update=own), None if spec.model else task.checkpoint
-    ) as candidate:
+    own = {"name": plan.name, "repository": scratch / precision, "reference": None}
+    alone = at_precision(spec, precision).model_copy(
+        update={**own, "precisions": (), "layouts": ()}
+    )
+    with exported(alone, None if spec.model else source) as candidate:
         candidate.publish()
-    return ModelFolder(scratch / precision, today.name)
+    return ModelFolder(scratch / precision, plan.name)
 
 
 @dataclass
 class _Tuning:
     """One search, with the validations of its winners."""
 
-    spec: Spec
-    task: Task
-    examples: Any
-    # The model at each precision, today's first.
+    plan: Plan
+    # The model at each precision, the served one first.
     sources: dict[str | None, ModelFolder]
     scratch: Path
     served: Served
-    reports: dict[CandidateConfig, Report] = field(default_factory=dict)
+    validated: dict[CandidateConfig, Delivery] = field(default_factory=dict)
     # Each says whether a candidate shares the cause for which a winner was rejected.
     ruled_out: list[Callable[[CandidateConfig], bool]] = field(default_factory=list)
 
     def run(self, deadline: float) -> Report:
         """Return the report of the best candidate that passed, with all the candidates."""
-        spec = self.spec
-        today = next(iter(self.sources.values()))
+        spec = self.plan.spec
+        current = next(iter(self.sources.values()))
         # The models that a script calls by name must be there under that name.
-        root = copy_served(today, self.scratch / "trials").root
+        root = copy_served(current, self.scratch / "trials").root
         with open_server(spec, root) as server:
             search = self._search(cast(ManagedServer, server), root, deadline)
             best = next((w for w in self._winners(search) if self._passes(w, search.space)), None)
         entries = {each: self._entry(each, search) for each in search.measured}
-        listed = sorted(entries.values(), key=lambda entry: -entry["throughput"])
-        report = self.reports[best] if best else self._without_winner(search)
-        notes = ["The time budget ended the search. Raise --budget for more."] * search.ran_out
+        draft = self.validated[best].draft if best else self._without_winner(search)
+        draft = draft.adding(
+            version=self.served.folder.current_version(),
+            candidates=sorted(entries.values(), key=lambda entry: -entry["throughput"]),
+        )
+        notes = (
+            ["The time budget ended the search. Raise --budget for more."] if search.ran_out else []
+        )
         if best:
-            caveat = " (it has no reference, so it was only compared with itself)"
-            summary = _summary(entries[best], spec) + caveat * self.served.is_own_reference
-            report = replace(report, summary=summary, best=entries[best])
-        report = replace(report, version=self.served.folder.current_version(), candidates=listed)
-        if best and spec.publish and best != search.space.current:
-            report = self._published(best, entries[best], report)
-        elif best and best != search.space.current:
-            notes.append("Nothing that is served has changed. To serve this, add --publish.")
-        rejected = [Path(each.report_dir) for each in self.reports.values() if each.report_dir]
-        return deliver(replace(report, notes=[*report.notes, *notes]), spec, keep=rejected)
+            draft = replace(draft, summary=self._summary(entries[best])).adding(best=entries[best])
+        if best and best != search.space.current:
+            if spec.publish:
+                draft = self._published(best, entries[best], draft)
+            else:
+                notes.append("Nothing that is served has changed. To serve this, add --publish.")
+        reports = (each.report for each in self.validated.values())
+        rejected = [Path(each.report_dir) for each in reports if each.report_dir]
+        return deliver(draft.adding(notes=notes), spec, keep=rejected).report
 
-    def _published(self, best: CandidateConfig, entry: Json, report: Report) -> Report:
+    def _published(self, best: CandidateConfig, entry: Json, draft: Draft) -> Draft:
         source = self.sources[best.precision]
         try:
-            version = self.served.publish(source, best.changes, entry, report, self.spec)
+            version = self.served.publish(source, best.changes, entry, draft, self.plan.spec)
         except InputError as error:
-            found = to_paste(report.to_dict())
+            found = to_paste(draft.build().to_dict())
             raise InputError(f"{error}\nThe search had found this:\n{found}") from error
-        return replace(report, published=True, version=version)
+        return draft.adding(published=True, version=version)
 
     def _search(self, server: ManagedServer, root: Path, deadline: float) -> Search:
-        settings = self.spec.benchmark
+        settings = self.plan.spec.benchmark
         short = {"window": _WINDOW_SECONDS, "max_windows": 3}
         short = {key: value for key, value in short.items() if key not in settings.model_fields_set}
-        spec = self.spec.model_copy(update={"benchmark": settings.model_copy(update=short)})
-        today = next(iter(self.sources.values()))
-        workload: Workload = workload_for(today.name, spec, self.task, self.examples, None)
+        spec = self.plan.spec.model_copy(update={"benchmark": settings.model_copy(update=short)})
         bound = settings.latency_bound or 0
         clients = max(settings.clients, default=_MOST_CLIENTS)
         rows = clients * max(settings.batch_sizes, default=1)
-        steps = Space.steps_of(today, self.served.fixed_steps())
+        steps = Space.steps_of(next(iter(self.sources.values())), self.served.fixed_steps())
         space = Space(steps, tuple(self.sources), usable_cores(), bound, rows)
-        return Search(space, Trials(server, root, self.sources, workload, bound, clients), deadline)
+        trials = Trials(server, root, self.sources, workload_for(spec, self.plan), bound, clients)
+        return Search(space, trials, deadline)
 
     def _winners(self, search: Search) -> Iterator[CandidateConfig]:
         def is_allowed(candidate: CandidateConfig) -> bool:
-            return candidate not in self.reports and not any(r(candidate) for r in self.ruled_out)
+            return candidate not in self.validated and not self._is_ruled_out(candidate)
 
-        while len(self.reports) < _MOST_VALIDATIONS and (winner := search.winner(is_allowed)):
+        while len(self.validated) < _MOST_VALIDATIONS and (winner := search.winner(is_allowed)):
             yield winner
+
+    def _is_ruled_out(self, candidate: CandidateConfig) -> bool:
+        return any(rule(candidate) for rule in self.ruled_out)
 
     def _passes(self, candidate: CandidateConfig, space: Space) -> bool:
         log.info("Validating %s", describe_changes(candidate.precision, candidate.changes))
-        number = len(self.reports) + 1
+        number = len(self.validated) + 1
         source = self.sources[candidate.precision]
         root = copy_served(source, self.scratch / f"winner-{number}").root
         folder = copy_changed(source, root, candidate.changes)
-        # Instances and merging show only under concurrent requests.
-        concurrency = None if self.spec.concurrency == 1 else self.spec.concurrency
-        own = {"precision": candidate.precision, "concurrency": concurrency}
-        spec = self.spec.model_copy(update=own)
-        target = ValidationTarget(folder.name, spec, self.task, self.examples, folder)
-        outcome: Outcome = Validation.plan(target).run(lambda: open_server(spec, root))
-        report = outcome.report
-        gaps = [gap for gap in report.coverage.get("untested", ()) if "merged requests" in gap]
-        is_unproven = report.verdict == "pass" and gaps and space.starts_merging(candidate)
+        spec = at_precision(self.plan.spec, candidate.precision)
+        if spec.concurrency == 1:
+            # Instances and merging show only under concurrent requests.
+            spec = spec.model_copy(update={"concurrency": None})
+        job = ValidationJob.full(replace(self.plan, spec=spec, folder=folder), compares_speed=False)
+        outcome = job.run(lambda: open_server(spec, root))
+        draft = outcome.draft
+        gaps = [gap for gap in draft.facts["coverage"]["untested"] if isinstance(gap, MergingGap)]
+        is_unproven = draft.verdict == "pass" and bool(gaps) and space.starts_merging(candidate)
         if is_unproven:
-            summary = f"it starts to merge requests, and the validation could not test {gaps[0]}"
-            report = replace(report, verdict="inconclusive", summary=summary)
-        if report.verdict != "pass":
-            place = report_folder.for_run(spec.report_dir, folder.name) / f"rejected-{number}"
-            report = deliver(
-                report, spec.model_copy(update={"report_dir": place}), outcome.case, folder
-            )
-            found = report.diagnosis or {}
-            if is_unproven or found.get("trigger") == MERGED:
-                self.ruled_out.append(space.merges)
-            elif report.verdict == "inconclusive" or found.get("stage") in ("export", "reference"):
-                self.ruled_out.append(lambda other: other.precision == candidate.precision)
-        self.reports[candidate] = report
-        return report.verdict == "pass"
+            detail = f"it starts to merge requests, and the validation could not test {gaps[0]}"
+            draft = draft.adding(CheckResult("tune", "inconclusive", detail))
+        if draft.verdict == "pass":
+            self.validated[candidate] = Delivery(draft.build(), draft)
+            return True
+        place = report_folder.for_run(spec.report_dir, folder.name) / f"rejected-{number}"
+        delivery = deliver(
+            draft, spec.model_copy(update={"report_dir": place}), outcome.case, folder
+        )
+        self.validated[candidate] = delivery
+        stage = (delivery.report.diagnosis or {}).get("stage")
+        if is_unproven or (draft.investigation and draft.investigation.only_when_merged):
+            self.ruled_out.append(space.merges)
+        elif draft.verdict == "inconclusive" or stage in ("export", "reference"):
+            self.ruled_out.append(lambda other: other.precision == candidate.precision)
+        return False
 
     def _entry(self, candidate: CandidateConfig, search: Search) -> Json:
         figures = search.measured[candidate]
-        report = self.reports.get(candidate)
-        is_ruled_out = not report and any(rule(candidate) for rule in self.ruled_out)
+        report = self.validated[candidate].report if candidate in self.validated else None
+        is_ruled_out = not report and self._is_ruled_out(candidate)
         return {
-            "triton_config": search.space.triton_config(candidate, self.spec.triton_config),
+            "triton_config": search.space.triton_config(candidate, self.plan.spec.triton_config),
             "precision": candidate.precision,
             "verdict": report.verdict if report else "unchecked",
             "throughput": figures.throughput,
@@ -228,26 +234,30 @@ class _Tuning:
             "diagnosis": report and report.diagnosis,
         }
 
-    def _without_winner(self, search: Search) -> Report:
-        if self.reports:
-            return replace([*self.reports.values()][-1], report_dir=None)
+    def _without_winner(self, search: Search) -> Draft:
+        if self.validated:
+            return [*self.validated.values()][-1].draft
         bound = search.space.bound_ms
-        today = search.measured[search.space.current]
-        detail = f"no config keeps p99 under {bound:g} ms. With today's, {today.problem}"
+        current = search.measured[search.space.current]
+        detail = f"no config keeps p99 under {bound:g} ms. With today's, {current.problem}"
         reason = "Raise --latency-bound, or allow a faster precision with --precisions."
         result = CheckResult("tune", "fail", detail, 1, diagnosis=Diagnosis("serving", reason))
         if any(figures.client_bound for figures in search.measured.values()):
             detail += ", but the client was the bottleneck"
             result = replace(result, status="inconclusive", detail=detail)
-        return build_report(next(iter(self.sources.values())).name, [result])
+        return Draft(self.plan.name, [result])
 
-
-def _summary(best: Json, spec: Spec) -> str:
-    rate = f"{best['throughput']:,.1f} samples a second"
-    said = f"{rate} with p99 under {spec.benchmark.latency_bound:g} ms"
-    if best["client_bound"]:
-        said += " (the client was the bottleneck, so the model can do more)"
-    if best["today"]:
-        return f"today's config serves {said}, and none that is right is clearly faster"
-    gain = best["gain"] or {}
-    return f"{best['label']} serves {said}" + (f", {gain['ratio']:.2f}× today's" if gain else "")
+    def _summary(self, best: Json) -> str:
+        rate = f"{best['throughput']:,.1f} samples a second"
+        said = f"{rate} with p99 under {self.plan.spec.benchmark.latency_bound:g} ms"
+        if best["client_bound"]:
+            said += " (the client was the bottleneck, so the model can do more)"
+        if best["today"]:
+            summary = f"today's config serves {said}, and none that is right is clearly faster"
+        else:
+            summary = f"{best['label']} serves {said}"
+            if best["gain"]:
+                summary += f", {best['gain']['ratio']:.2f}× today's"
+        if self.served.is_own_reference:
+            summary += " (it has no reference, so it was only compared with itself)"
+        return summary

@@ -6,20 +6,19 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tritonproof.benchmark.tuning.scratch import Changes, changed_configs, copy_changed
+from tritonproof.core.results import Json
 from tritonproof.errors import InputError
 from tritonproof.files import scratch_folder, sha256_of
 from tritonproof.model_repository import config as configs
-from tritonproof.model_repository.dependencies import needed_paths
+from tritonproof.model_repository.dependencies import members, needed_paths
 from tritonproof.model_repository.layout import ModelFolder, model_names, stage_name
 from tritonproof.model_repository.manifest import MANIFEST_NAME, Manifest
 from tritonproof.model_repository.storage import fetch
 from tritonproof.model_repository.writer import Writer, writing
-from tritonproof.reports.report import Report
-from tritonproof.reports.results import Json
+from tritonproof.reports.building import Draft
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import STANDARD_KEYS
 from tritonproof.triton.model import ensemble_steps
-from tritonproof.validation.tensors.artifact import members
 from tritonproof.workflows.check import validation_record
 from tritonproof.workflows.export import Candidate
 
@@ -52,7 +51,7 @@ class Served:
         return fixed - {folder.name}
 
     def publish(
-        self, source: ModelFolder, changes: Changes, best: Json, report: Report, spec: Spec
+        self, source: ModelFolder, changes: Changes, best: Json, draft: Draft, spec: Spec
     ) -> int | None:
         """Serve `source` with the changes, and return its version."""
         served = self.folder
@@ -74,7 +73,7 @@ class Served:
                     "spec": stored | {"triton_config": best["triton_config"]},
                     "verdict": "pass",
                     "accepted_inconclusive": False,
-                    "validation": validation_record(report),
+                    "validation": validation_record(draft),
                 }
             return _add_version(writer, source, changes, manifest.model_copy(update=update))
 

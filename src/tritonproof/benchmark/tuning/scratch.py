@@ -6,11 +6,10 @@ from pathlib import Path
 
 from tritonproof.files import link_or_copy
 from tritonproof.model_repository import config as configs
-from tritonproof.model_repository.dependencies import needed_paths
+from tritonproof.model_repository.dependencies import members, needed_paths
 from tritonproof.model_repository.layout import ModelFolder, step_key
 from tritonproof.model_repository.manifest import MANIFEST_NAME
 from tritonproof.triton.model import ensemble_steps
-from tritonproof.validation.tensors.artifact import members
 
 Changes = Mapping[str, configs.Config]
 CopyFile = Callable[[Path, Path], object]

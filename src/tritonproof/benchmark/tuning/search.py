@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from tritonproof.benchmark.alternation import ratio_figures
 from tritonproof.benchmark.tuning.space import CandidateConfig, Space
 from tritonproof.benchmark.tuning.trials import Figures, Trials
+from tritonproof.core.results import Json
 from tritonproof.progress import log
-from tritonproof.reports.results import Json
 from tritonproof.reports.tuning import describe_changes
 
 _PASSES = 2

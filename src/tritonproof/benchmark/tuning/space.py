@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from tritonproof.decoding.settings import DEFAULTS_PARAMETER
 from tritonproof.model_repository import config as configs
+from tritonproof.model_repository.dependencies import members
 from tritonproof.model_repository.layout import ModelFolder, step_key
 from tritonproof.model_repository.onnx_graph import uses_onnx
 from tritonproof.spec.loading import merged
 from tritonproof.triton.model import ensemble_steps
-from tritonproof.validation.tensors.artifact import members
 
 _THREADS = "intra_op_thread_count"
 _DELAY = "max_queue_delay_microseconds"

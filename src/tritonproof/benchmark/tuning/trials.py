@@ -14,9 +14,10 @@ from tritonproof.benchmark.sweep import LoadSource
 from tritonproof.benchmark.tuning.scratch import copy_changed
 from tritonproof.benchmark.tuning.space import CandidateConfig
 from tritonproof.benchmark.workload import Workload
+from tritonproof.core.results import Json
+from tritonproof.deployments import deployment_on
 from tritonproof.errors import LoadRefused, RequestFailed, SignatureMismatch
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.reports.results import Json
 from tritonproof.serving.managed import ManagedServer
 
 ROUNDS = 5
@@ -85,12 +86,12 @@ class Trials:
         prefix = f"c{next(self._numbers)}."
         source = self.sources[candidate.precision]
         name = copy_changed(source, self.root, candidate.changes, lambda own: prefix + own).name
-        workload = replace(self.workload, name=name)
+        workload = self.workload
         try:
             self.server.load(name)
-            deployment = workload.connect(self.server)
-            self.rows, requests = next(iter(workload.requests(deployment).items()))
-            yield workload.load_source(deployment, requests)
+            _, client = workload.connect(deployment_on(self.server, name, None))
+            self.rows, requests = next(iter(workload.requests(client).items()))
+            yield workload.load_source(client, requests)
         finally:
             # A Python backend idles for a second or more as it stops, so the next load overlaps.
             self.server.start_unloading(name)

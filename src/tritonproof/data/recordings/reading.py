@@ -9,8 +9,8 @@ from tritonproof.data.recordings.json_stream import JsonStream
 from tritonproof.data.recordings.store import RecordedStep, Recording, StepStore
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.spec import DataSpec
-from tritonproof.spec.text import open_text
 from tritonproof.tensors import Array
+from tritonproof.text_files import open_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", ".log", "")
 _LISTS = (perf_analyzer.REQUESTS, perf_analyzer.RESPONSES, kserve.INPUTS)

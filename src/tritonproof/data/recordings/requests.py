@@ -113,6 +113,10 @@ class RecordedRequest(PlainExample):
         kind = "sequence" if self.is_sequence else "request"
         return f"{kind} {self.id} ({digest.hexdigest():.8})"
 
+    def refusal(self, error: Exception) -> InputError:
+        """Return the error for a reference that does not take this request."""
+        return self.mistake(f"the reference refuses it: {error}. Mend or remove it.")
+
     def mistake(self, message: str) -> InputError:
         """Return an error whose message starts with this request's place."""
         return InputError(f"{self.where}: {message}")

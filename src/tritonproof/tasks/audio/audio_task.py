@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.processors import feature_extractor
 from tritonproof.models.skeleton import takes_input
-from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
 from tritonproof.tasks.audio.extractor import MASK, Extractor

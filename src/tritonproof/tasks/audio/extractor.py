@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, LENGTH
 from tritonproof.errors import InputError
 from tritonproof.processing.audio import FilterBank, LogMel, NormalisedSamples, PrepareSound
-from tritonproof.runners.binding import BATCH, LENGTH
 from tritonproof.tasks.audio.sounds import MAX_SECONDS, made_up_sound
 from tritonproof.tensors import Array, Arrays
 

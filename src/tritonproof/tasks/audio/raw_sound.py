@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, LENGTH, Port
 from tritonproof.decoding.audio import read_audio
 from tritonproof.errors import RequestFailed
-from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.tasks.audio import sounds
 from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.audio.sound_probes import SoundSpace

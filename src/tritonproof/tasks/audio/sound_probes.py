@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.reference import Bounds
 from tritonproof.spec import Limits
 from tritonproof.tasks.audio.sounds import EXTREMES, made_up_sound
-from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random, excluded_inputs
+from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
 from tritonproof.tensors import Array, Arrays, Capacity
 
 _LONGEST_SECONDS = 10
@@ -45,7 +47,7 @@ class SoundSpace(InputSpace):
 
     @property
     def gaps(self) -> Sequence[str]:
-        return excluded_inputs(self.limits)
+        return excluded_inputs(self.limits.exclude)
 
     def rows_within(self, length: int, tokens: int) -> int:
         return 1
@@ -54,20 +56,24 @@ class SoundSpace(InputSpace):
         count = self._longest if length >= self.max_length else _samples_for(length)
         return self.request([self._sound(count) for _ in range(self.capacity.rows_for(rows))])
 
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         counts = sorted({self._within_limits(count) for count in _EDGES})
         first = self._sound(_samples_for(_USUAL_LENGTH))
         other_end = first.copy()
         other_end[len(first) * 3 // 4 :] *= -0.3
         alike = {"a plain sound": first, "another ending": other_end, "backwards": first[::-1]}
         probes = {
-            "lengths": [Probe(f"{n} samples", self.request([self._sound(n)])) for n in counts],
-            "look-alikes": [Probe(label, self.request([each])) for label, each in alike.items()],
+            CheckName.LENGTHS: [
+                Probe(f"{n} samples", self.request([self._sound(n)])) for n in counts
+            ],
+            CheckName.LOOK_ALIKES: [
+                Probe(label, self.request([each])) for label, each in alike.items()
+            ],
         }
         if self.mixes_lengths and self.capacity.max_rows > 1:
             unlike = [self._sound(count) for count in (5003, 9000, 2100)][: self.capacity.max_rows]
-            probes["padding"] = [Probe("sounds of unlike length", self.request(unlike))]
-        return probes | ({"preprocessing": list(self.files)} if self.files else {})
+            probes[CheckName.PADDING] = [Probe("sounds of unlike length", self.request(unlike))]
+        return probes | ({CheckName.PREPROCESSING: list(self.files)} if self.files else {})
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
         sounds = {label: change(self._sound(self.rate // 2)) for label, change in EXTREMES.items()}

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.processing.audio import Transcribe
-from tritonproof.runners.binding import BATCH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.audio import word_errors
 from tritonproof.tasks.audio.audio_task import AudioTask
-from tritonproof.tasks.base import Task
 from tritonproof.tasks.media import Media
+from tritonproof.tasks.model_task import ModelTask
 from tritonproof.tasks.raw_interface import Postprocessing, column
 from tritonproof.tensors import Array, Arrays, alternatives_of, as_text
 
@@ -41,7 +41,7 @@ class SpeechRecognition(AudioTask):
         self.outputs = (Port("logits", "float", axes=(BATCH, "frames", "tokens")),)
 
     @classmethod
-    def variant_for(cls, checkpoint: Checkpoint) -> type[Task]:
+    def variant_for(cls, checkpoint: Checkpoint) -> type[ModelTask]:
         if checkpoint.config.model_type != "whisper":
             return cls
         from tritonproof.tasks.generation.whisper import WhisperTranscription

@@ -1,14 +1,13 @@
 """Recognise what each output of a served classifier holds, from its type, shape and name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from tritonproof.errors import did_you_mean
-from tritonproof.precisions import PRECISIONS
-from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port, takes_one_example
-from tritonproof.spec import Spec
+from tritonproof.core.binding import BATCH, LENGTH, Binding, Port, takes_one_example
+from tritonproof.errors import InputError, did_you_mean
 from tritonproof.tasks.codec import Codec
 from tritonproof.tasks.finishing.codec import LOGITS, FinishedCodec
 from tritonproof.tasks.finishing.entities import GROUPINGS
@@ -36,7 +35,9 @@ class ClassOutputs:
     """A classifier's classes, and the outputs that a deployment may make of its logits."""
 
     names: Sequence[str]
-    spec: Spec
+    # The readings that the user gave, by output, and what makes the error for a wrong one.
+    pinned: Mapping[str, str]
+    mistake: Callable[[str, str], InputError]
     # Whether each class has a probability of its own.
     independent: bool = False
     per_token: bool = False
@@ -52,12 +53,12 @@ class ClassOutputs:
         found = []
         for info in offered.outputs:
             rank = 1 + self.per_token - (self.per_token and _kind_of(info) != "float")
-            is_bare = single and info.shape[:1] != (1,) and len(info.shape) <= rank
-            row = info.shape[not is_bare :]
+            is_unbatched = single and info.shape[:1] != (1,) and len(info.shape) <= rank
+            row = info.shape if is_unbatched else info.shape[1:]
             fitting = [r for r in (*READINGS, *GROUPINGS) if self._fits(r, info, row, takes_text)]
             pin = info.reading or pinned.get(info.name)
             if pin and pin not in (*fitting, IGNORED, LOGITS):
-                raise self.spec.mistake(
+                raise self.mistake(
                     f"readings.{info.name}",
                     f"'{info.name}' is {info.datatype} {list(info.shape)}, so it cannot hold "
                     f"'{pin}'. {did_you_mean(pin, [*fitting, IGNORED])}",
@@ -81,7 +82,7 @@ class ClassOutputs:
             name = LOGITS if is_plain else options.info.name
             axes = (BATCH, *self._axes(reading, options.row))
             kind = _kind_of(options.info)
-            ports.append(Port(name, kind, axes=axes, served=options.info.name, reading=reading))  # type: ignore[arg-type]
+            ports.append(Port(name, kind, axes=axes, served=options.info.name, reading=reading))
         return ports
 
     def could_be(self, reading: str, values: Array) -> bool:
@@ -96,19 +97,16 @@ class ClassOutputs:
             (LOGITS, 2 + self.per_token)
         ]:
             return codec
-        precision = PRECISIONS[self.spec.precision or binding.precision]
-        # The choices of a quantised model are judged as quality.
-        tie = np.inf if precision.quantised else precision.near_tie
-        like = Logits(np.empty(0), self.names, self.independent, tie)
+        like = Logits(np.empty(0), self.names, self.independent, binding.precision.near_tie)
         return FinishedCodec(codec, binding.output_ports, like)
 
     def _pins(self, offered: Signature, name_map: Mapping[str, str]) -> dict[str, str]:
         known = {info.name for info in offered.outputs}
-        for name in self.spec.readings.keys() - known:
+        for name in self.pinned.keys() - known:
             problem = f"the deployment has no output '{name}'. {did_you_mean(name, known)}"
-            raise self.spec.mistake(f"readings.{name}", problem)
+            raise self.mistake(f"readings.{name}", problem)
         mapped = (set(pair) - {LOGITS} for pair in name_map.items() if LOGITS in pair)
-        return {name: LOGITS for names in mapped for name in names} | self.spec.readings
+        return {name: LOGITS for names in mapped for name in names} | dict(self.pinned)
 
     def _width(self, row: tuple[int, ...]) -> int:
         return row[-1] if len(row) > self.per_token else 1
@@ -158,7 +156,8 @@ class ClassOutputs:
             return (1,) * len(row)
         width = self._width(row)
         width = len(self.names) if READINGS[reading].width == "all" else max(width, 1)
-        return (*(LENGTH,) * self.per_token, *(width,) * (len(row) - self.per_token))
+        positions = (LENGTH,) if self.per_token else ()
+        return (*positions, *[width] * (len(row) - len(positions)))
 
 
 def with_readings(signature: Signature, outputs: Mapping[str, TensorInfo]) -> Signature:
@@ -166,11 +165,7 @@ def with_readings(signature: Signature, outputs: Mapping[str, TensorInfo]) -> Si
     return replace(signature, outputs=tuple(outputs.get(i.name, i) for i in signature.outputs))
 
 
-def _kind_of(info: TensorInfo) -> str:
-    return (
-        "text"
-        if info.datatype == "BYTES"
-        else "float"
-        if info.datatype in FLOAT_TYPES
-        else "integer"
-    )
+def _kind_of(info: TensorInfo) -> Literal["integer", "float", "text"]:
+    if info.datatype == "BYTES":
+        return "text"
+    return "float" if info.datatype in FLOAT_TYPES else "integer"

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.runners import FunctionRunner, Runner
-from tritonproof.runners.binding import LENGTH, Port
+from tritonproof.core.binding import LENGTH, Port
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.tasks.codec import CodecWrapper, EncodedRow, Prediction
 from tritonproof.tasks.finishing.entities import GROUPINGS, finish_entities, tags_in
 from tritonproof.tasks.finishing.items import parse_items

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.runners import FunctionRunner, Runner
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.tasks.codec import CodecWrapper
 from tritonproof.tensors import Arrays, alternatives_of
 

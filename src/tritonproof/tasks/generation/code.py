@@ -66,7 +66,8 @@ class CodeGeneration(TextGeneration):
     """Completes functions with a causal model. It is chosen only when it is asked for by name."""
 
     name = "code-generation"
-    kind = "code"
+    # Greedy decoding is compared on a few problems, and quality is left to pass@k on them all.
+    most_compared = 4
     options_class = CodeOptions
     options: CodeOptions
     sample_name = "problems"

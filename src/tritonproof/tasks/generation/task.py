@@ -1,13 +1,14 @@
 """Defines text generation with a causal model, and what all generating tasks share."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
+from tritonproof.core.generation import Generation, GenerationDefaults, Prompt
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
@@ -15,15 +16,15 @@ from tritonproof.errors import InputError
 from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.skeleton import usable_length
-from tritonproof.runners.generation import Generation, GenerationDefaults, Prompt
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
-from tritonproof.tasks.base import PretrainedTask
 from tritonproof.tasks.codec import Random
+from tritonproof.tasks.generation.prompts import Probing, PromptSpace, PromptTask, TextPrompts
 from tritonproof.tasks.generation.rouge import likeness, rouge
+from tritonproof.tasks.model_task import PretrainedTask
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
-from tritonproof.tasks.thresholds import rope_switch
+from tritonproof.tasks.thresholds import length_thresholds, rope_switch
 from tritonproof.tensors import Arrays
 
 _FROM_THE_MODEL = (
@@ -90,10 +91,10 @@ class PromptExample:
         return self.prompt[:300]
 
 
-class GenerationTask(PretrainedTask):
+class GenerationTask(PretrainedTask, PromptTask):
     """The base of the tasks that turn a prompt into text under one generation config."""
 
-    kind = "generation"
+    prompts: ClassVar[type[PromptSpace]] = TextPrompts
     quality_metric = "rougeL"
     options_class: ClassVar[type[GenerationOptions]] = GenerationOptions
     sample_name: ClassVar[str]
@@ -123,11 +124,19 @@ class GenerationTask(PretrainedTask):
                 "task_options",
                 f"the model holds {self.facts.context} tokens. Lower 'max_new_tokens'.",
             )
+        options = self.options
+        self.probing = Probing(
+            top_logprobs=options.top_logprobs,
+            min_rouge_l=options.min_rouge_l,
+            long_prompt_tokens=options.long_prompt_tokens,
+            length_is_set="long_prompt_tokens" in options.model_fields_set,
+            probed_token_ids=options.probed_token_ids,
+            thresholds=length_thresholds(checkpoint.config),
+        )
         if ignored := [key for key in _NOT_HONOURED if own.get(key) not in (None, 0, 1, [])]:
             checkpoint.warnings.append(f"Neither side applies the model's {', '.join(ignored)}.")
 
     def encode(self, prompt: Prompt) -> list[int]:
-        """Return the token ids that the model is given for a prompt."""
         if isinstance(prompt, tuple):
             return list(prompt)
         assert isinstance(prompt, str)
@@ -137,12 +146,10 @@ class GenerationTask(PretrainedTask):
         return list(self.tokenizer(self.facts.prefix + prompt, verbose=False, **limit)["input_ids"])
 
     def source_inputs(self, prompt: Sequence[int]) -> Arrays:
-        """Return the torch model's inputs for what `encode` gave, as a batch of one."""
         ids = np.array([prompt], np.int64)
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
     def text_of(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
-        """Return the text that these tokens add after the prompt."""
 
         def decode(ids: list[int]) -> str:
             return self.tokenizer.decode(
@@ -152,24 +159,16 @@ class GenerationTask(PretrainedTask):
         return self.facts.text_of(decode, prompt, tokens)
 
     @property
-    def greedy(self) -> Settings:
-        """The generation config with sampling turned off, under which texts can be compared."""
-        return replace(self.settings, temperature=0.0)
-
-    @property
     def defaults(self) -> GenerationDefaults:
-        """What a client must know of this model to ask an engine for text."""
         stated = frozenset(self.stated)
         return GenerationDefaults(self.settings, stated, self.served_tokenizer, self.facts)
 
     @cached_property
     def tokenizer_key(self) -> str:
-        """A hash of the tokenizer, for cache keys."""
         return fingerprint(self.served_tokenizer.to_str())
 
     @property
     def longest_prompt(self) -> int:
-        """The length of the longest prompt that leaves room for a whole answer."""
         room = self.facts.max_input or self.facts.context - self.settings.max_new_tokens
         return min(room, self._spec.limits.max_length or room)
 

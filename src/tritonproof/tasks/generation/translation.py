@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tritonproof.core.generation import Generation
 from tritonproof.data.records import Record
 from tritonproof.decoding.settings import Facts
 from tritonproof.models.marian_tokenizer import marian_tokenizer
-from tritonproof.runners.generation import Generation
 from tritonproof.tasks.generation.summarization import Summarization, SummaryOptions
 from tritonproof.tasks.generation.task import PromptExample
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.generation import Generation, Prompt, Sound
 from tritonproof.data.records import Record
 from tritonproof.decoding.audio import read_audio
-from tritonproof.decoding.settings import Facts, Hearing
+from tritonproof.decoding.settings import AudioFormat, Facts
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.processors import feature_extractor
-from tritonproof.runners.generation import Generation, Prompt, Sound
 from tritonproof.spec import Spec
 from tritonproof.tasks.audio import sounds, word_errors
 from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.codec import Random
+from tritonproof.tasks.generation.sound_prompts import SoundPrompts
 from tritonproof.tasks.generation.task import GenerationOptions, GenerationTask
 from tritonproof.tasks.media import Media, file_in, made_up_examples
 from tritonproof.tensors import Arrays
@@ -50,7 +51,7 @@ class WhisperTranscription(GenerationTask):
     """Transcribes up to 30 seconds of sound at a time, with no timestamps."""
 
     name = "automatic-speech-recognition"
-    kind = "speech"
+    prompts = SoundPrompts
     auto_class = "AutoModelForSpeechSeq2Seq"
     quality_metric = "word_accuracy"
     options_class = WhisperOptions
@@ -134,7 +135,7 @@ class WhisperTranscription(GenerationTask):
             opening_ids=self._opening(own),
             banned_ids=own["banned"],
             banned_first_ids=own["banned_first"],
-            hearing=Hearing(extractor.sampling_rate, extractor.hop_length),
+            audio=AudioFormat(extractor.sampling_rate, extractor.hop_length),
         )
 
     def _opening(self, own: dict[str, Any]) -> tuple[tuple[int, ...], ...]:

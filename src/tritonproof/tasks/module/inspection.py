@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tritonproof.core.binding import Port
 from tritonproof.errors import RequestFailed
-from tritonproof.runners.binding import Port
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Limits
 from tritonproof.tasks.module import domains

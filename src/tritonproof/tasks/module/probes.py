@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tritonproof.runners.binding import BATCH, Port
-from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
+from tritonproof.core.binding import BATCH, Port
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.reference import Bounds
+from tritonproof.tasks.codec import InputSpace, Probe, Random
 from tritonproof.tasks.module.domains import Domain, Interval
 from tritonproof.tensors import Array, Arrays, Capacity, row_count
 
@@ -108,19 +110,19 @@ class ModuleSpace(InputSpace):
     def batch(self, rows: int, length: int) -> Arrays:
         return self._drawn(rows, {axis: self._nearest(axis, length) for axis in self.accepted})
 
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         first = self._drawn(1, {})
         other = self._drawn(1, {})
         probes = {
-            "lengths": [
+            CheckName.LENGTHS: [
                 Probe(f"{axis} {size}", self._drawn(1, {axis: size}))
                 for axis, sizes in self.accepted.items()
                 for size in sizes
             ],
-            "look-alikes": look_alikes(first, other, first.keys()),
+            CheckName.LOOK_ALIKES: look_alikes(first, other, first.keys()),
         }
         slots = list(self._slots())
-        return probes | ({"tables": self._sweep(slots)} if slots else {})
+        return probes | ({CheckName.TABLES: self._sweep(slots)} if slots else {})
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
         anywhere = [self._drawn(_RANGE_ROWS, {}, share=1) for _ in range(_RANGE_PROBES)]

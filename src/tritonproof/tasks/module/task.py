@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, Binding, Port
 from tritonproof.data.records import PlainExample, Record, plain_name
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
 from tritonproof.models.flat_module import FlatModule, RowByRow
 from tritonproof.models.module_source import ModuleSource
 from tritonproof.models.user_code import running
-from tritonproof.precisions import PRECISIONS
-from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
-from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.codec import Codec, Random
+from tritonproof.tasks.model_task import ExportableTask
 from tritonproof.tasks.module import probes
 from tritonproof.tasks.module.domains import Domain, Interval, Unchanged
 from tritonproof.tasks.module.inspection import Inspector
@@ -37,7 +36,7 @@ class ArrayRow(PlainExample):
         return f"row {self.id}"
 
 
-class ModuleTask(TensorTask):
+class ModuleTask(ExportableTask):
     """Learns a module's inputs and outputs by running it on its example inputs."""
 
     name = "module"
@@ -123,7 +122,7 @@ class ModuleTask(TensorTask):
             for axis, size in sizes.items()
         }
         # Half precision has little room, so only fp32 is taken past the range of the examples.
-        widen = PRECISIONS[self._spec.precision or binding.precision].is_full
+        widen = binding.precision.is_full
         domains = {port.name: self._probed_domain(port, widen) for port in ports}
         open_ended = bool(sizes.keys() - fixed.keys())
         return ArrayCodec(

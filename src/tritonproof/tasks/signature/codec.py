@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import Binding
+from tritonproof.core.reference import OpaqueReference
+from tritonproof.core.runner import Runner
+from tritonproof.core.sequence_arrays import SHAPES_SUFFIX, stack_sequences
 from tritonproof.data.recordings.requests import RecordedRequest, RecordedTensor, Tensors
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
-from tritonproof.models.black_boxes.base import BlackBox
-from tritonproof.runners import Runner
-from tritonproof.runners.binding import Binding
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Random
 from tritonproof.tasks.module.probes import Axis
@@ -20,7 +21,6 @@ from tritonproof.tasks.recorded import Outputs, decoded, recorded_arrays, rows_o
 from tritonproof.tasks.signature.made_up import INTEGER_RANGES, MadeUpRequest
 from tritonproof.tasks.signature.probes import RowSpace
 from tritonproof.tensors import DYNAMIC, Arrays, TensorInfo, bytes_of, is_text, row_count, take_rows
-from tritonproof.triton.sequence_arrays import SHAPES_SUFFIX, stack_sequences
 
 _POOL_EXAMPLES = 256
 _POOL_BYTES = 64 << 20
@@ -34,7 +34,7 @@ class SignatureCodec(Codec):
 
     binding: Binding
     examples: Sequence[Any]
-    box: BlackBox
+    box: OpaqueReference
     # The reference, as it takes and gives the binding's tensors.
     reference: Runner
     limits: Limits
@@ -77,7 +77,7 @@ class SignatureCodec(Codec):
             self.limits,
             self.takes,
             lambda inputs: self.traits(inputs).length,
-            may_exceed=not self.box.may_be_upset,
+            may_exceed=not self.box.is_fragile,
             may_invent_text=self.box.in_process,
             are_sequences=self.takes_sequences,
             random=random,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tritonproof.data.records import PlainExample
+from tritonproof.errors import InputError
 from tritonproof.tasks.sample_text import random_text
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Array, Arrays, TensorInfo, numpy_type
 
@@ -24,6 +25,13 @@ class MadeUpRequest(PlainExample):
     @property
     def summary(self) -> str:
         return f"{self.id} (seed {self.seed})"
+
+    def refusal(self, error: Exception) -> InputError:
+        """Return the error for a reference that does not take this request."""
+        return InputError(
+            f"The reference refuses inputs that are made up from the signature: {error}. "
+            "Give real ones with --data."
+        )
 
     def arrays(self, inputs: Sequence[TensorInfo], batched: bool, largest: int) -> Arrays:
         """Return a value for each input that is not optional, with integers up to `largest`."""

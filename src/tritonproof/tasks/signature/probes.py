@@ -8,13 +8,14 @@ from itertools import cycle
 
 import numpy as np
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.sequence_arrays import SHAPES_SUFFIX
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import InputSpace, Probe, Random
 from tritonproof.tasks.module import domains
 from tritonproof.tasks.module.probes import Axis, look_alikes, resized
 from tritonproof.tasks.text.text_kinds import ODDITIES, kinds_of
 from tritonproof.tensors import Array, Arrays, Capacity, is_text, joined
-from tritonproof.triton.sequence_arrays import SHAPES_SUFFIX
 
 _VALUE_PROBES = 8
 _VALUE_ROWS = 16
@@ -69,11 +70,11 @@ class RowSpace(InputSpace):
             self._decks[key] = self._deck(like)
         return joined([next(self._decks[key]) for _ in range(self.capacity.rows_for(rows))])
 
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         first, other = (self.batch(1, 1) for _ in range(2))
-        probes = {"look-alikes": look_alikes(first, other, self._varied(first))}
+        probes = {CheckName.LOOK_ALIKES: look_alikes(first, other, self._varied(first))}
         sizes = [probe for axes in self._tied_axes for probe in self._sizes(axes)]
-        return ({"lengths": sizes} if self.free else {}) | probes
+        return ({CheckName.LENGTHS: sizes} if self.free else {}) | probes
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
         lengths = self.random.choice(list(map(self.length_of, self.pool)), _VALUE_PROBES).tolist()

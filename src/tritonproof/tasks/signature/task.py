@@ -4,25 +4,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tritonproof.core.as_deployed import AsDeployed
+from tritonproof.core.binding import BATCH, Binding, Port
+from tritonproof.core.reference import NEEDS_STATE, NoReference, OpaqueReference
+from tritonproof.core.runner import FunctionRunner
 from tritonproof.data.recordings.reading import recording_of
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
-from tritonproof.models.black_boxes.base import AsDeployed, BlackBox, NoReference
-from tritonproof.runners import FunctionRunner
-from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.recorded import Outputs, closeness
 from tritonproof.tasks.signature.codec import SignatureCodec
 from tritonproof.tasks.signature.made_up import MadeUpRequest
-from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Capacity, Signature, TensorInfo
+from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Capacity, Signature, TensorInfo
 
 _SAMPLE_SIZE = 32
-NEEDS_STATE = (
-    "The deployment takes sequences. Name a factory as the reference, and say in a spec which of "
-    "its outputs are its next inputs: 'state: {INPUT: OUTPUT}'."
-)
 
 
 class SignatureTask(TensorTask):
@@ -33,22 +30,13 @@ class SignatureTask(TensorTask):
     inputs = ()
     outputs = ()
 
-    checkpoint: BlackBox
+    checkpoint: OpaqueReference
 
-    def __init__(self, checkpoint: BlackBox, spec: Spec) -> None:
-        self.checkpoint = self.black_box = checkpoint
+    def __init__(self, checkpoint: OpaqueReference, spec: Spec) -> None:
+        self.checkpoint = checkpoint
         self._spec = spec
         if spec.task_options:
             raise spec.mistake("task_options", "only a task has options. Add --task, or drop them.")
-
-    def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
-        raise InputError(f"{self.checkpoint.label} is no torch model, and this needs one.")
-
-    def skeleton(self) -> Any:
-        return self.load()
-
-    def export_example(self) -> Arrays:
-        return self.load()
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Any]:
         raise self._spec.mistake(
@@ -86,27 +74,26 @@ class SignatureTask(TensorTask):
         try:
             given = reference.run_whole(first)
         except RequestFailed as error:
-            raise refusal(examples[0], error) from error
+            raise examples[0].refusal(error) from error
         return _as_it_is(offered, reference.compared_outputs(given))
 
     def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
         return binding.input_ports, binding.output_ports
 
-    def black_box_names(self, spec: Spec) -> Mapping[str, str]:
-        return spec.name_map
+    def reference_names(self, name_map: Mapping[str, str]) -> Mapping[str, str]:
+        return name_map
 
     def whole_codec(self, binding: Binding, examples: Sequence[Any]) -> SignatureCodec:
         return self.codec(binding, examples)
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> SignatureCodec:
-        box = self.checkpoint
-        deployed = AsDeployed(box, binding.signature, self._spec.name_map)
+        deployed = AsDeployed(self.checkpoint, binding.signature, self._spec.name_map)
         reference = FunctionRunner(lambda inputs: deployed.run_whole(binding.outgoing(inputs)))
         limits = self._spec.limits
         return SignatureCodec(
             binding,
             examples,
-            box,
+            self.checkpoint,
             reference,
             limits,
             binding.signature.has_steps,
@@ -114,24 +101,14 @@ class SignatureTask(TensorTask):
         )
 
     def _require_same_kind(self, offered: Signature) -> None:
-        box = self.checkpoint
-        if isinstance(box, NoReference) or box.takes_sequences == offered.has_steps:
+        reference = self.checkpoint
+        if isinstance(reference, NoReference) or reference.takes_sequences == offered.has_steps:
             return
-        if offered.has_steps and box.in_process:
+        if offered.has_steps and reference.in_process:
             raise InputError(NEEDS_STATE)
         sides = ("the deployment", "the reference")
         has, lacks = sides if offered.has_steps else sides[::-1]
         raise SignatureMismatch(f"{has} keeps state between requests, and {lacks} none", "config")
-
-
-def refusal(example: Any, error: Exception) -> InputError:
-    """Return the error for an example that the reference does not take."""
-    if isinstance(example, MadeUpRequest):
-        return InputError(
-            f"The reference refuses inputs that are made up from the signature: {error}. "
-            "Give real ones with --data."
-        )
-    return example.mistake(f"the reference refuses it: {error}. Mend or remove it.")
 
 
 def _as_it_is(offered: Signature, outputs: Sequence[TensorInfo]) -> Binding:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, LENGTH, Port
 from tritonproof.data.records import Record
 from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.pooling import EMBEDDING, HIDDEN, SentenceEncoder
 from tritonproof.models.sentence_files import SentenceConfig
-from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.embeddings import Embedding, embedding_agreement, names_an_embedding
 from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, vector_finishing

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, LENGTH, Binding, Port
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.data.records import Record
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.processing.text import FillMask
-from tritonproof.runners import FunctionRunner, Runner
-from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.codec import Codec, EncodedRow
 from tritonproof.tasks.finishing.readings import softmax
 from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
-from tritonproof.tasks.text.raw_text import TextCodec, Texts
+from tritonproof.tasks.text.raw_text import TextCodec
+from tritonproof.tasks.text.text_requests import Texts
 from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
 from tritonproof.tasks.text.tokens import IDS
 from tritonproof.tensors import Arrays, Signature, alternatives_of, as_text
@@ -127,7 +128,7 @@ class _FilledCodec(TextCodec):
 
     def adapt(self, runner: Runner) -> Runner:
         names = np.array(self.task.spellings)
-        tie = self.task.near_tie(self.binding)
+        tie = self.binding.precision.near_tie
 
         def run(inputs: Arrays) -> Arrays:
             own = self.prepare(inputs)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.runners.binding import BATCH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tasks.labels import Labels, Ranking
@@ -38,7 +38,9 @@ class TextClassification(TextTask):
         self._labels = Labels(_RELEVANCE) if self._reranker else Labels.of(config)
         self.outputs = (Port(LOGITS, "float", axes=(BATCH, config.num_labels)),)
         names = ["score"] if self._reranker else self._labels.names
-        self.classes = ClassOutputs(names, spec, independent=self._reranker or self._several)
+        self.classes = ClassOutputs(
+            names, spec.readings, spec.mistake, independent=self._reranker or self._several
+        )
         self._takes_pairs = self._reranker or self._labels.knows("entailment")
 
     def sample_examples(self) -> Sequence[Text]:

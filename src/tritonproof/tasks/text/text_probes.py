@@ -1,19 +1,17 @@
 """Probes for a deployment that takes raw text: its vocabulary, odd characters and every length."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from tritonproof.core.check_names import CheckName
 from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
 from tritonproof.tasks.sample_text import random_text
 from tritonproof.tasks.text.text_kinds import ODDITIES
+from tritonproof.tasks.text.text_requests import TextRequests, Texts
 from tritonproof.tasks.text.token_probes import MAX_SWEPT_IDS
 from tritonproof.tasks.text.tokens import IDS, MASK
 from tritonproof.tensors import Arrays
-
-if TYPE_CHECKING:
-    from tritonproof.tasks.text.raw_text import TextCodec, Texts
 
 _SWEEP_LENGTH = 48
 _SWEEP_ROWS = 16
@@ -23,9 +21,9 @@ _FEWEST_TOKENS = 4
 class TextSpace(InputSpace):
     """Texts are spelt from one shuffled deck of the tokenizer's ids, so that they cover it."""
 
-    coverage_check: ClassVar[str] = "vocabulary"
+    coverage_check = CheckName.VOCABULARY
 
-    def __init__(self, codec: "TextCodec", random: Random) -> None:
+    def __init__(self, codec: TextRequests, random: Random) -> None:
         self._codec = codec
         self._random = random
         self._excluded = set(codec.limits.exclude)
@@ -45,7 +43,7 @@ class TextSpace(InputSpace):
 
     @property
     def gaps(self) -> Sequence[str]:
-        return excluded_inputs(self._codec.limits)
+        return excluded_inputs(self._codec.limits.exclude)
 
     def batch(self, rows: int, length: int) -> Arrays:
         return self._request([self._texts(length) for _ in range(self._rows(rows))])
@@ -57,7 +55,7 @@ class TextSpace(InputSpace):
     def rows_within(self, length: int, tokens: int) -> int:
         return min(super().rows_within(length, tokens), self._codec.layout.affordable_rows(length))
 
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         longest = self.max_length
         switches = (size + step for size in self._codec.layout.thresholds for step in (0, 2))
         sizes = {0, longest - 1, longest, *(2**power + 3 for power in range(3, 20)), *switches}
@@ -69,12 +67,12 @@ class TextSpace(InputSpace):
             self._request(unlike[::-1][: self._rows(4)]),
         ]
         return {
-            "lengths": [
+            CheckName.LENGTHS: [
                 Probe(f"length {self._codec.traits(each).length}", each) for each in lengths
             ],
-            "padding": [Probe("rows of unlike length", each) for each in together],
-            "look-alikes": self._look_alikes(),
-            "preprocessing": self._oddities(),
+            CheckName.PADDING: [Probe("rows of unlike length", each) for each in together],
+            CheckName.LOOK_ALIKES: self._look_alikes(),
+            CheckName.PREPROCESSING: self._oddities(),
         }
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
@@ -108,7 +106,7 @@ class TextSpace(InputSpace):
         def words() -> str:
             return f"{random_text(4, self._random)} {self._spelt(4)}"
 
-        def changed(change: Callable[[str], str]) -> "Texts":
+        def changed(change: Callable[[str], str]) -> Texts:
             return self._fitted((change(words()), change(words()) if self._codec.pairs else None))
 
         # A tokenizer takes an empty second text for none in some calls and not in others.
@@ -131,10 +129,10 @@ class TextSpace(InputSpace):
             changes["another second text"] = (first, self._spelt(4))
         return [Probe(label, self._request([self._fitted(row)])) for label, row in changes.items()]
 
-    def _request(self, rows: Sequence["Texts"]) -> Arrays:
+    def _request(self, rows: Sequence[Texts]) -> Arrays:
         return self._codec.request([self._codec.within_limits(row) for row in rows])
 
-    def _texts(self, length: int, cut: bool = True) -> "Texts":
+    def _texts(self, length: int, cut: bool = True) -> Texts:
         """Return one row of about `length` tokens. The first text of a pair is the short one."""
         length = max(min(length, self.max_length) if cut else length, _FEWEST_TOKENS)
         # Where the second text is optional, most clients send one.
@@ -149,7 +147,7 @@ class TextSpace(InputSpace):
             row = (self._spelt(first, sample=True), self._spelt(own - first))
         return self._fitted(row, length) if cut else row
 
-    def _fitted(self, row: "Texts", length: int | None = None) -> "Texts":
+    def _fitted(self, row: Texts, length: int | None = None) -> Texts:
         return self._codec.cut(row, max(length or self.max_length, self._codec.limits.min_length))
 
     def _spelt(self, count: int, sample: bool = False) -> str:

@@ -8,18 +8,19 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import PositiveInt
 
+from tritonproof.core.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.processing.text import Tokenise
-from tritonproof.runners.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, Random
 from tritonproof.tasks.raw_interface import Preprocessing, column
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
-from tritonproof.tasks.text.raw_text import TEXT, TEXT_PAIR, TextCodec, Texts, text_ports
+from tritonproof.tasks.text.raw_text import TextCodec, text_ports
+from tritonproof.tasks.text.text_requests import TEXT, TEXT_PAIR, Texts
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
 from tritonproof.tensors import Arrays, Signature

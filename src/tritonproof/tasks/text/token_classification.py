@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from tritonproof.core.binding import BATCH, LENGTH, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.processing.text import GroupEntities
-from tritonproof.runners.binding import BATCH, LENGTH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.codec import EncodedRow
 from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tasks.finishing.entities import Entity, TokenisedText, entities_of
 from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
-from tritonproof.tasks.text.raw_text import TEXT, Texts
+from tritonproof.tasks.text.text_requests import TEXT, Texts
 from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
 from tritonproof.tensors import DYNAMIC, Arrays
 
@@ -56,7 +56,7 @@ class TokenClassification(TextTask):
             raise InputError("Tags need to know each token's word. Use a fast tokenizer.")
         self._labels = Labels.of(checkpoint.config)
         self.outputs = (Port("logits", "float", axes=(BATCH, LENGTH, len(self._labels.names))),)
-        self.classes = ClassOutputs(self._labels.names, spec, per_token=True)
+        self.classes = ClassOutputs(self._labels.names, spec.readings, spec.mistake, per_token=True)
 
     def sample_examples(self) -> Sequence[Text]:
         tags = (f"{prefix}-{kind}" for prefix in "BI" for kind in ("PER", "ORG", "LOC"))

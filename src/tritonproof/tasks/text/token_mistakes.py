@@ -3,15 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tritonproof.tasks.text.text_requests import TextRequests, Texts
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
 from tritonproof.tensors import Array, Arrays, as_text, is_text
-
-if TYPE_CHECKING:
-    from tritonproof.tasks.text.raw_text import TextCodec, Texts
 
 _ROLE_WORDS = {MASK: ("attention", "mask"), TYPES: ("type", "segment"), IDS: ("ids", "token")}
 _OTHER_WORDS = ("special", "word", "position", "offset", "length", "sequence", "context")
@@ -33,7 +30,7 @@ _CHANGES: Mapping[str, Callable[[str], str]] = {
 }
 
 
-def compare_tokens(codec: "TextCodec", inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
+def compare_tokens(codec: TextRequests, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
     """Judge the ids, mask and token types among a step's inputs, or the text that it is given."""
     rows = codec.rows_in(inputs)
     own = codec.prepare(inputs)
@@ -50,7 +47,7 @@ def compare_tokens(codec: "TextCodec", inputs: Arrays, tensors: Arrays) -> dict[
 
 
 def _compare_texts(
-    codec: "TextCodec", rows: list["Texts"], tensors: Arrays
+    codec: TextRequests, rows: list[Texts], tensors: Arrays
 ) -> dict[str, str | None]:
     """Text that an earlier step has cleaned is right if it gives the same ids."""
     texts = [(n, as_text(a).ravel().tolist()) for n, a in tensors.items() if is_text(a)]
@@ -90,7 +87,7 @@ def _roles(tensors: Arrays, rows: int | None) -> dict[str, str]:
 
 
 def _mistakes(
-    codec: "TextCodec", rows: list["Texts"], own: Arrays, served: Arrays
+    codec: TextRequests, rows: list[Texts], own: Arrays, served: Arrays
 ) -> Iterator[tuple[str, str]]:
     pad = codec.layout.pad_id
     mask = served.get(MASK, served[IDS] != pad).astype(bool)
@@ -119,11 +116,11 @@ def _mistakes(
         yield IDS, "pads on the left, and the model's tokenizer on the right"
 
 
-def _ids(codec: "TextCodec", row: "Texts") -> list[int]:
+def _ids(codec: TextRequests, row: Texts) -> list[int]:
     return list(codec.tokenise(row)[0][0][IDS].tolist())
 
 
-def _wrong_windows(codec: "TextCodec", given: int, needed: int) -> str:
+def _wrong_windows(codec: TextRequests, given: int, needed: int) -> str:
     if given == 1:
         return f"reads only one window of a passage that takes {needed} of {codec.length} tokens"
     return (
@@ -132,7 +129,7 @@ def _wrong_windows(codec: "TextCodec", given: int, needed: int) -> str:
     )
 
 
-def _describe(codec: "TextCodec", row: "Texts", got: list[int], want: list[int]) -> str:
+def _describe(codec: TextRequests, row: Texts, got: list[int], want: list[int]) -> str:
     if found := _wrong_specials(codec, got, want):
         return found
     first, second = row
@@ -155,7 +152,7 @@ def _describe(codec: "TextCodec", row: "Texts", got: list[int], want: list[int])
     return _wrong_length(codec, row, got, want) or _first_difference(codec, got, want)
 
 
-def _wrong_specials(codec: "TextCodec", got: list[int], want: list[int]) -> str | None:
+def _wrong_specials(codec: TextRequests, got: list[int], want: list[int]) -> str | None:
     special = set(codec.tokenizer.all_special_ids) - {codec.tokenizer.unk_token_id}
     served, own = ([n for n in side if n not in special] for side in (got, want))
     # A row at the limit has room for more text if it lacks a special token.
@@ -172,7 +169,7 @@ def _wrong_specials(codec: "TextCodec", got: list[int], want: list[int]) -> str 
     return f"gives {' and '.join([*fewer, *more])}" if fewer or more else None
 
 
-def _wrong_length(codec: "TextCodec", row: "Texts", got: list[int], want: list[int]) -> str | None:
+def _wrong_length(codec: TextRequests, row: Texts, got: list[int], want: list[int]) -> str | None:
     limit = codec.length
     if len(got) > limit and got[: limit // 2] == want[: limit // 2]:
         return f"does not cut at {limit} tokens, which is all that the model takes"
@@ -187,7 +184,7 @@ def _wrong_length(codec: "TextCodec", row: "Texts", got: list[int], want: list[i
     return None
 
 
-def _first_difference(codec: "TextCodec", got: list[int], want: list[int]) -> str:
+def _first_difference(codec: TextRequests, got: list[int], want: list[int]) -> str:
     tokenizer = codec.tokenizer
     at = next((n for n, (a, b) in enumerate(zip(got, want, strict=False)) if a != b), None)
     if at is None:

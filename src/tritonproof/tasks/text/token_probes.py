@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import ClassVar
 
 import numpy as np
 
-from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.reference import Bounds
+from tritonproof.tasks.codec import InputSpace, Probe, Random
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES, TokenLayout
 from tritonproof.tensors import Array, Arrays, row_count, take_rows
 
@@ -30,7 +31,7 @@ _PADDING_LABELS = {"right": "right padding", "left": "left padding", "holes": "h
 class TokenSpace(InputSpace):
     """Ids are dealt from one shuffled deck, so that every probe helps to cover the vocabulary."""
 
-    coverage_check: ClassVar[str] = "vocabulary"
+    coverage_check = CheckName.VOCABULARY
 
     def __init__(self, layout: TokenLayout, random: Random) -> None:
         self._layout = layout
@@ -88,7 +89,7 @@ class TokenSpace(InputSpace):
                 row[len(row) - self._random.integers(len(row) // 4 + 1) :] = False
         return self._masked(real)
 
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         layout = self._layout
         edges = [edge + step for edge in (8, 16, 32, 64, 128, 256) for step in (-1, 0, 1)]
         past_edges = [384, 385, *(2**power + 1 for power in range(9, 20))]
@@ -101,14 +102,14 @@ class TokenSpace(InputSpace):
         lengths = sorted({self._length(size) for size in sizes})
         widths = sorted({self._length(size) for size in (12, 100, _LONGEST_PADDED)} - {1, 2})
         return {
-            "lengths": [Probe(f"length {size}", self.batch(1, size)) for size in lengths],
-            "padding": [
+            CheckName.LENGTHS: [Probe(f"length {size}", self.batch(1, size)) for size in lengths],
+            CheckName.PADDING: [
                 Probe(f"{_PADDING_LABELS[kind]}, {width} tokens", inputs)
                 for kind in layout.padding
                 for width in widths
                 for inputs in self._padded(kind, width)
             ],
-            "look-alikes": self._look_alikes(),
+            CheckName.LOOK_ALIKES: self._look_alikes(),
         }
 
     def coverage_probes(self) -> tuple[list[Probe], str]:

@@ -10,15 +10,15 @@ import numpy as np
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
-from tritonproof.tasks.base import PretrainedTask, TensorTask
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
+from tritonproof.tasks.model_task import ExportableTask, PretrainedTask
 from tritonproof.tasks.text import tokens
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
 from tritonproof.tasks.text.token_probes import TokenSpace
 from tritonproof.tensors import Array, Arrays, row_count
 
 
-class TokenTask(PretrainedTask, TensorTask):
+class TokenTask(PretrainedTask, ExportableTask):
     """The base of every task whose model reads token ids."""
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import Port
 from tritonproof.errors import InputError, SignatureMismatch
 from tritonproof.models.skeleton import takes_input, usable_length
-from tritonproof.runners.binding import Port
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.tasks.thresholds import length_thresholds

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tritonproof.core.binding import BATCH, Port
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.image_encoder import EMBEDDING, HIDDEN, POOLED, ImageEncoder
-from tritonproof.runners.binding import BATCH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.embeddings import Embedding, embedding_agreement, names_an_embedding
 from tritonproof.tasks.media import Media

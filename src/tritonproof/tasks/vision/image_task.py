@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tritonproof.core.binding import BATCH, Binding, Port
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.skeleton import takes_input
-from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
 from tritonproof.tasks.codec import Codec, InputSpace, Random
@@ -16,7 +16,8 @@ from tritonproof.tasks.media import MediaTask, file_columns
 from tritonproof.tasks.raw_interface import Preprocessing, column
 from tritonproof.tasks.vision.image_processor import ImageProcessor
 from tritonproof.tasks.vision.images import PIXEL_MASK, PIXELS, ImageSpace, picture_of
-from tritonproof.tasks.vision.raw_images import IMAGE, PictureCodec, picture_ports
+from tritonproof.tasks.vision.picture_requests import IMAGE
+from tritonproof.tasks.vision.raw_images import PictureCodec, picture_ports
 from tritonproof.tasks.vision.sized_images import SizedImageSpace
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Signature
 

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.reference import Bounds
 from tritonproof.errors import InputError, first_line
 from tritonproof.processing.images import read_picture
-from tritonproof.tasks.codec import Bounds, InputSpace, Probe, Random, stacked
+from tritonproof.tasks.codec import InputSpace, Probe, Random, stacked
 from tritonproof.tasks.media import Media
 from tritonproof.tensors import Array, Arrays, Capacity
 
@@ -84,7 +86,7 @@ class ImageSpace(InputSpace):
     def batch(self, rows: int, length: int) -> Arrays:
         return stacked([self.prepare(self._made_up()) for _ in range(self.capacity.rows_for(rows))])
 
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         inputs = self.batch(1, 0)
         first = inputs[PIXELS]
         patched = first.copy()
@@ -97,7 +99,7 @@ class ImageSpace(InputSpace):
             "channels reversed": first[:, ::-1],
         }
         probes = [Probe(label, inputs | {PIXELS: a.copy()}) for label, a in changes.items()]
-        return {"look-alikes": probes}
+        return {CheckName.LOOK_ALIKES: probes}
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
         probes = []

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.processing.images import ListDetections
-from tritonproof.runners.binding import BATCH, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.finishing.items import BOX_FIELDS, expected_items

@@ -1,42 +1,19 @@
 """Probes for a deployment that takes image files or decoded pictures, and prepares them itself."""
 
-import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from tritonproof.processing.images import turn_of
+from tritonproof.core.check_names import CheckName
 from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
 from tritonproof.tasks.vision.images import EXTREMES, made_up_picture
+from tritonproof.tasks.vision.picture_requests import PictureRequests, saved
 from tritonproof.tensors import Arrays
 
-if TYPE_CHECKING:
-    from tritonproof.tasks.vision.raw_images import PictureCodec
-
 _LARGEST_SIDE = 1280
-_KIND_OF_MODE = {"L": "grey", "LA": "alpha", "P": "palette", "RGBA": "alpha", "CMYK": "cmyk"}
-
-
-def saved(picture: Any, kind: str = "PNG", **options: Any) -> bytes:
-    """Return a picture as the bytes of a file."""
-    file = io.BytesIO()
-    # The default level takes several times as long as a small model does.
-    picture.save(file, kind, **({"compress_level": 1} if kind == "PNG" else {}) | options)
-    return file.getvalue()
-
-
-def describe_file(content: bytes) -> tuple[tuple[int, int], set[str]]:
-    """Return an image file's size, and its kinds as `limits.exclude` names them."""
-    with Image.open(io.BytesIO(content)) as file:
-        kinds = {str(file.format).lower()}
-        if file.mode in _KIND_OF_MODE:
-            kinds.add(_KIND_OF_MODE[file.mode])
-        if turn_of(file) is not None:
-            kinds.add("exif")
-        return file.size, kinds
 
 
 def _turned(orientation: int) -> Callable[[Any], bytes]:
@@ -67,7 +44,7 @@ _FILES: Mapping[str, Callable[[Any], bytes]] = {
 class PictureSpace(InputSpace):
     """Made-up pictures of many sizes, in each of the ways that files hold them."""
 
-    codec: "PictureCodec"
+    codec: PictureRequests
     random: Random
 
     @property
@@ -80,7 +57,7 @@ class PictureSpace(InputSpace):
 
     @property
     def gaps(self) -> Sequence[str]:
-        gaps = excluded_inputs(self.codec.limits)
+        gaps = excluded_inputs(self.codec.limits.exclude)
         if self.codec.resampling_is_free:
             gaps.append("the exact outputs for pictures that are resized")
         return gaps
@@ -90,7 +67,7 @@ class PictureSpace(InputSpace):
         pictures = [self._picture(size) for _ in range(self.codec.capacity.rows_for(rows))]
         return self.codec.request(pictures)
 
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         first = self._picture(self.codec.usual_size)
         patched = first.copy()
         patched.paste("magenta", (first.width // 2, first.height // 2, *first.size))
@@ -100,10 +77,12 @@ class PictureSpace(InputSpace):
             "mirrored": first.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
             "channels reversed": Image.merge("RGB", first.split()[::-1]),
         }
-        probes = {"look-alikes": self._probes({label: [each] for label, each in alike.items()})}
+        probes = {
+            CheckName.LOOK_ALIKES: self._probes({label: [each] for label, each in alike.items()})
+        }
         if not self.codec.fixed_size:
-            probes["lengths"] = self._probes(self._sizes())
-        return probes | ({"preprocessing": self._files()} if self.codec.takes_files else {})
+            probes[CheckName.LENGTHS] = self._probes(self._sizes())
+        return probes | ({CheckName.PREPROCESSING: self._files()} if self.codec.takes_files else {})
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
         def extreme(change: Callable[[Any], Any]) -> Any:

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from tritonproof.tasks.vision.images import PIXELS
+from tritonproof.tasks.vision.picture_requests import PictureRequests
 from tritonproof.tensors import Array, Arrays
-
-if TYPE_CHECKING:
-    from tritonproof.tasks.vision.raw_images import PictureCodec
 
 # These are in grey levels: the rounding of a float, and what resampling leaves in a large patch.
 _ROUNDING = {2: 0.3, 4: 0.01, 8: 0.01}
@@ -58,7 +56,9 @@ def _numbers(values: Array) -> str:
     return shown[0] if len(set(shown)) == 1 else f"({', '.join(shown)})"
 
 
-def compare_pixels(codec: "PictureCodec", inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
+def compare_pixels(
+    codec: PictureRequests, inputs: Arrays, tensors: Arrays
+) -> dict[str, str | None]:
     """Judge the prepared pixels among a step's inputs, and any picture that is only decoded."""
     black, white = (codec.prepare_one(Image.new("RGB", (64, 64), c)) for c in ("black", "white"))
     low, high = (each.mean(axis=(1, 2), dtype=float) for each in (black, white))
@@ -82,7 +82,7 @@ def compare_pixels(codec: "PictureCodec", inputs: Arrays, tensors: Arrays) -> di
     return found | dict.fromkeys(resampled, _small_difference(codec, inputs, levels))
 
 
-def _small_difference(codec: "PictureCodec", inputs: Arrays, levels: Array) -> str | None:
+def _small_difference(codec: PictureRequests, inputs: Arrays, levels: Array) -> str | None:
     """Blame resampling only where there was some, and the user has not allowed it."""
     if codec.is_approximate(inputs):
         return None
@@ -93,7 +93,7 @@ def _small_difference(codec: "PictureCodec", inputs: Arrays, levels: Array) -> s
 
 
 def _compare_decoded(
-    codec: "PictureCodec", inputs: Arrays, name: str, got: Array, unscaled: _Scaling
+    codec: PictureRequests, inputs: Arrays, name: str, got: Array, unscaled: _Scaling
 ) -> dict[str, str | None]:
     upright, stored = (
         np.moveaxis(np.asarray(codec.pictures_in(inputs, turn)[0]), 2, 0)[None]
@@ -109,7 +109,7 @@ def _compare_decoded(
 
 
 def _versions(
-    codec: "PictureCodec", inputs: Arrays, scaling: _Scaling, levels: Array
+    codec: PictureRequests, inputs: Arrays, scaling: _Scaling, levels: Array
 ) -> Iterator[tuple[str, Array]]:
     """Yield the right grey levels, and then what each common mistake would make of them."""
     yield "", levels

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError, first_line
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.processing.images import PickMask
-from tritonproof.runners.binding import BATCH, Port
 from tritonproof.spec import Spec
 from tritonproof.tasks.finishing.readings import sigmoid, softmax
 from tritonproof.tasks.labels import Labels

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from tritonproof.core.check_names import CheckName
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import Probe, Random, stacked
 from tritonproof.tasks.vision.image_processor import ImageProcessor
@@ -64,13 +65,13 @@ class SizedImageSpace(ImageSpace):
         width = min(width + length // _STRIDE * _STRIDE, self.max_length)
         return self._sized(rows, *(self.largest if length >= self.max_length else (height, width)))
 
-    def shape_probes(self) -> Mapping[str, list[Probe]]:
+    def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         side = self.sides[0]
         sizes = [(side + 1, side + 7), (2 * side - 1, side + 15), (side, 3 * side + 2)]
         sizes += [(2 * side + _STRIDE, 2 * side)]
         fitting = [size for size in sizes if max(size) <= self.max_length] + [self.largest[::-1]]
         lengths = [Probe(f"{w} × {h}", self._sized(1, h, w)) for h, w in fitting]
-        return {"lengths": lengths, **self._padding(), **super().shape_probes()}
+        return {CheckName.LENGTHS: lengths, **self._padding(), **super().shape_probes()}
 
     def _made_up(self) -> Image.Image:
         return made_up_picture(self.random, *self.sides[::-1])
@@ -80,7 +81,7 @@ class SizedImageSpace(ImageSpace):
         pictures = (made_up_picture(self.random, width, height) for _ in range(count))
         return stacked([self.prepare(picture) for picture in pictures])
 
-    def _padding(self) -> Mapping[str, list[Probe]]:
+    def _padding(self) -> Mapping[CheckName, list[Probe]]:
         """A processor pads the pictures of a batch below and on the right."""
         inputs = self.batch(2, 2 * _STRIDE)
         if PIXEL_MASK not in inputs:
@@ -89,4 +90,6 @@ class SizedImageSpace(ImageSpace):
             height, width = np.array(array.shape[-2:]) * 2 // 3
             array[0, ..., height:, :] = 0
             array[-1, ..., width:] = 0
-        return {"padding": [Probe("pictures of unlike size", inputs)] if self.may_pad else []}
+        return {
+            CheckName.PADDING: [Probe("pictures of unlike size", inputs)] if self.may_pad else []
+        }

@@ -1,28 +1,23 @@
 """Add the wrong step of an ensemble to a diagnosis, with its mistake in the user's terms."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 
-from tritonproof.errors import RequestFailed
-from tritonproof.models.black_boxes.deployed import DeployedBox
-from tritonproof.reports.results import Diagnosis
+from tritonproof.core.ensemble import Ensemble, Trace
+from tritonproof.core.results import Diagnosis
+from tritonproof.core.rounds import Round
 from tritonproof.tensors import Arrays
-from tritonproof.triton.ensembles import Ensemble, Trace
-from tritonproof.triton.threads import in_background
-from tritonproof.validation.deployment import Round
-from tritonproof.validation.diagnosis.inner_values import ModelRun, ModelValues, TwinValues
+from tritonproof.threads import in_background
+from tritonproof.validation.diagnosis.inner_values import ModelRun, ModelValues, OtherEnsembleValues
 from tritonproof.validation.diagnosis.steps import StepSearch, WrongStep
 from tritonproof.validation.saved_case import CONCURRENT_TRIES
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
 from tritonproof.validation.tensors.outputs import compare_outputs
-
-if TYPE_CHECKING:
-    from tritonproof.validation.tensors.session import TensorSession
+from tritonproof.validation.tensors.session import TensorSession
 
 # An error inside counts as the cause if it is at least this share of the one that came out.
 _TELLING_SHARE = 1 / 20
@@ -32,7 +27,7 @@ _TELLING_SHARE = 1 / 20
 class EnsembleDiagnosis:
     """Sends a failing round through the steps one by one."""
 
-    session: "TensorSession"
+    session: TensorSession
     comparator: TensorComparator
     ensemble: Ensemble
 
@@ -42,51 +37,52 @@ class EnsembleDiagnosis:
         if wrong is None:
             return found
         artifact = self.session.artifact
-        holds_file = artifact and (artifact.file.whole or artifact.file.folder.name == wrong.name)
+        name = wrong.step.name
+        holds_file = artifact and (artifact.file.whole or artifact.file.model == name)
         is_export = found.stage == "export" and holds_file
         if is_export or found.stage == "config" or round.concurrent:
-            return replace(found, step=wrong.name).hinting(*[wrong.sentence] * bool(wrong.mistake))
-        stage = "serving" if wrong.is_script or holds_file else "export"
+            found = replace(found, step=name)
+            return found.hinting(wrong.sentence) if wrong.mistake else found
+        stage = "serving" if wrong.step.is_script or holds_file else "export"
         stage = stage if wrong.is_certain else "unknown"
-        return Diagnosis(stage, wrong.sentence, trigger=found.trigger, step=wrong.name)
+        return Diagnosis(stage, wrong.sentence, trigger=found.trigger, step=name)
 
     def _wrong_steps(self, round: Round) -> Iterator[WrongStep]:
-        binding = self.session.setup.binding
+        binding = self.session.binding
         calls = [partial(self.ensemble.trace, binding.outgoing(each)) for each in round.requests]
         for _ in range(CONCURRENT_TRIES):
             waits = list(map(in_background, calls)) if round.concurrent else calls
             traces = [wait() for wait in waits]
             outcomes = [each.error or binding.incoming(each.tensors) for each in traces]
             for trace, seen in zip(traces, self.comparator.compare(round, outcomes), strict=True):
-                wrong = None if seen.passed else self._search(trace, cast(TensorComparison, seen))
-                yield from [wrong] if wrong else []
+                if not seen.passed and (wrong := self._search(trace, cast(TensorComparison, seen))):
+                    yield wrong
 
     def _search(self, trace: Trace, failed: TensorComparison) -> WrongStep | None:
         session = self.session
-        binding = session.setup.binding
+        binding = session.binding
         threshold = self._threshold(failed)
-        box = session.task.black_box
-        judge: ModelValues | TwinValues
-        if box is None:
-            source = session.reference.source
+        judge: ModelValues | OtherEnsembleValues
+        if source := session.run.model_reference:
             run = ModelRun.of(self.comparator.codec, source, failed.request)
             judge = ModelValues(self.comparator.codec, source, failed.request, run, threshold)
         else:
-            judge = TwinValues(self._twin_tensors(binding.outgoing(failed.request)), threshold)
+            judge = OtherEnsembleValues(
+                self._reference_tensors(binding.outgoing(failed.request)), threshold
+            )
         outputs = [binding.outputs[name].name for name in self._wrong_outputs(failed, trace)]
         return StepSearch(self.ensemble, trace, judge).find(outputs)
 
-    def _twin_tensors(self, request: Arrays) -> Arrays:
-        box = self.session.task.black_box
-        twin = Ensemble.of(box.model) if isinstance(box, DeployedBox) else None
-        with suppress(RequestFailed):
-            return twin.trace(request).tensors if twin else {}
-        return {}
+    def _reference_tensors(self, request: Arrays) -> Arrays:
+        """Return what passes between the steps of a reference that is an ensemble too."""
+        other = self.session.run.reference.source.served_model()
+        ensemble = other.ensemble() if other else None
+        return ensemble.trace(request).tensors if ensemble else {}
 
     def _wrong_outputs(self, failed: TensorComparison, trace: Trace) -> Iterator[str]:
-        served = self.session.setup.binding.incoming(trace.tensors)
+        served = self.session.binding.incoming(trace.tensors)
         expected = failed.expected
-        for name in self.session.setup.binding.outputs:
+        for name in self.session.binding.outputs:
             own = {n: a for n, a in expected.outputs.items() if n.partition(" (")[0] == name}
             if compare_outputs(replace(expected, outputs=own), served).ratio(failed.tolerances) > 1:
                 yield name

@@ -2,31 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from itertools import islice
 
 import numpy as np
 
+from tritonproof.core.runner import FunctionRunner
 from tritonproof.errors import RequestFailed
-from tritonproof.runners import FunctionRunner
 from tritonproof.tasks.finishing.codec import LOGITS
 from tritonproof.tasks.finishing.readings import softmax
 from tritonproof.tensors import Array, as_text
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.diagnosis.inner_values import ModelRun
 from tritonproof.validation.tensors.comparator import TensorComparison
-
-if TYPE_CHECKING:
-    from tritonproof.validation.tensors.session import TensorSession
+from tritonproof.validation.tensors.session import TensorSession
 
 _ANOTHER_ORDER = "labels are in another order"
 _LABEL_REQUESTS = 24
 
 
-def finishing_hints(failed: TensorComparison, session: "TensorSession") -> Iterator[str]:
+def finishing_hints(failed: TensorComparison, session: TensorSession) -> Iterator[str]:
     """Describe each wrong output that a known mistake would make of the right one."""
     if failed.answer is None or failed.caveat:
         return
-    binding = session.setup.binding
+    binding = session.binding
     for port in binding.output_ports:
         want, got = failed.expected.outputs.get(port.name), failed.answer.get(port.name)
         if want is None or got is None:
@@ -40,7 +38,7 @@ def finishing_hints(failed: TensorComparison, session: "TensorSession") -> Itera
             yield f"In '{binding.outputs[port.name].name}', {words}."
 
 
-def _mistakes(name: str, failed: TensorComparison, session: "TensorSession") -> Iterator[str]:
+def _mistakes(name: str, failed: TensorComparison, session: TensorSession) -> Iterator[str]:
     real = failed.expected.significant
     whole = failed.expected.outputs[name]
     want, got = whole[real], failed.answer[name][real]
@@ -59,8 +57,8 @@ def _mistakes(name: str, failed: TensorComparison, session: "TensorSession") -> 
             "softmax is applied twice" if is_shares else "softmax is applied": softmax(want),
         }
         yield from (words for words, values in forms.items() if explains(values))
-    if not session.task.black_box:
-        run = ModelRun.of(session.comparator.codec, session.reference.source, failed.request)
+    if model := session.run.model_reference:
+        run = ModelRun.of(session.comparator.codec, model, failed.request)
         if classes and LOGITS in run.outputs:
             # The best classes' scores show it too, where the other classes' are not given.
             again = FunctionRunner(lambda _: {LOGITS: softmax(run.outputs[LOGITS])})
@@ -68,19 +66,20 @@ def _mistakes(name: str, failed: TensorComparison, session: "TensorSession") -> 
             if values is not None and values.shape == whole.shape and explains(values[real]):
                 yield "softmax is applied twice"
         for words, values in session.task.mistaken_outputs(run.inputs, run.outputs).items():
-            yield from [words] if values.shape == whole.shape and explains(values[real]) else []
+            if values.shape == whole.shape and explains(values[real]):
+                yield words
 
 
-def _are_renamed(name: str, session: "TensorSession") -> bool:
+def _are_renamed(name: str, session: TensorSession) -> bool:
     """Say whether each of the reference's labels always comes as one other label of its own."""
     requests = [*session.requests_for(session.examples[:_LABEL_REQUESTS])]
-    requests += [each for _, each in zip(range(8), session.setup.plan.requests(), strict=False)]
+    requests += islice(session.plan.requests(), 8)
     pairs: list[tuple[object, object]] = []
     for request in requests:
         with suppress(RequestFailed, ReferenceFailed, KeyError, IndexError, ValueError):
             expected = session.comparator.expect(request)
             want = expected.outputs[name]
-            got = session.deployment.run(request)[name].reshape(len(want), -1, *want.shape[2:])
+            got = session.client.run(request)[name].reshape(len(want), -1, *want.shape[2:])
             got = got[:, : want.shape[1]] if want.ndim > 1 else got[:, 0]
             sides = (as_text(side[expected.significant]).ravel().tolist() for side in (want, got))
             pairs += zip(*sides, strict=True)

@@ -1,28 +1,29 @@
 """Finds which stage made a generation wrong, and when the fault shows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from tritonproof.reports.results import Diagnosis
-from tritonproof.validation.diagnosis.decoder_stages import first_wrong_stage
+import numpy as np
+
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.deployment import TextConnection
+from tritonproof.core.generation import Generation, GenerationRequest
+from tritonproof.core.results import Diagnosis
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
-from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
 from tritonproof.validation.generation.probes import CROSSING, SHORT_PARTNER
 from tritonproof.validation.generation.reference import DECODE, PREFILL, PROMPT_IDS, TEXT
+from tritonproof.validation.generation.session import GenerationSession
 from tritonproof.validation.request_log import Observation, RequestLog
+from tritonproof.validation.tensors.stages import reference_boundaries
 
-if TYPE_CHECKING:
-    from tritonproof.validation.generation.session import GenerationSession
+_LONG_CHECKS = {CheckName.LENGTHS, CheckName.LONG_DECODE, CheckName.THRESHOLDS}
 
 
 class GenerationInvestigation(Investigation):
     """Tells the graphs from the decode loop, and both from the server's default settings."""
 
-    def __init__(
-        self, log: RequestLog, session: "GenerationSession", reset: Callable[[], bool]
-    ) -> None:
-        super().__init__(log, session.deployment, session.comparator, reset)
+    def __init__(self, log: RequestLog, session: GenerationSession) -> None:
+        super().__init__(log, session.client, session.comparator, session.deployment.reset)
         self._session = session
 
     def explain(self) -> Explanation:
@@ -32,7 +33,7 @@ class GenerationInvestigation(Investigation):
         return diagnosis.hinting(f"Prompt: {shown!r:.160}"), rounds
 
     def blame_files(self) -> Explanation | None:
-        local = self._session.local
+        local = self._session.in_process
         if local is None or self.passes(local):
             return None
         reason = "Its graphs and tokenizer show the error in process too, with no server."
@@ -43,18 +44,14 @@ class GenerationInvestigation(Investigation):
 
     def blame_server(self) -> Explanation:
         session = self._session
-        target = session.target
-        defaults = session.task.defaults.stating_all
-        told_everything = GenerationDeployment.on(
-            session.server, target.name, target.spec.model_version, defaults
-        )
+        told_everything = session.deployment.connect_text(session.task.defaults.stating_all)
         if self.passes(told_everything):
             reason = (
                 "It is right when a request gives every setting, so the server's defaults are not "
                 "the reference's."
             )
             return self._explanation("config", reason)
-        if session.local:
+        if session.in_process:
             reason = "Its graphs are right in process; the error arises in the loop around them."
             return self._explanation("serving", reason)
         reason = "There are no graphs at hand to run in process, to tell export from serving."
@@ -68,17 +65,38 @@ class GenerationInvestigation(Investigation):
         trigger = _trigger(self.log.observations, self._session.probes.thresholds)
         return Diagnosis(stage, reason, trigger=trigger), [self.failure.alone]
 
-    def _wrong_stage(self, local: GenerationDeployment) -> tuple[int, str] | None:
+    def _wrong_stage(self, local: TextConnection) -> tuple[int, str] | None:
         """Only wrong logprobs come from a graph, and not wrong prompt ids or stops."""
-        session = self._session
-        files = session.target.files
         round = self.failure.alone
         for comparison in self.comparator.compare(round, local.send(round)):
-            if files and not comparison.passed and comparison.worst.part in (PREFILL, DECODE):
-                made = comparison.answer
-                reference = session.reference.cached
-                return first_wrong_stage(files, reference, session.precision, made)
+            if not comparison.passed and comparison.worst.part in (PREFILL, DECODE):
+                return self._first_wrong_stage(comparison.answer)
         return None
+
+    def _first_wrong_stage(self, wrong: Generation) -> tuple[int, str] | None:
+        """Return the number and file of the first stage that is wrong on these tokens.
+
+        Each stage is given the reference's hidden state, so an error in one does not spread. The
+        logprobs are known to be wrong, so if every boundary is right, the last stage is at fault.
+        """
+        session = self._session
+        decoder = session.decoder
+        assert decoder
+        files = decoder.stage_files()
+        if len(files) < 2 or session.precision.quantised or not wrong.prompt_ids:
+            return None
+        names = decoder.boundaries()
+        ids = np.array([[*wrong.prompt_ids, *(wrong.tokens or [])[:-1]]])
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        hidden = reference_boundaries(session.run.reference, session.precision, names, inputs)
+        if hidden is None:
+            return None
+        known = {"input_ids": ids, "position_ids": np.arange(ids.size)[None], **hidden.values}
+        for number, name in enumerate(names):
+            given = decoder.run_stage(number, known, len(wrong.prompt_ids))
+            if not hidden.compare(name, {name: given}).passed:
+                return number + 1, files[number]
+        return len(files), files[-1]
 
 
 def _trigger(seen: Sequence[Observation], thresholds: Sequence[int]) -> str:
@@ -89,13 +107,13 @@ def _trigger(seen: Sequence[Observation], thresholds: Sequence[int]) -> str:
         return f"Requests go wrong for {len(failures)} of {len(seen)} prompts."
     if PROMPT_IDS in parts:
         return "It starts in tokenising, before the model runs."
-    if any(each.check == "thresholds" for each in failures) and (
+    if any(each.check == CheckName.THRESHOLDS for each in failures) and (
         threshold := _first_threshold(failures, thresholds)
     ):
         return f"Only past {threshold:,} tokens, where the model's config changes how it computes."
     if all(each.traits.rows > 1 or each.concurrent for each in failures):
         return "Only in a batch of unequal prompts. Each prompt alone is right."
-    if {each.check for each in failures} <= {"lengths", "long-decode", "thresholds"}:
+    if {each.check for each in failures} <= _LONG_CHECKS:
         return "Only in long sequences."
     if parts == {TEXT} and DECODE in compared:
         return "The logprobs are right, and the choice of tokens is not: see penalties and stops."
@@ -110,6 +128,6 @@ def _first_threshold(failures: Sequence[Observation], thresholds: Sequence[int])
     lengths = [
         each.traits.length
         for each in failures
-        if each.check != "thresholds" or each.traits.length > SHORT_PARTNER
+        if each.check != CheckName.THRESHOLDS or each.traits.length > SHORT_PARTNER
     ]
     return max((n for n in thresholds if n <= min(lengths, default=0) + 2 * CROSSING), default=None)

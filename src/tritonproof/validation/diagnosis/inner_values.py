@@ -7,12 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from tritonproof.core.reference import BaseReference
+from tritonproof.core.runner import FunctionRunner
 from tritonproof.errors import RequestFailed
-from tritonproof.references.base import Reference
-from tritonproof.runners import FunctionRunner
 from tritonproof.tasks.codec import Codec
 from tritonproof.tasks.finishing.readings import log_softmax, sigmoid, softmax
-from tritonproof.tasks.text.tokens import MASK
 from tritonproof.tensors import Array, Arrays, bytes_of, is_text
 from tritonproof.validation.diagnosis.steps import Verdicts
 
@@ -25,7 +24,7 @@ class ModelRun:
     outputs: Arrays
 
     @classmethod
-    def of(cls, codec: Codec, reference: Reference, request: Arrays) -> "ModelRun":
+    def of(cls, codec: Codec, reference: BaseReference, request: Arrays) -> "ModelRun":
         """Run the reference through the codec, and keep what passes between the two."""
         runs = []
 
@@ -42,7 +41,7 @@ class ModelValues:
     """Judges a step's inputs by the reference's ids, pixels, hidden states and logits."""
 
     codec: Codec
-    reference: Reference
+    reference: BaseReference
     request: Arrays
     run: ModelRun
     # A tensor is wrong if it is further off than this share of its magnitude.
@@ -58,7 +57,7 @@ class ModelValues:
 
     def _errors(self, array: Array) -> Iterator[float]:
         """Yield the distance to each of the reference's tensors that has a like shape."""
-        mask = self.run.inputs.get(MASK)
+        mask = self.run.inputs.get("attention_mask")
         for own in self._known:
             has_tokens = mask is not None and own.shape[:2] == mask.shape and own.ndim == array.ndim
             if has_tokens and (len(own), own.shape[2:]) == (len(array), array.shape[2:]):
@@ -74,15 +73,15 @@ class ModelValues:
     def _known(self) -> Sequence[Array]:
         outputs = [a for a in map(np.asarray, self.run.outputs.values()) if a.dtype.kind == "f"]
         known = [form(a) for a in outputs for form in (np.asarray, softmax, log_softmax, sigmoid)]
-        if runner := self.reference.torch_runner("fp32"):
+        if modules := self.reference.inspect_modules():
             with suppress(RequestFailed):
-                known += runner.trace(self.run.inputs).values()
-                known += runner.module_inputs(self.run.inputs)
+                known += modules.outputs(self.run.inputs, "fp32").values()
+                known += modules.inputs(self.run.inputs)
         return known
 
 
 @dataclass(frozen=True)
-class TwinValues:
+class OtherEnsembleValues:
     """Judges a step's inputs by the tensors of the same names in another ensemble."""
 
     theirs: Arrays
@@ -97,7 +96,7 @@ class TwinValues:
             return False
         if is_text(got):
             return bytes_of(got) == bytes_of(want)
-        return _error(got, want) <= self.threshold * (want.dtype.kind == "f")
+        return _error(got, want) <= (self.threshold if want.dtype.kind == "f" else 0)
 
 
 def _error(got: Array, want: Array) -> float:

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from tritonproof.reports.results import Diagnosis
+from tritonproof.core.results import Diagnosis
+from tritonproof.core.rounds import Round, Sender
 from tritonproof.reports.wording import counted
 from tritonproof.validation.comparison import Comparator
-from tritonproof.validation.deployment import Round, Sender
 from tritonproof.validation.request_log import RequestLog
 from tritonproof.validation.saved_case import CONCURRENT_TRIES
 
@@ -24,7 +24,7 @@ class Investigation(ABC):
     def __init__(
         self,
         log: RequestLog,
-        deployment: Sender,
+        client: Sender,
         comparator: Comparator,
         reset: Callable[[], bool],
     ) -> None:
@@ -32,7 +32,7 @@ class Investigation(ABC):
         assert log.failure
         self.log = log
         self.failure = log.failure
-        self.deployment = deployment
+        self.client = client
         self.comparator = comparator
         self._reset = reset
 
@@ -63,19 +63,22 @@ class Investigation(ABC):
         round = round or self.failure.alone
         return all(each.passed for each in self.comparator.compare(round, sender.send(round)))
 
-    def concurrency_trigger(self) -> str:
-        """Say what happened to the concurrent requests that failed."""
-        return "Only when requests are in flight together."
+    def requests_were_merged(self) -> bool:
+        """Say whether the server is known to have merged some requests of the run."""
+        return False
 
     def _blame_concurrency(self) -> Explanation | None:
-        if not (self.failure.round.concurrent and self.passes(self.deployment)):
+        if not (self.failure.round.concurrent and self.passes(self.client)):
             return None
         reason = "The same requests are answered rightly one at a time."
-        diagnosis = Diagnosis("serving", reason, trigger=self.concurrency_trigger())
+        trigger = "Only when requests are in flight together."
+        if merged := self.requests_were_merged():
+            trigger = "Only when requests are merged."
+        diagnosis = Diagnosis("serving", reason, trigger=trigger, only_when_merged=merged)
         requests = self.failure.round.requests
         for size in (size for size in _ROUND_SIZES if size < len(requests)):
             start = Round.together(requests[:size])
-            if not any(self.passes(self.deployment, start) for _ in range(CONCURRENT_TRIES)):
+            if not any(self.passes(self.client, start) for _ in range(CONCURRENT_TRIES)):
                 return diagnosis, [start]
         return diagnosis, [self.failure.round]
 
@@ -102,8 +105,9 @@ class Investigation(ABC):
             # Where the model cannot be reloaded, the request itself is the most neutral past.
             # Nor may such a server, which could be production, be sent the whole history again.
             gentle = [self.failure.round, *earlier[-_HISTORY_SIZES[-1] :]]
-            for round in earlier if self._reset() else gentle:
-                self.deployment.send(round)
-            if not self.passes(self.deployment):
+            resent = earlier if self._reset() else gentle
+            for round in resent:
+                self.client.send(round)
+            if not self.passes(self.client):
                 return earlier
         return None

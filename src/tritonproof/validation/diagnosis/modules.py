@@ -1,26 +1,20 @@
-"""Find the first torch module whose output the ONNX graph does not reproduce."""
+"""Find the first torch module whose output the artifact does not reproduce."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from tritonproof.core.artifact import InnerValues
+from tritonproof.core.binding import Binding
+from tritonproof.core.precisions import Precision
+from tritonproof.core.reference import BaseReference
+from tritonproof.core.results import Json
 from tritonproof.errors import ModelError
-from tritonproof.model_repository.onnx_graph import SCOPES_KEY, load_graph, module_scopes
-from tritonproof.precisions import Precision
-from tritonproof.references.base import Reference
-from tritonproof.reports.results import Json
-from tritonproof.runners.binding import Binding
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import share
-from tritonproof.validation.tensors.artifact import Artifact
-
-if TYPE_CHECKING:
-    from tritonproof.runners.torch_runner import TorchRunner
 
 
 @dataclass(frozen=True)
@@ -44,26 +38,26 @@ class Layer:
 class FailingInput:
     """One failing input, and what is needed to look inside the graph while it runs."""
 
-    artifact: Artifact
+    values: InnerValues
     binding: Binding
     inputs: Arrays
     significant: Array
     still_fails: Callable[[Arrays], bool]
 
 
-def trace_layers(failing: FailingInput, reference: Reference, precision: Precision) -> list[Layer]:
-    """Return each module's error in running order, if both sides expose their modules."""
-    models = [load_graph(path) for path in failing.artifact.paths]
-    runners = {each: reference.torch_runner(each) for each in (precision.rough, precision.fine)}
-    if not all(runners.values()):
+def trace_layers(
+    failing: FailingInput, reference: BaseReference, precision: Precision
+) -> list[Layer]:
+    """Return each module's error in running order, if the reference exposes its modules."""
+    modules = reference.inspect_modules()
+    if modules is None:
         return []
-    traces = {each: runner.trace(failing.inputs) for each, runner in runners.items() if runner}
-    graphs = [model.graph for model in models]
-    module = cast("TorchRunner", runners["fp32"]).module
-    boundaries = _boundaries(graphs) or _any_value(graphs, traces[precision.fine], module)
-    reference.release(keep="fp32")
+    traces = {p: modules.outputs(failing.inputs, p) for p in (precision.rough, precision.fine)}
+    boundaries = failing.values.by_module()
+    boundaries = boundaries or _any_value(failing.values, traces[precision.fine], modules.types())
+    reference.release("fp32")
     boundaries = {name: boundaries[name] for name in traces[precision.fine] if name in boundaries}
-    boundaries, values = _tap_without_hiding(models, boundaries, failing)
+    boundaries, values = _exposed_without_hiding(boundaries, failing)
 
     layers = []
     for name, outputs in boundaries.items():
@@ -105,62 +99,32 @@ def _flat_shape(array: Array) -> tuple[int, int]:
     return array[..., 0].size, array.shape[-1]
 
 
-def _any_value(graphs: list[Any], traced: Arrays, module: Any) -> dict[str, list[str]]:
+def _any_value(
+    inner: InnerValues, traced: Arrays, kinds: Mapping[str, str]
+) -> dict[str, list[str]]:
     """In a graph that does not name modules, any value may be any module's output."""
-    nodes = (node for graph in graphs for node in graph.node if node.op_type != "Constant")
-    values = [name for node in nodes for name in node.output if name]
-    kinds = {name: type(each).__name__ for name, each in module.named_modules()}
+    values = inner.names()
     names = list(traced)
     # An exporter folds a batch norm into the module before it, whose own output is then gone.
     folded = {name for name, after in pairwise(names) if "BatchNorm" in kinds[after]}
     return {name: values for name in names if name and name not in folded and traced[name].ndim}
 
 
-def _boundaries(graphs: list[Any]) -> dict[str, list[str]]:
-    """For each module, the values that its nodes hand to the rest of the graph."""
-    nodes = [node for graph in graphs for node in graph.node]
-    scopes = [_scopes(node) for node in nodes]
-    readers = defaultdict(list)
-    for node, inside in zip(nodes, scopes, strict=True):
-        for name in node.input:
-            readers[name].append(inside)
-    for output in graphs[-1].output:
-        readers[output.name].append(set())
-    boundaries: dict[str, list[str]] = defaultdict(list)
-    for node, inside in zip(nodes, scopes, strict=True):
-        for module in inside:
-            leaving = (n for n in node.output if any(module not in r for r in readers[n]))
-            boundaries[module].extend(leaving)
-    return boundaries
-
-
-def _scopes(node: Any) -> set[str]:
-    return module_scopes(next((e.value for e in node.metadata_props if e.key == SCOPES_KEY), ""))
-
-
-def _tap_without_hiding(
-    models: list[Any], boundaries: Mapping[str, list[str]], failing: FailingInput
+def _exposed_without_hiding(
+    boundaries: Mapping[str, list[str]], failing: FailingInput
 ) -> tuple[dict[str, list[str]], Arrays]:
-    """An extra output stops a fusion, which may be the fault. Then tap coarser modules only."""
-    own = [len(model.graph.output) for model in models]
-    taps: set[str] = set()
+    """An extra output stops a fusion, which may be the fault. Then expose coarser modules only."""
+    exposed: set[str] = set()
     for depth in sorted({name.count(".") for name in boundaries}, reverse=True):
-        tapped = {
-            module: names for module, names in boundaries.items() if module.count(".") <= depth
-        }
-        finer, taps = taps, {name for names in tapped.values() for name in names}
-        if taps == finer:
+        kept = {module: names for module, names in boundaries.items() if module.count(".") <= depth}
+        finer = exposed
+        exposed = {name for names in kept.values() for name in names}
+        if exposed == finer:
             continue
-        for graph, count in zip((model.graph for model in models), own, strict=True):
-            del graph.output[count:]
-            made = {name for node in graph.node for name in node.output}
-            for name in sorted((taps & made) - {output.name for output in graph.output}):
-                graph.output.add(name=name)
         with suppress(ModelError):
-            runner = failing.artifact.runner(graphs=[m.SerializeToString() for m in models])
-            values = runner.run(failing.binding.outgoing(failing.inputs))
+            values = failing.values.exposing(exposed).run(failing.binding.outgoing(failing.inputs))
             if failing.still_fails(failing.binding.incoming(values)):
-                return tapped, values
+                return kept, values
     return {}, {}
 
 

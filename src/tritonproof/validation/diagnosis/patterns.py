@@ -1,19 +1,31 @@
-"""Recognise wrong values that are the right ones after a simple change."""
+"""Recognise wrong values that are the right ones after a simple change, such as a swap."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import combinations
 
 import numpy as np
 
-from tritonproof.tensors import Array
+from tritonproof.core.runner import Runner
+from tritonproof.errors import RequestFailed
+from tritonproof.tensors import Array, Arrays, is_text
+from tritonproof.validation.request_log import RequestLog
 from tritonproof.validation.tensors.comparator import TensorComparison
+from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
+from tritonproof.validation.tensors.session import TensorSession
+from tritonproof.validation.tolerances import Tolerances
 
 _WRAPS = (2**32, 2**16, 2**8)
+# As a share of an output's magnitude.
+_HALF_PRECISION_ERROR = 0.02
 
 
 def value_hints(failed: TensorComparison) -> Iterator[str]:
     """Describe each wrong output that has wrapped around, or is only scaled or shifted."""
+    if not failed.answer:
+        return
     real = failed.expected.significant
-    for difference in failed.differences if failed.answer else ():
+    for difference in failed.differences:
         name = difference.part
         if difference.passed or name not in failed.expected.outputs:
             continue
@@ -55,3 +67,53 @@ def _rescaled(want: Array, got: Array, allowed: Array) -> str | None:
         who = "the served one" if served_unit else "the reference's"
         cause = f" Only {who} has a length of 1, so look at the normalisation."
     return f"has the right direction, and is only scaled, {factor}.{cause}"
+
+
+def find_swap(failed: TensorComparison, reference: Runner) -> tuple[str, str, str] | None:
+    """Return "inputs" or "outputs" and two names, if swapping those explains the response."""
+    if failed.answer is None or failed.caveat:
+        return None
+
+    def explains(outputs: Arrays) -> bool:
+        wanted = Expectation(outputs, failed.expected.significant)
+        return compare_outputs(wanted, failed.answer).ratio(failed.tolerances) <= 1
+
+    for first, second, swapped in _swaps(failed.expected.outputs):
+        if not is_text(swapped[first]) and explains(swapped):
+            return "outputs", first, second
+    for first, second, swapped in _swaps(failed.request):
+        with suppress(RequestFailed):
+            if explains(reference.run(swapped)):
+                return "inputs", first, second
+    return None
+
+
+def _swaps(arrays: Arrays) -> Iterator[tuple[str, str, Arrays]]:
+    for first, second in combinations(arrays, 2):
+        one, other = arrays[first], arrays[second]
+        if one.shape == other.shape and one.dtype.kind == other.dtype.kind:
+            yield first, second, arrays | {first: other, second: one}
+
+
+def precision_hints(
+    session: TensorSession, log: RequestLog, tolerances: Tolerances
+) -> Iterator[str]:
+    """Yield a hint for each sign that the deployment computes at a lower precision."""
+    if not session.precision.is_full:
+        return
+    stored = session.artifact.file.stored_precision() if session.artifact else "fp32"
+    if stored != "fp32":
+        yield f"The graph holds {stored} weights. If so meant, pass --precision {stored}."
+    elif not session.run.model_reference and _are_small(log, tolerances):
+        yield "The error is of the size that fp16 makes. If so meant, pass --precision fp16."
+    if session.connection.description.get("tf32", "off") != "off":
+        yield "The server may be using TF32. If that is meant, pass --precision tf32."
+
+
+def _are_small(log: RequestLog, tolerances: Tolerances) -> bool:
+    table = log.tolerance_table(tolerances)
+    errors = {part: row["largest_error"] for part, row in table.items() if row["largest_error"]}
+    return bool(errors) and all(
+        error <= _HALF_PRECISION_ERROR * tolerances.rounding[part].scale
+        for part, error in errors.items()
+    )

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from tritonproof.core.ensemble import Ensemble, Step, Trace
 from tritonproof.tensors import Arrays
-from tritonproof.triton.ensembles import Ensemble, Step, Trace
 
 # For each tensor that can be judged: None if it is right, and else what its maker does wrongly.
 # The words are empty if the values show no more than that they differ.
@@ -23,21 +23,13 @@ class WrongStep:
     is_certain: bool
 
     @property
-    def name(self) -> str:
-        return self.step.model.name
-
-    @property
-    def is_script(self) -> bool:
-        return self.step.model.config.get("backend") == "python"
-
-    @property
     def sentence(self) -> str:
         """Say what the step does, and how sure that is."""
         what = self.mistake or "gives a wrong output"
         inputs = "are right" if self.is_certain else "could not all be checked"
         # Any advice comes after the first sentence of the mistake.
         what, stop, advice = what.partition(". ")
-        return f"The step '{self.name}' {what}. Its own inputs {inputs}{stop}{advice}."
+        return f"The step '{self.step.name}' {what}. Its own inputs {inputs}{stop}{advice}."
 
 
 @dataclass(frozen=True)

@@ -1,46 +1,35 @@
 """From a failed tensor request to a stage, a trigger, a module and a small case."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
+from tritonproof.core.artifact import Artifact
+from tritonproof.core.results import Diagnosis
+from tritonproof.core.rounds import Round, RunnerSender
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.errors import InputError, ModelError, RequestFailed
-from tritonproof.reports.results import Diagnosis
-from tritonproof.runners import FunctionRunner, Runner
-from tritonproof.tensors import Arrays
-from tritonproof.triton.config_fields import state_pairs
-from tritonproof.triton.ensembles import Ensemble
-from tritonproof.triton.model import ensemble_steps
+from tritonproof.tasks.codec import Codec
+from tritonproof.tensors import Arrays, row_count, take_rows
 from tritonproof.validation.comparison import ReferenceFailed
-from tritonproof.validation.deployment import Round
 from tritonproof.validation.diagnosis import modules
 from tritonproof.validation.diagnosis.ensembles import EnsembleDiagnosis
 from tritonproof.validation.diagnosis.finishing import finishing_hints
 from tritonproof.validation.diagnosis.inner_values import ModelRun
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
-from tritonproof.validation.diagnosis.patterns import value_hints
-from tritonproof.validation.diagnosis.precision import precision_hints
-from tritonproof.validation.diagnosis.shrinking import shrink_input
-from tritonproof.validation.diagnosis.swaps import find_swap
+from tritonproof.validation.diagnosis.patterns import find_swap, precision_hints, value_hints
 from tritonproof.validation.diagnosis.triggers import describe_trigger, limit_hints
 from tritonproof.validation.request_log import Observation, RequestLog
 from tritonproof.validation.saved_case import CONCURRENT_TRIES
-from tritonproof.validation.tensors.artifact import NO_OPTIMISATION, Artifact, OpenArtifact
+from tritonproof.validation.tensors.artifact import OpenArtifact
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
-from tritonproof.validation.tensors.deployment import InProcess
 from tritonproof.validation.tensors.outputs import compare_outputs
+from tritonproof.validation.tensors.session import TensorSession
 
-if TYPE_CHECKING:
-    from tritonproof.validation.tensors.session import TensorSession
-
-MERGED = "Only when requests are merged."
 _TRIES_FOR_EACH_INSTANCE = 6
-_OPTIMISER_HINT = (
-    "It is right with ONNX Runtime's graph optimisations off. "
-    "Set optimization.graph.level to 2 in the config, or change the runtime's version."
-)
 
 
 class TensorInvestigation(Investigation):
@@ -48,20 +37,18 @@ class TensorInvestigation(Investigation):
 
     comparator: TensorComparator
 
-    def __init__(
-        self, log: RequestLog, session: "TensorSession", reset: Callable[[], bool]
-    ) -> None:
+    def __init__(self, log: RequestLog, session: TensorSession) -> None:
         assert log.failure
         self._failed = cast(TensorComparison, log.failure.comparison)
         self._session = session
         self._codec = session.comparator.codec
-        super().__init__(log, session.deployment, self._failed.standard, reset)
+        super().__init__(log, session.client, self._failed.standard, session.deployment.reset)
 
     def explain(self) -> Explanation:
         if blamed := self._blame_reference():
             return blamed
         diagnosis, rounds = super().explain()
-        if ensemble := Ensemble.of(self._session.deployment.model):
+        if ensemble := self._session.connection.ensemble():
             steps = EnsembleDiagnosis(self._session, self.comparator, ensemble)
             diagnosis = steps.added_to(diagnosis, rounds[-1])
         hints = [
@@ -72,9 +59,8 @@ class TensorInvestigation(Investigation):
         ]
         return self._with_swap(diagnosis).hinting(*hints), rounds
 
-    def concurrency_trigger(self) -> str:
-        merged = self._session.deployment.model.merged_requests()
-        return MERGED if merged else super().concurrency_trigger()
+    def requests_were_merged(self) -> bool:
+        return bool(self._session.connection.merged_requests())
 
     def blame_files(self) -> Explanation | None:
         artifact = self._session.artifact
@@ -82,30 +68,31 @@ class TensorInvestigation(Investigation):
             return None
         label = artifact.file.label
         trigger, inputs = self._shrink(runner)
-        reason = f"ONNX Runtime in process shows the error too, on {label} with no server."
+        reason = (
+            f"{artifact.file.runtime} in process shows the error too, on {label} with no server."
+        )
         found = Diagnosis("export", reason, trigger=trigger)
         rounds = [Round([inputs])]
         for rival in artifact.file.rivals():
             if self._passes_in_process(rival, artifact):
                 reason = f"The config serves {label}, but it is {rival.label} that matches."
                 return replace(found, stage="config", reason=reason), rounds
-        if self._passes_in_process(artifact.file, artifact, NO_OPTIMISATION):
-            found = found.hinting(_OPTIMISER_HINT)
-        if not (self._session.task.black_box or self._session.precision.quantised):
+        if unoptimised := artifact.file.unoptimised():
+            plain_file, advice = unoptimised
+            if self._passes_in_process(plain_file, artifact):
+                found = found.hinting(advice)
+        if self._session.run.model_reference and not self._session.precision.quantised:
             found = self._with_layers(found, artifact, inputs)
         return found, rounds
 
     def blame_instances(self) -> Explanation | None:
-        configs = self._session.deployment.model.member_configs()
-        count = max(
-            sum(int(g.get("count", 1)) for g in c.get("instance_group", [{}])) for c in configs
-        )
+        count = self._session.connection.config.instances
         if count < 2:
             return None
         # One at a time, so that no two are merged. Idle instances take turns.
         request = self._failed.request
         round = Round([request] * _TRIES_FOR_EACH_INSTANCE * count)
-        comparisons = self.comparator.compare(round, self.deployment.send(round))
+        comparisons = self.comparator.compare(round, self.client.send(round))
         errors = [0.0 if each.passed else each.worst.error for each in comparisons]
         answers = Counter(float(f"{error:.3g}") for error in errors)
         # Dropout would give a new answer every time, and stale state would settle on one.
@@ -117,26 +104,26 @@ class TensorInvestigation(Investigation):
 
     def blame_server(self) -> Explanation:
         artifact = self._session.artifact
-        trigger, inputs = self._shrink(self._session.deployment)
+        trigger, inputs = self._shrink(self._session.client)
         if artifact:
             reason = f"{artifact.file.label} is right in process; the error arises around it."
-        elif self._session.setup.signature.has_steps:
+        elif self._session.connection.signature.has_steps:
             return self._blame_state(trigger, inputs)
         else:
-            reason = "There is no ONNX file at hand to run in process, to tell export from serving."
+            reason = "No file of the model can be run in process, to tell export from serving."
         stage = "serving" if artifact else "unknown"
         return Diagnosis(stage, reason, trigger=trigger), [Round([inputs])]
 
     def _blame_state(self, trigger: str, inputs: Arrays) -> Explanation:
         first_step = {name: array[:, :1] for name, array in inputs.items()}
-        varies = self._varies(self._session.deployment)
+        varies = self._varies(self._session.client)
         if varies:
             trigger = "The same sequences give different outputs from one time to the next."
-        if not self.passes(self.deployment, Round([first_step])):
+        if not self.passes(self.client, Round([first_step])):
             found = Diagnosis("unknown", "The first step of a sequence is wrong already.")
             if varies:
                 found = found.hinting("Check that the state is reset when a sequence starts.")
-        elif any(map(state_pairs, self._session.deployment.model.member_configs())):
+        elif self._session.connection.config.states:
             reason = "A sequence's first step is right, so look at the `state` entries."
             found = Diagnosis("config", reason)
         else:
@@ -148,31 +135,30 @@ class TensorInvestigation(Investigation):
     def _blame_reference(self) -> Explanation | None:
         """A reference that is a server may be the side that is wrong now and then."""
         session = self._session
-        if not session.task.black_box or self._failed.answer is None:
+        if session.run.model_reference or self._failed.answer is None:
             return None
         round = Round([self._failed.request] * CONCURRENT_TRIES)
-        again = InProcess(session.setup.baseline.runner(cached=False)).send(round)
+        again = RunnerSender(session.calibration.reference.uncached).send(round)
         # A quantised model's own comparator has another baseline than the reference.
-        comparator = session.setup.comparator if session.precision.quantised else self.comparator
+        comparator = (
+            session.calibration.comparator if session.precision.quantised else self.comparator
+        )
         if all(each.passed for each in comparator.compare(round, again)):
             return None
         reason = "The reference is not repeatable: asked again, it gave another answer."
         return Diagnosis("reference", reason), [self.failure.alone]
 
     def _is_wrong(self, runner: Runner) -> bool:
-        return not self.passes(InProcess(runner)) or self._varies(runner)
+        return not self.passes(RunnerSender(runner)) or self._varies(runner)
 
-    def _passes_in_process(
-        self, file: Artifact, like: OpenArtifact, level: int | None = None
-    ) -> bool:
+    def _passes_in_process(self, file: Artifact, like: OpenArtifact) -> bool:
         with suppress(ModelError, InputError):
-            runner = file.open(like.ports, self._session.target.spec.name_map, level)
-            return not self._is_wrong(like.adapt(replace(runner, complete=like.runner.complete)))
+            return not self._is_wrong(like.other_as_served(file, self._session.run.name_map))
         return False
 
     def _varies(self, runner: Runner) -> bool:
         # This batch is large enough for randomness to show in it every time.
-        typical = self._session.setup.plan.together
+        typical = self._session.plan.together
         with suppress(RequestFailed):
             expected = self.comparator.expect(typical)
             once = compare_outputs(expected, runner.run(typical))
@@ -184,7 +170,7 @@ class TensorInvestigation(Investigation):
         """Return the trigger, and the smallest input that still fails."""
         if self._varies(runner):
             trigger = "The same input gives different outputs, as with dropout left on."
-            return trigger, self._session.setup.plan.together
+            return trigger, self._session.plan.together
         concurrent = self.failure.round.concurrent
         seen = [each for each in self.log.observations if concurrent or not each.concurrent]
         # Stay clear of the tolerance, so that the saved case fails on another day too.
@@ -193,7 +179,7 @@ class TensorInvestigation(Investigation):
         def fails(inputs: Arrays) -> bool:
             round = Round([inputs])
             try:
-                [comparison] = self.comparator.compare(round, InProcess(runner).send(round))
+                [comparison] = self.comparator.compare(round, RunnerSender(runner).send(round))
             except ReferenceFailed:
                 # The reference does not take this cut of the input, so it shows nothing.
                 return False
@@ -201,14 +187,17 @@ class TensorInvestigation(Investigation):
             seen.append(Observation.of("shrinking", comparison))
             return comparison.worst.ratio > clear
 
-        inputs = shrink_input(self._failed.request, self._codec, fails)
+        inputs = _smallest_failing(self._failed.request, self._codec, fails)
         return describe_trigger(seen, self._codec.culprit(inputs)), inputs
 
     def _with_layers(self, found: Diagnosis, artifact: OpenArtifact, inputs: Arrays) -> Diagnosis:
         session = self._session
+        values = artifact.file.inner_values()
+        if values is None:
+            return found
         expected = self.comparator.expect(inputs)
-        own = ModelRun.of(self._codec, session.reference.source, inputs).inputs
-        if artifact.runner.binding is session.setup.binding and own is not inputs:
+        own = ModelRun.of(self._codec, session.run.reference.source, inputs).inputs
+        if artifact.runner.binding is session.binding and own is not inputs:
             # The graph does its own preprocessing, so the model's inputs are not the graph's.
             return found
 
@@ -218,24 +207,36 @@ class TensorInvestigation(Investigation):
             return compare_outputs(expected, served).ratio(self._failed.tolerances) > 1
 
         failing = modules.FailingInput(
-            artifact.file, artifact.runner.binding, own, expected.significant, still_fails
+            values, artifact.runner.binding, own, expected.significant, still_fails
         )
-        layers = modules.trace_layers(failing, session.reference.source, session.precision)
+        layers = modules.trace_layers(failing, session.run.reference.source, session.precision)
         table = tuple(layer.to_dict() for layer in layers)
         return replace(found, module=modules.first_wrong(layers), layers=table)
 
     def _with_swap(self, found: Diagnosis) -> Diagnosis:
         session = self._session
-        swap = find_swap(self._failed, session.setup.baseline.runner(cached=False))
+        swap = find_swap(self._failed, session.calibration.reference.uncached)
         if swap is None:
             return found
         side, *names = swap
         hint = f"The {side} {' and '.join(names)} are swapped."
-        name_map = session.target.spec.name_map
+        name_map = session.run.name_map
         if set(names) & {*name_map, *name_map.values()}:
             return replace(found, stage="config").hinting(f"{hint} Check the name map.")
-        if ensemble_steps(session.deployment.model.config) and found.stage != "export":
+        if session.connection.config.is_ensemble and found.stage != "export":
             return replace(found, stage="config").hinting(
                 f"{hint} Check the steps of the ensemble."
             )
         return found.hinting(hint)
+
+
+def _smallest_failing(inputs: Arrays, codec: Codec, fails: Callable[[Arrays], bool]) -> Arrays:
+    """Return a smaller batch that still fails: first fewer rows, and then shorter ones."""
+
+    def rows(start: int, stop: int) -> Arrays:
+        return codec.capacity.fill(take_rows(inputs, list(range(start, stop))))
+
+    count = row_count(inputs)
+    stop = bisect_left(range(count), True, lo=1, key=lambda end: fails(rows(0, end)))
+    kept = bisect_left(range(stop), True, lo=1, key=lambda size: fails(rows(stop - size, stop)))
+    return codec.shrink(rows(stop - kept, stop), fails)

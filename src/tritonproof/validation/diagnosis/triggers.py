@@ -51,16 +51,23 @@ def describe_trigger(observations: Sequence[Observation], culprit: str | None) -
     for size in (1, 2):
         best = max(combinations(necessary, size), key=precision, default=())
         if best and precision(best) >= max(_PRECISION, (1 + share) / 2):
-            named = {subject for condition in best for subject in condition.subjects}
-            rest = [subject for subject in _SUBJECTS if subject not in named]
-            tail = f" {' and '.join(rest).capitalize()} make{'s' * (len(rest) == 1)} no difference."
-            return f"Only {' and '.join(c.text for c in best)}.{tail * bool(rest and named)}"
+            trigger = f"Only {' and '.join(c.text for c in best)}."
+            return " ".join([trigger, *_what_makes_no_difference(best)])
     if kinds := _failing_kinds(observations):
         *others, last = (f"'{kind}'" for kind in kinds)
-        return f"Only with inputs of the kind {', '.join(others)}{' or ' * bool(others)}{last}."
+        listed = f"{', '.join(others)} or {last}" if others else last
+        return f"Only with inputs of the kind {listed}."
     if culprit and share < 0.5:
         return f"Only with certain values, such as {culprit}."
     return f"On {share:.0%} of the inputs, with no pattern in length, batch size or padding."
+
+
+def _what_makes_no_difference(conditions: Sequence[_Condition]) -> Iterator[str]:
+    named = {subject for condition in conditions for subject in condition.subjects}
+    rest = [subject for subject in _SUBJECTS if subject not in named]
+    if named and rest:
+        verb = "makes" if len(rest) == 1 else "make"
+        yield f"{' and '.join(rest).capitalize()} {verb} no difference."
 
 
 def limit_hints(observations: Sequence[Observation]) -> Iterator[str]:
@@ -116,7 +123,9 @@ def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:
     yield _Condition(f"at a length of {longest} or less", length, lambda t: t.length <= longest)
     yield _Condition(f"in batches of {fewest} or more", rows, lambda t: t.rows >= fewest)
     yield _Condition(
-        f"in batches of {most}{' or fewer' * (most > 1)}", rows, lambda t: t.rows <= most
+        f"in batches of {most} or fewer" if most > 1 else "in batches of 1",
+        rows,
+        lambda t: t.rows <= most,
     )
     yield _Condition(
         f"in batches of {smallest:,} {unit} or more",

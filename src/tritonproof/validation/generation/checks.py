@@ -2,23 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.generation import GenerationRequest, comparable
+from tritonproof.core.results import CheckResult, Diagnosis, pass_if
+from tritonproof.core.rounds import Round
 from tritonproof.decoding.settings import Settings
-from tritonproof.reports.results import CheckResult, Diagnosis, pass_if
 from tritonproof.reports.wording import counted
-from tritonproof.runners.generation import comparable
 from tritonproof.validation.checks import Check, CheckContext
-from tritonproof.validation.deployment import Round
 from tritonproof.validation.generation import figures
-from tritonproof.validation.generation.deployment import GenerationRequest
-from tritonproof.validation.generation.probes import GenerationProbes
 from tritonproof.validation.generation.reference import DECODE, PREFILL, PROMPT_IDS, TEXT
+from tritonproof.validation.generation.session import GenerationSession
 
-if TYPE_CHECKING:
-    from tritonproof.validation.generation.session import GenerationSession
-
-PARTS = {
+_ABOUT = {
     PROMPT_IDS: "the server tokenises as the reference does",
     PREFILL: "the best logprobs at each position of the prompt",
     DECODE: "the best logprobs at each decoded step",
@@ -27,11 +23,16 @@ PARTS = {
 
 
 @dataclass
-class StopsCheck(Check):
+class GenerationCheck(Check):
+    """A check that works with the session of a generating model."""
+
+    session: GenerationSession
+
+
+class StopsCheck(GenerationCheck):
     """Tries the token limit, streaming, and a stop string from the reference's own text."""
 
-    session: "GenerationSession"
-    name: str = "stops"
+    name = CheckName.STOPS
 
     def run(self, context: CheckContext) -> CheckResult:
         prompt = self.session.examples[0].prompt
@@ -53,44 +54,41 @@ class StopsCheck(Check):
         return context.compare(self.name, ", ".join(changes), requests)
 
 
-@dataclass
-class BadRequestCheck(Check):
+class BadRequestCheck(GenerationCheck):
     """Sends a prompt that is too long between two good ones. A server may log that as an error."""
 
+    name = CheckName.BAD_REQUEST
     needs = ("reference", "managed-server")
-
-    session: "GenerationSession"
-    probes: GenerationProbes
-    name: str = "bad-request"
 
     def run(self, context: CheckContext) -> CheckResult:
         if not self.session.comparator.features.whole_context:
             return CheckResult(self.name, "skipped", "the engine sets its own limit on prompts")
-        good = GenerationRequest((self.probes.prompt(6),), _short(self.session.scored, 2))
-        bad = GenerationRequest((self.probes.too_long(),), good.settings, must_fail=True)
+        good = GenerationRequest(
+            (self.session.probes.space.prompt(6),), _short(self.session.scored, 2)
+        )
+        bad = GenerationRequest(
+            (self.session.probes.space.too_long(),), good.settings, must_fail=True
+        )
         rounds = [Round.together([good, bad, good])]
         return context.compare_rounds(self.name, "an over-long prompt fails alone", rounds)
 
 
-@dataclass
-class PromptsCheck(Check):
+class PromptsCheck(GenerationCheck):
     """Sends the user's prompts, and gives a result for each part of their answers."""
 
-    session: "GenerationSession"
-    name: str = TEXT
+    name = TEXT
 
     def run(self, context: CheckContext) -> Iterator[CheckResult]:
         session = self.session
         probes = len(context.log.observations)
-        data = context.data
+        data = context.compare_data()
         results = []
         for part in session.parts:
             tally = data.tallies[part]
-            about = PARTS[part]
-            about = about if tally.compared else "the engine does not return this"
+            about = _ABOUT[part] if tally.compared else "the engine does not return this"
             results.append(tally.result(part, about, session.unit))
         *others, text = results
-        generator = session.deployment.generator
+        generator = session.client.generator
         notes = []
         if ties := data.near_ties:
             notes.append(
@@ -103,52 +101,59 @@ class PromptsCheck(Check):
             )
         prompts = counted(len(session.examples), session.unit)
         headline = f"{prompts} and {probes} probes match the reference"
-        text = context.scores.added_to(replace(text, headline=headline, notes=tuple(notes)))
+        text = context.score_data().added_to(replace(text, headline=headline, notes=tuple(notes)))
         yield from others
         yield figures.with_figures(
-            text, context.scores, session.reference, generator, session.examples
+            text, context.score_data(), session.reference, generator, session.examples
         )
 
 
-@dataclass
-class RougeCheck(Check):
+class RougeCheck(GenerationCheck):
     """Holds the mean ROUGE-L between the two sides to the least that the spec allows."""
 
-    least: float
-    name: str = "rouge"
+    name = CheckName.ROUGE
+
+    def applies(self, context: CheckContext) -> bool:
+        return self.session.task.probing.min_rouge_l is not None
 
     def run(self, context: CheckContext) -> CheckResult:
-        found = context.scores.agreement.get("rougeL", 0) / 100
+        least = self.session.task.probing.min_rouge_l or 0
+        found = context.score_data().agreement.get("rougeL", 0) / 100
         return CheckResult(
             self.name,
-            pass_if(found >= self.least),
-            f"ROUGE-L against the reference is {found:.3f} (least allowed {self.least:g})",
-            len(context.scores.examples),
+            pass_if(found >= least),
+            f"ROUGE-L against the reference is {found:.3f} (least allowed {least:g})",
+            len(context.score_data().examples),
             judges_quality=True,
             diagnosis=Diagnosis("unknown", "The spec's 'min_rouge_l' was missed."),
         )
 
 
-@dataclass
-class TextQualityCheck(Check):
+class TextQualityCheck(GenerationCheck):
     """Judges texts that may rightly differ: by ROUGE-L against targets, or else token by token."""
 
-    session: "GenerationSession"
-    name: str = "quality"
+    name = CheckName.QUALITY
+
+    def applies(self, context: CheckContext) -> bool:
+        if self.session.task.most_compared:
+            return False
+        return (
+            self.session.precision.quantised or context.compare_data().tallies[TEXT].needs_quality
+        )
 
     def run(self, context: CheckContext) -> CheckResult:
         session = self.session
-        margin = context.spec.margin
-        data = context.data
+        margin = context.run.standard.margin
+        data = context.compare_data()
         result = None
         well_formed = not any(tally.failed for tally in data.tallies.values())
         if well_formed and not any(example.labelled for example in session.examples):
             result = figures.token_agreement(
-                session.reference, session.greedy, session.examples, data.served, margin
+                session.reference, session.task.greedy, session.examples, data.served, margin
             )
-        stage = "export" if session.local else "unknown"
+        stage = "export" if session.in_process else "unknown"
         diagnosis = Diagnosis(stage, "Its text has lost more quality than the margin allows.")
-        return replace(result or context.scores.quality_check(margin), diagnosis=diagnosis)
+        return replace(result or context.score_data().quality_check(margin), diagnosis=diagnosis)
 
 
 def _short(settings: Settings, tokens: int) -> Settings:

@@ -5,18 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tritonproof.core.deployment import TextConnection, TextOutcome
+from tritonproof.core.generation import EngineFeatures, Generation, GenerationRequest, Prompt
+from tritonproof.core.rounds import Round
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
 from tritonproof.reports.wording import brief
-from tritonproof.runners.generation import EngineFeatures, Generation, Prompt
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.validation.comparison import Comparator, Comparison, Difference, describe_failure
-from tritonproof.validation.deployment import Round
-from tritonproof.validation.generation.deployment import (
-    GenerationDeployment,
-    GenerationRequest,
-    Outcome,
-)
 from tritonproof.validation.generation.reference import (
     DECODE,
     PREFILL,
@@ -34,7 +30,7 @@ from tritonproof.validation.tolerances import Tolerances
 _OTHER_BEAM = "beam search gave other texts, which only their quality can judge"
 
 
-def refusal_difference(request: GenerationRequest, outcome: Outcome) -> Difference | None:
+def refusal_difference(request: GenerationRequest, outcome: TextOutcome) -> Difference | None:
     """Judge a request that failed or should have. Return None if there is text to compare."""
     if isinstance(outcome, RequestFailed):
         failed = Difference.fault(TEXT, describe_failure(outcome))
@@ -51,13 +47,13 @@ class GenerationComparator(Comparator):
     tolerances: Tolerances
     features: EngineFeatures
     # For a quantised model: its own files in process, which a lone request must repeat.
-    twin: GenerationDeployment | None = None
+    own_files: TextConnection | None = None
 
     def prepared(self, requests: Sequence[GenerationRequest]) -> "GenerationComparator":
         """The reference scores the served tokens, so it can do nothing ahead."""
         return self
 
-    def compare(self, round: Round, outcomes: Sequence[Outcome]) -> list[Comparison]:
+    def compare(self, round: Round, outcomes: Sequence[TextOutcome]) -> list[Comparison]:
         comparisons = [
             each
             for request, outcome in zip(round.requests, outcomes, strict=True)
@@ -68,12 +64,19 @@ class GenerationComparator(Comparator):
         last = comparisons.pop()
         return [*comparisons, replace(last, differences=last.differences + faults)]
 
+    def from_own_files(self, request: GenerationRequest) -> list[Generation] | None:
+        """Return what a quantised model's own files give in process, if they are run and answer."""
+        if self.own_files is None:
+            return None
+        [outcome] = self.own_files.send(Round([request]))
+        return None if isinstance(outcome, RequestFailed) else outcome
+
     def _compare_request(
-        self, request: GenerationRequest, outcome: Outcome, alone: bool
+        self, request: GenerationRequest, outcome: TextOutcome, alone: bool
     ) -> Iterator[Comparison]:
         refusal = refusal_difference(request, outcome)
-        twins = self.twin.ask(request) if self.twin and alone and not refusal else None
-        unit = "samples" if self.reference.task.facts.hearing else "tokens"
+        from_files = self.from_own_files(request) if alone and not refusal else None
+        unit = self.reference.task.prompts.unit
         for row, prompt in enumerate(request.prompts):
             ids = self.reference.task.encode(prompt)
             traits = BatchTraits(len(request.prompts), len(ids), unit=unit)
@@ -81,8 +84,8 @@ class GenerationComparator(Comparator):
                 yield Comparison(request, None, traits, (refusal,) if refusal else ())
                 continue
             served = outcome[row]
-            twin = twins[row] if isinstance(twins, list) else None
-            differences, caveat = self._judge(prompt, ids, request.settings, served, twin)
+            local = from_files[row] if from_files else None
+            differences, caveat = self._judge(prompt, ids, request.settings, served, local)
             comparison = Comparison(
                 request, served, traits, tuple(differences), caveat, caveat == _OTHER_BEAM
             )
@@ -95,18 +98,20 @@ class GenerationComparator(Comparator):
         ids: list[int],
         settings: Settings,
         served: Generation,
-        twin: Generation | None,
+        local: Generation | None,
     ) -> tuple[list[Difference], str | None]:
         precision = self.tolerances.precision
         found = list(prompt_differences(ids, served))
         if all(each.passed for each in found):
             scorer = TokenScorer(self.reference, self.tolerances, self.features)
             found += scorer.compare(ids, settings, served)
-        found += self._missing(settings, served) if self.features.promises_logprobs else []
-        found += self._against_twin(served, twin) if twin else []
+        if self.features.promises_logprobs:
+            found += self._missing(settings, served)
+        if local:
+            found += self._against_own_files(served, local)
         caveat = None
         if precision.quantised:
-            how = "held to its own files" if twin else "so only seen to be well formed"
+            how = "held to its own files" if local else "so only seen to be well formed"
             caveat = f"{precision.name}, {how}"
         if settings.num_beams > 1 and served.tokens and all(each.passed for each in found):
             own = self.reference.generate(prompt, settings)[0].tokens or []
@@ -133,14 +138,14 @@ class GenerationComparator(Comparator):
         }
         return [Difference.fault(p, f"the {p} logprobs are missing") for p in absent if absent[p]]
 
-    def _against_twin(self, served: Generation, twin: Generation) -> Iterator[Difference]:
+    def _against_own_files(self, served: Generation, local: Generation) -> Iterator[Difference]:
         origin = "those that its own files give in process"
-        if served.tokens != twin.tokens:
+        if served.tokens != local.tokens:
             yield Difference.fault(TEXT, f"its tokens are not {origin}")
             return
         pairs = {
-            PREFILL: (served.prompt_logprobs, twin.prompt_logprobs),
-            DECODE: (served.logprobs, twin.logprobs),
+            PREFILL: (served.prompt_logprobs, local.prompt_logprobs),
+            DECODE: (served.logprobs, local.logprobs),
         }
         for part, (ours, theirs) in pairs.items():
             steps = zip(ours or (), theirs or (), strict=False)

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.generation import Generation, Generator
+from tritonproof.core.results import CheckResult
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
-from tritonproof.reports.results import CheckResult
-from tritonproof.runners.generation import Generation, Generator
-from tritonproof.tasks.generation.task import PromptExample
 from tritonproof.validation.generation.reference import GenerationReference
-from tritonproof.validation.quality.scores import Scores, parity_check
+from tritonproof.validation.quality.scores import ScorePairs, Scores, parity_check
 
 
 def with_figures(
@@ -20,7 +21,7 @@ def with_figures(
     scores: Scores,
     reference: GenerationReference,
     generator: Generator,
-    examples: Sequence[PromptExample],
+    examples: Sequence[Any],
 ) -> CheckResult:
     """Add each side's loss, mean length and time to the metrics, and its texts as files."""
     losses = _losses(reference, generator, examples)
@@ -29,7 +30,8 @@ def with_figures(
     for side, generations in (("reference", scores.reference), ("served", scores.served)):
         made = [each for each in generations if each]
         own = metrics[side] = dict(scores.metrics[side])
-        own |= {"loss": fmean(losses[side])} if losses[side] else {}
+        if losses[side]:
+            own["loss"] = fmean(losses[side])
         if lengths := [each.token_count for each in made if each.token_count is not None]:
             own["mean_length"] = fmean(lengths)
         if made and all(each.arrivals for each in made):
@@ -44,7 +46,7 @@ def with_figures(
 
 
 def _losses(
-    reference: GenerationReference, generator: Generator, examples: Sequence[PromptExample]
+    reference: GenerationReference, generator: Generator, examples: Sequence[Any]
 ) -> dict[str, list[float]]:
     """Return each side's negative logprob for each token of the targets."""
     task = reference.task
@@ -59,20 +61,13 @@ def _losses(
         settings = Settings(forced_token_ids=tuple(target), logprobs=1)
         if not target:
             continue
-        losses["reference"] += (
-            -reference.score(ids, target, reference.own_tokens(ids, target), settings)["wanted"][
-                :, 0
-            ]
-        ).tolist()
+        scores = reference.score(ids, target, reference.own_tokens(ids, target), settings)
+        losses["reference"] += (-scores["wanted"][:, 0]).tolist()
+        if not generator.features.forced_tokens:
+            continue
         with suppress(RequestFailed, KeyError):
-            steps = (
-                generator.generate([example.prompt], settings)[0].logprobs
-                if generator.features.forced_tokens
-                else None
-            )
-            losses["served"] += [
-                -step[token] for token, step in zip(target, steps or (), strict=False)
-            ]
+            steps = generator.generate([example.prompt], settings)[0].logprobs or []
+            losses["served"] += [-step[token] for token, step in zip(target, steps, strict=False)]
     # A loss over other tokens would not be comparable.
     return losses | ({} if len(losses["served"]) == len(losses["reference"]) else {"served": []})
 
@@ -80,7 +75,7 @@ def _losses(
 def token_agreement(
     reference: GenerationReference,
     settings: Settings,
-    examples: Sequence[PromptExample],
+    examples: Sequence[Any],
     served: Sequence[Generation | None],
     margin: float,
 ) -> CheckResult | None:
@@ -95,5 +90,6 @@ def token_agreement(
         ids = reference.task.encode(example.prompt)
         scores = reference.score(ids, made.tokens, reference.own_tokens(ids, made.tokens), settings)
         agreed.append(float((scores["own"] >= scores["best"]).mean()))
-    sides = ([1.0] * len(agreed), agreed, [example.prompt for example in examples])
-    return parity_check("quality", "token_agreement", "reference", sides, margin)
+    prompts = [example.prompt for example in examples]
+    pairs = ScorePairs("token_agreement", [1.0] * len(agreed), agreed, prompts)
+    return parity_check(CheckName.QUALITY, "reference", pairs, margin)

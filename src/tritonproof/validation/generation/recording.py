@@ -9,24 +9,24 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import Tokenizer
 
-from tritonproof.decoding.settings import Facts, Settings, shared_start
-from tritonproof.reports.results import Json
-from tritonproof.reports.wording import brief
-from tritonproof.runners.generation import (
+from tritonproof.core.deployment import Deployment, TextConnection
+from tritonproof.core.generation import (
     EngineFeatures,
     Generation,
     GenerationDefaults,
+    GenerationRequest,
     Prompt,
     Steps,
     comparable,
 )
-from tritonproof.serving.server import Server
-from tritonproof.tasks.generation.task import GenerationTask
+from tritonproof.core.results import Json
+from tritonproof.core.rounds import Mode, Round
+from tritonproof.decoding.settings import Facts, Settings, shared_start
+from tritonproof.reports.wording import brief
+from tritonproof.tasks.generation.prompts import PromptTask
 from tritonproof.tensors import Array
 from tritonproof.validation.comparison import Difference
-from tritonproof.validation.deployment import Deployment, Mode, Round
 from tritonproof.validation.generation.comparator import GenerationComparator, refusal_difference
-from tritonproof.validation.generation.deployment import GenerationDeployment, GenerationRequest
 from tritonproof.validation.generation.reference import DECODE, PREFILL, TEXT
 from tritonproof.validation.generation.sampling import sampling_problems
 from tritonproof.validation.generation.scoring import prompt_differences
@@ -131,7 +131,9 @@ class GenerationRecording:
     ) -> "GenerationRecording":
         """Record rounds that show the failure, at the tolerances that it was judged by."""
         failed = failure.comparison
-        allowed = {part: comparator.tolerances.allowed(part) for part in (PREFILL, DECODE)}
+        allowed: dict[str, float] = {
+            part: comparator.tolerances.allowed(part) for part in (PREFILL, DECODE)
+        }
         allowed |= {
             d.part: d.allowed for d in failed.differences if d.part in allowed and d.allowed
         }
@@ -155,12 +157,14 @@ class GenerationRecording:
             allowed=self.allowed,
             rounds=[_StoredRound(requests=list(r.requests), mode=r.mode) for r in self.rounds],
             expected=self.expected,
-        ).model_dump()
+        ).model_dump() | {"facts": self.defaults.facts.stored()}
 
     @classmethod
     def restore(cls, index: Json, entries: Mapping[str, Array]) -> "GenerationRecording":
-        stored = _GenerationIndex.model_validate(index)
-        wanted = [len(each.prompts) * (not each.must_fail) for each in stored.rounds[-1].requests]
+        stored = _GenerationIndex.model_validate(
+            index | {"facts": Facts.from_stored(index["facts"])}
+        )
+        wanted = [0 if each.must_fail else len(each.prompts) for each in stored.rounds[-1].requests]
         if list(map(len, stored.expected)) != wanted or stored.allowed.keys() != {PREFILL, DECODE}:
             raise ValueError("it lacks an expected answer or a tolerance")
         tokenizer = Tokenizer.from_buffer(entries[stored.tokenizer].tobytes())
@@ -170,14 +174,13 @@ class GenerationRecording:
         rounds = [Round(each.requests, each.mode) for each in stored.rounds]
         return cls(defaults, rounds, stored.expected, stored.allowed)
 
-    def connect(self, server: Server, model: str, version: int | None) -> Deployment:
-        return GenerationDeployment.on(server, model, version, self.defaults)
+    def connect(self, deployment: Deployment) -> TextConnection:
+        return deployment.connect_text(self.defaults)
 
-    def replay(self, deployment: Deployment) -> Difference:
-        assert isinstance(deployment, GenerationDeployment)
+    def replay(self, connection: TextConnection) -> Difference:
         for round in self.rounds:
-            outcomes = deployment.send(round)
-        features = deployment.generator.features
+            outcomes = connection.send(round)
+        features = connection.generator.features
         problems = sampling_problems(round.requests, outcomes, features)
         found = [Difference.fault(TEXT, problem) for problem in problems]
         for request, expected, outcome in zip(round.requests, self.expected, outcomes, strict=True):
@@ -198,18 +201,18 @@ def _expect(
             _from_reference(each, request.settings, comparator, tie) for each in request.prompts
         ]
     # A quantised model is held to its own files, or else only to the prompt's ids.
-    made = comparator.twin.ask(request) if comparator.twin else None
-    if not isinstance(made, list):
+    made = comparator.from_own_files(request)
+    if made is None:
         return [_ExpectedAnswer(prompt_ids=_token_ids(prompt, task)) for prompt in request.prompts]
     return [
         _ExpectedAnswer(
             prompt_ids=_token_ids(prompt, task),
-            tokens=twin.tokens or [],
-            text=comparable(twin.text),
-            prompt_logprobs=twin.prompt_logprobs or [],
-            logprobs=twin.logprobs or [],
+            tokens=local.tokens or [],
+            text=comparable(local.text),
+            prompt_logprobs=local.prompt_logprobs or [],
+            logprobs=local.logprobs or [],
         )
-        for prompt, twin in zip(request.prompts, made, strict=True)
+        for prompt, local in zip(request.prompts, made, strict=True)
     ]
 
 
@@ -256,8 +259,8 @@ def _from_reference(
     )
 
 
-def _token_ids(prompt: Prompt, task: GenerationTask) -> list[int]:
-    return [] if task.facts.hearing else task.encode(prompt)
+def _token_ids(prompt: Prompt, task: PromptTask) -> list[int]:
+    return task.encode(prompt) if task.prompts.has_token_ids else []
 
 
 def _largest_error(recorded: Steps, served: Steps) -> float:

@@ -6,31 +6,31 @@ from functools import partial
 
 import numpy as np
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.generation import DecodingRules, Generation, Prompt
+from tritonproof.core.precisions import Precision
+from tritonproof.core.reference import TextScorer
+from tritonproof.core.reference_cache import CachedReference
 from tritonproof.decoding.settings import Settings, cut_at_stop
-from tritonproof.precisions import Precision
-from tritonproof.references.cache import CachedReference
-from tritonproof.runners import torch_generator
-from tritonproof.runners.generation import Generation, Prompt
-from tritonproof.runners.torch_generator import DecodingRules
-from tritonproof.runners.torch_runner import TorchRunner
-from tritonproof.tasks.generation.task import GenerationTask
+from tritonproof.tasks.generation.prompts import PromptTask
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.tolerances import Rounding
 
 # The parts of a generation that are compared.
-PROMPT_IDS = "prompt-ids"
-PREFILL = "prefill"
-DECODE = "decode"
-TEXT = "text"
+PROMPT_IDS = CheckName.PROMPT_IDS
+PREFILL = CheckName.PREFILL
+DECODE = CheckName.DECODE
+TEXT = CheckName.TEXT
 
 
 @dataclass(frozen=True)
 class GenerationReference:
-    """Generates with the reference's torch model, and scores any tokens in one pass."""
+    """Generates with the reference's model, and scores any tokens in one pass."""
 
-    task: GenerationTask
+    task: PromptTask
     cached: CachedReference
+    scorer: TextScorer
     # False to follow an engine whose repetition penalty falls on generated tokens alone.
     penalises_prompt: bool = True
 
@@ -56,11 +56,11 @@ class GenerationReference:
             return cut_at_stop(task.text_of(ids, tokens), settings.stop) is not None
 
         def run(source: Arrays) -> Arrays:
-            return torch_generator.generate(self._runner("fp32"), rules, source, stops, count)
+            return self.scorer.generate(rules, source, stops, count)
 
         key = ["generate", asdict(rules), count, settings.stop and task.tokenizer_key]
         made = self.cached.remembering(run, key).run(task.source_inputs(ids))
-        known = None if task.facts.hearing else ids
+        known = ids if task.prompts.has_token_ids else None
         rows = ([token for token in row if token >= 0] for row in made["tokens"].tolist())
         seconds = [float(made["seconds"])]
         return [
@@ -92,7 +92,7 @@ class GenerationReference:
         """
         settings = replace(_as_decoded(settings), seed=None, stop=())
         rules = replace(self._rules(settings, prompt), penalised_logprobs=penalised)
-        run = partial(torch_generator.score, self._runner(precision), rules, draw)
+        run = partial(self.scorer.score, rules, precision, draw)
         inputs = self.task.source_inputs(prompt) | {"tokens": np.array(tokens), "wanted": wanted}
         key = ["score", precision, draw, asdict(rules)]
         scores = self.cached.remembering(run, key).run(inputs)
@@ -105,7 +105,7 @@ class GenerationReference:
     ) -> Array:
         """Return a `wanted` that names each position's own token. `whole` adds the prompt's."""
         before = prompt[1:] if whole and not self.task.facts.has_encoder else ()
-        return np.array([*before, *tokens])[:, None].repeat(self.task.options.top_logprobs, axis=1)
+        return np.array([*before, *tokens])[:, None].repeat(self.task.probing.top_logprobs, axis=1)
 
     def sequence_score(
         self, prompt: Sequence[int], tokens: Sequence[int], settings: Settings
@@ -128,7 +128,7 @@ class GenerationReference:
     ) -> dict[str, Rounding]:
         """Measure the rounding of the best logprobs, over `draws` runs that round differently."""
         errors, scale = self.rounding_by_position(prompt, tokens, precision, draws, whole)
-        return dict.fromkeys((PREFILL, DECODE), Rounding(float(errors.max()), scale))
+        return {part: Rounding(float(errors.max()), scale) for part in (PREFILL, DECODE)}
 
     def rounding_by_position(
         self,
@@ -154,16 +154,7 @@ class GenerationReference:
     def _rules(self, settings: Settings, prompt: Sequence[int]) -> DecodingRules:
         task = self.task
         spared = not (self.penalises_prompt or task.facts.has_encoder)
-        return DecodingRules(task.facts, settings, len(prompt) * spared)
-
-    def _runner(self, precision: str) -> TorchRunner:
-        source = self.cached.source
-        runner = source.torch_runner(precision)
-        if runner is None:
-            raise source.spec.mistake(
-                "reference_runtime", "this reference cannot score generated text. Use torch."
-            )
-        return runner
+        return DecodingRules(task.facts, settings, len(prompt) if spared else 0)
 
 
 def _as_decoded(settings: Settings) -> Settings:

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from tritonproof.core.deployment import TextOutcome
+from tritonproof.core.generation import EngineFeatures, Generation, GenerationRequest
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
-from tritonproof.runners.generation import EngineFeatures, Generation
-from tritonproof.validation.generation.deployment import GenerationRequest, Outcome
 
 _TOO_UNLIKELY = 1e-5
 
 
 def sampling_problems(
-    requests: Sequence[GenerationRequest], outcomes: Sequence[Outcome], features: EngineFeatures
+    requests: Sequence[GenerationRequest], outcomes: Sequence[TextOutcome], features: EngineFeatures
 ) -> Iterator[str]:
     """Describe what is wrong with the sampled answers of one round, taken together."""
     distinct: dict[GenerationRequest, Generation] = {}

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tritonproof.core.generation import EngineFeatures, Generation, Steps, comparable
 from tritonproof.decoding.settings import Settings, cut_at_stop, shared_start
 from tritonproof.reports.wording import brief
-from tritonproof.runners.generation import EngineFeatures, Generation, Steps, comparable
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import Difference
 from tritonproof.validation.generation.reference import (
@@ -104,7 +104,7 @@ class TokenScorer:
         if penalises and served.logprobs and not self.features.raw_logprobs:
             # Logprobs from before the penalties and from after them prove the model equally well.
             views.append(self.reference.score(ids, tokens, wanted, settings, penalised=True))
-        listed = min(settings.logprobs, self.features.most_logprobs) * served.whole_lists
+        listed = min(settings.logprobs, self.features.most_logprobs) if served.whole_lists else 0
         gaps = min((_gaps(view, rows, listed) for view in views), key=np.sum)
 
         def judge(tolerances: Tolerances, gaps: Array) -> list[Difference]:

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
+from tritonproof.core.generation import comparable
 from tritonproof.decoding.settings import Settings, cut_at_stop
 from tritonproof.reports.wording import brief
-from tritonproof.runners.generation import comparable
 from tritonproof.tensors import Arrays
 from tritonproof.validation.comparison import Difference
 from tritonproof.validation.generation.reference import TEXT, GenerationReference
@@ -73,7 +73,7 @@ class TextFollower:
         """An engine that decodes the continuation alone loses its leading space."""
         alone = self.reference.task.text_of([], tokens)
         lost = self._spelt(tokens)[:1] == " " != alone[:1] and text[:1] != " "
-        return comparable(" " * lost + text)
+        return comparable(f" {text}" if lost else text)
 
     def _scores(self, tokens: list[int]) -> Arrays:
         wanted = self.reference.own_tokens(self.ids, tokens)

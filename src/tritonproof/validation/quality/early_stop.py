@@ -16,12 +16,13 @@ import numpy as np
 
 from tritonproof import progress
 from tritonproof.disk_lists import Selection
-from tritonproof.tasks.base import Example, Task
+from tritonproof.tasks.base import Example
+from tritonproof.tasks.codec import Random
 from tritonproof.tensors import Array
 from tritonproof.validation.quality.scores import Scores
 from tritonproof.validation.quality.statistics import CONFIDENCE, Parity
 from tritonproof.validation.request_log import RequestLog
-from tritonproof.validation.validator import DataComparison, Session
+from tritonproof.validation.session import DataComparison, Session
 
 # The gambler's money is split evenly among these shares of it to stake.
 _STAKES = np.array([0.02, 0.05, 0.1, 0.2, 0.4, 0.7, 0.95])[:, None]
@@ -30,9 +31,9 @@ _SHARES = np.linspace(0.001, 2, 2000)
 _LOOK_EVERY = 64
 
 
-def drawn_order(sizes: Sequence[int], seed: int) -> list[int]:
+def drawn_order(sizes: Sequence[int], random: Random) -> list[int]:
     """Shuffle the clusters, so that at each step every example left is as likely to come next."""
-    waits = np.random.default_rng([seed, 4]).standard_exponential(len(sizes))
+    waits = random.standard_exponential(len(sizes))
     with np.errstate(divide="ignore"):
         return np.argsort(waits / sizes).tolist()
 
@@ -93,21 +94,23 @@ class RunningScores:
         return bool(np.logaddexp.reduce(growth) >= np.log(_WINNING_WEALTH * len(_STAKES)))
 
 
-def compare_until_decided(
-    session: Session, task: Task, log: RequestLog, margin: float, seed: int
-) -> DataComparison:
+def compare_until_decided(session: Session, log: RequestLog) -> DataComparison:
     """Compare shuffled examples until a request has failed, or their quality is beyond doubt.
 
     The session's examples become those that were compared.
     """
+    task = session.run.task
+    standard = session.run.standard
     everything = session.examples
     has_labels = any(example.labelled for example in everything)
     counts = [example.labelled or not has_labels for example in everything]
     merged = DataComparison()
     seen: list[int] = []
-    scores: tuple[list[float], list[float], list[Hashable]] = ([], [], [])
+    ours: list[float] = []
+    theirs: list[float] = []
+    clusters: list[Hashable] = []
     with progress.counting("Comparing", len(everything), "examples") as advance:
-        for numbers in _looks(everything, counts, seed):
+        for numbers in _looks(everything, counts, standard.random("order")):
             examples = [everything[number] for number in numbers]
             own_log = RequestLog(log.history)
             chunk = session.compare_chunk(examples, own_log, advance)
@@ -116,19 +119,24 @@ def compare_until_decided(
             seen += numbers
             if log.failure:
                 break
-            if any(counts[n] for n in numbers):
-                _, *new = Scores(task, examples, chunk.reference, chunk.served).paired()
-                for side, values in zip(scores, new, strict=True):
-                    side.extend(values)  # type: ignore[attr-defined]
-                may_stop = session.judges_by_scores(merged, has_labels)
-                if may_stop and (parity := RunningScores.of(*scores, sum(counts)).parity(margin)):
+            if not any(counts[n] for n in numbers):
+                continue
+            paired = Scores(task, examples, chunk.reference, chunk.served).paired()
+            ours += paired.reference
+            theirs += paired.served
+            clusters += paired.clusters
+            if session.judges_by_scores(merged, has_labels):
+                running = RunningScores.of(ours, theirs, clusters, sum(counts))
+                if parity := running.parity(standard.margin):
                     merged = replace(merged, decided=parity)
                     break
     session.examples = Selection(everything, seen)
     return merged
 
 
-def _looks(examples: Sequence[Example], counts: Sequence[bool], seed: int) -> Iterator[list[int]]:
+def _looks(
+    examples: Sequence[Example], counts: Sequence[bool], random: Random
+) -> Iterator[list[int]]:
     """Yield the numbers of the examples in whole clusters. Later looks come further apart."""
     clusters = defaultdict(list)
     for number, example in enumerate(examples):
@@ -136,10 +144,11 @@ def _looks(examples: Sequence[Example], counts: Sequence[bool], seed: int) -> It
     groups = list(clusters.values())
     waiting: list[int] = []
     done = 0
-    for place in drawn_order([sum(counts[n] for n in group) for group in groups], seed):
+    for place in drawn_order([sum(counts[n] for n in group) for group in groups], random):
         waiting += groups[place]
         if len(waiting) >= min(max(_LOOK_EVERY, done // 16), 16 * _LOOK_EVERY):
             yield waiting
             done += len(waiting)
             waiting = []
-    yield from [waiting] if waiting else []
+    if waiting:
+        yield waiting

@@ -8,17 +8,28 @@ from functools import cached_property
 from itertools import islice
 from statistics import fmean
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import CheckResult
 from tritonproof.disk_lists import Selection
-from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import counted, metric_label
 from tritonproof.tasks.base import Example, Task
 from tritonproof.tasks.codec import Prediction
 from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores, Parity
-from tritonproof.validation.target import ValidationTarget
+from tritonproof.validation.run import Run
 
 _MAX_DIFFERENCES = 100
 # An upper end past this share comes from dividing by a score near 0, and bounds nothing.
 _OPEN_ENDED = 2
+
+
+@dataclass(frozen=True)
+class ScorePairs:
+    """Another model's score and the served one's for each example, with its cluster."""
+
+    metric: str
+    reference: Sequence[float]
+    served: Sequence[float]
+    clusters: Sequence[Hashable]
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,7 @@ class Scores:
     # None where the server gave nothing usable.
     served: Sequence[Prediction | None]
     # Set where `reference` comes from a teacher, which is scored on its own reading of the data.
-    teacher: ValidationTarget | None = None
+    teacher: Run | None = None
     # The judgement of quality at which the data check stopped early, if it did.
     decided: Parity | None = None
 
@@ -87,15 +98,13 @@ class Scores:
         return {name: 100 * value for name, value in means.items()}
 
     def quality_check(
-        self, margin: float, name: str = "quality", whose: str = "reference"
+        self, margin: float, name: str = CheckName.QUALITY, whose: str = "reference"
     ) -> CheckResult:
         """Judge the served quality by the task's metric, or by agreement if there are no labels."""
-        metric, reference, served, clusters = self.paired()
-        scores = (reference, served, clusters)
-        return parity_check(name, metric, whose, scores, margin, self.decided)
+        return parity_check(name, whose, self.paired(), margin, self.decided)
 
-    def paired(self) -> tuple[str, list[float], list[float], list[str]]:
-        """Return the metric that quality is judged by, each side's scores, and their clusters."""
+    def paired(self) -> ScorePairs:
+        """Return both sides' scores by the metric that quality is judged by."""
         if self._labelled:
             metric, indices = self.task.quality_metric, self._labelled
             reference, served = (
@@ -106,7 +115,7 @@ class Scores:
             metric, served = next(iter(self._agreement.items()))
             indices, reference = list(range(len(served))), [1.0] * len(served)
         clusters = [self.examples[index].cluster for index in indices]
-        return metric, reference, served, clusters
+        return ScorePairs(metric, reference, served, clusters)
 
     @cached_property
     def _labelled(self) -> list[int]:
@@ -137,19 +146,12 @@ class Scores:
 
 
 def parity_check(
-    name: str,
-    metric: str,
-    whose: str,
-    scores: tuple[Sequence[float], Sequence[float], Sequence[Hashable]],
-    margin: float,
-    decided: Parity | None = None,
+    name: str, whose: str, scores: ScorePairs, margin: float, decided: Parity | None = None
 ) -> CheckResult:
-    """Judge whether the served scores keep `margin` of another model's.
-
-    `scores` are the other model's, the served ones, and the cluster of each.
-    """
-    paired = PairedScores(*scores)
-    clusters = scores[2]
+    """Judge whether the served scores keep `margin` of those of the model that `whose` names."""
+    metric = scores.metric
+    clusters = scores.clusters
+    paired = PairedScores(scores.reference, scores.served, clusters)
     parity = decided or paired.parity(margin)
     label = metric_label(metric)
     high = parity.high if parity.high <= _OPEN_ENDED else None

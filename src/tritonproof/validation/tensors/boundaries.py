@@ -1,16 +1,18 @@
-"""Probe both sides of the places at which a black box's label changes."""
+"""Probe both sides of the places at which an opaque reference's label changes."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.rounds import in_turn
+from tritonproof.core.runner import Runner
+from tritonproof.core.standard import Standard
 from tritonproof.errors import RequestFailed
-from tritonproof.runners import Runner
 from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Array, Arrays, joined, row_count, take_rows
 from tritonproof.validation.checks import ProbeCheck
-from tritonproof.validation.deployment import in_turn
 
 _ROWS = 64
 _PAIRS = 8
@@ -18,12 +20,12 @@ _PAIRS = 8
 _HALVINGS = 10
 
 
-def boundary_checks(codec: Codec, reference: Runner, seed: int) -> Iterator[ProbeCheck]:
+def boundary_checks(codec: Codec, reference: Runner, standard: Standard) -> Iterator[ProbeCheck]:
     """Yield the `boundaries` check, if the reference turns floats into labels.
 
     A wrong threshold changes only the labels of rows that are near it, and data has few of those.
     """
-    space = codec.space(np.random.default_rng([seed, 3]))
+    space = codec.space(standard.random("boundaries"))
     size = codec.capacity.rows_for(_ROWS)
     with suppress(RequestFailed, ValueError):
         rows = space.batch(size, 1)
@@ -35,16 +37,18 @@ def boundary_checks(codec: Codec, reference: Runner, seed: int) -> Iterator[Prob
         if points := _bisect(rows, reference, codec):
             requests = codec.capacity.batches(joined(points), _ROWS)
             about = "rows on both sides of where the reference's label changes"
-            yield ProbeCheck("boundaries", about, in_turn(requests))
+            yield ProbeCheck(CheckName.BOUNDARIES, about, in_turn(requests))
 
 
 def _bisect(rows: Arrays, reference: Runner, codec: Codec) -> list[Arrays]:
     labels = _labels(reference, rows, codec)
     starts = [n for n in range(1, len(labels)) if labels[n] != labels[n - 1]][:_PAIRS]
+    if not starts:
+        return []
     near, far = (take_rows(rows, [n - back for n in starts]) for back in (0, 1))
     floats = [name for name, array in rows.items() if array.dtype.kind == "f"]
     points = []
-    for _ in range(_HALVINGS if starts else 0):
+    for _ in range(_HALVINGS):
         middle = near | {name: _between(near[name], far[name], rows[name]) for name in floats}
         same = np.equal(_labels(reference, middle, codec), [labels[n] for n in starts])
         for name in floats:

@@ -1,27 +1,47 @@
 """The checks of tensor models that do more than send probes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
 
-from tritonproof.reports.results import CheckResult
+import numpy as np
+
+from tritonproof.core.artifact import UnknownScheme
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import CheckResult, Diagnosis
+from tritonproof.core.rounds import RunnerSender, in_turn
+from tritonproof.errors import RequestFailed
 from tritonproof.reports.wording import counted
-from tritonproof.triton.model import TritonModel
-from tritonproof.validation.checks import Check, CheckContext, ProbeCheck
+from tritonproof.validation.checks import Check, CheckContext
+from tritonproof.validation.diagnosis.triggers import describe_trigger
+from tritonproof.validation.request_log import RequestLog
+from tritonproof.validation.tensors.data import predict_alone
+from tritonproof.validation.tensors.session import MergingGap, TensorSession
+
+_EXAMPLES_ALONE = 128
 
 
 @dataclass
-class ConcurrencyCheck(Check):
-    """Sends bursts of requests, and asks Triton's statistics whether any were really merged."""
+class TensorCheck(Check):
+    """A check that works with the session of a tensor model."""
 
-    probes: ProbeCheck
-    model: TritonModel
-    name: str = "concurrency"
+    session: TensorSession
+
+
+class ConcurrencyCheck(TensorCheck):
+    """Sends bursts of requests, and asks the server's statistics whether any were really merged."""
+
+    name = CheckName.CONCURRENCY
 
     def run(self, context: CheckContext) -> CheckResult:
-        if not self.probes.rounds:
-            return replace(self.probes.run(context), untested=("concurrent requests",))
-        before = self.model.merged_requests()
-        result = self.probes.run(context)
-        after = self.model.merged_requests()
+        probes = self.session.plan.concurrency
+        connection = self.session.connection
+        if not probes.rounds:
+            return replace(probes.run(context), untested=("concurrent requests",))
+        before = connection.merged_requests()
+        result = probes.run(context)
+        after = connection.merged_requests()
         merged = None if before is None or after is None else max(after - before, 0)
         remark = f"{merged} were merged." if merged else self._why_none(merged)
         return replace(
@@ -29,32 +49,137 @@ class ConcurrencyCheck(Check):
             detail=f"{result.detail}. {remark}" if result.status == "pass" else result.detail,
             figures={**result.figures, "merged": merged},
             notes=() if merged else (remark,),
-            untested=("merged requests",) if not merged and self._may_merge() else (),
+            untested=(MergingGap.NEVER_MERGED,)
+            if not merged and connection.config.may_merge
+            else (),
         )
-
-    def _may_merge(self) -> bool:
-        configs = self.model.member_configs()
-        return any("dynamic_batching" in c and c.get("max_batch_size", 0) > 1 for c in configs)
 
     def _why_none(self, merged: int | None) -> str:
         if merged is None:
             return "The server gives no statistics, so it is unknown whether requests were merged."
-        if self._may_merge():
+        if self.session.connection.config.may_merge:
             return "The batcher merged none of the concurrent requests, so merging is untested."
         return "The model has no dynamic batching, or takes one row, so no requests were merged."
+
+
+class DequantisedCheck(TensorCheck):
+    """Runs the probes through a quantised file with its rounding undone, in process."""
+
+    name = CheckName.DEQUANTISED
+    needs = ("quantised-reference", "artifact")
+
+    def run(self, context: CheckContext) -> CheckResult:
+        session = self.session
+        artifact = session.artifact
+        assert artifact
+        assert session.calibration.noise
+        modules = context.run.reference.source.inspect_modules()
+        try:
+            if modules is None:
+                raise UnknownScheme("the reference does not expose its weights")
+            matrices = (each.values for each in modules.weights() if each.values.ndim == 2)
+            sender = RunnerSender(artifact.as_served_with(artifact.file.dequantised(matrices)))
+        except UnknownScheme as error:
+            gap = f"errors within the noise of {session.precision.name}, off the data"
+            detail = f"the file's rounding cannot be undone: {error}"
+            return CheckResult(self.name, "skipped", detail, untested=(gap,))
+        requests = list({id(each): each for each in session.plan.requests()}.values())
+        comparator = session.calibration.noise.dequantised.prepared(requests)
+        log = RequestLog()
+        for round in in_turn(list(filter(comparator.accepts, requests))):
+            log.record(self.name, round, comparator.compare(round, sender.send(round)))
+        result = log.total.result(self.name, "the file with its rounding undone", session.unit)
+        if result.status != "fail":
+            return result
+        diagnosis = Diagnosis(
+            "export",
+            f"{artifact.file.label} is wrong even with its rounding undone, so this is no noise.",
+            f"with its rounding undone, {result.detail}",
+            describe_trigger(log.observations, None),
+        )
+        return replace(result, diagnosis=diagnosis)
+
+
+class StatesCheck(TensorCheck):
+    """Fails a config whose states a native backend would pair in another way than it is written."""
+
+    name = CheckName.STATES
+    needs = ("paired-states",)
+
+    def run(self, context: CheckContext) -> CheckResult:
+        config = self.session.connection.config
+        if config.crossed_states:
+            problem, fix = config.crossed_states[0]
+            diagnosis = Diagnosis("config", f"{fix}.")
+            return CheckResult(self.name, "fail", problem, config.states, diagnosis=diagnosis)
+        detail = "every backend pairs them as the config does"
+        return CheckResult(self.name, "pass", detail, config.states)
 
 
 class DataCheck(Check):
     """Sends the user's examples, and adds both sides' metrics to the report."""
 
-    name = "data"
+    name = CheckName.DATA
 
     def run(self, context: CheckContext) -> CheckResult:
-        tally = context.data.tallies[self.name]
+        data = context.compare_data()
+        tally = data.tallies[self.name]
         examples = counted(len(context.session.examples), "example")
         ways = "sync and async" if tally.compared > 1 else "sync"
         result = tally.result(self.name, f"{examples}, sent {ways}", context.session.unit)
         probes = context.log.total.compared - tally.compared
         headline = f"{examples} and {probes} probes match the reference"
-        gaps = tuple(context.target.task.gaps_in(context.data.reference))
-        return context.scores.added_to(replace(result, headline=headline, untested=gaps))
+        gaps = tuple(context.run.task.gaps_in(data.reference))
+        return context.score_data().added_to(replace(result, headline=headline, untested=gaps))
+
+
+class QualityCheck(TensorCheck):
+    """Judges answers that may rightly differ, by their metric as a share of the reference's."""
+
+    name = CheckName.QUALITY
+
+    def applies(self, context: CheckContext) -> bool:
+        return self.session.judges_by_scores(context.compare_data(), has_labels=True)
+
+    def run(self, context: CheckContext) -> CheckResult:
+        session = self.session
+        result = context.score_data().quality_check(context.run.standard.margin)
+        result = replace(result, headline=result.detail)
+        if not session.precision.quantised:
+            reason = "Its way of resampling costs more quality than the margin allows."
+            return replace(result, diagnosis=Diagnosis("serving", reason))
+        stage = "export" if session.artifact and session.artifact.file.whole else "unknown"
+        reason = f"The {session.precision.name} model lost more quality than the margin allows."
+        diagnosis = Diagnosis(stage, reason)
+        cause = None if result.status == "pass" else self._loss_from_batching(context)
+        if cause is None:
+            return replace(result, diagnosis=diagnosis)
+        if result.status == "fail":
+            return replace(result, diagnosis=diagnosis.hinting(cause))
+        return replace(result, diagnosis=diagnosis, notes=(cause,))
+
+    def _loss_from_batching(self, context: CheckContext) -> str | None:
+        client = self.session.client
+        data = context.compare_data()
+        examples = self.session.examples[:_EXAMPLES_ALONE]
+        own = data.reference[:_EXAMPLES_ALONE]
+        batched: Sequence[Any] = data.served[:_EXAMPLES_ALONE]
+        if client.codec.capacity.max_rows == 1 or any(each is None for each in batched):
+            return None
+        try:
+            alone = [predict_alone(client.codec, client, example)[0] for example in examples]
+        except RequestFailed:
+            return None
+        agreements = (context.run.task.agreement(examples, own, side) for side in (batched, alone))
+        together, apart = (next(iter(each.values())) for each in agreements)
+        gains = np.subtract(apart, together)
+        # More than half of the loss must go, and by more than chance explains.
+        if 2 * (1 - fmean(apart)) >= 1 - fmean(together) or gains.sum() <= 2 * np.linalg.norm(
+            gains
+        ):
+            return None
+        return (
+            f"The loss comes from batching: agreement is {fmean(together):.3f} in batches, and "
+            f"{fmean(apart):.3f} for each row alone. Dynamic quantisation takes one scale for a "
+            "whole batch, so set max_batch_size to 1, or quantise statically."
+        )

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tritonproof.core.binding import Port
+from tritonproof.core.deployment import TensorOutcome
+from tritonproof.core.rounds import Round
+from tritonproof.core.runner import Runner
 from tritonproof.errors import RequestFailed
-from tritonproof.runners import Runner
-from tritonproof.runners.binding import Port
 from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Array, Arrays, is_text, take_rows
 from tritonproof.validation.comparison import (
@@ -19,8 +21,6 @@ from tritonproof.validation.comparison import (
     ReferenceFailed,
     describe_failure,
 )
-from tritonproof.validation.deployment import Round
-from tritonproof.validation.tensors.deployment import Outcome
 from tritonproof.validation.tensors.outputs import (
     RESPONSE,
     Expectation,
@@ -51,13 +51,13 @@ class TensorComparison(Comparison):
 
 
 def output_errors(
-    own: Expectation, outcome: Outcome, everyone: Sequence[Expectation], tight: bool
+    own: Expectation, outcome: TensorOutcome, everyone: Sequence[Expectation], exact: bool
 ) -> OutputErrors:
-    """Measure one response. Unless `tight`, each row need only be nearest to its own answer."""
+    """Measure one response. Unless `exact`, each row need only be nearest to its own answer."""
     if isinstance(outcome, RequestFailed):
         return OutputErrors(problem=describe_failure(outcome))
-    errors = compare_outputs(own, outcome, exact_text=tight)
-    if tight:
+    errors = compare_outputs(own, outcome, exact_text=exact)
+    if exact:
         return errors
     problem = errors.problem or (stray_row(errors.served, own, everyone) if everyone else None)
     return OutputErrors(problem=problem, served=errors.served)
@@ -78,8 +78,8 @@ class TensorComparator(Comparator):
     # Another honest implementation of the reference. Where the two disagree, a row is undefined.
     second_opinion: Runner | None = None
     # Whether the numbers must match, for a request that is alone and for one that may be merged.
-    tight_alone: bool = True
-    tight_merged: bool = True
+    exact_alone: bool = True
+    exact_merged: bool = True
     # What `prepared` has worked out, by the id of each request.
     known: Mapping[int, tuple[Arrays, Expectation | ReferenceFailed]] = field(default_factory=dict)
 
@@ -108,8 +108,8 @@ class TensorComparator(Comparator):
             return bool(self.expect(request))
         return False
 
-    def compare(self, round: Round, outcomes: Sequence[Outcome]) -> list[Comparison]:
-        tight = self.tight_merged if round.concurrent else self.tight_alone
+    def compare(self, round: Round, outcomes: Sequence[TensorOutcome]) -> list[Comparison]:
+        exact = self.exact_merged if round.concurrent else self.exact_alone
         expected = [self.expect(inputs) for inputs in round.requests]
         comparisons: list[Comparison] = []
         for inputs, own, outcome in zip(round.requests, expected, outcomes, strict=True):
@@ -117,8 +117,8 @@ class TensorComparator(Comparator):
                 loose = self._compare(inputs, own, output_errors(own, outcome, (), False), False)
                 comparisons.append(replace(loose, caveat=_APPROXIMATE, needs_quality=True))
             else:
-                errors = output_errors(own, outcome, expected, tight)
-                comparisons.append(self._compare(inputs, own, errors, tight))
+                errors = output_errors(own, outcome, expected, exact)
+                comparisons.append(self._compare(inputs, own, errors, exact))
         return comparisons
 
     def _run(self, inputs: Arrays) -> Expectation | ReferenceFailed:
@@ -141,13 +141,13 @@ class TensorComparator(Comparator):
         return Expectation(outputs | form.served, significant, pads)
 
     def _compare(
-        self, inputs: Arrays, own: Expectation, errors: OutputErrors, tight: bool
+        self, inputs: Arrays, own: Expectation, errors: OutputErrors, exact: bool
     ) -> TensorComparison:
         answer = errors.served or None
         differences = errors.differences(self.tolerances)
         rows = list(range(len(own.significant)))
         defined = rows
-        if tight and answer and not all(each.passed for each in differences):
+        if exact and answer and not all(each.passed for each in differences):
             defined = self._defined_rows(inputs, own)
         if answer and defined != rows:
             errors = compare_outputs(own.rows(defined), take_rows(answer, defined))
@@ -162,7 +162,7 @@ class TensorComparator(Comparator):
             answer,
             self.codec.traits(inputs),
             (described or (Difference(RESPONSE),)) if defined else (),
-            None if tight else _LOOSE,
+            None if exact else _LOOSE,
             undefined_rows=len(rows) - len(defined),
             expected=own,
             standard=replace(self, tolerances=tolerances, meter=None, known={}),
@@ -177,9 +177,10 @@ class TensorComparator(Comparator):
             for shares in errors.row_shares(self.tolerances):
                 undefined |= shares > 1
             # Only text can differ in some rows and leave the response whole.
-            for row in range(len(undefined)) if errors.problem and errors.served else ():
-                alone = compare_outputs(own.rows([row]), take_rows(errors.served, [row]))
-                undefined[row] |= bool(alone.problem) and any(map(is_text, other.values()))
+            if errors.problem and errors.served and any(map(is_text, other.values())):
+                for row in range(len(undefined)):
+                    alone = compare_outputs(own.rows([row]), take_rows(errors.served, [row]))
+                    undefined[row] |= bool(alone.problem)
         return np.flatnonzero(~undefined).tolist()
 
     def _needs_measuring(self, differences: Sequence[Difference]) -> bool:

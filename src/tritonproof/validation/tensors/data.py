@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from tritonproof.runners import Runner
+from tritonproof.core.rounds import Round, in_turn
+from tritonproof.core.runner import Runner
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction
 from tritonproof.tensors import Array, Arrays, is_text
-from tritonproof.validation.deployment import Round, in_turn
-from tritonproof.validation.validator import Advance
+from tritonproof.validation.session import Advance
 
 # Larger batches fall out of the CPU's cache, and are slower for each token.
 _BATCH_TOKENS = 768

@@ -3,23 +3,23 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.reference import Aim
+from tritonproof.core.results import CheckResult
+from tritonproof.core.rounds import in_turn
 from tritonproof.errors import ModelError
-from tritonproof.models.adapter import as_merged
-from tritonproof.references.cache import CachedReference
-from tritonproof.reports.results import CheckResult
 from tritonproof.reports.wording import counted
 from tritonproof.tasks.codec import Codec, InputSpace
 from tritonproof.tensors import Arrays
 from tritonproof.validation.checks import CheckContext, ProbeCheck
-from tritonproof.validation.deployment import in_turn
-from tritonproof.validation.target import ValidationTarget
-from tritonproof.validation.tensors.artifact import candidates
-from tritonproof.validation.tensors.steering import STEERED_LENGTH, Aim, steered_rows
+from tritonproof.validation.run import Run
 from tritonproof.validation.tensors.weights import WeightAudit, audit_weights
 
+_STEERED_LENGTH = 16
 _MAX_AIMED_WEIGHTS = 8
 _ROWS_IN_A_PROBE = 16
 
@@ -37,8 +37,9 @@ class WeightsCheck(ProbeCheck):
             if not audit.found:
                 return CheckResult(self.name, "skipped", "no weight could be matched by value")
             return CheckResult(self.name, "pass", f"{about}, with the same values", audit.found)
-        names = ", ".join(each.module for each in audit.changed[:3])
-        differ = f"{names}{' and more' * (len(audit.changed) > 3)}"
+        differ = ", ".join(each.module for each in audit.changed[:3])
+        if len(audit.changed) > 3:
+            differ += " and more"
         about = f"{about}; probes were aimed at those that differ, in {differ}"
         result = context.compare_rounds(self.name, about, self.rounds)
         if context.log.failure:
@@ -47,56 +48,57 @@ class WeightsCheck(ProbeCheck):
         return replace(result, untested=(gap,))
 
 
-def directed_checks(
-    target: ValidationTarget, reference: CachedReference, codec: Codec, audit: WeightAudit | None
-) -> Iterator[ProbeCheck]:
+def directed_checks(run: Run, codec: Codec, audit: WeightAudit | None) -> Iterator[ProbeCheck]:
     """Yield the `extremes` and `weights` checks, where the reference and the file allow them."""
+    standard = run.standard
     # A space of their own, so that these draws leave no gap in the sweep of the vocabulary.
-    space = codec.space(np.random.default_rng([target.spec.seed, 1]))
-    runner = reference.source.torch_runner("fp32")
-    if runner is None or space.bounds is None:
+    space = codec.space(standard.random("aimed"))
+    modules = run.reference.source.inspect_modules()
+    bounds = space.bounds
+    if modules is None or bounds is None:
         return
-    seed = target.spec.seed
+
+    def draw(rows: int) -> Arrays:
+        return space.batch(rows, _STEERED_LENGTH)
 
     def steer(aims: Sequence[Aim]) -> list[Arrays]:
         def search(_: Arrays) -> Arrays:
             # The module may be anyone's code, and need not have gradients or take these rows.
             with suppress(Exception):
-                return steered_rows(runner, space, aims, np.random.default_rng([seed, 2]))
+                return modules.steered_rows(draw, bounds, aims, standard.random("steering"))
             return {}
 
-        key = ["steered", [vars(aim) for aim in aims], seed, repr(space.bounds)]
+        key = ["steered", [vars(aim) for aim in aims], standard.seed, repr(bounds)]
         # A sample of the space stands for its shapes and limits in the cache's key.
-        sample = codec.space(np.random.default_rng(0)).batch(1, STEERED_LENGTH)
-        rows = reference.remembering(search, key).run(sample)
+        sample = codec.space(np.random.default_rng(0)).batch(1, _STEERED_LENGTH)
+        rows = run.reference.remembering(search, key).run(sample)
         return codec.capacity.batches(rows, _ROWS_IN_A_PROBE) if rows else []
 
     extremes = steer(())
     about = "inputs that were steered to the extremes of the layers' activations"
-    yield ProbeCheck(
-        "extremes", about if extremes else "no layer can be steered", in_turn(extremes)
-    )
+    about = about if extremes else "no layer can be steered"
+    yield ProbeCheck(CheckName.EXTREMES, about, in_turn(extremes))
     if audit:
-        aims = list(_aims(audit))
-        requests = [*_table_probes(audit, space), *(steer(aims) if aims else ())]
-        yield WeightsCheck("weights", "", in_turn(requests), audit)
+        requests = list(_table_probes(audit, space))
+        if aims := list(_aims(audit)):
+            requests += steer(aims)
+        yield WeightsCheck(CheckName.WEIGHTS, "", in_turn(requests), audit)
 
 
-def audit_of(
-    target: ValidationTarget, reference: CachedReference, codec: Codec
-) -> WeightAudit | None:
-    """Audit the deployment's ONNX files, if they are at hand and probes can be aimed."""
-    runner = reference.source.torch_runner("fp32")
-    if not (runner and target.folder) or codec.space(np.random.default_rng(0)).bounds is None:
+def audit_of(run: Run, codec: Codec) -> WeightAudit | None:
+    """Audit the weights in the model's files, if both sides show theirs and probes can be aimed."""
+    modules = run.reference.source.inspect_modules()
+    if not (modules and run.files) or codec.space(np.random.default_rng(0)).bounds is None:
         return None
     # A file that cannot be read is for the load check to report.
     with suppress(ModelError, OSError, ValueError):
-        files = list(candidates(target.folder, target.version))
-        if not files:
+        artifacts = run.files.artifacts(run.files.version)
+        stored = [weights for each in artifacts if (weights := each.weights()) is not None]
+        if not stored:
             return None
-        audit = audit_weights(as_merged(runner.module), [p for each in files for p in each.paths])
+        audit = audit_weights(modules.weights(), chain.from_iterable(stored))
         # A script may treat any id in its own way, and a running server may hold other files.
-        is_what_runs = all(each.whole for each in files) and not target.spec.url
+        is_what_runs = all(each.whole for each in artifacts) and run.files.are_served
         return audit if is_what_runs else replace(audit, intact_tables=frozenset())
     return None
 

@@ -6,17 +6,15 @@ classification extension. So a wrong file changes no tensor, and no other check 
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import CheckResult, Diagnosis
 from tritonproof.errors import RequestFailed
-from tritonproof.reports.results import CheckResult, Diagnosis
 from tritonproof.reports.wording import counted
 from tritonproof.tasks.labels import Labels
-from tritonproof.tensors import Arrays
-from tritonproof.validation.checks import Check, CheckContext
-from tritonproof.validation.tensors.deployment import TensorDeployment
-
-NAME = "labels"
+from tritonproof.validation.checks import CheckContext
+from tritonproof.validation.tensors.checks import TensorCheck
 
 # Many label files start each line with the class's number, or with its WordNet id.
 _LINE_PREFIX = re.compile(r"^n?\d+[\s:,.;]+")
@@ -24,34 +22,28 @@ _PLACEHOLDER = re.compile(r"(?:(?:label|class)[ _-]?)?(\d+)", re.IGNORECASE)
 _OVERRIDE = "If they are meant, give them as 'id2label' under 'config_overrides' in the spec"
 
 
-@dataclass
-class LabelsCheck(Check):
-    """This check asks the server to name every class, and compares the names with `id2label`."""
+class LabelsCheck(TensorCheck):
+    """Asks the server to name every class, and compares the names with `id2label`."""
 
-    deployment: TensorDeployment
-    # The task's name for the output that scores every class, and the model's names for those.
-    output: str
-    class_names: Sequence[str]
-    inputs: Arrays
-    name: str = NAME
+    name = CheckName.LABELS
+    needs = ("class-scores",)
 
     def run(self, context: CheckContext) -> CheckResult:
-        names = self.class_names
-        deployment = self.deployment
-        served_name = deployment.binding.outputs[self.output].name
+        session = self.session
+        assert session.task.classes
+        assert session.class_scores
+        names = session.task.classes.names
+        output = session.binding.outputs[session.class_scores].name
+        request = session.binding.outgoing(session.plan.alone)
         try:
-            given = deployment.class_names(self.inputs, served_name)
+            given = session.connection.class_names(request, output)
         except RequestFailed as error:
             # Triton cannot classify FP16, for one. Then no client gets names, right or wrong.
-            reason = f"the server does not name the classes of '{served_name}': {error}"
-            note = (f"The label file is untested, since {reason}.",) if self._has_file() else ()
-            return CheckResult(NAME, "skipped", reason, notes=note)
+            reason = f"the server does not name the classes of '{output}': {error}"
+            has_file = session.connection.config.has_label_file
+            notes = (f"The label file is untested, since {reason}.",) if has_file else ()
+            return CheckResult(self.name, "skipped", reason, notes=notes)
         return compare_names(names, [given.get(number, "") for number in range(len(names))])
-
-    def _has_file(self) -> bool:
-        model = self.deployment.model
-        configs = (model.config, *model.member_configs())
-        return any(each.get("label_filename") for c in configs for each in c.get("output", []))
 
 
 def compare_names(own: Sequence[str], served: Sequence[str]) -> CheckResult:
@@ -62,7 +54,7 @@ def compare_names(own: Sequence[str], served: Sequence[str]) -> CheckResult:
     """
     served = [name.replace("\ufeff", "").strip() for name in served]
     if not any(served):
-        return CheckResult(NAME, "skipped", "the server has no names for the classes")
+        return CheckResult(CheckName.LABELS, "skipped", "the server has no names for the classes")
     meant = _classes_meant(own, served)
     wrong = [n for n, name in enumerate(served) if n not in meant[n] and (meant[n] or not name)]
     if wrong := [n for n in wrong if own[n].strip()]:
@@ -72,7 +64,7 @@ def compare_names(own: Sequence[str], served: Sequence[str]) -> CheckResult:
             "config", "The label file does not list the model's classes in order."
         )
         diagnosis = diagnosis.hinting(*_shift_hint(meant))
-        return CheckResult(NAME, "fail", problem, len(own), diagnosis=diagnosis)
+        return CheckResult(CheckName.LABELS, "fail", problem, len(own), diagnosis=diagnosis)
 
     comparable = [
         number
@@ -82,12 +74,12 @@ def compare_names(own: Sequence[str], served: Sequence[str]) -> CheckResult:
     if not comparable:
         reason = "one side has only placeholders such as LABEL_0 for the classes' names"
         return CheckResult(
-            NAME, "skipped", reason, notes=(f"The label file is untested: {reason}.",)
+            CheckName.LABELS, "skipped", reason, notes=(f"The label file is untested: {reason}.",)
         )
     unknown = [number for number in comparable if not meant[number]]
     right = len(comparable) - len(unknown)
     result = CheckResult(
-        NAME, "pass", f"the model's own names for {right} of {len(own)} classes", right
+        CheckName.LABELS, "pass", f"the model's own names for {right} of {len(own)} classes", right
     )
     if not unknown:
         return result
@@ -115,9 +107,9 @@ def _classes_meant(own: Sequence[str], served: Sequence[str]) -> list[set[int]]:
 
 
 def _spelt_out(name: str, labels: Labels) -> set[int]:
-    bare = _LINE_PREFIX.sub("", name).strip("\"', ")
-    by_synonym = (labels.named(part) for part in bare.split(",") if part.strip())
-    return labels.named(name) or labels.named(bare) or set().union(*by_synonym)
+    plain = _LINE_PREFIX.sub("", name).strip("\"', ")
+    by_synonym = (labels.named(part) for part in plain.split(",") if part.strip())
+    return labels.named(name) or labels.named(plain) or set().union(*by_synonym)
 
 
 def _is_placeholder(name: str, number: int) -> bool:

@@ -134,7 +134,9 @@ def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation])
     This is the test for outputs that rightly move with their batch.
     """
     names = [name for name, array in served.items() if array.dtype.kind == "f"]
-    for row, real in enumerate(own.significant if names else ()):
+    if not names:
+        return None
+    for row, real in enumerate(own.significant):
         values = _row_values(served, names, real)[row]
         if len(values) < _TELLING_VALUES * len(names):
             continue

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.rounds import Mode, Round, in_turn
+from tritonproof.core.standard import FULL_LOAD, ProbeLimits, Standard
 from tritonproof.tasks.codec import Codec, InputSpace, Probe, Random
 from tritonproof.tensors import Arrays, Capacity, row_count, take_rows
 from tritonproof.validation.checks import ProbeCheck
-from tritonproof.validation.deployment import FULL_LOAD, Mode, ProbeLimits, Round, in_turn
 
 _SHORT = 8
 _MEDIUM = 24
@@ -36,8 +36,7 @@ class ProbePlan:
 
 def make_plan(
     codec: Codec,
-    seed: int,
-    load: ProbeLimits,
+    standard: Standard,
     has_steps: bool = False,
     audited_tables: Collection[int] = (),
 ) -> ProbePlan:
@@ -45,7 +44,8 @@ def make_plan(
 
     `audited_tables` are the sizes of the tables that are known to be served with the right values.
     """
-    random = np.random.default_rng(seed)
+    load = standard.load
+    random = standard.random("probes")
     space = codec.space(random)
     space.rely_on_audit(audited_tables)
     capacity = codec.capacity
@@ -55,17 +55,18 @@ def make_plan(
     checks = [
         *(_in_turn(name, _span(probes), probes) for name, probes in shapes.items()),
         _batch_sizes(space, codec, load),
-        _in_turn("neighbours", "the same rows together, alone and reordered", neighbours),
-        _in_turn("repeats", "two requests as A A B B A A", _repeats(space)),
+        _in_turn(CheckName.NEIGHBOURS, "the same rows together, alone and reordered", neighbours),
+        _in_turn(CheckName.REPEATS, "two requests as A A B B A A", _repeats(space)),
         _batch_order(space, capacity),
         concurrency := _concurrency(space, capacity, load, random),
     ]
-    checks += [_unfinished(space)] if has_steps else []
+    if has_steps:
+        checks.append(_unfinished(space))
     # Last, since it fills the gaps that all the others left.
     probes, covered = space.coverage_probes()
     checks.append(_in_turn(space.coverage_check, covered, probes))
     # A long row costs the most in fp64, and gets its own measurement if it comes near the limit.
-    lengths = shapes.get("lengths") or probes
+    lengths = shapes.get(CheckName.LENGTHS) or probes
     calibration = [together, lengths[0].inputs, lengths[len(lengths) // 2].inputs]
     # Small rows cost little, and more of them show more of the outputs' magnitudes.
     calibration += [probe.inputs for probe in probes[:2] if _size(probe.inputs) <= _SMALL_BATCH]
@@ -73,7 +74,7 @@ def make_plan(
     return ProbePlan(checks, concurrency, calibration, together, alone, space)
 
 
-def _in_turn(name: str, about: str, probes: Sequence[Probe]) -> ProbeCheck:
+def _in_turn(name: CheckName, about: str, probes: Sequence[Probe]) -> ProbeCheck:
     return ProbeCheck(name, about, [Round([p.inputs], optional=p.optional) for p in probes])
 
 
@@ -108,7 +109,7 @@ def _batch_sizes(space: InputSpace, codec: Codec, load: ProbeLimits) -> ProbeChe
     rows = min(largest, space.rows_within(space.max_length, load.tokens))
     probes.append(Probe(f"{rows} full rows", space.full_batch(rows)))
     return _in_turn(
-        "batch-sizes",
+        CheckName.BATCH_SIZES,
         f"{sizes[0]} to {sizes[-1]} of {largest} rows, and {probes[-1].label}",
         probes,
     )
@@ -132,7 +133,7 @@ def _unfinished(space: InputSpace) -> ProbeCheck:
     modes: tuple[Mode, ...] = ("unfinished", "sync") * 3
     rounds = [Round([space.batch(1, _SHORT)], mode) for mode in modes]
     return ProbeCheck(
-        "unfinished", "sequences that start on the id of one that never ended", rounds
+        CheckName.UNFINISHED, "sequences that start on the id of one that never ended", rounds
     )
 
 
@@ -140,14 +141,14 @@ def _batch_order(space: InputSpace, capacity: Capacity) -> ProbeCheck:
     large = min(capacity.max_rows, 8 if capacity.fixed_length else 32)
     shapes = [(large, _SHORT), (1, _SHORT), (large, _SHORT), (2, 96), (2, _SHORT), (2, 96)]
     rounds = in_turn([space.batch(rows, length) for rows, length in shapes])
-    return ProbeCheck("batch-order", "large, small, large; long, short, long", rounds)
+    return ProbeCheck(CheckName.BATCH_ORDER, "large, small, large; long, short, long", rounds)
 
 
 def _concurrency(
     space: InputSpace, capacity: Capacity, load: ProbeLimits, random: Random
 ) -> ProbeCheck:
     if load.in_flight < 2:
-        return ProbeCheck("concurrency", "concurrency is set to 1", [])
+        return ProbeCheck(CheckName.CONCURRENCY, "concurrency is set to 1", [])
     # Unequal row counts show a wrong split. Half the limit leaves room to merge.
     sizes = [min(size, max(capacity.max_rows // 2, 1)) for size in (1, 2, 1, 3)]
     count = max(load.in_flight - 1, 12)
@@ -160,4 +161,6 @@ def _concurrency(
         shuffled = [probes[index] for index in random.permutation(len(probes))]
         for start in range(0, len(shuffled), load.in_flight - 1):
             rounds.append(Round.together([slow, *shuffled[start : start + load.in_flight - 1]]))
-    return ProbeCheck("concurrency", f"up to {load.in_flight} distinct requests at once", rounds)
+    return ProbeCheck(
+        CheckName.CONCURRENCY, f"up to {load.in_flight} distinct requests at once", rounds
+    )

@@ -7,17 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
+from tritonproof.core.runner import DeclaredRunner
 from tritonproof.errors import InputError, RequestFailed
-from tritonproof.references.cache import CachedReference
-from tritonproof.runners.binding import Binding
-from tritonproof.spec import Spec
-from tritonproof.tasks.base import Example, TensorTask
+from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.finishing.classes import IGNORED, ClassOutputs, Options, with_readings
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Signature, TensorInfo, as_text
-from tritonproof.triton.model import TritonModel
-from tritonproof.validation.tensors.baselines import ModelBaseline
+from tritonproof.validation.run import Run
 from tritonproof.validation.tensors.data import batches_of
+from tritonproof.validation.tensors.interface import Interface
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
+from tritonproof.validation.tensors.reference import bound_reference
 
 _SAMPLE_EXAMPLES = 16
 _SAMPLE_LENGTHS = (24, 64)
@@ -27,13 +26,10 @@ _SAMPLE_LENGTHS = (24, 64)
 class ReadingChooser:
     """Asks a deployment a few times, and picks the reading that its values fit."""
 
-    model: TritonModel
+    run: Run
+    model: DeclaredRunner
     task: TensorTask
     classes: ClassOutputs
-    spec: Spec
-    examples: Sequence[Example]
-    # Where several readings fit, the one nearest to this is taken.
-    reference: CachedReference | None
 
     def signature(self) -> Signature:
         """Return the model's signature, with each output's reading and number of classes."""
@@ -56,22 +52,24 @@ class ReadingChooser:
         return with_readings(offered, chosen)
 
     def _options(self, offered: Signature) -> list[Options]:
-        name_map = self.spec.name_map
+        name_map = self.run.name_map
         return self.classes.options(offered, name_map, self.task.input_ports(offered, name_map))
 
     def _is_settled(self, options: Options) -> bool:
         is_sure = options.readings == ("logits",) and options.is_named
         return is_sure or not options.readings
 
-    def _bind(self, offered: Signature) -> Binding:
-        return self.task.bind(offered, self.spec.name_map, self.examples)
+    @cached_property
+    def _unread(self) -> Interface:
+        """How the model is spoken to until its outputs have been read."""
+        return Interface.of(self.run, self.model.signature)
 
     @cached_property
     def _sample(self) -> list[tuple[Arrays, Arrays]]:
         """Some requests in the task's names, and their answers in the deployment's."""
-        binding = self._bind(self.model.signature)
-        codec = self.task.whole_codec(binding, self.examples)
-        requests = [each.inputs for each in batches_of(codec, self.examples[:_SAMPLE_EXAMPLES])]
+        binding = self._unread.binding
+        codec = self._unread.codec
+        requests = [each.inputs for each in batches_of(codec, self.run.examples[:_SAMPLE_EXAMPLES])]
         sample = [(inputs, self.model.run(binding.outgoing(inputs))) for inputs in requests]
         space = codec.space(np.random.default_rng(0))
         for inputs in (space.varied_batch(4, length) for length in _SAMPLE_LENGTHS):
@@ -84,13 +82,13 @@ class ReadingChooser:
         others = bool(self.model.signature.max_batch_size) + self.classes.per_token
         if info.shape[-1:] != (DYNAMIC,) or not others < len(info.shape) == values.ndim:
             return info
-        is_rows = len(info.shape) == 1 and self._bind(self.model.signature).capacity.max_rows > 1
+        is_rows = len(info.shape) == 1 and self._unread.binding.capacity.max_rows > 1
         return info if is_rows else replace(info, shape=(*info.shape[:-1], values.shape[-1]))
 
     def _choose(self, options: Options, offered: Signature) -> str:
         info = options.info
         values = [answer[info.name] for _, answer in self._sample]
-        if info.name in self.spec.readings:
+        if info.name in self.classes.pinned:
             return options.readings[0]
         fits = self._fits(values)
         plausible = [reading for reading in options.readings if fits(reading)]
@@ -98,8 +96,9 @@ class ReadingChooser:
             raise self._unreadable(info, values[0])
         if not plausible:
             return options.readings[0] if options.is_named else IGNORED
-        if len(plausible) == 1 or self.reference is None:
+        if len(plausible) == 1 or self.run.golden_only or not self.run.model_reference:
             return plausible[0]
+        # Of several that fit, the one nearest to the reference is taken.
         return min(plausible, key=lambda each: self._distance(replace(info, reading=each), offered))
 
     def _fits(self, values: Sequence[Array]) -> Callable[[str], bool]:
@@ -108,11 +107,11 @@ class ReadingChooser:
 
     def _distance(self, info: TensorInfo, offered: Signature) -> float:
         """Say how far the sample is from the reference, if this output is read in that way."""
-        assert self.reference
         others = {each.name: replace(each, reading=IGNORED) for each in offered.outputs}
-        binding = self._bind(with_readings(offered, others | {info.name: info}))
-        codec = self.task.whole_codec(binding, self.examples)
-        runner = ModelBaseline(self.reference, self.task, self.spec, binding, codec).runner()
+        interface = Interface.of(self.run, with_readings(offered, others | {info.name: info}))
+        binding = interface.binding
+        codec = interface.codec
+        runner = bound_reference(self.run, self.task, binding, codec).runner
         total = 0.0
         for inputs, answer in self._sample:
             with suppress(RequestFailed):

@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
-from tritonproof.precisions import PRECISIONS
-from tritonproof.reports.results import Json
-from tritonproof.runners.binding import Binding
-from tritonproof.serving.server import Server
+from tritonproof.core.binding import Binding
+from tritonproof.core.deployment import Deployment, TensorConnection, TensorOutcome
+from tritonproof.core.precisions import PRECISIONS
+from tritonproof.core.results import Json
+from tritonproof.core.rounds import Round
 from tritonproof.tensors import Array, Arrays, alternatives_of
 from tritonproof.validation.comparison import Difference
-from tritonproof.validation.deployment import Deployment, Round
 from tritonproof.validation.request_log import Failure
 from tritonproof.validation.saved_case import Put
+from tritonproof.validation.tensors.client import WithInnerTensors
 from tritonproof.validation.tensors.comparator import (
     TensorComparison,
     output_errors,
 )
-from tritonproof.validation.tensors.deployment import Outcome, TritonDeployment
 from tritonproof.validation.tensors.outputs import Expectation
 from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
@@ -27,17 +27,19 @@ from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 class _TensorIndex(BaseModel):
     """Maps the names of tensors to the entries of the file that hold them."""
 
+    model_config = ConfigDict(serialize_by_alias=True)
+
     allowed: dict[str, float]
     # Tighter tolerances for small values, as in a golden file. Version 1 has none.
     allowed_below: dict[str, list[tuple[float, float]]] = {}
-    tight: bool
+    exact: bool = Field(alias="tight")
     server_pads: bool
     rounds: list[list[dict[str, str]]]
     expected: list[dict[str, str]]
     significant: list[str]
     unfinished: list[int] = []
-    bare: list[str] = []
-    tapped: str | list[str] | None = None
+    unbatched: list[str] = Field([], alias="bare")
+    inner_tensors: list[str] = Field([], alias="tapped")
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,13 @@ class TensorRecording:
     rounds: Sequence[Sequence[Arrays]]
     expected: Sequence[Expectation]
     curves: Mapping[str, ToleranceCurve]
-    tight: bool
+    exact: bool
     # The rounds whose sequences are left unfinished.
     unfinished: Sequence[int] = ()
     # The outputs that the server gives with no batch axis.
-    bare: Sequence[str] = ()
+    unbatched: Sequence[str] = ()
     # The tensors between an ensemble's steps that are expected too.
-    tapped: Sequence[str] = ()
+    inner_tensors: Sequence[str] = ()
 
     @classmethod
     def of(
@@ -63,7 +65,7 @@ class TensorRecording:
         failure: Failure,
         rounds: Sequence[Round],
         binding: Binding,
-        tapped: Sequence[str],
+        inner_tensors: Sequence[str],
     ) -> "TensorRecording":
         """Record rounds that show the failure, at the tolerances that it was judged by."""
         comparison = cast(TensorComparison, failure.comparison)
@@ -78,8 +80,8 @@ class TensorRecording:
             {names[name]: curve for name, curve in comparison.tolerances.curves.items()},
             comparison.caveat is None,
             [number for number, round in enumerate(rounds) if round.mode == "unfinished"],
-            [info.name for name, info in binding.outputs.items() if name in binding.bare],
-            tapped,
+            [info.name for name, info in binding.outputs.items() if name in binding.unbatched],
+            inner_tensors,
         )
 
     def store(self, put: Put) -> Json:
@@ -89,14 +91,14 @@ class TensorRecording:
         return _TensorIndex(
             allowed={name: curve.steps[-1][1] for name, curve in self.curves.items()},
             allowed_below={name: list(curve.steps[:-1]) for name, curve in self.curves.items()},
-            tight=self.tight,
+            tight=self.exact,
             server_pads=self.expected[0].server_pads,
             rounds=[[put_all(inputs) for inputs in requests] for requests in self.rounds],
             expected=[put_all(each.outputs) for each in self.expected],
             significant=[put(each.significant) for each in self.expected],
             unfinished=list(self.unfinished),
-            bare=list(self.bare),
-            tapped=list(self.tapped),
+            bare=list(self.unbatched),
+            tapped=list(self.inner_tensors),
         ).model_dump()
 
     @classmethod
@@ -116,28 +118,34 @@ class TensorRecording:
             name: ToleranceCurve((*stored.allowed_below.get(name, ()), (0, allowed)))
             for name, allowed in stored.allowed.items()
         }
-        tapped = [stored.tapped] if isinstance(stored.tapped, str) else stored.tapped or ()
-        return cls(rounds, expected, curves, stored.tight, stored.unfinished, stored.bare, tapped)
+        return cls(
+            rounds,
+            expected,
+            curves,
+            stored.exact,
+            stored.unfinished,
+            stored.unbatched,
+            stored.inner_tensors,
+        )
 
-    def connect(self, server: Server, model: str, version: int | None) -> Deployment:
-        deployment = TritonDeployment(server, model, version)
-        if self.tapped:
-            deployment.tap(self.tapped)
-        return deployment
+    def connect(self, deployment: Deployment) -> TensorConnection:
+        return deployment.connect_tensors()
 
-    def replay(self, deployment: Deployment) -> Difference:
+    def replay(self, connection: TensorConnection) -> Difference:
+        if self.inner_tensors:
+            connection = WithInnerTensors(connection, self.inner_tensors)
         for number, requests in enumerate(self.rounds):
             left_open = number in self.unfinished
             round = Round(requests, "unfinished") if left_open else Round.together(requests)
-            outcomes = list(map(self._with_batch_axes, deployment.send(round)))
+            outcomes = list(map(self._with_batch_axes, connection.send(round)))
         tolerances = Tolerances(PRECISIONS["fp32"], self.curves)
         differences = (
-            output_errors(own, outcome, self.expected, self.tight).worst(tolerances)
+            output_errors(own, outcome, self.expected, self.exact).worst(tolerances)
             for own, outcome in zip(self.expected, outcomes, strict=True)
         )
         return max(differences, key=lambda each: each.ratio)
 
-    def _with_batch_axes(self, outcome: Outcome) -> Outcome:
+    def _with_batch_axes(self, outcome: TensorOutcome) -> TensorOutcome:
         if not isinstance(outcome, dict):
             return outcome
-        return {name: a[None] if name in self.bare else a for name, a in outcome.items()}
+        return {name: a[None] if name in self.unbatched else a for name, a in outcome.items()}

@@ -1,13 +1,13 @@
 """Measure a reference's own rounding error on given inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tritonproof.precisions import Precision
-from tritonproof.references.cache import CachedReference
+from tritonproof.core.precisions import Precision
+from tritonproof.core.runner import Runner
 from tritonproof.tasks.codec import Codec
 from tritonproof.tasks.finishing.unordered import unordered_in
 from tritonproof.tensors import Arrays, alternatives_of, is_text, take_rows
@@ -37,8 +37,8 @@ class Meter(ABC):
 class RoundingMeter(Meter):
     """Runs the reference at two precisions, and takes the gap between them for its rounding."""
 
-    reference: CachedReference
-    outputs: Sequence[str]
+    # Gives a runner of the model at a precision, for a draw.
+    runner_at: Callable[[str, int], Runner]
 
     def measure(self, inputs: Arrays, draws: int) -> dict[str, Rounding]:
         rough = [self._run(inputs, self.precision.rough, draw) for draw in range(draws)]
@@ -46,7 +46,7 @@ class RoundingMeter(Meter):
         return rounding_between(rough, Expectation(fine, self.codec.significant(inputs)))
 
     def _run(self, inputs: Arrays, precision: str, draw: int) -> Arrays:
-        outputs = self.codec.adapt(self.reference.runner(self.outputs, precision, draw)).run(inputs)
+        outputs = self.codec.adapt(self.runner_at(precision, draw)).run(inputs)
         marks = set(map(alternatives_of, unordered_in(outputs)))
         return {name: a for name, a in outputs.items() if not is_text(a) or name in marks}
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tritonproof.core.precisions import Precision
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.errors import RequestFailed
-from tritonproof.precisions import Precision
-from tritonproof.runners import FunctionRunner, Runner
 from tritonproof.tensors import Array, Arrays, is_text, joined, row_count, take_rows
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
 from tritonproof.validation.tensors.rounding import Meter

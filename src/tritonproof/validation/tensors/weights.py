@@ -1,24 +1,20 @@
-"""Audit an ONNX file's weights against the reference's, by value and never by name.
+"""Audit a file's weights against the reference's, by value and never by name.
 
 An exporter may rename, transpose, fold and round them, so the audit fails nothing. It only says
 where probes should look.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tritonproof.model_repository.onnx_graph import load_graph, tensor_values
+from tritonproof.core.reference import Weight
+from tritonproof.core.weight_matching import by_shape, centred, likest
 from tritonproof.tensors import Array
 
 _FEWEST_VALUES = 16
-_SAMPLED_VALUES = 512
-# Below this likeness of their signs, a stored tensor is some other weight.
-_LEAST_LIKENESS = 0.75
 # How far rounding may move a weight, as a share of its own size, by the bytes that it is stored in.
 _ROUNDING = {2: 8e-3, 4: 1e-5, 8: 1e-5}
 _MAX_PLACES = 256
@@ -47,79 +43,34 @@ class WeightAudit:
     intact_tables: frozenset[int] = frozenset()
 
 
-def audit_weights(model: Any, files: Sequence[Path]) -> WeightAudit:
-    """Find each matrix, kernel and table of the model in the files, and compare its values."""
-    import torch
-
-    stored = by_shape(array for path in files for array in _stored_tensors(path))
+def audit_weights(weights: Iterable[Weight], in_file: Iterable[Array]) -> WeightAudit:
+    """Find each matrix, kernel and table of the reference in the file, and compare its values."""
+    stored = by_shape(in_file)
     total = found = 0
     changed = []
     is_intact: dict[int, bool] = defaultdict(lambda: True)
-    for name, module in model.named_modules():
-        for weight in module.parameters(recurse=False):
-            if weight.ndim < 2 or weight.numel() < _FEWEST_VALUES:
-                continue
-            own = weight.detach().float().cpu().numpy()
-            match = likest(own, stored[own.shape])
-            total += 1
-            found += match is not None
-            is_table = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
-            places = () if match is None else _changes(own, match, is_table)
-            if places:
-                changed.append(ChangedWeight(name, is_table, len(own), places))
-            if is_table:
-                is_only_copy = match is not None and len(stored[own.shape]) == 1
-                is_intact[len(own)] &= is_only_copy and not places
+    for weight in weights:
+        own = weight.values
+        if own.size < _FEWEST_VALUES:
+            continue
+        match = likest(own, stored[own.shape])
+        total += 1
+        found += match is not None
+        places = () if match is None else _changes(own, match, weight.is_table)
+        if places:
+            changed.append(ChangedWeight(weight.module, weight.is_table, len(own), places))
+        if weight.is_table:
+            is_only_copy = match is not None and len(stored[own.shape]) == 1
+            is_intact[len(own)] &= is_only_copy and not places
     intact = frozenset(size for size, holds in is_intact.items() if holds)
     return WeightAudit(total, found, tuple(changed), intact)
-
-
-def by_shape(arrays: Iterable[Array]) -> dict[tuple[int, ...], list[Array]]:
-    """Group arrays by their shape, with each matrix also transposed."""
-    groups = defaultdict(list)
-    for array in arrays:
-        groups[array.shape].append(array)
-        if array.ndim == 2:
-            groups[array.shape[::-1]].append(array.T)
-    return groups
-
-
-def _stored_tensors(path: Path) -> Iterator[Array]:
-    graph = load_graph(path).graph
-    constants = (a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute)
-    for tensor in (*graph.initializer, *constants):
-        if np.prod(tensor.dims) >= _FEWEST_VALUES and len(tensor.dims) > 1:
-            yield tensor_values(tensor, path.parent)
-
-
-def likest(own: Array, candidates: Sequence[Array]) -> Array | None:
-    """Return the candidate that holds the same weight, or None if none does.
-
-    Signs survive rounding and positive scales, and a few changed values do not sway them.
-    """
-    picks = np.random.default_rng(0).integers(own.size, size=_SAMPLED_VALUES)
-    places = np.unravel_index(picks, own.shape)
-
-    def likeness(candidate: Array) -> float:
-        values = _centred(candidate[places])
-        agree = np.sign(values) == np.sign(own[places])
-        return float(np.mean(agree | ((values == 0) & (candidate.itemsize == 1))) * values.any())
-
-    best = max(candidates, key=likeness, default=None)
-    return best if best is not None and likeness(best) >= _LEAST_LIKENESS else None
-
-
-def _centred(stored: Array) -> Array:
-    """Unsigned 8-bit weights have their zero near the middle of the range."""
-    values = stored.astype(np.float32)
-    return values - np.median(values) if stored.dtype == np.uint8 else values
 
 
 def _changes(own: Array, stored: Array, is_table: bool) -> tuple[tuple[int, int], ...]:
     if stored.itemsize > 1 and np.array_equal(own.astype(stored.dtype), stored):
         return ()
     ours = own.reshape(len(own), -1)
-    theirs = _centred(stored).reshape(ours.shape)
+    theirs = centred(stored).reshape(ours.shape)
     # One NaN would spread to every scale, and then compare as no change at all.
     is_broken = ~(np.isfinite(ours) & np.isfinite(theirs))
     ours, theirs = (np.where(is_broken, 0, side) for side in (ours, theirs))

@@ -1,12 +1,13 @@
 """A deployment that takes a question and its context as text, and gives logits or the answer."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tritonproof.runners import FunctionRunner, Runner
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.tasks.text.question_answering.spans import END, START, SpanPicker
 from tritonproof.tasks.text.question_answering.windows import ContextWindow
 from tritonproof.tasks.text.raw_text import TextCodec
@@ -48,20 +49,23 @@ class QuestionCodec(TextCodec):
             by_row = ([window for _, window in self.tokenise(row)] for row in self.rows_in(inputs))
             rows = [(own, [next(each) for _ in own]) for own in by_row]
             answers = [self._right_answers(*row) for row in rows]
+            # With no bound on a near-tie, any answer is right, and JSON's null says so.
+            listed = answers if math.isfinite(self.tie) else [None] * len(answers)
             if SPAN_LOGIT in self.binding.outputs:
                 best = [self.picker.ranked(*row, self.must_abstain)[0][0] for row in rows]
                 outputs[SPAN_LOGIT] = np.array(best, logits[START].dtype)
             return outputs | {
                 ANSWER: np.array([texts[0] for texts in answers]),
-                alternatives_of(ANSWER): np.array([json.dumps(texts) for texts in answers]),
+                alternatives_of(ANSWER): np.array([json.dumps(texts) for texts in listed]),
             }
 
         return FunctionRunner(run)
 
     def _right_answers(self, windows: Sequence[ContextWindow], logits: list[Arrays]) -> list[str]:
         choices = (True,) if self.must_abstain else (False, True)
+        tie = self.tie if math.isfinite(self.tie) else 0.0
         return [
             text
             for abstain in choices
-            for text in self.picker.answers(windows, logits, abstain, self.tie)
+            for text in self.picker.answers(windows, logits, abstain, tie)
         ]

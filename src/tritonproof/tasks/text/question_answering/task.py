@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
+from tritonproof.core.binding import BATCH, Binding, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.precisions import PRECISIONS
 from tritonproof.processing.answers import PickAnswer, SplitPassage
-from tritonproof.runners.binding import BATCH, Binding, Port
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Codec, EncodedRow, Random
@@ -36,7 +35,8 @@ from tritonproof.tasks.text.question_answering.raw_text import (
 from tritonproof.tasks.text.question_answering.scoring import score_answer
 from tritonproof.tasks.text.question_answering.spans import END, START, SpanPicker
 from tritonproof.tasks.text.question_answering.windows import USUAL_LENGTH, WindowSplitter
-from tritonproof.tasks.text.raw_text import Texts, text_ports
+from tritonproof.tasks.text.raw_text import text_ports
+from tritonproof.tasks.text.text_requests import Texts
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import TokenLayout
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Signature, as_text
@@ -199,7 +199,7 @@ class QuestionAnswering(TokenTask):
             predict,
             server_pads=by_window,
             picker=picker,
-            tie=PRECISIONS[self._spec.precision or binding.precision].near_tie,
+            tie=binding.precision.near_tie,
             must_abstain=must_abstain,
         )
 

@@ -1,0 +1,52 @@
+"""How a model of each precision is judged."""
+
+import math
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The rules that turn a reference's own rounding error into a tolerance."""
+
+    name: str
+    # The rounding error is the gap between the reference at these two precisions.
+    rough: str
+    fine: str
+    # The tolerance is this many times the rounding error.
+    multiple: float
+    # The least and the greatest tolerance, as shares of the output's magnitude.
+    floor: float
+    ceiling: float
+    # The least tolerance of a value near zero, in an output whose values reach 1.
+    epsilon: float
+    # Two answers whose scores are this close may rightly come out in either order.
+    near_tie: float
+    # A quantised model is far from its reference by design. It is held tightly to its own file
+    # instead, and its quality is judged statistically.
+    quantised: bool = False
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the model claims the same arithmetic as the fp32 reference."""
+        return self.name == "fp32"
+
+    def allowed(self, rounding: float, scale: float) -> float:
+        """Return the tolerance for values of magnitude `scale` with that rounding error."""
+        return min(max(self.multiple * rounding, self.floor * scale), self.ceiling * scale)
+
+
+# The multiples were chosen with benchmarks/calibration.py; docs/benchmarks.md has its table.
+_FP32 = Precision("fp32", "fp32", "fp64", 16, 4e-6, 2e-3, epsilon=2.5e-7, near_tie=1e-3)
+PRECISIONS = {
+    "fp32": _FP32,
+    "tf32": Precision("tf32", "tf32", "fp32", 8, 1e-3, 0.1, epsilon=1e-3, near_tie=0.1),
+    "fp16": Precision("fp16", "fp16", "fp32", 4, 2e-3, 0.1, epsilon=1e-3, near_tie=0.1),
+    "bf16": Precision("bf16", "bf16", "fp32", 4, 1.6e-2, 0.5, epsilon=8e-3, near_tie=0.5),
+    # Served int8 is compared with the same file in process, which should be the same arithmetic.
+    # Its choices are judged as quality, so none of them is wrong alone.
+    "int8": replace(_FP32, name="int8", near_tie=math.inf, quantised=True),
+}
+# How far a quantised model may be from its reference: a multiple of the gap between the reference
+# and a quantised copy of it. `runners.torch_modes.Quantised` describes the two schemes.
+OWN_QUANTISATION = Precision("int8", "int8", "fp32", 4, 2e-3, 4, epsilon=1e-3, near_tie=math.inf)
+ANY_QUANTISATION = replace(OWN_QUANTISATION, rough="coarse int8", floor=0.03, epsilon=0.03)

@@ -1,0 +1,167 @@
+"""One validation from start to end, the same for every kind of model, server and reference."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tritonproof import progress
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.deployment import Deployment, TensorConnection
+from tritonproof.core.results import CheckResult, Diagnosis, Json
+from tritonproof.errors import LoadRefused, SignatureMismatch
+from tritonproof.reports.building import Draft
+from tritonproof.threads import in_background
+from tritonproof.validation.checks import EARLIER_FAILURE, Check, CheckContext, DataPass, run_check
+from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.coverage import coverage_of
+from tritonproof.validation.diagnosis.refusals import explain_load
+from tritonproof.validation.modality import Modality
+from tritonproof.validation.quality.early_stop import compare_until_decided
+from tritonproof.validation.saved_case import SavedCase
+from tritonproof.validation.session import Session, compare_data
+from tritonproof.validation.version_checks import IntegrityCheck, LoadCheck
+
+_CIRCULAR = "the reference is this very deployment, so it was only compared with itself"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a run found, and a small case that shows its failure."""
+
+    draft: Draft
+    case: SavedCase | None = None
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A run with its checks, ready for any number of deployments."""
+
+    modality: Modality
+    # These run last, even where nothing could be compared.
+    closing_checks: Sequence[Check] = ()
+    # Picks the checks that compare answers, in place of the modality's own.
+    choose_checks: Callable[[Session], Iterable[Check]] | None = None
+
+    def on(
+        self, deployment: Deployment, spec: Any = None, data_pass: DataPass | None = None
+    ) -> Outcome:
+        """Load the model, run every check, and investigate a failure.
+
+        `spec` is only handed on to other packages' checks. `data_pass` replaces our own way
+        through the examples.
+        """
+        run = self.modality.run
+        own_pass = compare_until_decided if run.standard.stop_early else compare_data
+        context = CheckContext(run, deployment, spec, data_pass or own_pass)
+        _run(context, [IntegrityCheck()])
+        try:
+            self._connect(context)
+            if not run.golden_only:
+                self._compare(context)
+            _run(context, self.closing_checks)
+        except (LoadRefused, SignatureMismatch, ReferenceFailed) as error:
+            self._stop(context, self._explain(context, error))
+        return self._conclude(context)
+
+    def _connect(self, context: CheckContext) -> None:
+        loaded = in_background(context.deployment.load)
+        if context.deployment.managed and not context.run.golden_only:
+            self.modality.prepare()
+        loaded()
+        context.connection = self.modality.connect(context.deployment)
+        _run(context, [LoadCheck()])
+        context.client = self.modality.client_for(context.connection)
+
+    def _compare(self, context: CheckContext) -> None:
+        session = self.modality.open_session(context.deployment, context.client)
+        context.open_session = session
+        context.results += tuple(session.opening_results)
+        progress.log.info("Probing")
+        for check in (self.choose_checks or self.modality.checks)(session):
+            if check.applies(context):
+                _run(context, [check])
+
+    def _explain(self, context: CheckContext, error: Exception) -> CheckResult:
+        """Turn an error after which nothing can be compared into the failure of its check."""
+        if isinstance(error, ReferenceFailed):
+            return error.result()
+        if isinstance(error, SignatureMismatch):
+            diagnosis = self.modality.explain_signature(error, context.connection)
+            return CheckResult(CheckName.SIGNATURE, "fail", str(error), 1, diagnosis=diagnosis)
+        assert context.run.files
+        detail = f"Triton refused to load it: {error}"
+        diagnosis = explain_load(context.run.files)
+        return CheckResult(CheckName.LOAD, "fail", detail, 1, diagnosis=diagnosis)
+
+    def _stop(self, context: CheckContext, failure: CheckResult) -> None:
+        """Record the failure, and list what it kept from running."""
+        others = [result for result in context.results if result.name != failure.name]
+        done = {result.name for result in others}
+        unrun = [check.name for check in self.closing_checks if check.name not in done]
+        if not any(result.examples for result in others):
+            unrun.append(CheckName.DATA)
+        skipped = (CheckResult(name, "skipped", EARLIER_FAILURE) for name in unrun)
+        context.results = (*others, failure, *skipped)
+        context.open_session = None
+
+    def _conclude(self, context: CheckContext) -> Outcome:
+        run = context.run
+        session = context.open_session
+        log = context.log
+        investigation: Diagnosis | None = None
+        case = None
+        if session and log.failure:
+            progress.log.info("Finding where it broke")
+            investigation, case = self.modality.investigate(session, log)
+            investigation = replace(
+                investigation, problem=log.total.describe_failures(session.unit)
+            )
+        reference = run.reference.source
+        connection = context.connection
+        other = reference.served_model()
+        is_circular = False
+        if other and isinstance(connection, TensorConnection):
+            is_circular = other.is_same_model(connection)
+        draft = Draft(
+            run.name,
+            context.results,
+            investigation=investigation,
+            measuring_only=is_circular,
+            caveat=_CIRCULAR if is_circular else run.caveat,
+            opening_notes=(
+                *run.task.checkpoint.warnings,
+                *reference.notes,
+                *context.deployment.notes,
+            ),
+            facts={**_facts(context), **self.modality.report_keys()},
+        )
+        return Outcome(draft, case)
+
+
+def _run(context: CheckContext, checks: Iterable[Check]) -> None:
+    for check in checks:
+        context.results += tuple(run_check(check, context))
+
+
+def _facts(context: CheckContext) -> Json:
+    """Return the keys of the report that no check decides."""
+    run = context.run
+    session = context.open_session
+    connection = context.connection
+    reference = run.reference.source
+    server = dict(connection.description) if connection else {}
+    if context.has_failed and context.deployment.managed:
+        server["log"] = context.deployment.log_tail()
+    changes = reference.changes_in(connection) if isinstance(connection, TensorConnection) else {}
+    return {
+        "version": connection.version if connection else run.files and run.files.version,
+        "precision": session and session.precision.name,
+        "tolerances": context.log.tolerance_table(session.comparator.tolerances) if session else {},
+        "observations": context.log.observation_table(),
+        "coverage": coverage_of(context),
+        "limits": dict(run.standard.limits),
+        "server": server,
+        "reference": {} if run.golden_only else {"task": run.task.name, **reference.describe()},
+        "seed": run.standard.seed,
+        "changes": changes,
+    }

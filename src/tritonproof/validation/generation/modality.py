@@ -1,0 +1,167 @@
+"""Validate a model that generates text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tritonproof import progress
+from tritonproof.core.deployment import Deployment, TextConnection
+from tritonproof.core.generation import DECODE_LOOP_FEATURES, Generation, GenerationRequest
+from tritonproof.core.results import Diagnosis, Json
+from tritonproof.core.rounds import ask
+from tritonproof.decoding.settings import Settings
+from tritonproof.errors import RequestFailed, did_you_mean
+from tritonproof.reports.wording import brief
+from tritonproof.tasks.generation.prompts import PromptTask
+from tritonproof.tensors import Arrays
+from tritonproof.validation import golden
+from tritonproof.validation.checks import Check
+from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.diagnosis.generation import GenerationInvestigation
+from tritonproof.validation.generation import checks
+from tritonproof.validation.generation.recording import GenerationRecording
+from tritonproof.validation.generation.reference import DECODE, PREFILL, GenerationReference
+from tritonproof.validation.generation.session import GenerationSession
+from tritonproof.validation.generation.text_only import TextFollower
+from tritonproof.validation.modality import Modality
+from tritonproof.validation.request_log import RequestLog
+from tritonproof.validation.run import Run
+from tritonproof.validation.saved_case import SavedCase
+from tritonproof.validation.tolerances import STEADY_SHARE, Tolerances
+
+
+class GenerationModality(Modality):
+    """The modality of every `PromptTask`."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        assert isinstance(run.task, PromptTask)
+        self._task = run.task
+        scorer = run.reference.source.text_scorer()
+        if scorer is None:
+            raise run.standard.mistake(
+                "reference_runtime", "this reference cannot score generated text. Use torch."
+            )
+        self._reference = GenerationReference(self._task, run.reference, scorer)
+
+    def report_keys(self) -> Mapping[str, Json]:
+        plain = vars(Settings())
+        shown = {
+            key: value
+            for key, value in vars(self._task.settings).items()
+            if value != plain[key] or key in ("max_new_tokens", "temperature")
+        }
+        fixed = {
+            key: value
+            for key, value in vars(self._task.facts).items()
+            if value not in (None, "") and key.startswith(("prefix", "forced"))
+        }
+        return {"generation": shown | fixed}
+
+    def predict_in_process(self, examples: Sequence[Any]) -> list[Generation]:
+        reference = self._reference.uncached
+        return [reference.generate(each.prompt, self._task.greedy)[0] for each in examples]
+
+    def connect(self, deployment: Deployment) -> TextConnection:
+        return deployment.connect_text(self._task.defaults)
+
+    def open_session(self, deployment: Deployment, client: TextConnection) -> GenerationSession:
+        return GenerationSession(self.run, deployment, client, self._reference, self._calibrate())
+
+    def checks(self, session: GenerationSession) -> list[Check]:
+        return [
+            *session.probes.checks(self.run.standard.load.in_flight),
+            checks.StopsCheck(session),
+            checks.BadRequestCheck(session),
+            checks.PromptsCheck(session),
+            checks.RougeCheck(session),
+            checks.TextQualityCheck(session),
+        ]
+
+    def investigate(
+        self, session: GenerationSession, log: RequestLog
+    ) -> tuple[Diagnosis, SavedCase]:
+        assert log.failure
+        diagnosis, rounds = GenerationInvestigation(log, session).explain()
+        recording = GenerationRecording.of(log.failure, rounds, session.comparator)
+        return diagnosis, SavedCase(self.run.name, diagnosis.stage, recording)
+
+    def golden_answer(self, client: TextConnection, example: Any, tie: float) -> golden.Answer:
+        task = self._task
+        settings = replace(task.greedy, logprobs=task.probing.top_logprobs)
+        [served] = ask(client, GenerationRequest((example.prompt,), settings))
+        if client.generator.features.promises_logprobs and not served.logprobs:
+            raise RequestFailed("the logprobs are missing")
+        ids = task.encode(example.prompt)
+        tokens = served.tokens or []
+        steps = list(zip(tokens, served.logprobs or (), strict=False))
+        # Not every engine scores the end token.
+        values = [step[own] for own, step in steps if own not in task.facts.end_ids]
+        if len(served.chosen_logprobs or ()) == settings.max_new_tokens and not settings.stop:
+            values = served.chosen_logprobs or []
+        if tie and not steps and settings.num_beams == 1:
+            tokens, steps = self._reference_steps(client, ids, served.text, tie)
+        ties = [
+            golden.Tie(step=at, token=other, text=task.text_of(ids, [*tokens[:at], other]))
+            for at, (own, step) in enumerate(steps)
+            for other, logprob in step.items()
+            if other != own and abs(logprob - step[own]) <= tie and settings.num_beams == 1
+        ]
+        outputs: Arrays = {DECODE: np.array(values)} if values else {}
+        return golden.Answer(
+            example, str(served), outputs, is_generated=True, tokens=tokens, near_ties=ties
+        )
+
+    def _reference_steps(
+        self, client: TextConnection, ids: list[int], text: str, tie: float
+    ) -> tuple[list[int], list[tuple[int, dict[int, float]]]]:
+        """Let the reference tell the tokens of a text and their rivals, as the engine did not."""
+        greedy = self._task.greedy
+        penalises_prompt = client.generator.features.penalises_prompt
+        reference = replace(self._reference, penalises_prompt=penalises_prompt)
+        _, tokens = TextFollower(reference, ids, greedy, tie).follow(text)
+        if not tokens:
+            return [], []
+        wanted = reference.own_tokens(ids, tokens)
+        scores = reference.score(ids, tokens, wanted, greedy, penalised=True)
+        columns = (scores["top_ids"], scores["top"], scores["wanted"][:, 0])
+        rows = zip(tokens, *(column.tolist() for column in columns), strict=True)
+        return tokens, [
+            (own, {**dict(zip(best, logprobs, strict=True)), own: logprob})
+            for own, best, logprobs, logprob in rows
+        ]
+
+    def _calibrate(self) -> Tolerances:
+        """Measure the reference's rounding on two prompts, and see that it repeats itself."""
+        progress.log.info("Measuring the reference's own rounding")
+        standard = self.run.standard
+        task = self._task
+        reference = self._reference
+        for name in standard.tolerances.keys() - {PREFILL, DECODE}:
+            hint = did_you_mean(name, (PREFILL, DECODE))
+            raise standard.mistake(f"tolerances.{name}", f"there is no tolerance '{name}'. {hint}")
+        precision = standard.precision()
+        tolerances = Tolerances(precision, standard.tolerances)
+        probes = task.prompts(task, DECODE_LOOP_FEATURES, standard.random("calibration"))
+        example: Any = self.run.examples[0]
+        first = example.prompt
+        count = min(16, task.greedy.max_new_tokens)
+        short = replace(task.greedy, num_beams=1, max_new_tokens=count, min_new_tokens=0)
+        ids = task.encode(first)
+        if task.prompts.has_token_ids:
+            ids = ids[-128:]
+        tokens = reference.generate(first, short)[0].tokens or [0]
+        for prompt, made in ((ids, tokens), (task.encode(probes.prompt(48)), probes.ids(count))):
+            tolerances = tolerances.including(reference.rounding(prompt, made, precision, draws=1))
+        wanted = reference.own_tokens(ids, tokens)
+        once, again = (
+            each.score(ids, tokens, wanted, short)["wanted"]
+            for each in (reference, reference.uncached)
+        )
+        gap = float(np.abs(once - again).max())
+        if gap > STEADY_SHARE * tolerances.rounding[DECODE].scale:
+            raise ReferenceFailed(f"it changes from run to run: logprobs differ by {brief(gap)}")
+        self.run.reference.source.release("fp32")
+        return tolerances
