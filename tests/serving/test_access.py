@@ -3,6 +3,7 @@
 import os
 import shlex
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,18 +19,20 @@ from tritonproof import Spec
 from tritonproof.errors import LoadRefused
 from tritonproof.files import cache_folder
 from tritonproof.serving import embedded
+from tritonproof.serving.inside.supervisor import socket_folder
 from tritonproof.serving.launchers import open_server
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.triton.model import TritonModel
 from tritonproof.workflows.serve import host
 
 pytestmark = pytest.mark.slow
+as_another_user = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become `nobody`")
 
 SESSION = """
-from tests.support.stranger import READING, allowed_on
+from tests.support.stranger import allowed_on
 
 def test_stranger(served_model, triton_server):
-    assert allowed_on(triton_server._server, "adder") == READING
+    assert allowed_on(triton_server._server, "adder") == ["grpc metadata"]
 """
 
 
@@ -48,7 +51,9 @@ def installed_triton(folder, hidden_flags="no-such-flag"):
     return {"binary": folder / "tritonserver", "backend_directory": folder / "backends"}
 
 
-def test_server_of_check(workshop, monkeypatch):
+@as_another_user
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_server_of_check(workshop, monkeypatch, protocol):
     seen, load = [], ManagedServer.load
 
     def load_and_visit(server, name, version):
@@ -56,10 +61,11 @@ def test_server_of_check(workshop, monkeypatch):
         seen.append(allowed_on(server, name))
 
     monkeypatch.setattr(ManagedServer, "load", load_and_visit)
-    report = tritonproof.check(workshop.model())
-    assert (seen, report.verdict) == ([READING], "pass")
+    report = tritonproof.check(workshop.model(), server={"protocol": protocol})
+    assert (seen, report.verdict) == ([[f"{protocol} metadata"]], "pass")
 
 
+@as_another_user
 def test_server_of_a_pytest_session(pytester, monkeypatch, cache):
     monkeypatch.setenv("TRITONPROOF_CACHE", cache)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
@@ -112,6 +118,32 @@ def test_triton_that_cannot_close_apis_takes_models_from_us_alone(root, tmp_path
     assert sorted(path.name for path in (root / "adder").glob("[0-9]")) == ["1", "2"]
 
 
+def test_serve_keeps_its_version_through_a_later_publish(root):
+    publish(root)
+    with host(Spec(repository=root), (), False) as (_, server):
+        publish(root)
+        # Triton polls each second.
+        time.sleep(2.5)
+        assert added_amount(server.client) == 1
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_many_refused_loads_leave_the_server_working(root, protocol):
+    publish(root)
+    deploy.identity_model(root, name="broken")
+    (root / "broken/config.pbtxt").write_text("max_batch_size: many")
+    with open_server(Spec(server={"protocol": protocol}), root) as server:
+        for _ in range(50):
+            with pytest.raises(LoadRefused, match="many"):
+                server.load("broken")
+        server.load("adder")
+        assert added_amount(server.client) == 1
+        socket = socket_folder(server.log.folder.name)
+        assert socket.stat().st_mode & 0o077 == 0
+    assert not socket.exists()
+
+
+@as_another_user
 def test_triton_with_no_python_backend_starts_and_is_closed(root, tmp_path):
     publish(root)
     settings = installed_triton(tmp_path)

@@ -29,7 +29,7 @@ def test_image_is_pulled_and_gpus_are_asked_for(engine, root, cli):
     result = cli("serve", "--image", IMAGE, "--gpus", "0,1")
     assert "2 of 2 layers" in result.err
     assert (result.code, CANNOT_CREATE in result.err) == (3, True)
-    settings = engine.created[-1]
+    [settings] = engine.created
     assert settings["HostConfig"]["DeviceRequests"][0]["DeviceIDs"] == ["0", "1"]
 
 
@@ -56,9 +56,10 @@ def test_container_for_ipus_gets_what_graphcores_launcher_gives(
     assert host["Ulimits"] == [{"Name": "memlock", "Soft": -1, "Hard": -1}]
     assert [each["PathOnHost"] for each in host["Devices"]] == [f"{tmp_path}/{n}" for n in devices]
     assert f"IPUOF_CONFIG_PATH={tmp_path}/ipuof.conf" in settings["Env"]
-    mounts = [mount for mount in host["Mounts"] if not mount["Target"].endswith("/control")]
+    mounts = [mount for mount in host["Mounts"] if not mount["Target"].endswith("/polled")]
     assert {mount["Target"]: mount["Source"] for mount in mounts} == {
         "/models": str(root),
+        str(root): str(root),
         f"{tmp_path}/ipuof.conf": f"{tmp_path}/ipuof.conf",
         "/opt/tritonserver/backends/poplar/libtriton_poplar.so": f"{tmp_path}/libtriton_poplar.so",
         "/opt/tritonserver/backends/poplar/lib": f"{tmp_path}/poplar-1/lib",

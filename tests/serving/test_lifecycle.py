@@ -42,7 +42,7 @@ def serving(root):
             *_, log = (front.stdout.readline() for _ in range(4))
             children = psutil.Process(front.pid).children(recursive=True)
             regions = list(Path("/dev/shm").glob(f"{Path(log.split()[-1]).parent.name}*"))
-            assert len(children) == 4, "the supervisor, Triton, and stubs for adder and for control"
+            assert len(children) == 3, "the supervisor, Triton and one stub"
             assert regions
             yield front, children, regions
         finally:
@@ -75,12 +75,13 @@ def test_next_run_clears_our_files_only_after_even_the_supervisor_was_killed(roo
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 def test_lost_port_race_is_retried_even_against_another_triton(root, monkeypatch, protocol):
     publish(root)
-    with open_server(Spec(), root) as rival:
+    spec = Spec(server={"protocol": protocol})
+    with open_server(spec, root) as rival:
         choose, taken = Ports.choose, [{protocol: getattr(rival.ports, protocol)}]
         monkeypatch.setattr(
             Ports, "choose", lambda s: Ports(**vars(choose(s)) | (taken or [{}]).pop())
         )
-        with open_server(Spec(), root) as server:
+        with open_server(spec, root) as server:
             assert not taken
             assert getattr(server.ports, protocol) != getattr(rival.ports, protocol)
 

@@ -116,7 +116,7 @@ def test_container_is_confined_and_ctrl_c_removes_it(podman, root):
         assert "Traceback" not in process.communicate(timeout=60)[1]
     host = container["HostConfig"]
     mounts = {Path(each["Source"]).name: each["RW"] for each in container["Mounts"]}
-    assert mounts == {root.name: False, "control": False}
+    assert mounts == {root.name: False, "polled": False}
     assert {binding["HostIp"] for [binding] in host["PortBindings"].values()} == {"127.0.0.1"}
     assert host["ShmSize"] == 1 << 30
 

@@ -17,7 +17,8 @@ from tritonproof.triton.model import TritonModel
 
 def stock_triton(root, *flags):
     """With no flags it loads every model at start, and exits if one fails."""
-    return ManagedServer.start(embedded.launcher(ServerSpec()), Path(root), ServerSpec(), flags)
+    spec = ServerSpec(unrestricted=True)
+    return ManagedServer.start(embedded.launcher(spec), Path(root), spec, flags)
 
 
 def added_amount(client, name="adder"):

@@ -2,7 +2,7 @@
 
     python stranger.py SERVER_PID GRPC_PORT HTTP_PORT LOADED_MODEL
 
-It sends the headers that the server's command line asks for, since any user can read that.
+It uses the headers and the Unix socket on the server's command line, since any user can read that.
 """
 
 import base64
@@ -14,6 +14,7 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -40,8 +41,8 @@ def allowed_on(server, model):
     return json.loads(subprocess.check_output(list(map(str, words))))
 
 
-def over_grpc(port, headers, model):
-    stub = service_pb2_grpc.GRPCInferenceServiceStub(grpc.insecure_channel(f"127.0.0.1:{port}"))
+def over_grpc(address, headers, model):
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(grpc.insecure_channel(address))
     upload = {"config": {"string_param": CONFIG}, "file:1/model.py": {"bytes_param": SCRIPT}}
     calls = {
         "metadata": (stub.ModelMetadata, messages.ModelMetadataRequest(name=model)),
@@ -53,10 +54,6 @@ def over_grpc(port, headers, model):
         "unload": (
             stub.RepositoryModelUnload,
             messages.RepositoryModelUnloadRequest(model_name="uploaded"),
-        ),
-        "order": (
-            stub.ModelInfer,
-            messages.ModelInferRequest(model_name="tritonproof-control", id="../model.py"),
         ),
         "trace": (stub.TraceSetting, messages.TraceSettingRequest()),
         "logging": (stub.LogSettings, messages.LogSettingsRequest()),
@@ -76,7 +73,7 @@ def over_grpc(port, headers, model):
             break
 
 
-def over_http(port, headers, model):
+def over_http(address, headers, model):
     upload = {"config": CONFIG, "file:1/model.py": base64.b64encode(SCRIPT).decode()}
     calls = {
         "metadata": (f"GET /v2/models/{model}", ""),
@@ -89,7 +86,10 @@ def over_http(port, headers, model):
     }
     for name, (start, body) in calls.items():
         lines = [f"{start} HTTP/1.1", f"Content-Length: {len(body)}", *map(": ".join, headers)]
-        with socket.create_connection(("127.0.0.1", port), 60) as connection:
+        family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
+        with socket.socket(family) as connection, suppress(PermissionError):
+            connection.settimeout(60)
+            connection.connect(address)
             connection.sendall("\r\n".join([*lines, "", body]).encode())
             if connection.recv(64).startswith(b"HTTP/1.1 200"):
                 yield f"http {name}"
@@ -106,9 +106,12 @@ def main(pid, grpc_port, http_port, model):
     def headers(flag):
         return re.findall(rf"{flag}=[^:]+:([^=]+)=([^\0]+)", command)
 
+    sockets = dict(re.findall(r"--(grpc|http)-address=unix:([^\0]+)", command))
+    grpc_address = f"unix:{sockets['grpc']}:1" if "grpc" in sockets else f"127.0.0.1:{grpc_port}"
+    http_address = sockets.get("http") or ("127.0.0.1", int(http_port))
     allowed = [
-        *over_grpc(grpc_port, headers("--grpc-restricted-protocol"), model),
-        *over_http(int(http_port), headers("--http-restricted-api"), model),
+        *over_grpc(grpc_address, headers("--grpc-restricted-protocol"), model),
+        *over_http(http_address, headers("--http-restricted-api"), model),
     ]
     print(json.dumps(allowed))
 

@@ -15,7 +15,6 @@ from tritonproof.spec import Spec
 from tritonproof.tasks import open_task
 from tritonproof.tensors import Arrays
 from tritonproof.triton.client import Client
-from tritonproof.triton.endpoint import Endpoint
 from tritonproof.triton.model import TritonModel
 from tritonproof.workflows import targets
 
@@ -80,9 +79,9 @@ def open_client(deployment: SessionRepository) -> Any:
     from tritonclient.grpc import InferenceServerClient, InferenceServerClientPlugin
 
     with deployment.server() as server:
-        endpoint = _client_of(server).endpoint
         if isinstance(server, ManagedServer):
-            endpoint = Endpoint("grpc", endpoint.host, server.ports.grpc)
+            return InferenceServerClient(server.grpc_address)
+        endpoint = _client_of(server).endpoint
     if endpoint.protocol != "grpc":
         pytest.fail(
             "triton_client speaks gRPC. Give a grpc:// URL, or use served_model.infer().", False

@@ -1,35 +1,30 @@
 """Start a Triton so that other users of the machine can send it inference, and nothing more.
 
 Triton guards an API with a header, but takes that header's value only on its command line, which
-every user can read. So the APIs are closed to all, and `control` loads models by other ways.
+every user can read. So on a port the APIs are closed to all. We load models over the protocol that
+the run does not use, which listens on a private Unix socket. Where there is no such protocol,
+Triton polls a private folder.
 """
 
-import shutil
-import tarfile
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
-from tritonproof.model_repository import config as configs
-from tritonproof.serving.launch import GRPC_RESTRICTION, HTTP_RESTRICTION, Launch
+from tritonproof.serving.launch import GRPC_RESTRICTION, HTTP_RESTRICTION, Launch, Launcher
+from tritonproof.spec import ServerSpec
 
 # Models are loaded by request, so a broken neighbour cannot stop the server.
 EXPLICIT = ("--model-control-mode=explicit",)
 POLLING = ("--model-control-mode=poll", "--repository-poll-secs=1", "--exit-on-error=false")
-
-CONTROL_MODEL = "tritonproof-control"
-# Places in a server's run folder.
-_CONTROL_REPOSITORY = "control"
-ORDERS = Path(_CONTROL_REPOSITORY, CONTROL_MODEL, "1", "orders")
+# A folder in a server's run folder.
 POLLED_REPOSITORY = "polled"
 
 # With these a client could write files, or read and write shared memory, as our user.
 _UNSAFE_APIS = ("trace", "logging", "shared-memory")
 # Each asks for a header that cannot arrive. In HTTP a name ends at its first colon, and gRPC
 # refuses a request with over 16 KiB of headers.
-_IMPOSSIBLE_HEADERS = {
-    HTTP_RESTRICTION: "none:see-server.unrestricted=x",
-    GRPC_RESTRICTION: f"none-see-server.unrestricted={'x' * 17_000}",
+_RESTRICTIONS = {
+    "http": (HTTP_RESTRICTION, "none:see-server.unrestricted=x"),
+    "grpc": (GRPC_RESTRICTION, f"none-see-server.unrestricted={'x' * 17_000}"),
 }
 
 
@@ -39,43 +34,29 @@ def can_close_apis(lacking: Collection[str]) -> bool:
     return GRPC_RESTRICTION not in lacking and not is_http_open
 
 
-def with_apis_closed(launch: Launch, lacking: Collection[str], polls: bool) -> Launch:
-    """Close what this release can. One that `polls` refuses to load or unload by request anyway."""
-    apis = ",".join(_UNSAFE_APIS if polls else ("model-repository", *_UNSAFE_APIS))
+def private_protocol(launcher: Launcher, spec: ServerSpec) -> str | None:
+    """Return the protocol that can be kept for loading models, if there is one."""
+    if not launcher.is_native or launcher.lacking() or spec.unrestricted:
+        return None
+    if spec.protocol == "grpc":
+        return None if spec.http_port else "http"
+    return None if spec.grpc_port else "grpc"
+
+
+def with_apis_closed(launch: Launch, lacking: Collection[str]) -> Launch:
+    """Close what this release can, on each port. One that polls refuses to load by request."""
+    apis = _UNSAFE_APIS if launch.polled_links else ("model-repository", *_UNSAFE_APIS)
     flags = [
-        f"{f}={apis}:{header}" for f, header in _IMPOSSIBLE_HEADERS.items() if f not in lacking
+        f"{flag}={','.join(apis)}:{header}"
+        for protocol, (flag, header) in _RESTRICTIONS.items()
+        if flag not in lacking and getattr(launch.ports, protocol)
     ]
     return replace(launch, arguments=(*launch.arguments, *flags))
 
 
-def with_control_model(launch: Launch, explicit: bool) -> Launch:
-    """Give the server our control model, from a repository of its own."""
-    (launch.folder / ORDERS).mkdir(parents=True)
-    repository = launch.folder / _CONTROL_REPOSITORY
-    model = repository / CONTROL_MODEL
-    shutil.copyfile(Path(__file__).parent / "inside/control_model.py", model / "1/model.py")
-    # The Python backend makes a /tmp/python_env_* folder, and tells nobody which. It unpacks this
-    # empty environment there, and the supervisor knows the folder by the server's id in it.
-    with tarfile.open(model / "environment.tar.gz", "w:gz") as archive:
-        for name in ("bin/activate", launch.id):
-            archive.addfile(tarfile.TarInfo(name))
-    environment = {"string_value": "$$TRITON_MODEL_DIRECTORY/environment.tar.gz"}
-    config = {
-        "backend": "python",
-        "input": [{"name": "unused", "data_type": "TYPE_BOOL", "dims": [1], "optional": True}],
-        "instance_group": [{"count": 1, "kind": "KIND_CPU"}],
-        "parameters": {"EXECUTION_ENV_PATH": environment},
-    }
-    (model / configs.CONFIG_NAME).write_text(configs.render(config))
-    # Triton takes no name beside `*`, which covers this one.
-    is_loaded = not explicit or "--load-model=*" in "=".join(launch.arguments)
-    flags = () if is_loaded else (f"--load-model={CONTROL_MODEL}",)
-    return replace(launch, own_repository=repository, arguments=(*launch.arguments, *flags))
-
-
-def with_polled_repository(launch: Launch) -> Launch:
+def with_polled_links(launch: Launch) -> Launch:
     """Have the server poll an empty private folder, in place of the user's repository."""
-    repository = launch.folder / POLLED_REPOSITORY
-    repository.mkdir()
+    folder = launch.folder / POLLED_REPOSITORY
+    folder.mkdir()
     arguments = (*(word for word in launch.arguments if word not in EXPLICIT), *POLLING)
-    return replace(launch, own_repository=repository, serves_repository=False, arguments=arguments)
+    return replace(launch, polled_links=folder, arguments=arguments)

@@ -58,10 +58,9 @@ def launcher(server: ServerSpec) -> Launcher:
     def command(launch: Launch) -> Command:
         inside = replace(launch, repository=_MODELS)
         mounts = {_MODELS: launch.repository}
-        if launch.own_repository:
-            mounts[launch.own_repository] = launch.own_repository
-        if not launch.serves_repository:
-            # The links in our own repository hold this machine's paths.
+        if launch.polled_links:
+            mounts[launch.polled_links] = launch.polled_links
+            # The links hold this machine's paths.
             mounts[launch.repository.absolute()] = launch.repository
         if package_files:
             site, installed = package_files
@@ -86,6 +85,7 @@ def launcher(server: ServerSpec) -> Launcher:
         command,
         has_http=lambda root: not poplar.is_needed(server, root),
         lacking=flags_lacking,
+        is_native=False,
     )
 
 
@@ -94,7 +94,7 @@ def _isolated(server: ServerSpec, launch: Launch) -> dict[str, Any]:
     ports = vars(launch.ports)
     return {
         # Inside, it listens everywhere, as it must for published ports to reach it.
-        "command": ["tritonserver", *launch.repository_arguments(), *launch.arguments],
+        "command": ["tritonserver", launch.repository_flag, *launch.arguments],
         "ports": {f"{p}/tcp": [LOOPBACK, ports[name]] for name, p in _CONTAINER_PORTS.items()},
         "shm_size": server.shm_size,
     }

@@ -1,14 +1,18 @@
-"""Make a server that `access` has closed load and unload models, through its private folder."""
+"""Load and unload models on a server of ours, in the way that `access` has left open."""
 
+import base64
 import json
 import re
 import shutil
+import socket
+import tarfile
 import time
-import uuid
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
+from urllib.parse import quote
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
@@ -16,16 +20,19 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonproof.errors import LoadRefused, ServerError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names
-from tritonproof.serving.access import CONTROL_MODEL, ORDERS, POLLED_REPOSITORY
-from tritonproof.serving.launch import LOOPBACK
-from tritonproof.serving.process import ServerLog
-from tritonproof.triton.endpoint import Endpoint
-from tritonproof.triton.grpc_client import open_channel
+from tritonproof.serving.access import POLLED_REPOSITORY
+from tritonproof.serving.inside.supervisor import socket_folder
+from tritonproof.serving.launch import LOOPBACK, Ports
+from tritonproof.serving.process import MARKER_MODEL, ServerLog
 from tritonproof.triton.model import ensemble_steps
 
 ERROR_LINE = re.compile(r"E\d{4} |\[libprotobuf ERROR")
 # Triton polls each second, so after this long it has seen a change.
 _POLL_SECONDS = 2.5
+
+
+# A string, a flag or a file's content, by the name of a parameter of Triton's repository API.
+Parameters = Mapping[str, str | bool | bytes]
 
 
 class Control(Protocol):
@@ -39,15 +46,18 @@ class Control(Protocol):
 
 
 class Calls:
-    """Makes single gRPC calls to a server of ours, and waits as long as a load may take."""
+    """Makes single calls to a server of ours, and waits as long as a load may take."""
 
-    def __init__(self, port: int, timeout: float) -> None:
-        self._endpoint = Endpoint("grpc", LOOPBACK, port)
+    def __init__(self, ports: Ports, server_id: str, timeout: float) -> None:
+        sockets = socket_folder(server_id)
+        self.grpc_address = f"{LOOPBACK}:{ports.grpc}" if ports.grpc else f"unix:{sockets}/grpc:1"
+        self._http_socket = None if ports.http else sockets / "http"
         self._timeout = timeout
 
     def call(self, method: str, request: Any) -> Any:
-        """Return the reply. Raises LoadRefused for an error, and ServerError if there is none."""
-        with closing(open_channel(self._endpoint)) as channel:
+        """Return a gRPC reply. Raises LoadRefused for an error, and ServerError for no answer."""
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        with closing(grpc.insecure_channel(self.grpc_address, options)) as channel:
             try:
                 stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
                 return getattr(stub, method)(request, self._timeout)
@@ -58,6 +68,36 @@ class Calls:
                 if is_silent and not re.search("load|model", error.details()):
                     raise ServerError(f"Triton stopped answering: {error.details()}") from None
                 raise LoadRefused(error.details()) from None
+
+    def change(self, action: Literal["load", "unload"], name: str, parameters: Parameters) -> None:
+        """Call the repository API, over the protocol on which it is open to us."""
+        if self._http_socket:
+            self._post(f"/v2/repository/models/{quote(name, safe='')}/{action}", parameters)
+            return
+        method = f"RepositoryModel{action.title()}"
+        fields = {str: "string_param", bool: "bool_param", bytes: "bytes_param"}
+        typed = {key: {fields[type(value)]: value} for key, value in parameters.items()}
+        request = getattr(service_pb2, f"{method}Request")(model_name=name, parameters=typed)
+        self.call(method, request)
+
+    def _post(self, path: str, parameters: Parameters) -> None:
+        body = json.dumps(
+            {"parameters": parameters}, default=lambda content: base64.b64encode(content).decode()
+        )
+        with closing(HTTPConnection("localhost")) as connection:
+            try:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(self._timeout)
+                connection.sock.connect(str(self._http_socket))
+                connection.request("POST", path, body)
+                reply = connection.getresponse()
+                text = reply.read().decode(errors="replace")
+            except TimeoutError:
+                raise self._too_slow() from None
+            except (OSError, HTTPException) as error:
+                raise ServerError(f"Triton stopped answering: {error}") from None
+        if reply.status != 200:
+            raise LoadRefused(json.loads(text)["error"])
 
     def ready_versions(self, name: str) -> list[int]:
         """List the versions of a model that the server has ready."""
@@ -86,7 +126,25 @@ def control_of(repository: Path, calls: Calls, log: ServerLog) -> Control:
     """Return the way that the server was started with, as its run folder shows."""
     if (log.folder / POLLED_REPOSITORY).is_dir():
         return _PolledLinks(repository, calls, log)
-    return _ControlModel(repository, calls, log.folder / ORDERS)
+    return _RepositoryApi(repository, calls)
+
+
+def mark_environments(calls: Calls, run_folder: Path) -> None:
+    """Leave the server's id in its /tmp/python_env_* folder, for the supervisor to remove that.
+
+    The Python backend tells nobody which folder it has made. It unpacks this environment there,
+    finds it incomplete, and so starts no process.
+    """
+    path = run_folder / f"{MARKER_MODEL}.tar.gz"
+    with tarfile.open(path, "w:gz") as archive:
+        archive.addfile(tarfile.TarInfo(run_folder.name))
+    config = {
+        "backend": "python",
+        "instance_group": [{"kind": "KIND_CPU"}],
+        "parameters": {"EXECUTION_ENV_PATH": {"string_value": str(path)}},
+    }
+    with suppress(LoadRefused):
+        calls.change("load", MARKER_MODEL, {"config": json.dumps(config), "file:1/model.py": b"#"})
 
 
 def step_names(folder: ModelFolder) -> list[str]:
@@ -95,41 +153,26 @@ def step_names(folder: ModelFolder) -> list[str]:
     return sorted(steps & set(model_names(folder.root)))
 
 
-class _ControlModel:
-    """Writes an order, and asks our model inside the server to carry it out."""
+class _RepositoryApi:
+    """Triton's own way to load models."""
 
-    def __init__(self, repository: Path, calls: Calls, orders: Path) -> None:
+    def __init__(self, repository: Path, calls: Calls) -> None:
         self._repository = repository
         self._calls = calls
-        self._orders = orders
 
     def load(self, name: str, config: configs.Config | None) -> None:
-        self._order(action="load", model=name, config="" if config is None else json.dumps(config))
+        self._calls.change("load", name, {} if config is None else {"config": json.dumps(config)})
 
     def start_unloading(self, name: str) -> None:
-        is_ensemble = bool(ensemble_steps(ModelFolder(self._repository, name).config()))
-        self._order(action="unload", model=name, with_steps=is_ensemble)
-
-    def _order(self, **order: object) -> None:
-        path = self._orders / uuid.uuid4().hex
-        try:
-            path.write_text(json.dumps(order))
-            request = service_pb2.ModelInferRequest(model_name=CONTROL_MODEL, id=path.name)
-            self._calls.call("ModelInfer", request)
-        except LoadRefused as error:
-            if CONTROL_MODEL in str(error):
-                raise ServerError(f"Triton can no longer load models: {error}") from None
-            raise
-        except FileNotFoundError:
-            raise ServerError("Triton has stopped.") from None
-        finally:
-            path.unlink(missing_ok=True)
+        # Triton 21.05 has no parameters here, and a plain model needs none.
+        is_ensemble = ensemble_steps(ModelFolder(self._repository, name).config())
+        self._calls.change("unload", name, {"unload_dependents": True} if is_ensemble else {})
 
 
 class _PolledLinks:
     """Links models into the folder that the server polls, and waits for it to notice.
 
-    This is slower, and is for a Triton that cannot run the control model or close its APIs.
+    This is slower, and is for a server that has no private socket.
     """
 
     def __init__(self, repository: Path, calls: Calls, log: ServerLog) -> None:
@@ -141,6 +184,10 @@ class _PolledLinks:
     def load(self, name: str, config: configs.Config | None) -> None:
         if not (self._repository / name).is_dir():
             raise LoadRefused(f"the repository has no model '{name}'")
+        folder = ModelFolder(self._repository, name)
+        if config is None and folder.readable_manifest(folder.current_version()):
+            # With a copy of the config, a later publish does not change what this server has.
+            config = folder.config()
         place = self._polled / name
         if place.exists() and (config is not None or not place.is_symlink()):
             self.start_unloading(name)

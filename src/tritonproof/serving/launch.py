@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tritonproof.progress import log
+from tritonproof.serving.inside.supervisor import socket_folder
 from tritonproof.spec import ServerSpec
 
 LOOPBACK = "127.0.0.1"
@@ -21,10 +22,10 @@ _OPTIONAL_FLAGS = (
 
 @dataclass(frozen=True)
 class Ports:
-    """The loopback ports on which a server is reached."""
+    """A server's loopback ports. A protocol with none listens on a private Unix socket."""
 
-    grpc: int
-    http: int
+    grpc: int | None
+    http: int | None
 
     @classmethod
     def choose(cls, server: ServerSpec) -> "Ports":
@@ -48,30 +49,28 @@ class Launch:
     # A private folder that lasts as long as the server. Its name is the server's id.
     folder: Path
     arguments: tuple[str, ...]
-    # A further repository, inside `folder`.
-    own_repository: Path | None = None
-    # If not, the server reaches the user's models only through links in our own repository.
-    serves_repository: bool = True
+    # A folder of links to models, which the server reads in place of `repository`.
+    polled_links: Path | None = None
 
     @property
     def id(self) -> str:
         return self.folder.name
 
-    def repository_arguments(self) -> list[str]:
-        """Return the flags that name the server's repositories."""
-        folders = (self.repository if self.serves_repository else None, self.own_repository)
-        return [f"--model-repository={folder}" for folder in folders if folder]
+    @property
+    def repository_flag(self) -> str:
+        return f"--model-repository={self.polled_links or self.repository}"
 
     def native_arguments(self, lacking: Collection[str] = ()) -> list[str]:
         """Return the flags for a server on this machine's network, but for those in `lacking`.
 
         Without them, Triton would listen on every interface.
         """
-        ports = vars(self.ports).items()
-        words = [
-            *self.repository_arguments(),
-            *(f"--{service}-port={port}" for service, port in ports),
-            *(f"--{service}-address={LOOPBACK}" for service, _ in ports),
+        words = [self.repository_flag]
+        for protocol, port in vars(self.ports).items():
+            # gRPC adds the port to the socket's name, and HTTP ignores it.
+            address = LOOPBACK if port else f"unix:{socket_folder(self.id) / protocol}"
+            words += [f"--{protocol}-port={port or 1}", f"--{protocol}-address={address}"]
+        words += [
             # Its third port would be bound after the server already looks ready.
             "--allow-metrics=false",
             f"--backend-config=python,shm-region-prefix-name={self.id}_",
@@ -104,6 +103,8 @@ class Launcher:
     has_http: Callable[[Path], bool] = lambda _: True
     # Gives the optional flags that this Triton does not have.
     lacking: Callable[[], Collection[str]] = tuple
+    # Whether it is a process of ours on this machine, and in no container.
+    is_native: bool = True
 
 
 def lacking_flags(usage: str) -> set[str]:

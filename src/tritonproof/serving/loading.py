@@ -27,6 +27,7 @@ _ADVICE = {
     r"unable to find (backend|'libtriton_)": f"This server lacks that backend. {_OTHER_SERVER}",
     r"no GPUs are available|unsupported gpu id": f"This server has no such GPU. {_OTHER_SERVER}",
     r"No module named": "Add the package with --runtime-package, or under 'server.packages'.",
+    r"not allowed if polling is enabled": "To let a script load models, set 'server.unrestricted'.",
     r"shared memory|MemoryError|bad_alloc": "Give the server more memory, or a larger /dev/shm.",
     r"Stub process .* is not healthy": "The Python backend's process died while loading.",
 }
@@ -40,10 +41,10 @@ class ModelLoader:
     """Loads and unloads models, and says who is to blame for a refusal."""
 
     def __init__(
-        self, repository: Path, port: int, log: ServerLog, spec: ServerSpec, notes: list[str]
+        self, repository: Path, calls: Calls, log: ServerLog, spec: ServerSpec, notes: list[str]
     ) -> None:
         self._repository = repository
-        self._calls = Calls(port, spec.start_timeout)
+        self._calls = calls
         self._control = control_of(repository, self._calls, log)
         self._log = log
         self._spec = spec

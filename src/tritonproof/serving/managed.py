@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ from tritonproof import progress
 from tritonproof.errors import EnvironmentProblem, InputError, RequestFailed, ServerError
 from tritonproof.serving import access
 from tritonproof.serving.access import EXPLICIT
-from tritonproof.serving.control import ERROR_LINE
+from tritonproof.serving.control import Calls, mark_environments
+from tritonproof.serving.inside.supervisor import socket_folder
 from tritonproof.serving.launch import LOOPBACK, Command, Launch, Launcher, Ports
 from tritonproof.serving.loading import ModelLoader
 from tritonproof.serving.process import ServerLog, ServerProcess
@@ -24,10 +25,6 @@ from tritonproof.triton.endpoint import Endpoint
 _GRACE_SECONDS = 10
 _PORT_ATTEMPTS = 5
 _PORT_TAKEN = re.compile(r"already in use|port is already allocated", re.IGNORECASE)
-
-
-class _NoControlModel(Exception):
-    """The server cannot run our control model, as when it has no Python backend."""
 
 
 class ManagedServer(InferenceServer):
@@ -47,7 +44,9 @@ class ManagedServer(InferenceServer):
             self.libraries["onnxruntime"] = launcher.onnxruntime
         self.ports = ports
         self.log = log
-        self._loader = ModelLoader(repository, ports.grpc, log, spec, self.notes)
+        calls = Calls(ports, log.folder.name, spec.start_timeout)
+        self.grpc_address = calls.grpc_address
+        self._loader = ModelLoader(repository, calls, log, spec, self.notes)
 
     @classmethod
     @contextmanager
@@ -57,9 +56,10 @@ class ManagedServer(InferenceServer):
         repository: Path,
         spec: ServerSpec,
         mode: tuple[str, ...] = EXPLICIT,
+        both_ports: bool = False,
     ) -> Iterator["ManagedServer"]:
         """Run a server for the `with` block. `mode` holds its flags for model control."""
-        process, ports = start_process(launcher, repository, spec, mode)
+        process, ports = start_process(launcher, repository, spec, mode, both_ports)
         try:
             server = cls(launcher, repository, ports, process.log, spec)
             with closing(server.client), server.explained():
@@ -107,56 +107,36 @@ def start_process(
     repository: Path,
     spec: ServerSpec,
     mode: tuple[str, ...] = EXPLICIT,
+    both_ports: bool = False,
     shared_lease: Path | None = None,
 ) -> tuple[ServerProcess, Ports]:
-    """Start a server whose unsafe APIs are closed, and return its process and ports."""
-    lacking = launcher.lacking()
-    explicit = EXPLICIT[0] in mode
-    if not (spec.unrestricted or access.can_close_apis(lacking)):
+    """Start a server whose unsafe APIs are closed, and return its process and ports.
+
+    Another program can take a free port before Triton binds it, so that case is tried again.
+    """
+    protocols = ("grpc", "http") if launcher.has_http(repository) else ("grpc",)
+    if spec.protocol not in protocols:
+        raise InputError(f"This server speaks {' and '.join(protocols)}. Leave --protocol out.")
+    if not (spec.unrestricted or access.can_close_apis(launcher.lacking())):
         progress.log.warning(
             "This Triton cannot close its shared-memory, trace and logging APIs to other users. "
             "Releases from 23.11 on can"
         )
-
-    def command(ports: Ports, folder: Path, has_control_model: bool) -> Command:
-        launch = Launch(repository, ports, folder, (f"--id={folder.name}", *mode, *spec.arguments))
-        if has_control_model:
-            launch = access.with_control_model(launch, explicit)
-        elif explicit:
-            launch = access.with_polled_repository(launch)
-        if not spec.unrestricted:
-            launch = access.with_apis_closed(launch, lacking, explicit and not has_control_model)
-        made = launcher.command(launch)
-        # With no control model to mark its folder in /tmp, Triton has to remove that itself.
-        return made if has_control_model else replace(made, grace=max(made.grace, _GRACE_SECONDS))
-
-    start = partial(_start, launcher, repository, spec, shared_lease)
-    if access.can_close_apis(lacking):
-        with suppress(_NoControlModel):
-            return start(partial(command, has_control_model=True))
-    return start(partial(command, has_control_model=False))
-
-
-def _start(
-    launcher: Launcher,
-    repository: Path,
-    spec: ServerSpec,
-    shared_lease: Path | None,
-    command: Callable[[Ports, Path], Command],
-) -> tuple[ServerProcess, Ports]:
-    """Run the command, and wait until the server answers.
-
-    Another program can take a free port before Triton binds it, so that case is tried again.
-    """
+    private = None
+    if EXPLICIT[0] in mode and not both_ports:
+        private = access.private_protocol(launcher, spec)
     fixed = " and ".join(str(port) for port in (spec.grpc_port, spec.http_port) if port)
-    protocols = ("grpc", "http") if launcher.has_http(repository) else ("grpc",)
-    if spec.protocol not in protocols:
-        raise InputError(f"This server speaks {' and '.join(protocols)}. Leave --protocol out.")
     for _ in range(2 if fixed else _PORT_ATTEMPTS):
         ports = Ports.choose(spec)
-        process = ServerProcess(partial(command, ports), shared_lease)
+        if private:
+            ports = replace(ports, **{private: None})
+        command = partial(_command, launcher, repository, spec, mode, ports)
+        process = ServerProcess(command, shared_lease)
         try:
             if _comes_up(process, ports, protocols, spec.start_timeout):
+                if private:
+                    folder = process.log.folder
+                    mark_environments(Calls(ports, folder.name, spec.start_timeout), folder)
                 return process, ports
         except BaseException:
             process.stop()
@@ -168,6 +148,29 @@ def _start(
     )
 
 
+def _command(
+    launcher: Launcher,
+    repository: Path,
+    spec: ServerSpec,
+    mode: tuple[str, ...],
+    ports: Ports,
+    folder: Path,
+) -> Command:
+    launch = Launch(repository, ports, folder, (f"--id={folder.name}", *mode, *spec.arguments))
+    has_socket = not (ports.grpc and ports.http)
+    if has_socket:
+        socket_folder(launch.id).mkdir(mode=0o700)
+    elif EXPLICIT[0] in mode and not spec.unrestricted:
+        launch = access.with_polled_links(launch)
+    if not spec.unrestricted:
+        launch = access.with_apis_closed(launch, launcher.lacking())
+    command = launcher.command(launch)
+    if has_socket:
+        return command
+    # We cannot mark its folder in /tmp, so Triton gets the time to remove that itself.
+    return replace(command, grace=max(command.grace, _GRACE_SECONDS))
+
+
 def _comes_up(
     process: ServerProcess, ports: Ports, protocols: tuple[str, ...], timeout: float
 ) -> bool:
@@ -175,7 +178,6 @@ def _comes_up(
     deadline = time.monotonic() + timeout
     while (status := process.exit_status()) is None:
         if _answers(ports, protocols, process.log):
-            _require_control_model(process.log)
             return True
         if time.monotonic() > deadline:
             raise EnvironmentProblem(
@@ -185,19 +187,18 @@ def _comes_up(
         time.sleep(0.02)
     if any(_PORT_TAKEN.search(line) for line in process.log.lines()):
         return False
-    _require_control_model(process.log)
     raise EnvironmentProblem(f"Triton did not start, {_ending(status)}:\n{process.log.tail()}")
-
-
-def _require_control_model(log: ServerLog) -> None:
-    if any(ERROR_LINE.match(line) and access.CONTROL_MODEL in line for line in log.lines()):
-        raise _NoControlModel
 
 
 def _answers(ports: Ports, protocols: tuple[str, ...], log: ServerLog) -> bool:
     """The id shows that it is our server that answers, and not another that won the port."""
     for protocol in protocols:
-        endpoint = Endpoint(protocol, LOOPBACK, getattr(ports, protocol))
+        port = getattr(ports, protocol)
+        if port is None:
+            if not any(socket_folder(log.folder.name).glob("*")):
+                return False
+            continue
+        endpoint = Endpoint(protocol, LOOPBACK, port)
         try:
             with closing(connect(endpoint, timeout=1)) as client:
                 if client.server_metadata().get("name") != log.folder.name:

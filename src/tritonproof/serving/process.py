@@ -22,6 +22,8 @@ LEASE = "lease"
 _LOG_TAIL_BYTES = 64 << 10
 # A healthy server on a machine with no GPU logs these.
 _HARMLESS = ("CudaDriverHelper", "NVML", "pinned system memory", "CUDA memory pool", "CUDA driver")
+# The name of a load of ours that is meant to fail.
+MARKER_MODEL = "tritonproof-marker"
 
 
 def hold_lease(path: Path) -> int:
@@ -56,7 +58,8 @@ class ServerLog:
                 lines = file.read().decode(errors="replace").splitlines()
         except FileNotFoundError:
             return []
-        return [line for line in lines if line.strip() and not any(s in line for s in _HARMLESS)]
+        hidden = (*_HARMLESS, MARKER_MODEL)
+        return [line for line in lines if line.strip() and not any(s in line for s in hidden)]
 
     def tail(self, count: int = 10) -> str:
         """Return the last lines, indented for an error message."""

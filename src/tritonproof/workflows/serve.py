@@ -44,10 +44,11 @@ def host(
     if not wanted and not poll:
         raise InputError(f"{shown(root)} holds no model. Export one, or check --repository.")
     mode = POLLING if poll else EXPLICIT
+    launcher = launcher_for(spec.server)
     mirror = mirror_at(root) if poll else None
     with (
         _following(mirror) if mirror else nullcontext(),
-        ManagedServer.start(launcher_for(spec.server), root, spec.server, mode) as server,
+        ManagedServer.start(launcher, root, spec.server, mode, both_ports=True) as server,
     ):
         loaded = [
             n for n in wanted if (_polled(server, n) if poll else _loads(server, n, bool(names)))

@@ -45,6 +45,6 @@ class SharedTriton:
 def shared_triton(workshop, root):
     root.mkdir(parents=True, exist_ok=True)
     # The configs are whole. To complete one, Triton would start its script a second time.
-    spec = ServerSpec(arguments=("--disable-auto-complete-config",))
+    spec = ServerSpec(arguments=("--disable-auto-complete-config",), unrestricted=True)
     with ManagedServer.start(launcher_for(spec), root, spec) as server:
         yield SharedTriton(workshop, root, server)

@@ -20,11 +20,17 @@ _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.02
 
 
+def socket_folder(server_id: str) -> Path:
+    """Return the place of a server's Unix socket, whose path may not be over 107 bytes long."""
+    return Path("/tmp", server_id)
+
+
 def clear_leftovers(server_id: str) -> None:
-    """Remove the shared memory and the unpacked environments of a server's Python backend."""
+    """Remove a server's socket, and its Python backend's shared memory and environments."""
+    shutil.rmtree(socket_folder(server_id), ignore_errors=True)
     for path in Path("/dev/shm").glob(f"{server_id}_*"):
         path.unlink(missing_ok=True)
-    # The backend ignores TMPDIR. Our control model's environment holds a file named by the id.
+    # The backend ignores TMPDIR. We have it unpack a file that is named by the id.
     for folder in Path("/tmp").glob("python_env_*"):
         with contextlib.suppress(OSError):
             if folder.lstat().st_uid == os.geteuid() and any(folder.glob(f"*/{server_id}")):
