@@ -53,9 +53,7 @@ class Plan:
         If the reference will be `asked_again`, as for several replicas, its outputs are all kept.
         """
         spec = self.spec
-        files = None
-        if self.folder:
-            files = RepositoryVersion.of(self.folder, spec.model_version, are_served=not spec.urls)
+        files = RepositoryVersion.of(self.folder, spec) if self.folder else None
         keep_all = asked_again or self.reference_first
         with self.judge.reference(spec, files.path if files else None, keep_all) as reference:
             modality = load_part(MODALITIES[self.judge.task.modality].validation)

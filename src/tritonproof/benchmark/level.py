@@ -16,7 +16,7 @@ from tritonproof.benchmark.worker import Job
 from tritonproof.core.binding import Binding
 from tritonproof.core.deployment import TensorConnection
 from tritonproof.core.results import Json
-from tritonproof.deployments.triton import TritonConnection
+from tritonproof.deployments.served import ModelConnection
 from tritonproof.errors import RequestFailed
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import BenchmarkSpec
@@ -119,7 +119,7 @@ class LoadTarget:
     @classmethod
     def of(cls, connection: TensorConnection, binding: Binding | None = None) -> "LoadTarget":
         """Return the model behind a connection to a real server."""
-        assert isinstance(connection, TritonConnection)
+        assert isinstance(connection, ModelConnection)
         return cls(connection.model, binding)
 
     def outgoing(self, inputs: Arrays) -> Arrays:

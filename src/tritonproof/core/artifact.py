@@ -47,6 +47,8 @@ class Artifact(ABC):
     # What runs it in process: its name in a report, and its Python distribution.
     runtime: ClassVar[str]
     library: ClassVar[str]
+    # Whether loading it can run any code.
+    is_program: ClassVar[bool] = False
 
     # What a report calls the file.
     label: str

@@ -24,5 +24,10 @@ class OpenAiDeployment(ServerDeployment):
         )
 
     def connect_text(self, defaults: GenerationDefaults) -> TextConnection:
-        description = {"launcher": "remote", "url": self.server.url, "protocol": "openai"}
+        description = {
+            "launcher": "remote",
+            "url": self.server.url,
+            "protocol": "openai",
+            "software": "the OpenAI-compatible server",
+        }
         return TextConnection(OpenAiGenerator(self.server.http, self.name, defaults), description)

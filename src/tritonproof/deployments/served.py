@@ -1,11 +1,13 @@
 """What every deployment on a real server shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version as library_version
 
-from tritonproof.core.deployment import Deployment
+from tritonproof.core.deployment import Deployment, TensorConnection
 from tritonproof.serving.server import Server
+from tritonproof.tensors import Arrays
+from tritonproof.triton.model import TritonModel
 
 
 class ServerDeployment(Deployment, ABC):
@@ -37,3 +39,20 @@ class ServerDeployment(Deployment, ABC):
 
     def shares_library(self, library: str) -> bool:
         return self.server.libraries.get(library) == library_version(library)
+
+
+class ModelConnection(TensorConnection):
+    """A model that is spoken to in KServe's protocol, whose requests can be encoded beforehand."""
+
+    def __init__(self, model: TritonModel) -> None:
+        self.model = model
+        self.name = model.name
+        self.signature = model.signature
+        self.version = model.version
+        self.settings = model.config
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self.model.run(inputs)
+
+    def submit(self, inputs: Arrays) -> Callable[[], Arrays]:
+        return self.model.submit(inputs)

@@ -1,6 +1,6 @@
 """A model on Triton, with all that Triton adds to KServe's protocol."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from tritonproof.core.generation import GenerationDefaults
 from tritonproof.core.results import Json
 from tritonproof.core.rounds import patiently
 from tritonproof.core.standard import GENTLE_LOAD
-from tritonproof.deployments.served import ServerDeployment
+from tritonproof.deployments.served import ModelConnection, ServerDeployment
 from tritonproof.errors import InputError
 from tritonproof.model_repository.layout import stage_owner
 from tritonproof.runners.triton_generator import open_generator
@@ -47,7 +47,7 @@ class TritonDeployment(ServerDeployment):
         )
 
 
-class TritonConnection(TensorConnection):
+class TritonConnection(ModelConnection):
     """Runs a model from arrays to arrays, even if it streams or takes sequences."""
 
     def __init__(
@@ -57,21 +57,11 @@ class TritonConnection(TensorConnection):
         self._watch = None if server.managed else RolloutWatch(client, name, version)
         if most_sequences is None and not server.managed:
             most_sequences = GENTLE_LOAD.in_flight
-        self.model = _open_model(client, name, version, most_sequences)
-        self.name = name
-        self.signature = self.model.signature
-        self.version = self.model.version
-        self.settings = self.model.config
+        super().__init__(_open_model(client, name, version, most_sequences))
         self._folder = server.repository and (server.repository / name).resolve()
         members = self.model.member_configs()
         self.description = _describe(server, members)
         self.config = _serving_config(self.model, members, server.launcher_name == "embedded")
-
-    def run(self, inputs: Arrays) -> Arrays:
-        return self.model.run(inputs)
-
-    def submit(self, inputs: Arrays) -> Callable[[], Arrays]:
-        return self.model.submit(inputs)
 
     def abandon(self, inputs: Arrays) -> Arrays:
         model = self.model

@@ -14,6 +14,7 @@ from tritonproof.model_repository.dependencies import members
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.lint import lint
 from tritonproof.model_repository.manifest import Manifest, altered_files
+from tritonproof.spec.fields import Spec
 from tritonproof.tensors import Signature
 from tritonproof.triton.model import signature_of, stage_boundaries
 
@@ -29,12 +30,18 @@ class RepositoryVersion:
     version: int | None
     manifest: Manifest | None
     are_served: bool
+    # Whether the repository's code may run with the user's rights.
+    is_trusted: bool
 
     @classmethod
-    def of(cls, folder: ModelFolder, version: int | None, are_served: bool) -> "RepositoryVersion":
-        """Open that version, or with None the one that is served."""
-        version = version or folder.current_version()
-        return cls(folder, version, folder.manifest(version), are_served)
+    def of(cls, folder: ModelFolder, spec: Spec) -> "RepositoryVersion":
+        """Open the version that the spec names, or else the one that is served."""
+        version = spec.model_version or folder.current_version()
+        are_served = not spec.urls
+        # A server of ours that is in no container runs the repository's scripts in any case.
+        runs_here = are_served and spec.server.chosen_launcher != "docker"
+        is_trusted = runs_here or spec.trust_remote_code
+        return cls(folder, version, folder.manifest(version), are_served, is_trusted)
 
     @property
     def path(self) -> Path | None:
@@ -70,7 +77,8 @@ class RepositoryVersion:
         return None
 
     def artifacts(self, version: int | None) -> list[Artifact]:
-        return [artifact for find in FORMATS for artifact in find(self.folder, version)]
+        found = (artifact for find in FORMATS for artifact in find(self.folder, version))
+        return [artifact for artifact in found if self.is_trusted or not artifact.is_program]
 
     def decoder(self) -> Decoder | None:
         path = self.path

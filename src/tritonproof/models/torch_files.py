@@ -21,6 +21,18 @@ def is_torch_file(source: str | None) -> bool:
     return (source or "").lower().endswith(_SUFFIXES) and not Path(source or "").is_dir()
 
 
+def is_torchscript(path: Path) -> bool:
+    """Say whether a file is one that `torch.jit.save` wrote."""
+    return _has_part(path, "constants.pkl")
+
+
+def _has_part(path: Path, part: str) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith(f"/{part}") for name in archive.namelist())
+
+
 def load_torch_file(path: Path, trusted: bool, code: UserCode) -> tuple[Any, Any]:
     """Return the file's module in eval mode, and any example inputs that it holds.
 
@@ -32,11 +44,10 @@ def load_torch_file(path: Path, trusted: bool, code: UserCode) -> tuple[Any, Any
     if not path.is_file():
         raise InputError(f"The model {path} does not exist. Check the path.")
     try:
-        names = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
         with warnings.catch_warnings(action="ignore"), running(code if trusted else None):
-            if any(name.endswith("/constants.pkl") for name in names):
+            if is_torchscript(path):
                 return torch.jit.load(path, map_location="cpu").eval(), None
-            if any(name.endswith("/archive_format") for name in names):
+            if _has_part(path, "archive_format"):
                 return _exported_program(path, trusted)
             loaded = torch.load(path, map_location="cpu", weights_only=not trusted)
     except InputError:

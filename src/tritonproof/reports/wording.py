@@ -103,8 +103,8 @@ def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:
 
 def server_line(server: Mapping[str, Any]) -> str:
     """Return the line that says which server answered, with its backends and device."""
-    if server.get("protocol") == "openai":
-        return f"Served by the OpenAI-compatible server at {server['url']}"
+    if "triton" not in server:
+        return f"Served by {server['software']} at {server['url']}"
     where = server["url"] if server["launcher"] == "remote" else server["launcher"]
     parts = [f"Triton {server['triton']} ({where})", *server["backends"]]
     return f"Served by {', '.join(parts)}, on {server['device']}"

@@ -41,6 +41,8 @@ class Request:
     classify: tuple[str, int] | None = None
     # Set for a step of a sequence: its id, and whether it is the first and the last.
     sequence: tuple[int | str, bool, bool] | None = None
+    # Whether HTTP must carry it as JSON, for a server with no extension for binary tensors.
+    as_json: bool = False
 
     @property
     def parameters(self) -> dict[str, int | str | bool]:

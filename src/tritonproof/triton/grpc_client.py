@@ -12,7 +12,7 @@ from tritonproof.errors import RequestFailed, TritonproofError
 from tritonproof.triton import client
 from tritonproof.triton.client import Json, Request, Response
 from tritonproof.triton.endpoint import Endpoint
-from tritonproof.triton.wire import WireTensor
+from tritonproof.triton.wire import WireTensor, pack_values
 
 _LOOKUP_SECONDS = 20
 _MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
@@ -55,6 +55,9 @@ def encode_request(request: Request) -> Any:
 
 def decode_response(message: Any) -> Response:
     """Return the response that a ModelInferResponse message holds."""
+    if not message.raw_output_contents:
+        listed = tuple(map(_from_typed_contents, message.outputs))
+        return Response(message.id, message.model_version, listed)
     if len(message.outputs) != len(message.raw_output_contents):
         raise RequestFailed("the response names outputs that it holds no data for")
     outputs = tuple(
@@ -62,6 +65,11 @@ def decode_response(message: Any) -> Response:
         for output, content in zip(message.outputs, message.raw_output_contents, strict=True)
     )
     return Response(message.id, message.model_version, outputs)
+
+
+def _from_typed_contents(output: Any) -> WireTensor:
+    values = [value for _, contents in output.contents.ListFields() for value in contents]
+    return pack_values(output.name, output.datatype, output.shape, values)
 
 
 def decode_bytes(data: bytes) -> Response:

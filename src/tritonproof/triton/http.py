@@ -74,6 +74,8 @@ class Http:
             reply = self._pool.urlopen(
                 method, path, body, headers, redirect=False, preload_content=False
             )
+            if reply.status == 500:
+                _use_no_more(reply.connection)
             if reply.status not in _OUTAGE:
                 return reply
             text = self.endpoint.redact(" ".join(reply.read().decode(errors="replace").split()))
@@ -89,6 +91,13 @@ class Http:
                 raise error if is_explained else client.unreachable(self.endpoint, reason)
             asked = reply.headers.get("retry-after", "")
             sleep(max(pause, min(int(asked), _LONGEST_RETRY_AFTER) if asked.isdecimal() else 0))
+
+
+def _use_no_more(connection: Any) -> None:
+    """Uvicorn hangs up after an exception, unannounced. The reply can still be read after this."""
+    if connection and connection.sock:
+        connection.sock.close()
+        connection.sock = None
 
 
 def events(reply: Any) -> Iterator[Any]:

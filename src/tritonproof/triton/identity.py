@@ -8,7 +8,7 @@ from tritonproof.triton.client import Client
 from tritonproof.triton.endpoint import Endpoint
 
 
-def is_same_server(one: Client, other: Client, model: str, version: int) -> bool:
+def is_same_server(one: Client, other: Client, model: str, version: int | None) -> bool:
     """Say whether one server is behind both clients. Each must have sent the model a request.
 
     Triton counts the nanoseconds that it has spent on a model, and no two servers agree on those.
@@ -33,12 +33,20 @@ def _route(endpoint: Endpoint) -> tuple[str | None, dict[str, str]]:
     return endpoint.server_name, headers
 
 
+def is_same_host(one: Endpoint, other: Endpoint) -> bool:
+    """Say whether both name one machine, whatever their ports."""
+    return _host(one) == _host(other)
+
+
+def _host(endpoint: Endpoint) -> str:
+    return "localhost" if endpoint.is_local else endpoint.host.rstrip(".")
+
+
 def _place(endpoint: Endpoint) -> tuple[object, ...]:
-    host = "localhost" if endpoint.is_local else endpoint.host.rstrip(".")
-    return host, endpoint.port, endpoint.path, _route(endpoint)
+    return _host(endpoint), endpoint.port, endpoint.path, _route(endpoint)
 
 
-def _counters(client: Client, model: str, version: int) -> dict[str, int]:
+def _counters(client: Client, model: str, version: int | None) -> dict[str, int]:
     """Return the version's counts and times, or nothing if the server has timed no request."""
     try:
         entries = client.model_statistics(model)

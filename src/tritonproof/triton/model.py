@@ -28,13 +28,14 @@ _RANKED_CLASS = re.compile(r"[^:]+:(\d+)(?::(.*))?", re.DOTALL)
 def signature_of(config: Mapping[str, Any]) -> Signature:
     """Return the signature that a model's config declares, with the batch axis added."""
     max_batch_size = int(config.get("max_batch_size", 0))
+    batch = [DYNAMIC] if max_batch_size > 0 else []
 
     def tensors(side: str) -> tuple[TensorInfo, ...]:
         return tuple(
             TensorInfo(
                 entry.get("name", ""),
                 entry.get("data_type", "").removeprefix("TYPE_").replace("STRING", "BYTES"),
-                (DYNAMIC,) * (max_batch_size > 0) + tuple(map(int, entry.get("dims", []))),
+                (*batch, *map(int, entry.get("dims", []))),
                 bool(entry.get("optional")),
             )
             for entry in config.get(side, [])
@@ -71,13 +72,18 @@ class TritonModel:
         self.name = name
         self._requested_version = str(version or "")
         try:
-            self.config = client.model_config(name, self._requested_version)
-            versions = client.model_metadata(name, self._requested_version).get("versions", [])
+            self.config, self.version = self._look_up()
         except RequestFailed as error:
             raise NotServed(f"{client.endpoint.url} does not serve '{name}': {error}") from error
-        self.version = version or max(map(int, versions), default=1)
         self.signature = signature_of(self.config)
         self._ids = itertools.count(1)
+
+    def _look_up(self) -> tuple[Json, int | None]:
+        """Return the model's config, and the version that must answer if that is known."""
+        asked = self._requested_version
+        config = self.client.model_config(self.name, asked)
+        versions = self.client.model_metadata(self.name, asked).get("versions", [])
+        return config, int(asked or max(map(int, versions), default=1))
 
     def request(self, inputs: Arrays) -> Request:
         """Encode the inputs as a request, each in the type that the model declares for it."""
@@ -108,7 +114,7 @@ class TritonModel:
         """Decode a response, after checking its id, its version and the types of its outputs."""
         if response.id != request.id:
             raise RequestFailed(f"request '{request.id}' got the response to '{response.id}'")
-        if response.version != str(self.version):
+        if self.version and response.version != str(self.version):
             raise RequestFailed(f"version {response.version} answered, not {self.version}")
         declared = {info.name: info.datatype for info in self.signature.outputs}
         for tensor in response.outputs:
@@ -144,7 +150,8 @@ class TritonModel:
         while pending:
             config = pending.pop()
             steps = ensemble_steps(config)
-            members += [] if steps else [config]
+            if not steps:
+                members.append(config)
             for step in steps:
                 # A gateway may show the ensemble and hide its steps.
                 with suppress(RequestFailed):

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,23 @@ def unpack(tensor: WireTensor) -> Array:
         )
     values = unpack_values(tensor.content, tensor.datatype)
     if values.size != math.prod(tensor.shape):
-        raise RequestFailed(
-            f"output '{tensor.name}' claims the shape {list(tensor.shape)} "
-            f"but holds {values.size} values"
-        )
+        raise _wrong_count(tensor.name, tensor.shape, values.size)
     return values.reshape(tensor.shape)
+
+
+def pack_values(name: str, datatype: str, shape: Sequence[int], values: Any) -> WireTensor:
+    """Encode an output that came as a list, which may be nested. JSON's null stands for NaN."""
+    try:
+        if datatype == "BYTES":
+            array = strings(np.array(values, object).ravel().tolist())
+        else:
+            array = np.array(values, numpy_type(datatype))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise RequestFailed(f"output '{name}' does not hold {datatype} values") from None
+    if array.size != math.prod(shape):
+        raise _wrong_count(name, shape, array.size)
+    return replace(pack(name, array, datatype), shape=tuple(shape))
+
+
+def _wrong_count(name: str, shape: Sequence[int], count: int) -> RequestFailed:
+    return RequestFailed(f"output '{name}' claims the shape {list(shape)} but holds {count} values")
