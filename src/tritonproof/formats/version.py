@@ -9,6 +9,7 @@ from tritonproof.core.results import Diagnosis
 from tritonproof.decoding.settings import FACTS_FILE
 from tritonproof.formats.onnx.artifact import onnx_artifacts
 from tritonproof.formats.onnx.decoder import OnnxDecoder
+from tritonproof.formats.torchscript import torchscript_artifacts
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.dependencies import members
 from tritonproof.model_repository.layout import ModelFolder
@@ -19,7 +20,10 @@ from tritonproof.tensors import Signature
 from tritonproof.triton.model import signature_of, stage_boundaries
 
 # Each yields the files of its format that a version, or one of its steps, may be running.
-FORMATS: tuple[Callable[[ModelFolder, int | None], Iterator[Artifact]], ...] = (onnx_artifacts,)
+FORMATS: tuple[Callable[[ModelFolder, int | None], Iterator[Artifact]], ...] = (
+    onnx_artifacts,
+    torchscript_artifacts,
+)
 
 
 @dataclass(frozen=True)
