@@ -5,26 +5,33 @@ In its repository, version 1 of `classifier` passed, and version 2, with other w
 
 import csv
 import json
-import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tritonclient.grpc as triton
 
 import tritonproof
-from tests.compatibility.write_stored_files import PLACEHOLDER, replace_in_files
+from tests.compatibility.write_stored_files import unpack
 from tests.exporters.test_popef import python, server  # noqa: F401 (fixtures)
+from tests.support.buckets import copy_into
 
+# From an early build, with version 1 of every format.
 ARCHIVE = Path(__file__).with_name("stored-0.1.0.tar.xz")
+# From the release itself, with version 2 of saved cases, golden files and poptorch.json.
+RELEASE_ARCHIVE = Path(__file__).with_name("stored-0.1.0-5c94867.tar.xz")
+ARCHIVES = {"early": ARCHIVE, "release": RELEASE_ARCHIVE}
+only_in_the_release = pytest.mark.parametrize("build", ["release"])
+
+
+@pytest.fixture(params=ARCHIVES)
+def build(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
-def _stored_files(tmp_path):
-    with tarfile.open(ARCHIVE) as archive:
-        for entry in archive:
-            path = tmp_path / entry.name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(archive.extractfile(entry).read())
-    replace_in_files(tmp_path, PLACEHOLDER, str(tmp_path))
+def _stored_files(build, tmp_path):
+    unpack(ARCHIVES[build], tmp_path)
 
 
 def listing(cli, name):
@@ -50,6 +57,16 @@ def lost_keys(folder, report):
     # Which examples differ, and in what, is a finding of one run and no part of the format.
     stored.pop("differences")
     return sorted(keys_in(stored) - keys_in(report.to_dict()))
+
+
+def test_archive_holds_the_formats_that_it_is_kept_for(build):
+    files = ["classifier-golden.json", "generator-golden.json", *Path().rglob("poptorch.json")]
+    stored = [Path(file).read_text() for file in files]
+    for path in Path().rglob("case-1.npz"):
+        with np.load(path) as case:
+            stored.append(str(case["index"]))
+    versions = [json.loads(text)["format_version"] for text in stored]
+    assert versions == {"early": [1] * 4, "release": [2] * 5}[build]
 
 
 def test_repository_is_listed_with_its_verdicts(cli):
@@ -149,3 +166,59 @@ def test_next_version_is_published_beside_the_old_ones(cli):
     assert listing(cli, "classifier") == (3, {1: "pass", 2: "unvalidated", 3: "pass"})
     assert cli("repo", "rollback", "classifier", "--to", 1).code == 0
     assert cli("repo", "verify").code == 0
+
+
+@only_in_the_release
+@pytest.mark.slow
+def test_saved_generation_fails_on_other_weights_and_passes_on_the_right_ones():
+    case = "misgenerated/case-1.npz"
+    assert tritonproof.replay(case).verdict == "fail"
+    assert tritonproof.replay(case, repository="model_repository").verdict == "pass"
+
+
+@only_in_the_release
+@pytest.mark.slow
+def test_raw_export_validates_by_its_manifest_and_its_scripts_answer_a_client():
+    from transformers import pipeline
+
+    report = tritonproof.validate("raw", repository="more_models", limit=2)
+    assert (report.verdict, statuses(report)["integrity"]) == ("pass", "pass"), str(report)
+    text = triton.InferInput("text", [1, 1], "BYTES")
+    text.set_data_from_numpy(np.array([["It rained."]], object))
+    with (
+        tritonproof.serve("raw", repository="more_models") as running,
+        triton.InferenceServerClient(running.grpc_address) as client,
+    ):
+        answer = client.infer("raw", [text])
+    [expected] = pipeline("text-classification", "./weights")("It rained.")
+    assert answer.as_numpy("label").item().decode() == expected["label"]
+    assert answer.as_numpy("score").item() == pytest.approx(expected["score"], abs=1e-5)
+
+
+@only_in_the_release
+@pytest.mark.slow
+def test_stateful_export_validates_with_its_spec():
+    report = tritonproof.validate("forecaster.yaml")
+    assert (report.verdict, statuses(report)["unfinished"]) == ("pass", "pass"), str(report)
+
+
+@only_in_the_release
+@pytest.mark.slow
+def test_bucket_is_changed_once_its_lease_is_released_and_not_while_it_is_held(bucket, cli):
+    def repo(*words):
+        return cli("repo", *words, "--repository", bucket)
+
+    lease = Path("bucket/.tritonproof=classifier=lease")
+    released = lease.read_bytes()
+    lease.write_bytes(Path("held-lease.json").read_bytes())
+    copy_into(bucket, "bucket")
+    assert repo("verify").code == 0
+    refused = repo("rollback", "classifier", "--lock-timeout", 1)
+    assert refused.code == 3
+    assert "build-host" in refused.err
+
+    lease.write_bytes(released)
+    copy_into(bucket, "bucket")
+    assert repo("rollback", "classifier", "--lock-timeout", 1).code == 0
+    [model] = json.loads(repo("list", "--json").out)["models"]
+    assert (model["current"], [entry["version"] for entry in model["versions"]]) == (1, [1, 2])

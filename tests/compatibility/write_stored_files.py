@@ -2,11 +2,14 @@
 
 Run it from a checkout of that release, with its `src` and its root on PYTHONPATH:
 
-    python write_stored_files.py EMPTY_FOLDER stored-0.1.0.tar.xz
+    python write_stored_files.py EMPTY_FOLDER stored-0.1.0-5c94867.tar.xz
 
-The files are changed only to take this machine's paths out. PLACEHOLDER stands for the folder in
-which they were written. The PopEF executable, which comes from that release's stand-in for the
-Poplar SDK, loses its debug records, and its manifest gets the new hash.
+It needs MinIO on PATH. stored-0.1.0.tar.xz is from an earlier build of 0.1.0, which wrote version 1
+of each format, and holds only what `run_release` writes.
+
+The files are changed only to take this machine's paths and name out. PLACEHOLDER stands for the
+folder in which they were written. The PopEF executable, which comes from that release's stand-in
+for the Poplar SDK, loses its debug records, and its manifest gets the new hash.
 """
 
 import hashlib
@@ -14,8 +17,10 @@ import io
 import json
 import os
 import shutil
+import socket
 import sys
 import tarfile
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -44,6 +49,37 @@ models:
     tags: [nightly]
 """
 REVIEWS = "review,label\nThe bakery opens at six.,POSITIVE\nIt rained all day.,NEGATIVE\n"
+FORECASTER = """\
+import torch
+
+
+class Forecaster(torch.nn.Module):
+    def forward(self, reading, level):
+        next_level = 0.75 * level + 0.25 * reading.tanh()
+        return {"forecast": 2 * next_level, "next_level": next_level}
+
+
+def build():
+    readings = torch.linspace(-2, 2, 8).reshape(4, 2)
+    return Forecaster(), {"reading": readings, "level": torch.zeros(4, 2)}
+"""
+FORECASTER_SPEC = """\
+name: forecaster
+model: forecaster.py:build
+repository: more_models
+state: {level: next_level}
+limits: {max_length: 8}
+"""
+
+
+def unpack(archive, folder):
+    """Put an archive's files in a folder, as if they had been written there."""
+    with tarfile.open(archive) as tar:
+        for entry in tar:
+            path = folder / entry.name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(tar.extractfile(entry).read())
+    replace_in_files(folder, PLACEHOLDER, str(folder))
 
 
 def replace_in_files(folder, old, new):
@@ -67,6 +103,15 @@ def save_models(here):
     zoo.save(here / "weights", "sentiment", seed=0)
     zoo.save(here / "retrained", "sentiment", seed=1)
     zoo.save(here / "language-model", "gpt2", seed=0)
+    zoo.save(here / "other-language-model", "gpt2", seed=1)
+
+
+def carry_no_wheels(cache):
+    """A generating version would carry 59 MB of them. Where pip finds none, it carries none."""
+    from tritonproof.files import cache_folder
+
+    (cache / "runtimes").symlink_to(cache_folder("runtimes"))
+    os.environ.update(TRITONPROOF_CACHE=str(cache), PIP_NO_INDEX="1", PIP_FIND_LINKS=str(cache))
 
 
 def run_release(here):
@@ -92,7 +137,48 @@ def run_release(here):
     tritonproof.export("./weights", name="compiled", repository="ipu_repository", **options)
     python.unlink()
 
-    for folder in ("passed", "baseline", "failed", "generated"):
+
+def run_later_features():
+    import tritonproof
+
+    more = {"repository": "more_models"}
+    raw = {"name": "raw", "interface": "raw", "limits": {"max_length": 24}, "limit": 2}
+    tritonproof.check("./weights", **raw, **more).assert_passed()
+    Path("forecaster.py").write_text(FORECASTER)
+    Path("forecaster.yaml").write_text(FORECASTER_SPEC)
+    tritonproof.check("forecaster.yaml").assert_passed()
+
+    options = {"limit": 2, "task_options": {"max_new_tokens": 4}, **more}
+    tritonproof.export("./other-language-model", name="generator", **options)
+    options |= {"reference": "./language-model", "report_dir": "misgenerated"}
+    assert tritonproof.validate("generator", **options).verdict == "fail"
+    shutil.rmtree("other-language-model")
+
+
+def write_to_a_bucket(here):
+    """Keep a bucket's objects after two exports, and its lease as it is while a writer holds it."""
+    import tritonproof
+    from tests.support.buckets import running_minio
+    from tritonproof.buckets.client import Bucket
+    from tritonproof.model_repository.layout import ModelFolder
+    from tritonproof.model_repository.lease import Lease
+
+    with running_minio() as minio:
+        os.environ.update(minio.environment)
+        url = minio.new_url()
+        for model in ("./weights", "./retrained"):
+            tritonproof.export(model, name="classifier", repository=url)
+        bucket = Bucket(url)
+        for key in bucket.objects():
+            (here / "bucket" / key).parent.mkdir(parents=True, exist_ok=True)
+            (here / "bucket" / key).write_bytes(bucket.read(key)[0])
+        with Lease(bucket, ModelFolder(here / "bucket", "classifier")).held(1):
+            held = bucket.read(".tritonproof=classifier=lease")[0].decode()
+    (here / "held-lease.json").write_text(held.replace(socket.gethostname(), "build-host"))
+
+
+def remove_what_nothing_reads(here):
+    for folder in ("passed", "baseline", "failed", "generated", "misgenerated"):
         for path in Path(folder).iterdir():
             if path.name not in ("report.json", "case-1.npz", "benchmark.csv"):
                 path.unlink()
@@ -130,7 +216,13 @@ if __name__ == "__main__":
     here, archive = (Path(word).absolute() for word in sys.argv[1:])
     os.chdir(here)
     save_models(here)
-    run_release(here)
+    with tempfile.TemporaryDirectory() as cache:
+        carry_no_wheels(Path(cache))
+        run_release(here)
+        run_later_features()
+        write_to_a_bucket(here)
+        replace_in_files(here, cache, "/CACHE")
+    remove_what_nothing_reads(here)
     strip_executable(here / "ipu_repository/compiled/1")
     replace_in_files(here, str(here), PLACEHOLDER)
     pack(here, archive)
