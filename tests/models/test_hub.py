@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 from tritonproof import InputError
-from tritonproof.models.files import ModelFiles, locate
+from tritonproof.models.files import CheckpointFiles, locate
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_gated_model_is_told_to_accept_its_terms(refusing_hub, cli, status):
 def test_gated_weights_are_not_taken_for_a_config_alone(refusing_hub, tmp_path):
     refusing_hub(403, "GatedRepo")
     with pytest.raises(InputError, match="is a gated model"):
-        ModelFiles("acme/gated", tmp_path / "config.json", "a" * 40).weights()
+        CheckpointFiles("acme/gated", tmp_path / "config.json", "a" * 40).weights()
 
 
 def test_unknown_model_is_told_to_check_its_spelling(refusing_hub):

@@ -28,7 +28,7 @@ class Load:
     rate: float | None = None
 
 
-class Answer(NamedTuple):
+class TimedResponse(NamedTuple):
     """A good response, with the times at which its request was due, was sent and was answered."""
 
     payload: int
@@ -47,7 +47,7 @@ class Answer(NamedTuple):
 class Tick:
     """What a loop has seen since its last report, which it gives about 20 times a second."""
 
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[TimedResponse] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
     # How long the requests that were never sent had been due.
     abandoned: list[float] = field(default_factory=list)
@@ -152,7 +152,9 @@ class LoadLoop:
         else:
             with self._lock:
                 del self._sent[client]
-                self._tick.answers.append(Answer(payload, due, sent, time.monotonic(), response))
+                self._tick.answers.append(
+                    TimedResponse(payload, due, sent, time.monotonic(), response)
+                )
 
     def _take_tick(self) -> Tick:
         with self._lock:

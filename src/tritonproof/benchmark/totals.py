@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.benchmark.loop import Answer, Tick
+from tritonproof.benchmark.loop import Tick, TimedResponse
 from tritonproof.core.results import Json
 
 # Python runs one thread at a time, so in a process this busy, requests queue for the interpreter.
@@ -21,7 +21,7 @@ _PERCENTILES = (50, 90, 95, 99)
 class Totals:
     """The sum of some ticks. Its seconds are summed over the processes that they came from."""
 
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[TimedResponse] = field(default_factory=list)
     abandoned: list[float] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
     samples: list[tuple[int, Any]] = field(default_factory=list)

@@ -175,7 +175,9 @@ def _require_known(value: object, descriptor: Any, dotted: str, spec: Spec) -> N
     if descriptor is None or descriptor.GetOptions().map_entry:
         return
     for item in value if isinstance(value, list) else [value]:
-        for key, inner in item.items() if isinstance(item, Mapping) else ():
+        if not isinstance(item, Mapping):
+            continue
+        for key, inner in item.items():
             if key not in descriptor.fields_by_name:
                 hint = did_you_mean(str(key), descriptor.fields_by_name)
                 raise spec.mistake(f"{dotted}.{key}", f"unknown key '{dotted}.{key}'. {hint}")

@@ -30,7 +30,8 @@ def needed_paths(folder: ModelFolder, version: int | None = None) -> Iterator[Pa
         for name, pinned in sorted(steps):
             if name in model_names(folder.root):
                 step = (ModelFolder(folder.root, name), pinned if pinned > 0 else None)
-                waiting += [step] * (step not in waiting)
+                if step not in waiting:
+                    waiting.append(step)
 
 
 def called_models(folder: ModelFolder) -> list[str]:

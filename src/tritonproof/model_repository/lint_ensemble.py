@@ -131,7 +131,9 @@ def _step_conflicts(
         declared = {info.name: info for info in tensors}
         mapping = step.get(f"{side}_map", {})
         # With none declared, the backend completes them from a file that lint cannot read.
-        for key, tensor in mapping.items() if declared else ():
+        if not declared:
+            continue
+        for key, tensor in mapping.items():
             if key in declared:
                 use = (f"step {name}", declared[key], bool(signature.max_batch_size))
                 uses.setdefault(tensor, []).append(use)

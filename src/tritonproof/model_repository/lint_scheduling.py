@@ -47,8 +47,8 @@ def _priority_conflicts(batcher: Fields) -> Iterator[Conflict]:
     policies = batcher.get("priority_queue_policy", {})
     used = [("default_priority_level", batcher.get("default_priority_level", 0))]
     used += [("priority_queue_policy", level) for level in policies]
-    for field, level in used if levels else ():
-        if not 1 <= int(level) <= levels:
+    for field, level in used:
+        if levels and not 1 <= int(level) <= levels:
             yield Conflict(
                 f"{field} names level {level}, and priority_levels is {levels}",
                 f"Use a level from 1 to {levels}",

@@ -15,7 +15,7 @@ from tritonproof.models.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     HOW_TO_MERGE,
-    ModelFiles,
+    CheckpointFiles,
     read_adapter_config,
 )
 from tritonproof.models.library_errors import loading
@@ -43,7 +43,7 @@ class Adapter:
     config: dict[str, Any]
 
     @classmethod
-    def find(cls, files: ModelFiles) -> "Adapter | None":
+    def find(cls, files: CheckpointFiles) -> "Adapter | None":
         """Return the model's adapter, or None if it has none. Half an adapter is refused."""
         if files.config.name != "config.json":
             return None

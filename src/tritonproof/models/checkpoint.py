@@ -13,7 +13,7 @@ from typing import Any
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.files import fingerprint, sha256_of
 from tritonproof.models.adapter import Adapter, as_merged, is_adapted, merge_adapters, unwrapped
-from tritonproof.models.files import ADAPTER_CONFIG, ModelFiles, locate
+from tritonproof.models.files import ADAPTER_CONFIG, CheckpointFiles, locate
 from tritonproof.models.library_errors import loading
 from tritonproof.models.longformer import take_any_row
 from tritonproof.models.tokenizer_files import lacks_tokenizer, load_tokenizer, tokenizer_source
@@ -34,7 +34,7 @@ class Checkpoint:
 
     def __init__(self, spec: Spec, module: Any = None) -> None:
         self._spec = spec
-        self._files: ModelFiles | None = None
+        self._files: CheckpointFiles | None = None
         # The class that the task builds the model with, and the weights that each class lacked.
         self._auto_class: str | None = None
         self._has_pooler = True
@@ -232,12 +232,13 @@ class Checkpoint:
                     as_merged(model)
         self._has_pooler = not any(key.startswith("pooler.") for key in absent)
         # Only training masks a sound. A pooler is unused only where no head follows it.
-        unused = "masked_spec_embed$" + r"|^pooler\." * ("For" not in auto_class)
+        unused = "masked_spec_embed$" if "For" in auto_class else r"masked_spec_embed$|^pooler\."
         lacking = sorted(key for key in absent if not re.search(unused, key))
         if lacking and not self._spec.allow_random_weights:
+            more = " and more" if len(lacking) > 4 else ""
             raise InputError(
                 f"{self.label} has no fitting weights for {', '.join(lacking[:4])}"
-                f"{' and more' * (len(lacking) > 4)}, so they would be random. Use a model that "
+                f"{more}, so they would be random. Use a model that "
                 "was trained for this task, or set 'allow_random_weights: true' in a spec."
             )
         self._lacking[auto_class] = lacking
@@ -318,7 +319,7 @@ class Checkpoint:
             if count and count != self.config.num_labels:
                 self.config.num_labels = count
 
-    def _read_config(self, files: ModelFiles) -> Any:
+    def _read_config(self, files: CheckpointFiles) -> Any:
         from transformers import AutoConfig
 
         overrides = self._spec.config_overrides

@@ -22,7 +22,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msg
 
 
 @dataclass(frozen=True)
-class ModelFiles:
+class CheckpointFiles:
     """The files of one model. Those on the hub are downloaded when they are asked for."""
 
     # A folder or a hub id.
@@ -31,7 +31,7 @@ class ModelFiles:
     # The commit, for a model on the hub.
     revision: str | None
     # For an adapter that was saved without its base model: that model's files.
-    base: "ModelFiles | None" = None
+    base: "CheckpointFiles | None" = None
 
     def find(self, name: str) -> Path | None:
         """Return the file `name`, or None if it is absent or, offline, was never downloaded."""
@@ -72,7 +72,9 @@ class ModelFiles:
         for name in _WEIGHT_NAMES:
             if path := self.find(name):
                 return [path, *self._shards(path)]
-        for path in [] if self.revision else sorted(Path(self.location).iterdir()):
+        if self.revision:
+            return []
+        for path in sorted(Path(self.location).iterdir()):
             if path.suffix in _WEIGHT_SUFFIXES and path.name != "training_args.bin":
                 raise InputError(
                     f"{path} looks like weights, but transformers does not load that file. "
@@ -100,7 +102,7 @@ class ModelFiles:
         return [path for path in shards.values() if path]
 
 
-def locate(model: str, revision: str | None) -> ModelFiles:
+def locate(model: str, revision: str | None) -> CheckpointFiles:
     """Find the config of a folder, a config file or a hub id, and pin a hub id to one commit."""
     files = _located(model, revision)
     if files.config.name == ADAPTER_CONFIG:
@@ -113,7 +115,7 @@ def locate(model: str, revision: str | None) -> ModelFiles:
     return files
 
 
-def _located(model: str, revision: str | None) -> ModelFiles:
+def _located(model: str, revision: str | None) -> CheckpointFiles:
     """Return files whose `config` is the model's, or else an adapter's."""
     path = Path(model)
     names = ("config.json", ADAPTER_CONFIG)
@@ -126,12 +128,12 @@ def _located(model: str, revision: str | None) -> ModelFiles:
             raise InputError(
                 f"{path} has no config.json. Give the folder that save_pretrained() wrote."
             )
-        return ModelFiles(str(config.parent), config, None)
+        return CheckpointFiles(str(config.parent), config, None)
     downloaded = next(filter(None, (_download(model, name, revision) for name in names)), None)
     if downloaded is None:
         raise _not_on_hub(model, revision)
     # The hub's cache keeps each commit's files in a folder of that name.
-    return ModelFiles(model, downloaded, downloaded.parent.name)
+    return CheckpointFiles(model, downloaded, downloaded.parent.name)
 
 
 def read_adapter_config(path: Path) -> dict[str, Any]:
@@ -142,7 +144,7 @@ def read_adapter_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged. Save the adapter again.") from error
 
 
-def _base_of(adapter: ModelFiles, config: Path) -> ModelFiles:
+def _base_of(adapter: CheckpointFiles, config: Path) -> CheckpointFiles:
     """Find the model that an adapter's config names."""
     settings = read_adapter_config(config)
     name = str(settings.get("base_model_name_or_path") or "")

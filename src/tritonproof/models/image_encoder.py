@@ -15,7 +15,7 @@ class ImageEncoder(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, encoder: Any, has_trained_pooler: bool = True) -> None:
         super().__init__()
         self.encoder = encoder
-        self._sources = ["image_embeds", *[POOLED] * has_trained_pooler]
+        self._sources = ["image_embeds", POOLED] if has_trained_pooler else ["image_embeds"]
 
     def forward(self, pixel_values: Any) -> dict[str, Any]:
         outputs = dict(self.encoder(pixel_values=pixel_values))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tritonproof.models.files import ModelFiles
+from tritonproof.models.files import CheckpointFiles
 from tritonproof.models.library_errors import loading
 from tritonproof.spec import Spec
 from tritonproof.spec.loading import looks_like_path
@@ -19,7 +19,7 @@ _TOKENIZER_FILES = (
 )
 
 
-def tokenizer_source(files: ModelFiles) -> tuple[str, str | None]:
+def tokenizer_source(files: CheckpointFiles) -> tuple[str, str | None]:
     """Return the location and revision of a model's tokenizer. An adapter may use its base's."""
     if files.base and not any(map(files.find_own, _TOKENIZER_FILES)):
         files = files.base

@@ -138,8 +138,10 @@ def pytest_terminal_summary(
     if reports := state.benchmarks():
         from tritonproof.reports import terminal
 
-        mode = " (benchmark-only: outputs were not compared)" * state.settings.benchmark_only
-        terminalreporter.section(f"Triton performance{mode}")
+        title = "Triton performance"
+        if state.settings.benchmark_only:
+            title += " (benchmark-only: outputs were not compared)"
+        terminalreporter.section(title)
         for report in reports:
             terminalreporter.line(terminal.render(report))
 

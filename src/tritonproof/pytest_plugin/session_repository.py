@@ -40,7 +40,7 @@ class SessionRepository:
         self._alone = alone
         self._resources = ExitStack()
         self.shared = catalogue.shared_settings()
-        # Set once a test has the bare server, and so may use any model at any time.
+        # Set once a test has the server itself, and so may use any model at any time.
         self.keep_loaded = False
 
     def close(self) -> None:

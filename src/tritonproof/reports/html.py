@@ -60,9 +60,11 @@ def _plots(report: Mapping[str, Any]) -> Iterator[Plot]:
         labels = ("samples a second", "p99 in ms (passed green, rejected red)")
         yield scatter("Each candidate's latency against its throughput", labels, points, None)
     seen = report["observations"]
+    if not seen:
+        return
     # A request that gave no numbers is drawn above the worst that did.
     top = max([10, *(entry["ratio"] or 0 for entry in seen)])
-    for key, label in (("length", "length in tokens"), ("rows", "batch size")) if seen else ():
+    for key, label in (("length", "length in tokens"), ("rows", "batch size")):
         points = [
             Point(
                 entry[key],

@@ -34,7 +34,7 @@ def brief(number: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     """Return the count with its noun, in the plural where needed."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def printable(text: str) -> str:
@@ -66,11 +66,14 @@ def headroom(tolerance: Mapping[str, Any]) -> str:
 
 def replica_lines(replicas: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Yield a line for each server, if there are several."""
-    for replica in replicas if len(replicas) > 1 else ():
+    if len(replicas) < 2:
+        return
+    for replica in replicas:
         version = f" v{replica['version']}" if replica["version"] else ""
         yield f"Replica {replica['url']}{version}: {replica['verdict']} · {replica['summary']}"
-    for replica in (each for each in replicas if each.get("odd_one_out")):
-        yield f"Odd one out: {replica['url']}. {replica['odd_one_out']}"
+    for replica in replicas:
+        if replica.get("odd_one_out"):
+            yield f"Odd one out: {replica['url']}. {replica['odd_one_out']}"
 
 
 def change_lines(changes: Mapping[str, Sequence[Mapping[str, Any]]]) -> Iterator[str]:
@@ -80,9 +83,10 @@ def change_lines(changes: Mapping[str, Sequence[Mapping[str, Any]]]) -> Iterator
             f"{row['key']} {row['reference'] or 'unset'} -> {row['served'] or 'unset'}"
             for row in rows[:_SHOWN_CHANGES]
         ]
-        more = [f"{len(rows) - len(shown)} more"] * (len(rows) > len(shown))
+        if len(rows) > len(shown):
+            shown.append(f"{len(rows) - len(shown)} more")
         if rows:
-            yield f"Changed in the {part}: {'; '.join(shown + more)}"
+            yield f"Changed in the {part}: {'; '.join(shown)}"
 
 
 def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:

@@ -131,11 +131,11 @@ class TorchRunner:
 
     def tap(self, inputs: Arrays, boundaries: Sequence[str]) -> Arrays:
         """Return the tensors between the stages of a pipeline."""
-        tapped: Arrays = {}
+        found: Arrays = {}
 
         def keep(name: str, _module: Any, *values: Any) -> None:
             tensor = values[-1][0] if isinstance(values[-1], tuple) else values[-1]
-            tapped[name] = _to_array(tensor).copy()
+            found[name] = _to_array(tensor).copy()
 
         modules = dict(self.module.named_modules())
         with ExitStack() as hooks:
@@ -150,7 +150,7 @@ class TorchRunner:
                 )
                 hooks.enter_context(register(partial(keep, name)))
             self.run(inputs)
-        return tapped
+        return found
 
     @contextmanager
     def running(self, draw: int = 0) -> Iterator[None]:

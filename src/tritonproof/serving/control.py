@@ -35,7 +35,7 @@ _POLL_SECONDS = 2.5
 Parameters = Mapping[str, str | bool | bytes]
 
 
-class Control(Protocol):
+class ModelControl(Protocol):
     """A way to change what a server has loaded."""
 
     def load(self, name: str, config: configs.Config | None) -> None:
@@ -122,7 +122,7 @@ class Calls:
         )
 
 
-def control_of(repository: Path, calls: Calls, log: ServerLog) -> Control:
+def control_of(repository: Path, calls: Calls, log: ServerLog) -> ModelControl:
     """Return the way that the server was started with, as its run folder shows."""
     if (log.folder / POLLED_REPOSITORY).is_dir():
         return _PolledLinks(repository, calls, log)

@@ -47,7 +47,8 @@ class Endpoint:
     @property
     def url(self) -> str:
         """Return the URL without credentials, so that it is safe to print."""
-        return f"{self.protocol}{'s' * self.secure}://{self.address}{self.path}"
+        scheme = f"{self.protocol}s" if self.secure else self.protocol
+        return f"{scheme}://{self.address}{self.path}"
 
     def redact(self, text: str) -> str:
         """Hide the values of the headers in `text`, since a proxy may echo them in an error."""

@@ -54,12 +54,12 @@ class HttpClient:
         outputs = []
         start = 0
         for output in reply.get("outputs", []):
-            described = (output["name"], output["datatype"], tuple(output["shape"]))
+            name, datatype, shape = output["name"], output["datatype"], tuple(output["shape"])
             if "data" in output:
-                outputs.append(pack_values(*described, output["data"]))
+                outputs.append(pack_values(name, datatype, shape, output["data"]))
                 continue
             end = start + output.get("parameters", {}).get("binary_data_size", 0)
-            outputs.append(WireTensor(*described, data[start:end]))
+            outputs.append(WireTensor(name, datatype, shape, data[start:end]))
             start = end
         return Response(reply.get("id") or "", reply.get("model_version") or "", tuple(outputs))
 

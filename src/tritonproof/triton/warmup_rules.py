@@ -48,9 +48,10 @@ def _expected_inputs(
     No scheduler runs during warm-up, so a sample also has to bring the controls and the states.
     """
     made = {name for item in config.get("batch_input", []) for name in item.get("target_name", [])}
+    in_graph = (*graph.inputs, *graph.defaulted) if graph else ()
     expected = {
         tensor.name: tensor._replace(shape=tensor.shape and tensor.shape[is_batched(config) :])
-        for tensor in ((*graph.inputs, *graph.defaulted) if graph else ())
+        for tensor in in_graph
     }
     required = [tensor.name for tensor in graph.inputs if tensor.name not in made] if graph else []
     for entry in config.get("input", []):

@@ -64,13 +64,16 @@ def write_spec(spec: Spec, path: Path | None) -> Path:
     given = {"revision": task.checkpoint.revision}
     given |= {key: getattr(spec, key) for key in ("tokenizer", "example_inputs", "onnx_file")}
     lines = [f"{key}: {quoted(value)}\n" for key, value in given.items() if value]
-    lines += [f"task_options: {json.dumps(spec.task_options)}\n"] if spec.task_options else []
+    if spec.task_options:
+        lines.append(f"task_options: {json.dumps(spec.task_options)}\n")
+    if spec.trust_remote_code:
+        lines.append("trust_remote_code: true\n")
     text = _TEMPLATE.format(
         schema=SCHEMA_FILE,
         name=quoted(name),
         model=quoted(spec.model),
         task=task.name,
-        pinned="".join(lines) + "trust_remote_code: true\n" * spec.trust_remote_code,
+        pinned="".join(lines),
         precision=standard_of(spec).precision().name,
         column=next(iter(task.columns), "id"),
     )

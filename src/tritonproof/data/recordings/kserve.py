@@ -65,7 +65,9 @@ def _tensors(body: Any, where: str) -> Tensors:
     for each in inputs:
         if missing := [key for key in ("name", "shape", "data") if key not in each]:
             is_binary = "binary_data_size" in str(each.get("parameters"))
-            cause = ", since it was sent as binary data, which JSON does not hold" * is_binary
+            cause = (
+                ", since it was sent as binary data, which JSON does not hold" if is_binary else ""
+            )
             raise ValueError(f"an input has no '{missing[0]}'{cause}")
         name = str(each["name"])
         if name in tensors:

@@ -185,7 +185,10 @@ class TokenScorer:
             (served.prompt_logprobs, len(wanted) - len(tokens)),
             (served.logprobs, len(tokens)),
         )
-        rows = [row for steps, count in given for row in [*(steps or []), *[{}] * count][:count]]
+        rows: Steps = []
+        for steps, count in given:
+            listed = list(steps or [])[:count]
+            rows += listed + [{}] * (count - len(listed))
         for row, step in zip(wanted, rows, strict=True):
             row[: len(step)] = list(step)[: len(row)]
         return wanted, rows

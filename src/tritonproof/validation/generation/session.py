@@ -94,7 +94,7 @@ class GenerationSession(Session):
         # Texts with no targets are judged token by token.
         if not has_labels or self.task.most_compared:
             return False
-        # That floor is on a bare mean, which part of the data cannot settle.
+        # That floor is on a mean with no interval, which part of the data cannot settle.
         return self.task.probing.min_rouge_l is None and super().judges_by_scores(data, has_labels)
 
     def requests_for(self, examples: Sequence[Any]) -> list[GenerationRequest]:
