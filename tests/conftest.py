@@ -89,6 +89,14 @@ def root(tmp_path):
 
 
 @pytest.fixture
+def in_process(monkeypatch):
+    """For tests of the engine's logic, to which a server adds only the time that it takes."""
+    from tests.support.in_process import serve_in_process
+
+    serve_in_process(monkeypatch)
+
+
+@pytest.fixture
 def exported(workshop, root):
     """The default repository, with our export of the tiny BERT as 'qa'."""
     return Path(shutil.copytree(workshop.repository(), root))

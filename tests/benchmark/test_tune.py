@@ -9,6 +9,7 @@ import yaml
 import tritonproof
 from tritonproof import InputError
 from tritonproof.benchmark import totals
+from tritonproof.benchmark.tuning.search import Search
 from tritonproof.benchmark.tuning.space import CandidateConfig, Space, TunableModel
 from tritonproof.model_repository import config as configs
 from tritonproof.reports.tuning import describe_changes
@@ -197,3 +198,23 @@ def test_instances_share_the_cores_and_stay_on_their_gpus():
         each["instance_group"] for each in variations({"instance_group": [on_gpu]}, "instances")
     ]
     assert groups == [[on_gpu | {"count": 2}], [on_gpu | {"count": 4}]]
+
+
+@pytest.mark.slow
+def test_another_precision_is_judged_as_check_judges_it(deploy, workshop, monkeypatch):
+    """At int8 any two labels of a raw export may tie, and at fp32 hardly any."""
+
+    def prefer_int8(search, is_allowed):
+        candidate = CandidateConfig("int8")
+        for each in (search.space.current, candidate):
+            search._measure(each, None)
+        return candidate if is_allowed(candidate) else None
+
+    monkeypatch.setattr(Search, "winner", prefer_int8)
+    deploy("sentiment", interface="raw")
+    options = {"margin": 0.5, "data": "generated", "limit": 200}
+    report = tritonproof.tune("m", precisions="int8", **options, **QUICK)
+    assert (report.verdict, report.best["precision"]) == ("pass", "int8"), str(report)
+    built = {"interface": "raw", "precision": "int8", "repository": "other"}
+    checked = tritonproof.check(workshop.tiny("sentiment"), **built, **options)
+    assert (report.tolerances, report.agreement) == (checked.tolerances, checked.agreement)

@@ -19,6 +19,7 @@ class Fault:
     stage: str | None
     # Takes a workshop and an empty repository. May return options for `validate`.
     plant: Callable
+    is_in_graph: bool = False
 
 
 FAULTS = {}
@@ -39,7 +40,7 @@ def in_graph(kind, **export_options):
         def plant(workshop, root):
             deploy.onnx_model(root, edit(workshop.graph(**export_options)))
 
-        FAULTS[edit.__name__] = Fault(kind, "export", plant)
+        FAULTS[edit.__name__] = Fault(kind, "export", plant, is_in_graph=True)
         return edit
 
     return register

@@ -36,6 +36,7 @@ def validate(large, root, change=lambda graph: graph, write=deploy.onnx_model):
     return tritonproof.validate("qa", reference=model, limit=1)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_table_that_the_audit_vouches_for_is_sampled_and_the_report_says_so(large, root):
     report = validate(large, root)
     probed = report.coverage["exercised"]["ids"]["token ids"]
@@ -44,6 +45,7 @@ def test_table_that_the_audit_vouches_for_is_sampled_and_the_report_says_so(larg
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_model_behind_a_script_gets_every_id(large, root):
     report = validate(large, root, write=deploy.python_model)
     assert report.coverage["exercised"]["ids"] == report.coverage["accepted"]["ids"]
@@ -51,6 +53,7 @@ def test_model_behind_a_script_gets_every_id(large, root):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("amount", [0.5, np.nan])
+@pytest.mark.usefixtures("in_process")
 def test_one_changed_row_is_still_found(large, root, amount):
     def change(graph):
         return surgery.change_tensor(graph, TABLE, surgery.added((23_456, 0), amount))

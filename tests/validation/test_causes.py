@@ -27,6 +27,7 @@ def test_instances_that_differ_are_named(root):
     assert replay("tritonproof-reports/m/case-1.npz").verdict == "fail"
 
 
+@pytest.mark.usefixtures("in_process")
 def test_embedding_that_is_only_scaled_is_named(root):
     script(root, "x", [8])
     report = validate(lambda x: torch.nn.functional.normalize(x, dim=1), normal(4, 8))
@@ -35,12 +36,14 @@ def test_embedding_that_is_only_scaled_is_named(root):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_failure_that_only_left_padding_triggers_suggests_the_limit(workshop, root):
     FAULTS["attention_assumes_right_padding"].plant(workshop, root)
     assert "limits: {padding: [right]}" in str(validate_model("qa", reference=workshop.model()))
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_reference_that_refuses_a_shrunk_input_does_not_hide_the_failure(workshop, root):
     from transformers import AutoModelForQuestionAnswering
 

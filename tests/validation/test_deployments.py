@@ -29,6 +29,7 @@ def statuses(report):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_positional_names_need_a_map_and_a_wrong_map_is_blamed(workshop, root, validate):
     names = {name: f"input_{n}" for n, name in enumerate(deploy.TOKENS)}
     names |= {name: f"output_{n}" for n, name in enumerate(deploy.LOGITS)}
@@ -40,6 +41,7 @@ def test_positional_names_need_a_map_and_a_wrong_map_is_blamed(workshop, root, v
     assert (report.diagnosis["stage"], "Check the name map" in str(report)) == ("config", True)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_declared_limits_are_respected_and_shown(workshop, root, validate):
     FAULTS["attention_assumes_right_padding"].plant(workshop, root)
     report = validate(limits={"padding": "right", "max_length": 128})
@@ -48,6 +50,7 @@ def test_declared_limits_are_respected_and_shown(workshop, root, validate):
     assert max(seen["length"] for seen in report.observations) == 128
 
 
+@pytest.mark.usefixtures("in_process")
 def test_model_that_takes_no_padding_gets_none(workshop, root, validate):
     FAULTS["no_padding_branch_frozen"].plant(workshop, root)
     report = validate(limits={"padding": []})
@@ -75,6 +78,7 @@ def test_report_says_when_nothing_was_merged_and_shed_requests_are_sent_again(
     assert (report.verdict, "no requests were merged" in str(report)) == ("pass", True)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_declared_precision_and_overrides_set_the_tolerance(workshop, root, validate):
     FAULTS["tf32_products"].plant(workshop, root)
     report = validate(precision="tf32", tolerances={"end_logits": 0.5})
@@ -86,6 +90,7 @@ def test_declared_precision_and_overrides_set_the_tolerance(workshop, root, vali
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_bf16_allows_its_own_rounding_and_not_another_model(workshop, root, validate):
     FAULTS["weights_rounded_to_bf16"].plant(workshop, root)
     assert validate(precision="bf16").verdict == "pass"
@@ -154,6 +159,7 @@ def test_int8_is_published_only_when_its_doubt_is_accepted(workshop, root, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_int8_of_another_model_fails_on_quality(workshop, root, validate):
     deploy.onnx_model(root, workshop.graph(precision="int8"))
     report = validate(
@@ -183,6 +189,7 @@ def test_int8_behind_a_script_is_held_to_its_file(workshop, root, validate):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_int8_with_a_wrong_shape_fails(workshop, root, validate):
     text = "start_logits = Concat<axis = 1>(start, start)\nend_logits = Identity(end)"
     deploy.onnx_model(root, surgery.after(workshop.graph(precision="int8"), text))
@@ -217,6 +224,7 @@ def test_reference_first_never_runs_it_beside_the_server(exported, validate, mon
     assert (events[0], events[-1], events.count("server")) == ("reference", "server", 1)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_input_that_magnifies_rounding_is_measured_before_it_is_failed(workshop, root, validate):
     """One token's embedding is nearly constant, so layer norm blows its rounding up."""
     import torch
@@ -236,6 +244,7 @@ def test_input_that_magnifies_rounding_is_measured_before_it_is_failed(workshop,
     )
 
 
+@pytest.mark.usefixtures("in_process")
 def test_extra_outputs_that_hide_the_fault_give_way_to_coarser_ones(
     workshop, root, validate, monkeypatch
 ):
@@ -259,6 +268,7 @@ def test_extra_outputs_that_hide_the_fault_give_way_to_coarser_ones(
     assert validate().diagnosis["module"] == "bert.encoder.layer.2"
 
 
+@pytest.mark.usefixtures("in_process")
 def test_weights_that_versions_share_by_a_link_are_still_audited(deploy, tmp_path):
     (tmp_path / "second-name").hardlink_to(deploy("sentiment") / "1/model.onnx.data")
     assert statuses(tritonproof.validate("m"))["weights"] == "pass"

@@ -41,6 +41,7 @@ def test_interval_holds_the_share_that_was_seen():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_quantised_model_passes_on_part_of_the_data_and_says_so(deploy):
     deploy("sentiment", precision="int8")
     report = tritonproof.validate("m", data="generated", limit=2000, margin=0.8, stop_early=True)
@@ -48,6 +49,7 @@ def test_quantised_model_passes_on_part_of_the_data_and_says_so(deploy):
     assert f"{2000 - report.examples:,} of 2,000 examples" in str(report)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_model_that_must_match_every_answer_is_compared_on_all_of_them(deploy, workshop):
     deploy("sentiment")
     options = {"data": "generated", "limit": 150, "stop_early": True}

@@ -10,6 +10,8 @@ import pytest
 
 import tritonproof
 from tritonproof import EnvironmentProblem, InputError
+from tritonproof.serving import launchers
+from tritonproof.serving.managed import ManagedServer
 
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 CHECK, REFERENCE = re.findall(r"```python\n(.*?)```", PAGE, re.S)
@@ -28,7 +30,7 @@ class Again(tritonproof.Check):
 
 
 @pytest.fixture
-def install(tmp_path, monkeypatch, deploy):
+def install(tmp_path, monkeypatch, deploy, in_process):
     deploy("sentiment")
     (tmp_path / "release_checks.py").write_text(CHECK + REFERENCE + MORE)
     (info := tmp_path / "release_checks-1.dist-info").mkdir()
@@ -88,3 +90,13 @@ def test_outside_reference_is_used_by_a_whole_validation(install, workshop):
     assert tritonproof.replay("tritonproof-reports/m/case-1.npz").verdict == "fail"
     with pytest.raises(InputError, match="Did you mean 'averaged'"):
         tritonproof.validate("m", reference_runtime="average")
+
+
+@pytest.mark.slow
+def test_bench_keeps_a_reference_whose_name_holds_poptorch(install, monkeypatch):
+    # Load needs a real server.
+    monkeypatch.setattr(launchers, "ManagedServer", ManagedServer)
+    install("references", not_poptorch="Averaged")
+    load = {"clients": 1, "request_types": "sync", "window": 0.05}
+    report = tritonproof.bench("m", reference_runtime="not-poptorch", benchmark=load)
+    assert (report.verdict, report.reference["runtime"]) == ("pass", "not-poptorch"), str(report)

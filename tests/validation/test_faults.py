@@ -34,6 +34,8 @@ SIGNS = {
     "old_version_still_pinned": ("data", "it is qa/2/model.onnx that matches"),
     "ir_version_too_new": ("load", "IR version: 99"),
 }
+# A fault in a graph is the same on any server, so only these meet a real one.
+ON_TRITON = {"one_weight_in_layer_3", "position_table_of_300", "nan_under_the_padding"}
 # Among them, each check fails at least once.
 BY_DEFAULT = {
     *("positions_frozen_at_256", "first_rows_mask_for_all", "attention_assumes_right_padding"),
@@ -53,11 +55,13 @@ BY_DEFAULT = {
         if fault.stage
     ],
 )
-def test_fault_is_caught_explained_and_replayed(workshop, root, name):
+def test_fault_is_caught_explained_and_replayed(workshop, root, request, name):
+    check, sign = SIGNS.get(name, (None, ""))
+    if FAULTS[name].is_in_graph and check != "load" and name not in ON_TRITON:
+        request.getfixturevalue("in_process")
     options = {"reference": workshop.model()} | (FAULTS[name].plant(workshop, root) or {})
     report = tritonproof.validate("qa", **options)
     assert (report.exit_code, report.diagnosis["stage"]) == (1, FAULTS[name].stage), str(report)
-    check, sign = SIGNS.get(name, (None, ""))
     assert sign in str(report)
     assert check is None or {c["name"]: c["status"] for c in report.checks}[check] == "fail"
     if report.examples:

@@ -47,6 +47,7 @@ def zeroed(rows):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_tables_are_covered_and_a_row_past_the_sweep_is_found_by_the_audit(
     root, tmp_path, monkeypatch
 ):
@@ -114,6 +115,7 @@ def test_audit_takes_an_int8_row_with_an_outlier_for_unchanged_until_it_changes(
     assert changed.places == ((3, 5),)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_clip_that_random_inputs_never_reach_is_found_by_steering(root):
     module = torch.nn.Sequential(torch.nn.Linear(200, 1, bias=False))
     signs = np.sign(normal(200))
@@ -125,11 +127,13 @@ def test_clip_that_random_inputs_never_reach_is_found_by_steering(root):
     }
 
 
+@pytest.mark.usefixtures("in_process")
 def test_constant_examples_are_varied(root):
     script(root, "np.maximum(x, 0)", [4])
     assert "values" in failed(validate(torch.tanh, torch.zeros(2, 4)))
 
 
+@pytest.mark.usefixtures("in_process")
 def test_output_that_wraps_fails_at_a_corner_and_is_named(root):
     script(root, "x.cumsum(1).astype('uint8')", [4], kinds=("INT64", "UINT8"))
     report = validate(
@@ -139,6 +143,7 @@ def test_output_that_wraps_fails_at_a_corner_and_is_named(root):
     assert "output wraps around by 256" in str(report)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_axis_that_the_server_leaves_free_is_varied_and_a_frozen_length_is_named(root):
     script(root, "x / np.float32(10)", [-1])
     report = validate(lambda x: x / x.shape[1], normal(3, 10))
@@ -147,6 +152,7 @@ def test_axis_that_the_server_leaves_free_is_varied_and_a_frozen_length_is_named
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_mask_varies_with_its_input_and_a_pass_says_that_longer_ones_were_not_tried(root):
     class Masked(torch.nn.Module):
         def forward(self, x, mask):
@@ -167,6 +173,7 @@ def test_mask_varies_with_its_input_and_a_pass_says_that_longer_ones_were_not_tr
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_probe_that_the_reference_refuses_is_dropped_and_counted(root):
     script(root, "np.log(x)", [4])
     report = validate(torch.log, 0.5 + np.random.default_rng(0).uniform(0, 9, (8, 4)))

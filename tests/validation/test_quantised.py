@@ -37,6 +37,7 @@ def judge(workshop):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_positions_frozen_past_the_data_fail_and_the_honest_file_passes(root, graph, judge):
     def frozen(table):
         table[40:] = table[39]

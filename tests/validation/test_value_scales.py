@@ -23,6 +23,7 @@ OUTPUTS = {
 
 @pytest.mark.parametrize("kind", ["boxes", pytest.param("masked logits", marks=pytest.mark.slow)])
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_small_error_fails_beside_large_values_in_a_run_a_case_and_a_golden_file(root, kind):
     function, expression, error = OUTPUTS[kind]
     script(root, expression % 0, [5])
@@ -36,12 +37,14 @@ def test_small_error_fails_beside_large_values_in_a_run_a_case_and_a_golden_file
     assert tritonproof.replay("tritonproof-reports/m/case-1.npz").verdict == "fail"
 
 
+@pytest.mark.usefixtures("in_process")
 def test_kernel_that_flushes_a_saturated_sigmoid_is_honest(root):
     script(root, "np.float32(6e4) * ((1 + np.tanh(4 * x)) / 2)", [5])
     report = validate(lambda x: 6e4 * torch.sigmoid(8 * x), normal(8, 5))
     assert report.verdict == "pass", str(report)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_randomness_in_the_small_values_of_a_reference_is_noticed(root):
     script(root, MASKED % 0, [5])
     report = validate(lambda x: (3 * x + torch.rand_like(x)).masked_fill(x > 0, -1e9), normal(8, 5))
