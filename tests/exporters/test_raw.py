@@ -1,10 +1,12 @@
 """Exports that take raw input, and the label file of those that take tensors."""
 
 import json
+import math
 import subprocess
 import sys
 import urllib.error
 import urllib.request
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,11 +14,15 @@ import transformers
 
 import tritonproof
 from tritonproof import InputError
+from tritonproof.core.precisions import PRECISIONS
 from tritonproof.processing.images import read_picture
+from tritonproof.spec.loading import load_spec
+from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.vision.image_processor import ImageProcessor
 from tritonproof.tasks.vision.images import made_up_picture
 from tritonproof.tasks.vision.picture_requests import saved
+from tritonproof.tensors import Signature, TensorInfo
 
 
 def post(server, **columns):
@@ -44,6 +50,19 @@ def test_classifier_answers_plain_text_and_rolls_back_as_one_unit(workshop, cli,
         assert post(server, text=["A warm, funny film"]) == expected(0) != expected(1)
     assert [cli("repo", command).code for command in ("verify", "lint")] == [0, 0]
     assert (root / "m.v1.stage1/1/requirements.txt").read_text().split() == ["numpy", "tokenizers"]
+
+
+def test_any_answer_may_tie_at_int8_as_any_label_may(workshop):
+    task = open_task(load_spec(workshop.model(), {}))
+    texts = tuple(TensorInfo(name, "BYTES", (-1, 1)) for name in ("question", "context"))
+    signature = Signature(texts, (TensorInfo("answer", "BYTES", (-1, 1)),), 8)
+    examples = load_examples(task, load_spec(workshop.model(), {}))
+    binding = task.bind(signature, {}, examples)
+    ties = [
+        task.codec(replace(binding, precision=PRECISIONS[p]), examples).tie
+        for p in ("fp32", "int8")
+    ]
+    assert ties == [1e-3, math.inf]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import tritonproof
 from tests.support import zoo
 from tests.support.generation_faults import rewrite
 from tests.support.openai_engines import Vllm, serving
+from tritonproof.pytest_plugin.items import ALL_CHECKS
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +44,9 @@ def test_export_follows_the_rope_switch_and_fails_if_its_loop_does_not(tmp_path,
     model = save_phi3(tmp_path / "m", **LONG_ROPE)
     report = tritonproof.check(model, stages=2, task_options=QUICK)
     assert report.verdict == "pass", str(report)
-    assert "thresholds" in [check["name"] for check in report.checks]
+    names = {check["name"] for check in report.checks}
+    assert "thresholds" in names
+    assert names <= set(ALL_CHECKS), "pytest has no item for a check"
 
     (root / "m/1/manifest.json").unlink()
     rewrite("1/generation.json", f'"rope_switch": {SWITCH}', '"rope_switch": null')(root / "m")

@@ -75,7 +75,6 @@ def serve(workshop, tmp_path_factory):
         yield serve
 
 
-@pytest.mark.usefixtures("in_process")
 def test_one_class_of_a_thousand_and_a_mask_that_became_nan_show_on_a_server(serve):
     old = serve("old", MASKED % "-inf")
     assert old(golden="g.json", update_golden=True).exit_code == 0
@@ -86,7 +85,6 @@ def test_one_class_of_a_thousand_and_a_mask_that_became_nan_show_on_a_server(ser
     assert serve("nan", MASKED % "nan")(golden="g.json").verdict == "fail"
 
 
-@pytest.mark.usefixtures("in_process")
 def test_each_precision_keeps_its_own_file_with_no_precision_given(serve):
     full = serve("full", WIDE)
     half = serve("half", f"{WIDE}.astype('f2')", "FP16")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tritonproof.core.names import ambiguous, pair_by_name
 from tritonproof.core.reference import OpaqueReference
 from tritonproof.core.sequence_arrays import SHAPES_SUFFIX
 from tritonproof.errors import InputError, SignatureMismatch, did_you_mean
@@ -73,7 +74,7 @@ class AsDeployed:
         lacking = [i.name for i in own if i.name not in pairs and _is_needed(i)]
         spare = [i.name for i in self.served.inputs if i not in pairs.values() and _is_needed(i)]
         if lacking and spare:
-            raise _ambiguous("input", lacking, spare)
+            raise ambiguous("input", lacking, spare)
         if lacking or spare:
             has = "has no input" if lacking else "needs the input"
             problem = f"the deployment {has} '{(lacking or spare)[0]}', unlike the reference"
@@ -91,7 +92,7 @@ class AsDeployed:
         lacking = [name for name in given if name in unmatched and SHAPES_SUFFIX not in name]
         spare = [i.name for i in self.served.outputs if i not in pairs.values() and _is_needed(i)]
         if lacking and spare and not (pairs and self.reference.offers_choice):
-            raise _ambiguous("output", lacking, spare)
+            raise ambiguous("output", lacking, spare)
         if lacking and not (pairs and self.reference.offers_choice):
             raise SignatureMismatch(f"the reference's output '{lacking[0]}' is missing", "config")
         return [info for info in self.served.outputs if info in pairs.values()]
@@ -128,10 +129,7 @@ class AsDeployed:
         infos = {info.name: info for info in served if not info.name.endswith(SHAPES_SUFFIX)}
         names = [name for name in names if not name.endswith(SHAPES_SUFFIX)]
         both_ways = {theirs: ours for ours, theirs in self.name_map.items()} | dict(self.name_map)
-        pairs = {name: infos[both_ways[name]] for name in names if both_ways.get(name) in infos}
-        pairs |= {
-            n: infos[n] for n in names if n not in pairs and n in infos.keys() - both_ways.keys()
-        }
+        pairs = pair_by_name(names, list(infos.values()), both_ways)
         left = [name for name in names if name not in pairs]
         free = [info for info in infos.values() if info not in pairs.values() and not info.optional]
         is_tuple = left == [f"output_{number}" for number in range(len(free))]
@@ -151,13 +149,6 @@ def _with_shapes(
 
 def _is_needed(info: TensorInfo) -> bool:
     return not (info.optional or info.name.endswith(SHAPES_SUFFIX))
-
-
-def _ambiguous(side: str, ours: Sequence[str], theirs: Sequence[str]) -> InputError:
-    return InputError(
-        f"Cannot tell which {side} is which: the reference has {', '.join(ours)}, and the "
-        f"deployment {', '.join(theirs)}. Say so with --name-map {ours[0]}=NAME."
-    )
 
 
 def _cast(array: Array, info: TensorInfo) -> Array:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from tritonproof.core.names import ambiguous, pair_by_name
 from tritonproof.core.precisions import PRECISIONS, Precision
 from tritonproof.core.runner import Runner
 from tritonproof.errors import InputError, SignatureMismatch, did_you_mean
@@ -230,17 +231,7 @@ def _by_name(
     ports: Sequence[Port], offered: Sequence[TensorInfo], names: Mapping[str, str]
 ) -> tuple[dict[str, TensorInfo], list[TensorInfo]]:
     """What the map and equal names settle, and the tensors left over."""
-    bound = {}
-    for port in ports:
-        if port.name in names:
-            matches = [info for info in offered if info.name == names[port.name]]
-        else:
-            free = [info for info in offered if info.name not in names.values()]
-            matches = [info for info in free if info.name == port.name] or [
-                info for info in free if info.name.lower() == port.name
-            ]
-        if len(matches) == 1:
-            bound[port.name] = matches[0]
+    bound = pair_by_name([port.name for port in ports], offered, names)
     return bound, [info for info in offered if info not in bound.values()]
 
 
@@ -297,11 +288,7 @@ def _only_candidate(port: Port, info: TensorInfo, notes: list[str]) -> dict[str,
 
 
 def _ambiguous(side: str, ports: list[Port], candidates: list[TensorInfo]) -> InputError:
-    flags = " ".join(f"--name-map {port.name}=NAME" for port in ports)
-    return InputError(
-        f"Cannot tell which {side} is which: the deployment has {_listed(candidates)}. "
-        f"Say so with {flags}."
-    )
+    return ambiguous(side, [port.name for port in ports], [info.name for info in candidates])
 
 
 def _listed(tensors: Sequence[TensorInfo]) -> str:

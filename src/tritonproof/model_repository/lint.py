@@ -3,11 +3,12 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 from tritonproof.model_repository import backends, onnx_graph
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.config import CONFIG_NAME, Config
-from tritonproof.model_repository.findings import Finding
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.lint_config import config_conflicts
 from tritonproof.model_repository.lint_ensemble import ensemble_conflicts
@@ -22,6 +23,25 @@ from tritonproof.triton.warmup_rules import warmup_conflicts
 
 _PLACEHOLDER = re.compile(r"\$\{[^}\n]*\}|\{\{[^}\n]*\}\}|\$[A-Z][A-Z_]+\b")
 _COMMENT_OR_STRING = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|#.*""")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A problem and its fix. With an error Triton refuses the model; a warning loads."""
+
+    # Relative to the repository's root.
+    file: str
+    problem: str
+    fix: str
+    line: int | None = None
+    severity: Literal["error", "warning"] = "error"
+    # Whether the config or the artifact is to blame.
+    stage: Literal["config", "export"] = "config"
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        end = "" if self.fix.endswith("?") else "."
+        return f"{place}: {self.severity}: {self.problem}. {self.fix}{end}"
 
 
 def lint(folder: ModelFolder, release: Release | None = None) -> list[Finding]:

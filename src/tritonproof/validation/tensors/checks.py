@@ -9,14 +9,19 @@ import numpy as np
 
 from tritonproof.core.artifact import UnknownScheme
 from tritonproof.core.check_names import CheckName
+from tritonproof.core.reference import RecordedAnswer
 from tritonproof.core.results import CheckResult, Diagnosis
-from tritonproof.core.rounds import RunnerSender, in_turn
+from tritonproof.core.rounds import Round, RunnerSender, in_turn
 from tritonproof.errors import RequestFailed
 from tritonproof.reports.wording import counted
+from tritonproof.tensors import row_count, take_rows
 from tritonproof.validation.checks import Check, CheckContext
+from tritonproof.validation.comparison import Comparison, Difference
 from tritonproof.validation.diagnosis.triggers import describe_trigger
-from tritonproof.validation.request_log import RequestLog
+from tritonproof.validation.request_log import RequestLog, Tally
+from tritonproof.validation.tensors.comparator import output_errors
 from tritonproof.validation.tensors.data import predict_alone
+from tritonproof.validation.tensors.outputs import RESPONSE, Expectation
 from tritonproof.validation.tensors.session import MergingGap, TensorSession
 
 _EXAMPLES_ALONE = 128
@@ -183,3 +188,36 @@ class QualityCheck(TensorCheck):
             f"{fmean(apart):.3f} for each row alone. Dynamic quantisation takes one scale for a "
             "whole batch, so set max_batch_size to 1, or quantise statically."
         )
+
+
+class RecordedOutputsCheck(TensorCheck):
+    """Sends each request or sequence that has recorded outputs alone, and holds it to those."""
+
+    name = CheckName.VALIDATION_DATA
+    needs = ("recorded-answers",)
+
+    def run(self, context: CheckContext) -> CheckResult:
+        assert context.run.recorded_answers
+        tally = Tally.of(map(self._compare, context.run.recorded_answers(self.session.binding)))
+        result = tally.result(self.name, "the outputs in the file's validation_data", "request")
+        reason = "The outputs that were recorded with the requests are not those that are served."
+        return replace(result, diagnosis=Diagnosis("unknown", reason))
+
+    def _compare(self, recorded: RecordedAnswer) -> Comparison:
+        comparator = self.session.calibration.comparator
+        codec = comparator.codec
+        inputs = codec.collate(codec.encode([recorded.example]))
+        [outcome] = self.session.client.send(Round([inputs]))
+        if not recorded.outputs:
+            return Comparison(inputs, None, codec.traits(inputs), ())
+        rows = list(range(row_count(recorded.outputs)))
+        expected = Expectation(recorded.outputs, codec.significant(inputs)[rows])
+        # A batch of fixed size was filled up with copies.
+        if isinstance(outcome, dict) and codec.capacity.fixed_rows:
+            outcome = take_rows(outcome, rows)
+        errors = output_errors(expected, outcome, (), exact=True)
+        differences = tuple(
+            replace(each, message=f"at {recorded.where}, {each.message}")
+            for each in errors.differences(comparator.tolerances) or [Difference(RESPONSE)]
+        )
+        return Comparison(inputs, errors.served, codec.traits(inputs), differences)

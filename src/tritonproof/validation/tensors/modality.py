@@ -26,11 +26,11 @@ from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.session import chunks_of
 from tritonproof.validation.tensors import checks
 from tritonproof.validation.tensors.calibration import Calibration, calibrate
+from tritonproof.validation.tensors.checks import RecordedOutputsCheck
 from tritonproof.validation.tensors.client import TensorClient, open_client, require_readable
 from tritonproof.validation.tensors.data import batches_of, predict_alone
 from tritonproof.validation.tensors.interface import Interface
 from tritonproof.validation.tensors.labels import LabelsCheck
-from tritonproof.validation.tensors.recorded_outputs import RecordedOutputsCheck
 from tritonproof.validation.tensors.recording import TensorRecording
 from tritonproof.validation.tensors.reference import model_runner
 from tritonproof.validation.tensors.session import TensorSession

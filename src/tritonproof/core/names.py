@@ -1,0 +1,34 @@
+"""Tell which of a deployment's tensors a name of the task or the reference stands for."""
+
+from collections.abc import Mapping, Sequence
+
+from tritonproof.errors import InputError
+from tritonproof.tensors import TensorInfo
+
+
+def pair_by_name(
+    names: Sequence[str], offered: Sequence[TensorInfo], mapped: Mapping[str, str]
+) -> dict[str, TensorInfo]:
+    """Pair what the map settles, and then equal names. Case counts only where it has to."""
+    free = [info for info in offered if info.name not in mapped.values()]
+    pairs = {}
+    for name in names:
+        if name in mapped:
+            matches = [info for info in offered if info.name == mapped[name]]
+        else:
+            matches = [info for info in free if info.name == name]
+            if not matches:
+                others = (info for info in free if info.name not in names)
+                matches = [info for info in others if info.name.lower() == name]
+        if len(matches) == 1:
+            pairs[name] = matches[0]
+    return pairs
+
+
+def ambiguous(side: str, names: Sequence[str], candidates: Sequence[str]) -> InputError:
+    """Return the error for inputs or outputs that only a name map can pair."""
+    listed = ", ".join(f"'{name}'" for name in candidates)
+    flags = " ".join(f"--name-map {name}=NAME" for name in names)
+    return InputError(
+        f"Cannot tell which {side} is which: the deployment has {listed}. Say so with {flags}."
+    )
