@@ -41,6 +41,8 @@ def workshop(tmp_path_factory, worker_id):
 
     base = tmp_path_factory.getbasetemp()
     folder = (base if worker_id == "master" else base.parent) / "workshop"
+    # .ci/run names one folder for all its runs, so that each model is traced once.
+    folder = Path(os.environ.get("TRITONPROOF_TEST_WORKSHOP", folder))
     folder.mkdir(exist_ok=True)
     return Workshop(folder)
 
