@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import tritonproof
 from benchmarks.common import alternating, speed_ratio
 from tritonproof.decoding.settings import Settings
+from tritonproof.deployments import deployment_on
 from tritonproof.serving.server import attach
 from tritonproof.spec import ServerSpec
 from tritonproof.spec.loading import load_spec
@@ -38,7 +39,7 @@ def measure(name, repository):
         tritonproof.serve(exported, repository=repository) as running,
         attach(running.grpc_address, ServerSpec()) as server,
     ):
-        generator = server.generator(exported, None, task.defaults)[0]
+        generator = deployment_on(server, exported, None).connect_text(task.defaults).generator
 
         def served():
             return generator.generate([PROMPT], Settings(**lengths))[0]

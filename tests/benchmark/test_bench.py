@@ -59,6 +59,7 @@ def test_figures_agree_with_a_known_service_time(root, protocol):
     assert row["throughput"] / 2 * row["latency_ms"]["mean"] / 1000 == pytest.approx(4, rel=0.3)
 
 
+@pytest.mark.slow
 def test_requests_larger_than_the_flow_control_window(root):
     deploy.identity_model(root)
     settings = {"clients": 3, "request_types": "async", "length": 1_500_000, "window": 0.02}
@@ -66,6 +67,7 @@ def test_requests_larger_than_the_flow_control_window(root):
     assert row["requests"] > 0 == row["errors"]
 
 
+@pytest.mark.slow
 def test_stall_shows_in_the_open_loop_p99_and_misses_the_gate(root, cli):
     stalling = """
     def answer(self, feed):
@@ -81,6 +83,7 @@ def test_stall_shows_in_the_open_loop_p99_and_misses_the_gate(root, cli):
     assert result.code in ((1,) if row["stable"] else (1, 4))
 
 
+@pytest.mark.slow
 def test_search_stays_under_what_the_model_can_do(root):
     deploy.identity_model(root, sleeping(0.005), dynamic_batching=None)
     settings = {"clients": 2, "request_types": "sync", "window": 0.1, "max_windows": 3}
@@ -90,6 +93,7 @@ def test_search_stays_under_what_the_model_can_do(root):
     assert (rate <= 1.1 / 0.005, found["latency_ms"]["p99"] <= 400) == (True, True)
 
 
+@pytest.mark.slow
 def test_model_that_is_wrong_only_under_sustained_load_fails(workshop, root, cli):
     tiring = """
     def answer_all(self, feeds):
@@ -128,6 +132,7 @@ def test_run_in_which_every_request_is_shed_fails(root):
     assert "identity" in report.server["log"]
 
 
+@pytest.mark.slow
 def test_busy_client_gets_more_processes(root, monkeypatch):
     monkeypatch.setattr(level, "CLIENT_SATURATED", 0)
     monkeypatch.setattr(level, "usable_cores", lambda: 2)
@@ -138,6 +143,7 @@ def test_busy_client_gets_more_processes(root, monkeypatch):
     assert report.benchmark[0]["processes"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "is_bound"), [(0, True), (0.05, False)])
 def test_every_report_says_whether_the_client_was_the_bottleneck(root, cli, seconds, is_bound):
     deploy.identity_model(root, *([sleeping(seconds)] if seconds else []), dynamic_batching=None)
@@ -151,6 +157,7 @@ def test_every_report_says_whether_the_client_was_the_bottleneck(root, cli, seco
         assert ("client is the bottleneck" in text) is is_bound
 
 
+@pytest.mark.slow
 def test_gates_and_baseline_from_the_command_line(root, cli):
     command = ["bench", "identity", "--request-type", "sync", "--window", 0.03, "--clients"]
     deploy.identity_model(root)

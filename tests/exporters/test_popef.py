@@ -67,6 +67,7 @@ OLD_PYTHON = pytest.param(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "python", [pytest.param(sys.executable, id="own"), OLD_PYTHON], indirect=True
 )

@@ -46,6 +46,7 @@ def test_changed_weight_is_reported_as_its_stage(staged, cli):
     assert cli("repo", "verify").code == 1
 
 
+@pytest.mark.slow
 def test_stages_publish_roll_back_and_go_as_one(workshop, staged, cli, monkeypatch):
     def export(devices):
         return tritonproof.export(

@@ -8,6 +8,7 @@ import pytest
 import tritonproof
 from tritonproof.decoding import choosing
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
+from tritonproof.deployments import deployment_on
 from tritonproof.errors import RequestFailed
 from tritonproof.formats.onnx.decoder import LocalGenerator
 from tritonproof.runners import torch_generator
@@ -84,6 +85,7 @@ def test_beam_search_equals_generate_where_beams_end_at_different_lengths(worksh
     assert len(lengths) > 2
 
 
+@pytest.mark.slow
 def test_streams_seeds_and_bad_requests_over_both_protocols(workshop):
     task = open_task(load_spec(workshop.tiny("gpt2"), {}))
     sampled = Settings(max_new_tokens=12, min_new_tokens=12, temperature=1.0, seed=7)
@@ -91,7 +93,7 @@ def test_streams_seeds_and_bad_requests_over_both_protocols(workshop):
     with tritonproof.serve(repository=workshop.export_of("gpt2")) as running:
         for url in (f"grpc://{running.grpc_address}", f"http://{running.http_address}"):
             with attach(url, ServerSpec()) as server:
-                generator = server.generator("m", None, task.defaults)[0]
+                generator = deployment_on(server, "m", None).connect_text(task.defaults).generator
                 with pytest.raises(RequestFailed, match="do not fit in 400"):
                     generator.generate(["word " * 500], sampled)
                 first, second = generator.generate(['東京 "x"'] * 2, replace(sampled, stream=True))

@@ -47,14 +47,15 @@ def with_changed_weight(engine, change):
     return engine
 
 
+@slow
 @pytest.mark.parametrize(
     ("kind", "options", "prefill", "decode"),
     [
-        pytest.param(Vllm, {"repetition_penalty": 1.3}, "pass", "pass", marks=slow),
-        pytest.param(Sglang, {}, "pass", "pass", marks=slow),
+        (Vllm, {"repetition_penalty": 1.3}, "pass", "pass"),
+        (Sglang, {}, "pass", "pass"),
         (Sglang, {"repetition_penalty": 1.3}, "pass", "pass"),
-        pytest.param(TritonFrontend, {"top_logprobs": 10}, "skipped", "pass", marks=slow),
-        pytest.param(TextOnly, {}, "skipped", "skipped", marks=slow),
+        (TritonFrontend, {"top_logprobs": 10}, "skipped", "pass"),
+        (TextOnly, {}, "skipped", "skipped"),
     ],
 )
 def test_right_engine_passes_on_all_that_it_returns_and_a_changed_weight_fails(

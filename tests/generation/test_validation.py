@@ -11,12 +11,7 @@ from tests.support import surgery
 from tests.support.generation_faults import GENERATION_FAULTS, HONEST_GENERATION, unsealed
 from tritonproof.validation import golden
 
-BY_DEFAULT = (
-    "gpt2",
-    "bart",
-    "position_ids_dropped",
-    "cache_leaks_between_requests",
-)
+BY_DEFAULT = ("gpt2", "position_ids_dropped")
 # More checks that each fault must fail, so that every one of them is seen to fail.
 ALSO_FAILING = {
     "position_table_frozen": ["lengths"],

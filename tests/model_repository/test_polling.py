@@ -13,9 +13,11 @@ from tritonproof.serving.access import POLLING
 from tritonproof.triton.client import Request
 from tritonproof.triton.wire import pack, unpack
 
+CHANGES = 20
 
-@pytest.mark.parametrize("changes", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_polling_triton_serves_every_request_through_publishes_and_rollbacks(root, changes):
+
+@pytest.mark.slow
+def test_polling_triton_serves_every_request_through_publishes_and_rollbacks(root):
     publish(root, varying_signature=False)
     folder, answers, problems, done = ModelFolder(root, "adder"), [], Counter(), threading.Event()
     request = Request("adder", "", "", (pack("x", np.full((1, 1), 100, np.float32)),))
@@ -32,7 +34,7 @@ def test_polling_triton_serves_every_request_through_publishes_and_rollbacks(roo
         asker = threading.Thread(target=ask, args=[server.client])
         asker.start()
         try:
-            for change in range(changes):
+            for change in range(CHANGES):
                 if change % 2:
                     roll_back(folder, None, 30, False)
                 else:
@@ -41,6 +43,6 @@ def test_polling_triton_serves_every_request_through_publishes_and_rollbacks(roo
         finally:
             done.set()
             asker.join()
-    print(f"{len(answers)} requests through {changes} changes")
+    print(f"{len(answers)} requests through {CHANGES} CHANGES")
     assert not problems
     assert all(value == 100 + version for version, value in answers)

@@ -179,6 +179,7 @@ def test_each_listed_precision_gets_a_test_and_a_failure_shows_no_empty_traces(w
     assert "torch.__trace" not in result.stdout.str()
 
 
+@pytest.mark.slow
 def test_marker_and_every_fixture(with_qa):
     with_qa.makepyfile(
         """

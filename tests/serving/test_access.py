@@ -118,6 +118,17 @@ def test_triton_that_cannot_close_apis_takes_models_from_us_alone(root, tmp_path
     assert sorted(path.name for path in (root / "adder").glob("[0-9]")) == ["1", "2"]
 
 
+def test_polling_server_gets_a_broken_config_as_it_is_and_keeps_what_is_loaded(root):
+    publish(root)
+    with host(Spec(repository=root), (), False) as (_, server):
+        server.load("adder")
+        assert not [line for line in server.log.lines() if "unload" in line]
+        with (root / "adder/config.pbtxt").open("a") as config:
+            config.write("\nmax_batch_sise: 3")
+        with pytest.raises(tritonproof.TritonproofError, match="max_batch_sise"):
+            server.load("adder")
+
+
 def test_serve_keeps_its_version_through_a_later_publish(root):
     publish(root)
     with host(Spec(repository=root), (), False) as (_, server):

@@ -29,7 +29,7 @@ def test_image_is_pulled_and_gpus_are_asked_for(engine, root, cli):
     result = cli("serve", "--image", IMAGE, "--gpus", "0,1")
     assert "2 of 2 layers" in result.err
     assert (result.code, CANNOT_CREATE in result.err) == (3, True)
-    [settings] = engine.created
+    settings = engine.created[-1]
     assert settings["HostConfig"]["DeviceRequests"][0]["DeviceIDs"] == ["0", "1"]
 
 

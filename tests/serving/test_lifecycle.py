@@ -49,6 +49,7 @@ def serving(root):
             front.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_a_signal(root, ending):
     with serving(root) as (front, children, regions):
@@ -59,6 +60,7 @@ def test_nothing_outlives_a_signal(root, ending):
         wait_until(lambda: not alive(children) and not any(path.exists() for path in regions), 10)
 
 
+@pytest.mark.slow
 def test_next_run_clears_our_files_only_after_even_the_supervisor_was_killed(root):
     foreign = Path("/dev/shm/triton_python_backend_shm_region_of_someone_else")
     with serving(root) as (front, children, regions):

@@ -83,6 +83,7 @@ def tls_in_front_of(port, authority):
         yield listener.getsockname()[1], sent
 
 
+@pytest.mark.slow
 def test_https_is_gentle_and_only_reads_and_infers(exported, authority, cli):
     with (
         stock_triton(exported) as server,

@@ -89,6 +89,7 @@ def test_list_with_no_url_in_its_place_is_refused(urls):
         tritonproof.validate("qa", url=urls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [["bench", "qa"], ["validate", "qa", "--benchmark-only"], ["doctor"]],

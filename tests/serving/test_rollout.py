@@ -42,6 +42,7 @@ def roll_out(server, root, name, graph):
     server.reset(name)
 
 
+@pytest.mark.slow
 def test_new_version_in_mid_run_is_exit_3(workshop, root, cli, before_request):
     deploy.onnx_model(root, workshop.graph())
     with stock_triton(root, *EXPLICIT) as server:

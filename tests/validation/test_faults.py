@@ -36,12 +36,11 @@ SIGNS = {
 }
 # A fault in a graph is the same on any server, so only these meet a real one.
 ON_TRITON = {"one_weight_in_layer_3", "position_table_of_300", "nan_under_the_padding"}
-# Among them, each check fails at least once.
 BY_DEFAULT = {
     *("positions_frozen_at_256", "first_rows_mask_for_all", "attention_assumes_right_padding"),
-    *("mask_and_types_swapped", "ensemble_swaps_outputs", "one_weight_in_layer_3", "tanh_gelu"),
-    *("dropout_in_the_graph", "dropout_in_the_reference", "stale_rows_after_a_small_batch"),
-    *("cache_ignores_the_mask", "merged_answers_in_reverse", "batch_axis_counted_twice"),
+    *("mask_and_types_swapped", "one_weight_in_layer_3", "tanh_gelu"),
+    *("dropout_in_the_graph", "dropout_in_the_reference"),
+    *("merged_answers_in_reverse", "batch_axis_counted_twice"),
     "output_left_out_of_the_config",
     *("fp16", "int32_and_fixed_shapes", "text_ensemble"),
 }

@@ -39,6 +39,8 @@ class TorchScriptArtifact(Artifact):
                 module = torch.jit.load(self.path, map_location="cpu").eval()
         except (RuntimeError, ValueError) as error:
             raise LoadRefused(first_line(error)) from error
+        if not hasattr(module, "forward"):
+            raise LoadRefused("it has no method 'forward'")
         runner = _ScriptRunner(module, like)
         return runner if self.whole or not like.inputs else runner.as_it_answers()
 

@@ -184,17 +184,16 @@ class _PolledLinks:
     def load(self, name: str, config: configs.Config | None) -> None:
         if not (self._repository / name).is_dir():
             raise LoadRefused(f"the repository has no model '{name}'")
-        folder = ModelFolder(self._repository, name)
-        if config is None and folder.readable_manifest(folder.current_version()):
-            # With a copy of the config, a later publish does not change what this server has.
-            config = folder.config()
+        text = self._config_text(name, config)
         place = self._polled / name
-        if place.exists() and (config is not None or not place.is_symlink()):
-            self.start_unloading(name)
+        if place.exists():
+            staged = None if place.is_symlink() else (place / configs.CONFIG_NAME).read_bytes()
+            if staged != text:
+                self.start_unloading(name)
         added = [each for each in self._with_steps(name) if not (self._polled / each).exists()]
         log_start = self._log.size()
         for each in reversed(added):
-            self._link(each, config if each == name else None)
+            self._link(each, text if each == name else None)
         if not self._becomes_ready(name, log_start):
             # Triton would try them again at every poll.
             self._remove(added)
@@ -204,6 +203,16 @@ class _PolledLinks:
         names = self._with_steps(name)
         self._remove(names)
         self._calls.wait_until(lambda: not any(map(self._calls.ready_versions, names)))
+
+    def _config_text(self, name: str, config: configs.Config | None) -> bytes | None:
+        """Return the config to serve, or None to link the model's whole folder."""
+        if config is not None:
+            return configs.render(config).encode()
+        folder = ModelFolder(self._repository, name)
+        own = folder.path / configs.CONFIG_NAME
+        # With a copy of our export's config, a later publish does not change what is served.
+        is_ours = own.is_file() and folder.readable_manifest(folder.current_version())
+        return own.read_bytes() if is_ours else None
 
     def _becomes_ready(self, name: str, log_start: int) -> bool:
         refusals = [f"failed to load '{each}'" for each in self._with_steps(name)]
@@ -232,7 +241,7 @@ class _PolledLinks:
             names += [step for step in steps if step not in names]
         return names
 
-    def _link(self, name: str, config: configs.Config | None) -> None:
+    def _link(self, name: str, config: bytes | None) -> None:
         source = self._repository / name
         if config is None:
             (self._polled / name).symlink_to(source)
@@ -242,7 +251,7 @@ class _PolledLinks:
         for entry in source.iterdir():
             if entry.name != configs.CONFIG_NAME:
                 (staged / entry.name).symlink_to(entry)
-        (staged / configs.CONFIG_NAME).write_text(configs.render(config), encoding="utf-8")
+        (staged / configs.CONFIG_NAME).write_bytes(config)
         staged.rename(self._polled / name)
 
     def _remove(self, names: list[str]) -> None:

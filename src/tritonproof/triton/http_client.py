@@ -107,6 +107,8 @@ class HttpClient:
                 reason = body["error"] if "error" in body else body["detail"]
                 raise make_error(self.endpoint.redact(str(reason).strip()))
         except (ValueError, TypeError, KeyError):
+            if parts is None and reply.status == 404:
+                raise make_error("HTTP 404") from None
             if is_json and reply.status == 500:
                 # Such a server may let a model's exception out as plain text.
                 last_line = data.decode(errors="replace").strip().rpartition("\n")[2]

@@ -78,7 +78,7 @@ def pack_values(name: str, datatype: str, shape: Sequence[int], values: Any) -> 
             array = strings(np.array(values, object).ravel().tolist())
         else:
             array = np.array(values, numpy_type(datatype))
-    except (KeyError, TypeError, ValueError, OverflowError):
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise RequestFailed(f"output '{name}' does not hold {datatype} values") from None
     if array.size != math.prod(shape):
         raise _wrong_count(name, shape, array.size)

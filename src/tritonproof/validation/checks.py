@@ -58,6 +58,11 @@ class CheckContext:
     def has_failed(self) -> bool:
         return any(result.status == "fail" for result in self.results)
 
+    @property
+    def has_compared_data(self) -> bool:
+        """Whether the data pass has come to its end."""
+        return self._data is not None
+
     def compare_data(self) -> DataComparison:
         """Return both sides' answers to the examples. Only the first call sends them."""
         if self._data is None:

@@ -27,10 +27,6 @@ def teacher_of(student: Plan) -> Plan | None:
     spec = student.spec
     if spec.teacher is None or spec.golden_only:
         return None
-    if student.judge.opaque:
-        raise spec.mistake(
-            "teacher", "the student's size and speed are measured in torch. Give it as --reference."
-        )
     alone: dict[str, object] = {
         "reference": spec.teacher,
         "reference_runtime": "torch",
@@ -53,6 +49,9 @@ def measure_teacher(plan: Plan, student: Modality) -> "TeacherCheck":
     log.info("Running the teacher")
     with plan.opened() as teacher:
         predictions = teacher.predict_in_process(plan.examples)
+        if student.run.model_reference is None:
+            # Only a torch student can be timed and counted as its teacher is.
+            return TeacherCheck(teacher.run, predictions, None, None)
         speed = _seconds(teacher) / _seconds(student)
     size = _parameters(student.run.task) / _parameters(teacher.run.task)
     return TeacherCheck(teacher.run, predictions, speed, size)
@@ -65,8 +64,8 @@ class TeacherCheck(Check):
     teacher: Run
     predictions: Sequence[Prediction]
     # The student's speed in torch and its parameters, as multiples of the teacher's.
-    speed: float
-    size: float
+    speed: float | None
+    size: float | None
     name = CheckName.TEACHER
 
     def run(self, context: CheckContext) -> CheckResult:
@@ -80,16 +79,18 @@ class TeacherCheck(Check):
             "speed": self.speed,
             "size": self.size,
         }
-        note = (
-            f"The student has {self.size:.2f}x the teacher's parameters, and {self.speed:.2f}x its "
-            "speed in torch."
-        )
+        notes = []
+        if self.size and self.speed:
+            notes.append(
+                f"The student has {self.size:.2f}x the teacher's parameters, and "
+                f"{self.speed:.2f}x its speed in torch."
+            )
         reason = "The student is further from its teacher than the margin allows."
         return replace(
             result,
             figures={**result.figures, **figures},
             sections={"metrics": {"teacher": scores.metrics["reference"]}},
-            notes=(note,),
+            notes=tuple(notes),
             diagnosis=Diagnosis("reference", reason),
         )
 

@@ -144,6 +144,8 @@ class QualityCheck(TensorCheck):
     name = CheckName.QUALITY
 
     def applies(self, context: CheckContext) -> bool:
+        if not context.has_compared_data:
+            return False
         return self.session.judges_by_scores(context.compare_data(), has_labels=True)
 
     def run(self, context: CheckContext) -> CheckResult:

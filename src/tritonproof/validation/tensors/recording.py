@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from tritonproof.core.binding import Binding
 from tritonproof.core.deployment import Deployment, TensorConnection, TensorOutcome
@@ -26,8 +26,6 @@ from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 class _TensorIndex(BaseModel):
     """Maps the names of tensors to the entries of the file that hold them."""
-
-    model_config = ConfigDict(serialize_by_alias=True)
 
     allowed: dict[str, float]
     # Tighter tolerances for small values, as in a golden file. Version 1 has none.
@@ -99,7 +97,7 @@ class TensorRecording:
             unfinished=list(self.unfinished),
             bare=list(self.unbatched),
             tapped=list(self.inner_tensors),
-        ).model_dump()
+        ).model_dump(by_alias=True)
 
     @classmethod
     def restore(cls, index: Json, entries: Mapping[str, Array]) -> "TensorRecording":

@@ -60,7 +60,7 @@ class TensorSession(Session):
         notes = self.binding.notes
         if self.precision.quantised:
             self.comparator, weakness = serving_comparator(
-                calibration.comparator, self.artifact, deployment, client
+                calibration.comparator, self._quantised_artifact(), deployment, client
             )
             notes += weakness
         self.opening_results = [self._signature_result(notes), self._reference_result()]
@@ -147,12 +147,17 @@ class TensorSession(Session):
             data.predict(codec, examples, batches, [each.answer or {} for each in in_order]),
         )
 
+    def _quantised_artifact(self) -> OpenArtifact | None:
+        """Only a file that shows how it was quantised is fit to judge the server."""
+        artifact = self.artifact
+        return artifact if artifact and artifact.file.quantisation() else None
+
     def _gaps(self) -> Iterator[str]:
         if left_out := self.run.standard.ruled_out_padding:
             yield f"the padding that the limits rule out ({', '.join(left_out)})"
         if not self.calibration.comparator.exact_merged:
             yield MergingGap.VALUES_UNKNOWN
-        if self.precision.quantised and not (self.calibration.noise and self.artifact):
+        if self.precision.quantised and not (self.calibration.noise and self._quantised_artifact()):
             yield f"errors within the noise of {self.precision.name}, off the data"
 
     def _reference_outputs(self, comparison: TensorComparison) -> Arrays:
