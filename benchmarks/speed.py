@@ -16,8 +16,8 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 import tritonproof
 from benchmarks.common import DISTILBERT, xquad
-from tritonproof import references
 from tritonproof.data.json_files import read_json
+from tritonproof.references import judges
 from tritonproof.tasks.text.question_answering.examples import read_questions
 from tritonproof.validation.tensors import modality
 
@@ -106,7 +106,7 @@ def main():
     count = parser.parse_args().questions
     with tempfile.TemporaryDirectory() as folder:
         # An empty cache of reference outputs, with the runtime left where it is.
-        references.cache_folder = lambda _: Path(folder)
+        judges.cache_folder = lambda _: Path(folder)
         ours, usual = Path(folder, "ours"), Path(folder, "usual")
         version = tritonproof.export(DISTILBERT, name="qa", repository=ours).path
         shutil.copytree(ours, usual)

@@ -102,3 +102,12 @@ def test_damaged_file_is_refused(root):
     [artifact] = torchscript_artifacts(ModelFolder(root, "m"), 1)
     with pytest.raises(LoadRefused):
         artifact.load(Signature((), ()))
+
+
+@pytest.mark.usefixtures("in_process")
+def test_file_does_not_judge_a_quantised_server(root):
+    script(root, "2 * x", [4])
+    save(Scaled(3), root)
+    options = {"example_inputs": normal(8, 4), "precision": "int8", "margin": 0.5}
+    report = tritonproof.validate("m", reference=Scaled(2), **options)
+    assert (report.verdict != "fail", "with no file at hand" in str(report)) == (True, True), report

@@ -43,6 +43,6 @@ def test_polling_triton_serves_every_request_through_publishes_and_rollbacks(roo
         finally:
             done.set()
             asker.join()
-    print(f"{len(answers)} requests through {CHANGES} CHANGES")
+    print(f"{len(answers)} requests through {CHANGES} changes")
     assert not problems
     assert all(value == 100 + version for version, value in answers)

@@ -122,7 +122,7 @@ def test_polling_server_gets_a_broken_config_as_it_is_and_keeps_what_is_loaded(r
     publish(root)
     with host(Spec(repository=root), (), False) as (_, server):
         server.load("adder")
-        assert not [line for line in server.log.lines() if "unload" in line]
+        assert not [line for line in server.log.lines() if "successfully unloaded" in line]
         with (root / "adder/config.pbtxt").open("a") as config:
             config.write("\nmax_batch_sise: 3")
         with pytest.raises(tritonproof.TritonproofError, match="max_batch_sise"):

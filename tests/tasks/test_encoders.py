@@ -92,6 +92,18 @@ def test_onnx_file_from_elsewhere_is_published_only_against_its_own_reference(wo
     ).read_bytes()
 
 
+@pytest.mark.usefixtures("in_process")
+def test_student_whose_reference_is_a_file_is_held_to_its_teacher_too(workshop, deploy):
+    graph = deploy("sentiment") / "1/model.onnx"
+    model = workshop.tiny("sentiment")
+    options = {"task": "text-classification", "tokenizer": str(model), "margin": 0.5}
+    report = tritonproof.validate(
+        "m", reference=graph, teacher=model, data="generated", limit=40, **options
+    )
+    assert (report.verdict, report.quality["name"]) == ("pass", "teacher"), str(report)
+    assert report.quality["size"] is None
+
+
 def test_student_is_held_to_its_teacher_on_the_teachers_own_labels(workshop, deploy, tmp_path):
     deploy("sentiment")
     spec = load_spec(workshop.tiny("sentiment"), {"data": "generated", "limit": 60})

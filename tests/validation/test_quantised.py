@@ -123,3 +123,10 @@ def test_loss_that_comes_from_batching_is_named(root, tmp_path):
     deploy.onnx_model(root, graph, "m", max_batch_size=1, dynamic_batching=None)
     report = validate(module, rows, precision="int8", margin=0.95)
     assert report.verdict == "pass", str(report)
+
+
+@pytest.mark.slow
+def test_accepted_doubt_about_a_later_precision_leaves_the_verdict_a_pass(workshop):
+    options = {"data": "generated", "limit": 4, "margin": 0.99, "accept_inconclusive": True}
+    report = tritonproof.check(workshop.tiny("sentiment"), precisions=["fp32", "int8"], **options)
+    assert (report.verdict, "Too few to tell" in " ".join(report.notes)) == ("pass", True), report
