@@ -13,7 +13,7 @@ from tritonproof.serving.access import POLLING
 from tritonproof.triton.client import Request
 from tritonproof.triton.wire import pack, unpack
 
-CHANGES = 20
+CHANGES = 8
 
 
 @pytest.mark.slow

@@ -165,7 +165,7 @@ def test_layouts_share_a_golden_file_that_only_a_flag_updates(with_qa):
     with_qa.makepyfile(RELEASE)
     run(with_qa, "--triton-spec=qa.yaml", "--triton-model=qa").assert_outcomes(failed=1)
     run(with_qa, "--triton-spec=qa.yaml", "--triton-update-golden").assert_outcomes(passed=2)
-    assert json.loads((with_qa.path / "g.json").read_text())["format_version"] == 2
+    assert json.loads((with_qa.path / "g.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.slow

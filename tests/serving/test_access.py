@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import tritonproof
@@ -185,5 +186,27 @@ def test_folder_of_python_environments_goes_with_its_own_server_only(root, tmp_p
         folder = Path((root / "identity/1/place").read_text()).parents[2]
         with open_server(Spec(), root):
             pass
+        assert (folder.name.startswith("python_env_"), folder.exists()) == (True, True)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("serves", [False, True])
+def test_folder_of_the_onnx_backend_goes_too(root, serves):
+    # That backend has a folder of its own, and each stub's environment says where.
+    environment = root / "adder/environment.tar.gz"
+    publish(root)
+    (root / "activate").write_text("export PLACE=$BASH_SOURCE")
+    with tarfile.open(environment, "w:gz") as archive:
+        archive.add(root / "activate", "bin/activate")
+    with (root / "adder/config.pbtxt").open("a") as config:
+        config.write(
+            f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{environment}" }} }}'
+        )
+    spec = Spec(repository=root)
+    with host(spec, (), False) if serves else open_server(spec, root) as opened:
+        (opened[1] if serves else opened).load("adder")
+        children = psutil.Process().children(recursive=True)
+        [place] = {child.environ().get("PLACE") for child in children} - {None}
+        folder = Path(place).parents[2]
         assert (folder.name.startswith("python_env_"), folder.exists()) == (True, True)
     assert not folder.exists()

@@ -8,7 +8,6 @@ from tritonproof.validation import session
 
 @pytest.mark.parametrize(("kind", "seed"), [("sentiment", 0), ("sentiment", 1), ("gpt2", 0)])
 @pytest.mark.slow
-@pytest.mark.usefixtures("in_process")
 def test_chunks_merge_into_the_report_of_one(workshop, deploy, monkeypatch, kind, seed):
     deploy(kind)
     quick = {"long_prompt_tokens": 0, "probed_token_ids": 0, "max_new_tokens": 4}

@@ -114,7 +114,7 @@ class BaseReference(ABC):
         """What the report should say of how the reference has behaved."""
         return []
 
-    @property
+    @cached_property
     def cache_key(self) -> object:
         """All that decides the outputs besides the inputs, as JSON. With None, nothing is kept."""
         return None

@@ -7,7 +7,7 @@ import shutil
 import socket
 import tarfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -129,22 +129,23 @@ def control_of(repository: Path, calls: Calls, log: ServerLog) -> ModelControl:
     return _RepositoryApi(repository, calls)
 
 
-def mark_environments(calls: Calls, run_folder: Path) -> None:
-    """Leave the server's id in its /tmp/python_env_* folder, for the supervisor to remove that.
+def mark_environments(calls: Calls, run_folder: Path, backends: Iterable[str]) -> None:
+    """Leave the server's id in its /tmp/python_env_* folders, for the supervisor to remove them.
 
-    The Python backend tells nobody which folder it has made. It unpacks this environment there,
-    finds it incomplete, and so starts no process.
+    Each backend that is built on Python makes one, and tells nobody which. It unpacks this
+    environment there, finds it incomplete, and so starts no process.
     """
     path = run_folder / f"{MARKER_MODEL}.tar.gz"
     with tarfile.open(path, "w:gz") as archive:
         archive.addfile(tarfile.TarInfo(run_folder.name))
     config = {
-        "backend": "python",
         "instance_group": [{"kind": "KIND_CPU"}],
         "parameters": {"EXECUTION_ENV_PATH": {"string_value": str(path)}},
     }
-    with suppress(LoadRefused):
-        calls.change("load", MARKER_MODEL, {"config": json.dumps(config), "file:1/model.py": b"#"})
+    for backend in backends:
+        text = json.dumps(config | {"backend": backend})
+        with suppress(LoadRefused):
+            calls.change("load", MARKER_MODEL, {"config": text, "file:1/model.py": b"#"})
 
 
 def step_names(folder: ModelFolder) -> list[str]:

@@ -27,6 +27,10 @@ class Ports:
     grpc: int | None
     http: int | None
 
+    @property
+    def has_socket(self) -> bool:
+        return None in (self.grpc, self.http)
+
     @classmethod
     def choose(cls, server: ServerSpec) -> "Ports":
         """Return the ports that the spec fixes, and free ones for those that it does not."""

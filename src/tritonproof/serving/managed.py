@@ -134,9 +134,10 @@ def start_process(
         process = ServerProcess(command, shared_lease)
         try:
             if _comes_up(process, ports, protocols, spec.start_timeout):
-                if private:
+                if _can_mark(launcher, spec, mode, ports):
                     folder = process.log.folder
-                    mark_environments(Calls(ports, folder.name, spec.start_timeout), folder)
+                    calls = Calls(ports, folder.name, spec.start_timeout)
+                    mark_environments(calls, folder, launcher.backends)
                 return process, ports
         except BaseException:
             process.stop()
@@ -157,18 +158,23 @@ def _command(
     folder: Path,
 ) -> Command:
     launch = Launch(repository, ports, folder, (f"--id={folder.name}", *mode, *spec.arguments))
-    has_socket = not (ports.grpc and ports.http)
-    if has_socket:
+    if ports.has_socket:
         socket_folder(launch.id).mkdir(mode=0o700)
     elif EXPLICIT[0] in mode and not spec.unrestricted:
         launch = access.with_polled_links(launch)
     if not spec.unrestricted:
         launch = access.with_apis_closed(launch, launcher.lacking())
     command = launcher.command(launch)
-    if has_socket:
+    if _can_mark(launcher, spec, mode, ports):
         return command
-    # We cannot mark its folder in /tmp, so Triton gets the time to remove that itself.
+    # Triton needs a second or two to remove its folders in /tmp itself.
     return replace(command, grace=max(command.grace, _GRACE_SECONDS))
+
+
+def _can_mark(launcher: Launcher, spec: ServerSpec, mode: tuple[str, ...], ports: Ports) -> bool:
+    """Say whether we know the server's backends, and may call its repository API."""
+    has_api = EXPLICIT[0] in mode and (ports.has_socket or spec.unrestricted)
+    return has_api and bool(launcher.backends)
 
 
 def _comes_up(
