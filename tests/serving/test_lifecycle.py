@@ -1,7 +1,9 @@
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import uuid
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,8 +18,11 @@ from tests.support.publishing import publish
 from tests.support.stock import added_amount, wait_until
 from tritonproof import Spec
 from tritonproof.errors import LoadRefused
+from tritonproof.serving import managed
+from tritonproof.serving.inside.supervisor import socket_folder
 from tritonproof.serving.launch import Ports
 from tritonproof.serving.launchers import open_server
+from tritonproof.serving.process import ServerLog
 from tritonproof.triton.model import TritonModel
 
 
@@ -86,6 +91,19 @@ def test_lost_port_race_is_retried_even_against_another_triton(root, monkeypatch
         with open_server(spec, root) as server:
             assert not taken
             assert getattr(server.ports, protocol) != getattr(rival.ports, protocol)
+
+
+def test_socket_that_is_only_bound_is_not_ready(tmp_path):
+    log = ServerLog(tmp_path / f"tritonproof-{uuid.uuid4().hex}")
+    folder = socket_folder(log.folder.name)
+    folder.mkdir()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(folder / "http"))
+        seen = [managed._answers(Ports(None, None), ("http",), log)]
+        listener.listen()
+        seen.append(managed._answers(Ports(None, None), ("http",), log))
+    shutil.rmtree(folder)
+    assert seen == [False, True]
 
 
 def test_chosen_port_in_use_is_named(root, cli):

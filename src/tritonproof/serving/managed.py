@@ -1,6 +1,7 @@
 """Start a Triton of our own, wait until it answers, and explain its end if it dies."""
 
 import re
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -201,7 +202,7 @@ def _answers(ports: Ports, protocols: tuple[str, ...], log: ServerLog) -> bool:
     for protocol in protocols:
         port = getattr(ports, protocol)
         if port is None:
-            if not any(socket_folder(log.folder.name).glob("*")):
+            if not any(map(_is_listening, socket_folder(log.folder.name).glob("*"))):
                 return False
             continue
         endpoint = Endpoint(protocol, LOOPBACK, port)
@@ -212,6 +213,12 @@ def _answers(ports: Ports, protocols: tuple[str, ...], log: ServerLog) -> bool:
         except (ServerError, RequestFailed):
             return False
     return True
+
+
+def _is_listening(path: Path) -> bool:
+    """A socket's file is there a moment before it takes connections."""
+    with socket.socket(socket.AF_UNIX) as client:
+        return client.connect_ex(str(path)) == 0
 
 
 def _ending(status: str) -> str:
