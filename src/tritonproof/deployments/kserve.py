@@ -29,9 +29,7 @@ class KServeDeployment(ServerDeployment):
     def suits(cls, server: Server) -> bool:
         if server.managed or not isinstance(server, InferenceServer):
             return False
-        return "model_configuration" not in (
-            server.client.server_metadata().get("extensions") or ()
-        )
+        return "model_configuration" not in (server.metadata().get("extensions") or ())
 
     def connect_tensors(self, most_sequences: int | None = None) -> "KServeConnection":
         return KServeConnection(self.server, self.name, self.version)
@@ -42,7 +40,7 @@ class KServeConnection(ModelConnection):
 
     def __init__(self, server: InferenceServer, name: str, version: int | None) -> None:
         super().__init__(_PlainModel(server.client, name, version))
-        about = server.client.server_metadata()
+        about = server.metadata()
         software = f"{about.get('name', 'a KServe server')} {about.get('version', '')}"
         self.description = {
             "launcher": server.launcher_name,

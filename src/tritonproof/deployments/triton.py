@@ -160,7 +160,7 @@ def _describe(server: InferenceServer, members: list[Json]) -> dict[str, Any]:
     return {
         "launcher": server.launcher_name,
         "url": server.url,
-        "triton": server.client.server_metadata().get("version"),
+        "triton": server.metadata().get("version"),
         "backends": [server.backends.get(n, f"{n} backend") for n in dict.fromkeys(names)],
         "device": "cuda" if on_gpu else "cpu",
         "tf32": _tf32_setting(members) if on_gpu else "off",

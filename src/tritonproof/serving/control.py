@@ -19,7 +19,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tritonproof.errors import LoadRefused, ServerError
 from tritonproof.model_repository import config as configs
-from tritonproof.model_repository.layout import ModelFolder, model_names
+from tritonproof.model_repository.dependencies import members
+from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.serving.access import POLLED_REPOSITORY
 from tritonproof.serving.inside.supervisor import socket_folder
 from tritonproof.serving.launch import LOOPBACK, Ports
@@ -148,12 +149,6 @@ def mark_environments(calls: Calls, run_folder: Path, backends: Iterable[str]) -
             calls.change("load", MARKER_MODEL, {"config": text, "file:1/model.py": b"#"})
 
 
-def step_names(folder: ModelFolder) -> list[str]:
-    """List the steps of an ensemble that are in its repository. Any other model has none."""
-    steps = {step.get("model_name", "") for step in ensemble_steps(folder.config())}
-    return sorted(steps & set(model_names(folder.root)))
-
-
 class _RepositoryApi:
     """Triton's own way to load models."""
 
@@ -236,11 +231,7 @@ class _PolledLinks:
         return bool(self._calls.ready_versions(name))
 
     def _with_steps(self, name: str) -> list[str]:
-        names = [name]
-        for each in names:
-            steps = step_names(ModelFolder(self._repository, each))
-            names += [step for step in steps if step not in names]
-        return names
+        return [member.name for member, _ in members(ModelFolder(self._repository, name), None)]
 
     def _link(self, name: str, config: bytes | None) -> None:
         source = self._repository / name

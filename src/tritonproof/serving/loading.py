@@ -7,10 +7,10 @@ from pathlib import Path
 from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.dependencies import called_models
-from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.model_repository.onnx_graph import NO_KERNEL, uses_onnx
 from tritonproof.model_repository.storage import fetch
-from tritonproof.serving.control import ERROR_LINE, Calls, control_of, step_names
+from tritonproof.serving.control import ERROR_LINE, Calls, control_of
 from tritonproof.serving.process import ServerLog
 from tritonproof.spec import ServerSpec
 from tritonproof.triton.config_fields import OUR_LIMIT, asks_for_gpu, crossed_states, errors_among
@@ -167,7 +167,9 @@ class ModelLoader:
         return next(filter(SHELL_SYNTAX.search, words), None)
 
     def _members(self, folder: ModelFolder) -> list[ModelFolder]:
-        return [folder, *(ModelFolder(folder.root, name) for name in step_names(folder))]
+        steps = {step.get("model_name", "") for step in ensemble_steps(folder.config())}
+        names = sorted(steps & set(model_names(folder.root)))
+        return [folder, *(ModelFolder(folder.root, name) for name in names)]
 
 
 def _config_for(folder: ModelFolder, version: int | None) -> configs.Config | None:

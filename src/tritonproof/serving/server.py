@@ -8,7 +8,7 @@ from pathlib import Path
 from tritonproof.errors import RequestFailed
 from tritonproof.spec.servers import ConnectionSpec
 from tritonproof.triton import connect
-from tritonproof.triton.client import Client, unreachable
+from tritonproof.triton.client import Client, Json, unreachable
 from tritonproof.triton.endpoint import parse_url
 
 
@@ -51,6 +51,7 @@ class InferenceServer(Server):
     def __init__(self, client: Client) -> None:
         super().__init__()
         self.client = client
+        self._metadata: Json | None = None
         # What a report says of each backend, by its name.
         self.backends: dict[str, str] = {}
 
@@ -58,14 +59,21 @@ class InferenceServer(Server):
     def url(self) -> str:
         return self.client.endpoint.url
 
+    def metadata(self) -> Json:
+        """Return the server's name, version and extensions. It is asked only once."""
+        if self._metadata is None:
+            self._metadata = self.client.server_metadata()
+        return self._metadata
+
 
 @contextmanager
 def attach(url: str, spec: ConnectionSpec, flag_prefix: str = "") -> Iterator[InferenceServer]:
     """Connect to a running Triton, and fail early if nothing answers."""
     endpoint = parse_url(url, spec, flag_prefix)
     with closing(connect(endpoint, spec.request_timeout)) as client:
+        server = InferenceServer(client)
         try:
-            client.server_metadata()
+            server.metadata()
         except RequestFailed as error:
             raise unreachable(endpoint, str(error)) from error
-        yield InferenceServer(client)
+        yield server

@@ -137,4 +137,4 @@ def _remote(spec: Spec) -> str:
     from tritonproof.serving.server import attach
 
     with attach(spec.url or "", spec.server) as server:
-        return f"Triton {server.client.server_metadata().get('version')} at {server.url}"
+        return f"Triton {server.metadata().get('version')} at {server.url}"
