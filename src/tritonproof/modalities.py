@@ -25,7 +25,7 @@ MODALITIES = {
         workload="benchmark.tensors:TensorWorkload",
         exporters={
             "onnx": "exporters.onnx:OnnxExporter",
-            "raw onnx": "exporters.raw:RawExporter",
+            "raw onnx": "exporters.raw.exporter:RawExporter",
             "onnx file": "exporters.onnx_file:OnnxFileExporter",
             "onnx with state": "exporters.stateful:StatefulExporter",
             "popef": "exporters.popef:PopefExporter",

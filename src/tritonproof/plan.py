@@ -16,6 +16,7 @@ from tritonproof.references.recorded import has_recorded_outputs, recorded_answe
 from tritonproof.spec import Spec
 from tritonproof.spec.resolution import standard_of
 from tritonproof.tasks.base import Example
+from tritonproof.tasks.recorded import parameter_names
 from tritonproof.tasks.signature import made_up
 from tritonproof.validation.modality import Modality
 from tritonproof.validation.run import Run
@@ -73,6 +74,7 @@ class Plan:
             standard=self.standard,
             reference=reference,
             recorded_answers=partial(recorded_answers, self.examples) if has_outputs else None,
+            recorded_parameters=parameter_names(self.examples),
             files=files,
             name_map=spec.name_map,
             golden_only=spec.golden_only,

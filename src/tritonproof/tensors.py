@@ -1,6 +1,7 @@
 """Named arrays, and the descriptions of a model's tensors that every layer shares."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,8 @@ DYNAMIC = -1
 AFTER = "after."
 BEFORE = "before."
 ALTERNATIVES_SUFFIX = " (near ties)"
+# A request's parameters travel among its inputs under this name, as the same JSON in every row.
+PARAMETERS = "(parameters)"
 
 _NUMPY_TYPES: dict[str, Any] = {
     "BOOL": np.bool_,
@@ -95,9 +98,46 @@ def joined(batches: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
+def stacked_padded(arrays: Sequence[Array]) -> Array:
+    """Stack arrays of unlike shapes, each filled up at its ends."""
+    if not arrays[0].ndim:
+        return np.array(arrays)
+    shape = np.max([array.shape for array in arrays], axis=0)
+    # Beside padding, a table of near-ties allows anything.
+    fill = np.array("null") if arrays[0].dtype.kind == "U" else np.zeros((), arrays[0].dtype)
+    padded = np.full((len(arrays), *shape), fill, np.result_type(fill, *arrays))
+    for row, array in zip(padded, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return padded
+
+
 def row_count(arrays: Arrays) -> int:
     """Return the size of the batch axis, which all the arrays share."""
     return len(next(iter(arrays.values())))
+
+
+def with_parameters(inputs: Arrays, parameters: Mapping[str, Any]) -> Arrays:
+    """Return the request with these parameters in place of its own."""
+    tensors, _ = split_parameters(inputs)
+    column = np.full(row_count(tensors), json.dumps(parameters, sort_keys=True))
+    return tensors | {PARAMETERS: column} if parameters else tensors
+
+
+def parameters_in(inputs: Arrays) -> Arrays:
+    """Return the one array that holds a request's parameters, or none."""
+    return {name: array for name, array in inputs.items() if name == PARAMETERS}
+
+
+def split_parameters(inputs: Arrays) -> tuple[Arrays, dict[str, Any]]:
+    """Return a request's tensors, and its parameters."""
+    tensors = {name: array for name, array in inputs.items() if name != PARAMETERS}
+    return tensors, json.loads(inputs[PARAMETERS].flat[0]) if PARAMETERS in inputs else {}
+
+
+def batch_kind(arrays: Arrays) -> tuple[Any, ...]:
+    """Return what rows must share to be in one request: their shapes and their parameters."""
+    shapes = tuple((name, array.shape) for name, array in arrays.items())
+    return shapes, *(str(array.flat[0]) for array in parameters_in(arrays).values())
 
 
 def take_rows(arrays: Arrays, rows: list[int]) -> Arrays:
@@ -113,7 +153,7 @@ class TensorInfo:
     datatype: str
     shape: tuple[int, ...]
     optional: bool = False
-    # For an output: what it was found to hold, such as "probabilities".
+    # What an output was found to hold, such as "probabilities", or how an input is prepared.
     reading: str | None = None
 
 

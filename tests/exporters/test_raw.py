@@ -15,6 +15,8 @@ import transformers
 import tritonproof
 from tritonproof import InputError
 from tritonproof.core.precisions import PRECISIONS
+from tritonproof.exporters.raw.pictures import pixel_script
+from tritonproof.exporters.raw.sounds import sound_script
 from tritonproof.processing.images import read_picture
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
@@ -95,14 +97,18 @@ def test_scripts_import_neither_torch_nor_transformers():
 def test_script_gives_the_pixels_of_each_usual_processor(family):
     processor = ImageProcessor(getattr(transformers, f"{family}ImageProcessorPil")(), None)
     picture = read_picture(saved(made_up_picture(np.random.default_rng(5), 211, 158)))
-    assert np.allclose(processor.script().pixels(picture), processor.pixels(picture), atol=1e-5)
+    assert np.allclose(
+        pixel_script(processor).pixels(picture), processor.pixels(picture), atol=1e-5
+    )
 
 
 def test_processor_that_no_script_matches_is_refused():
     with pytest.raises(InputError, match="Leave out --interface raw"):
-        ImageProcessor(transformers.DonutImageProcessorPil(size=[64, 48]), None).script()
+        pixel_script(ImageProcessor(transformers.DonutImageProcessorPil(size=[64, 48]), None))
     with pytest.raises(InputError, match="Leave out --interface raw"):
-        Extractor(transformers.SeamlessM4TFeatureExtractor(), masks=False).script()
+        sound_script(Extractor(transformers.SeamlessM4TFeatureExtractor(), masks=False))
+    with pytest.raises(InputError, match="no preprocessor_config"):
+        pixel_script(ImageProcessor(None, transformers.ViTConfig()))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +118,7 @@ def test_processor_that_no_script_matches_is_refused():
 @pytest.mark.filterwarnings("ignore:At least one mel filter")
 def test_each_usual_feature_extractor_has_a_script(family, script):
     extractor = Extractor(getattr(transformers, f"{family}FeatureExtractor")(), masks=False)
-    assert type(extractor.script()).__name__ == script
+    assert type(sound_script(extractor)).__name__ == script
 
 
 @pytest.mark.parametrize(

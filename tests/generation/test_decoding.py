@@ -8,6 +8,7 @@ import pytest
 import tritonproof
 from tritonproof.decoding import choosing
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
+from tritonproof.decoding.spelling import Speller
 from tritonproof.deployments import deployment_on
 from tritonproof.errors import RequestFailed
 from tritonproof.formats.onnx.decoder import LocalGenerator
@@ -107,12 +108,10 @@ def test_streams_seeds_and_bad_requests_over_both_protocols(workshop):
 def test_characters_that_are_spelt_in_bytes_survive_either_edge():
     import tokenizers
 
-    decoder, facts = tokenizers.decoders.ByteFallback(), Facts(256, 99, [])
-
-    def text_of(prompt, tokens):
-        return facts.text_of(
-            lambda ids: decoder.decode([f"<0x{n:02X}>" for n in ids]), prompt, tokens
-        )
+    vocabulary = {f"<0x{number:02X}>": number for number in range(256)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    text_of = Speller(tokenizer, Facts(256, 99, [])).text_of
 
     assert text_of("鑫淼焱".encode(), "垚犇".encode()) == "垚犇"
     assert text_of(b"a", "\n😀垚".encode()[:-1]) == "\n😀\ufffd"

@@ -120,9 +120,9 @@ def test_probes_and_data_keep_within_max_model_len(workshop, validate, kind):
     prompts = ["A short one", "far too long " * 30]
     Path("data.jsonl").write_text("\n".join(json.dumps({"prompt": each}) for each in prompts))
     report = validate(kind(workshop.tiny("gpt2"), max_model_len=60), data="data.jsonl")
-    assert (report.verdict, report.examples) == ("pass", 1), str(report)
+    assert (report.verdict, report.examples) == ("inconclusive", 1), str(report)
     assert "The engine holds 60 of the model's 400 tokens." in report.notes
-    assert "Left out as too long for the engine: 1 prompt." in report.notes
+    assert report.coverage["unaccounted"] == ["long-prompts"]
     with pytest.raises(tritonproof.InputError, match="holds only 12 tokens"):
         validate(kind(workshop.tiny("gpt2"), max_model_len=12), data="data.jsonl")
 

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers.image_utils import load_image
 
 import tritonproof
 from tests.support import surgery
 from tritonproof import InputError
 from tritonproof.data.records import Record
+from tritonproof.processing.images import read_picture
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
@@ -197,18 +199,21 @@ def test_entities_are_read_from_any_tagging_scheme():
         assert entities_of(tags.split()) == expected
 
 
-def test_rotated_grey_and_deep_images_are_read_as_a_viewer_shows_them(workshop, tmp_path):
+def test_rotated_grey_and_deep_images_are_read_as_transformers_reads_them(workshop, tmp_path):
     for name in ("cat", "Hound"):
         (tmp_path / "images" / name).mkdir(parents=True)
     upright = made_up_picture(np.random.default_rng(0)).convert("L")
     exif = Image.Exif()
     exif[0x0112] = 6
     upright.rotate(90, expand=True).save("images/cat/turned.PNG", exif=exif)
-    Image.fromarray(np.asarray(upright).astype(np.uint16) * 257).save("images/Hound/deep.png")
+    Image.fromarray(np.asarray(upright).astype(np.uint16)).save("images/Hound/deep.png")
     Path("images/cat/._turned.png").write_text("junk")
     pictures = examples_of(workshop.tiny("resnet"), data="images")
     assert [picture.label for picture in pictures] == [1, 0]
-    assert all(np.array_equal(picture_of(picture), upright.convert("RGB")) for picture in pictures)
+    for picture in pictures:
+        assert np.array_equal(picture_of(picture), upright.convert("RGB"))
+        assert np.array_equal(picture_of(picture), load_image(picture.source))
+        assert np.array_equal(read_picture(picture.content()), load_image(picture.source))
 
 
 def test_pooling_is_the_models_own_wherever_the_padding_is(workshop):

@@ -51,8 +51,8 @@ def test_text_may_be_any_near_tie_and_nothing_else():
 def test_lossy_row_must_be_nearest_to_its_own():
     row = np.zeros((1, 16))
     own, other = (Expectation({"y": row + shift}, row == 0) for shift in (0, 5))
-    assert stray_row({"y": row + 2}, own, [own, other]) is None
-    assert stray_row({"y": row + 4}, own, [own, other])
+    assert stray_row({"y": row + 2}, own, [own, other], {}) is None
+    assert stray_row({"y": row + 4}, own, [own, other], {})
 
 
 def test_tolerance_has_a_floor_and_a_ceiling():

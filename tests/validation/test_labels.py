@@ -37,15 +37,16 @@ PLACEHOLDERS = ["LABEL_0", "LABEL_1", "LABEL_2"]
         (["a", "A", "b"], ["A", "a", "b"], "fail"),
         (["O", "B-PER", "I-PER"], ["O", "I-PER", "B-PER"], "fail"),
         (PLACEHOLDERS, ["LABEL_1", "LABEL_2", "LABEL_3"], "fail"),
-        (ANIMALS, ["car", "lorry", "ship", "plane"], "inconclusive"),
-        (PLACEHOLDERS, MOODS, "skipped"),
-        (MOODS, PLACEHOLDERS, "skipped"),
-        (MOODS, ["0", "1", "2"], "skipped"),
+        (ANIMALS, ["car", "lorry", "ship", "plane"], "unaccounted"),
+        (PLACEHOLDERS, MOODS, "unaccounted"),
+        (MOODS, PLACEHOLDERS, "unaccounted"),
+        (MOODS, ["0", "1", "2"], "unaccounted"),
         (MOODS, ["", "", ""], "skipped"),
     ],
 )
 def test_name_is_wrong_only_if_missing_or_another_classes(own, served, status):
-    assert compare_names(own, served).status == status
+    result = compare_names(own, served)
+    assert ("unaccounted" if result.unaccounted else result.status) == status
 
 
 def serve_with_labels(workshop, root, kind, name, content, graph=None, **changes):

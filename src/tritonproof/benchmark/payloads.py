@@ -8,7 +8,7 @@ import numpy as np
 from tritonproof.core.sequence_arrays import SHAPES_SUFFIX
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Codec, EncodedRow
-from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Signature, numpy_type
+from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Signature, batch_kind, numpy_type
 
 MAX_PAYLOADS = 32
 DEFAULT_LENGTH = 128
@@ -34,7 +34,7 @@ def from_examples(codec: Codec, examples: Sequence[Example], rows: int, seed: in
 def _shaped_alike(encoded: Sequence[EncodedRow], number: int, rows: int) -> list[EncodedRow]:
     """Return the rows of that request: its first, and the next ones that have the same shapes."""
     start = number * rows % len(encoded)
-    shapes = [{name: array.shape for name, array in row.arrays.items()} for row in encoded]
+    shapes = [batch_kind(row.arrays) for row in encoded]
     order = [*range(start, len(encoded)), *range(start)]
     return list(islice(cycle(encoded[n] for n in order if shapes[n] == shapes[start]), rows))
 

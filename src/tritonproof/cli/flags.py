@@ -178,6 +178,13 @@ VALIDATION: Group = (
             _pairs("=", "--reading OUTPUT0=probabilities"),
         ),
         Flag(
+            "ignore",
+            "ignore",
+            "An input, output, JSON field or setting that need not be compared. Repeatable.",
+            "NAME",
+            list[str],
+        ),
+        Flag(
             "resampling",
             "resampling",
             "How resized pictures and sounds are judged.",

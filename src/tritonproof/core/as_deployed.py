@@ -19,6 +19,7 @@ from tritonproof.tensors import (
     TensorInfo,
     is_text,
     numpy_type,
+    parameters_in,
     strings,
 )
 
@@ -52,7 +53,7 @@ class AsDeployed:
         feed = {
             name: _fitted(inputs[i.name], own[name], None) for name, i in pairs if i.name in inputs
         }
-        return {n: _cast(a, own[n]) for n, a in feed.items()}
+        return {n: _cast(a, own[n]) for n, a in feed.items()} | parameters_in(inputs)
 
     def input_names(self) -> dict[str, str]:
         """Return the deployment's name for each input that the reference calls otherwise."""
@@ -64,6 +65,16 @@ class AsDeployed:
         pairs = self._pairs(own, self.served.inputs, by_order=bool(self.reference.signature))
         served = {info.name for info in self.served.inputs}
         return {name: info.name for name, info in pairs.items() if name not in served}
+
+    def unshared_inputs(self) -> list[str]:
+        """Name the inputs that only one side declares."""
+        if self.reference.signature is None:
+            return []
+        own = [info.name for info in self.reference.signature.inputs]
+        pairs = self._pairs(own, self.served.inputs)
+        spare = [info.name for info in self.served.inputs if info not in pairs.values()]
+        names = [*spare, *(name for name in own if name not in pairs)]
+        return [name for name in names if not name.endswith(SHAPES_SUFFIX)]
 
     def require_inputs(self) -> None:
         """Raise an error unless every input that either side needs has its match on the other."""

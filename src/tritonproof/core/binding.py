@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from tritonproof.core.ignoring import without_fields
 from tritonproof.core.names import ambiguous, pair_by_name
 from tritonproof.core.precisions import PRECISIONS, Precision
 from tritonproof.core.runner import Runner
@@ -20,6 +21,8 @@ from tritonproof.tensors import (
     TensorInfo,
     is_text,
     numpy_type,
+    parameters_in,
+    split_parameters,
 )
 
 # For a model that takes any number of rows and states no limit.
@@ -45,6 +48,8 @@ class Port:
     served: str | None = None
     # For a finished output: how it is made from the model's own, such as "probabilities".
     reading: str | None = None
+    # For an output that is compared with the reference, and is no part of the task's answer.
+    is_side: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,12 +72,19 @@ class Binding:
     input_ports: tuple[Port, ...] = ()
     # The precision that answers are judged at, which also says what counts as a near-tie.
     precision: Precision = PRECISIONS["fp32"]
+    # What the user has said need not be compared, in the deployment's names.
+    ignored: frozenset[str] = frozenset()
 
     @property
     def implied_precision(self) -> str:
         """What the types of the outputs declare."""
         types = {info.datatype for info in self.outputs.values()}
         return "bf16" if "BF16" in types else "fp16" if "FP16" in types else "fp32"
+
+    @property
+    def preparation(self) -> str | None:
+        """Which of the task's ways the deployment was found to prepare its input in."""
+        return next((info.reading for info in self.inputs.values() if info.reading), None)
 
     def outgoing(self, arrays: Arrays) -> Arrays:
         """Put a batch into the deployment's names and types."""
@@ -87,11 +99,11 @@ class Binding:
             sent[info.name] = (
                 array if is_text(array) else array.astype(numpy_type(info.datatype), copy=False)
             )
-        return sent
+        return sent | parameters_in(arrays)
 
     def incoming(self, arrays: Arrays) -> Arrays:
         """Put a response into the task's names."""
-        return self._renamed(arrays, self.outputs)
+        return self._renamed(without_fields(arrays, self.ignored), self.outputs)
 
     def recorded(self, arrays: Arrays) -> Arrays:
         """Put a request that was recorded in the deployment's names into the task's."""
@@ -116,9 +128,8 @@ class BoundRunner:
     complete: Callable[[Arrays, Arrays], Arrays] = lambda inputs, outputs: outputs
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self.complete(
-            inputs, self.binding.incoming(self.inner.run(self.binding.outgoing(inputs)))
-        )
+        tensors, _ = split_parameters(self.binding.outgoing(inputs))
+        return self.complete(inputs, self.binding.incoming(self.inner.run(tensors)))
 
 
 def signature_for(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signature:
@@ -277,8 +288,6 @@ def _bind_outputs(
         return bound | _only_candidate(unbound[0], spare[0], notes)
     if unbound:
         raise _ambiguous("output", unbound, spare)
-    if spare:
-        notes.append(f"The reference has nothing to compare with the output {_listed(spare)}.")
     return bound
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tritonproof.core.runner import DeclaredRunner
 from tritonproof.errors import RequestFailed
-from tritonproof.tensors import Arrays, TensorInfo
+from tritonproof.tensors import Arrays, TensorInfo, parameters_in
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ class Ensemble:
         # In an ensemble that is not batched, Triton gives a batched step a batch of one.
         lifted = bool(signature.max_batch_size) and not self._is_batched
         lifted = lifted and all(array.ndim < ranks[own] for own, array in feed.items())
-        given = step.model.run({own: a[np.newaxis] if lifted else a for own, a in feed.items()})
+        feed = {own: a[np.newaxis] if lifted else a for own, a in feed.items()}
+        given = step.model.run(feed | parameters_in(tensors))
         return {
             name: given[own][0] if lifted else given[own]
             for own, name in step.outputs.items()

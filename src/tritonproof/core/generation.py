@@ -1,8 +1,11 @@
 """What every engine that generates text has in common: prompts, answers and features."""
 
+import operator
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Protocol
 
 from tritonproof.decoding.settings import Facts, Settings
@@ -51,6 +54,22 @@ def step_of(logprobs: Iterable[tuple[int, float]]) -> dict[int, float]:
 def comparable(text: str) -> str:
     """Return the text without half characters and NULs, which engines each treat differently."""
     return text.translate(_IGNORED_CHARACTERS)
+
+
+def is_same_text(served: str, own: str) -> bool:
+    """Say whether a served text is the reference's. Only a broken character may be a mark."""
+    return comparable(served) == comparable(own) and ("\ufffd" in own or "\ufffd" not in served)
+
+
+def cut_at_stop(text: str, stops: Sequence[str]) -> str | None:
+    """Return the text before the first stop string, or None if there is none in it."""
+    first = re.search("|".join(map(re.escape, stops)), text) if stops else None
+    return text[: first.start()] if first else None
+
+
+def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Return the length of the prefix that two sequences have in common."""
+    return sum(1 for _ in takewhile(bool, map(operator.eq, one, other)))
 
 
 @dataclass(frozen=True)
@@ -125,8 +144,9 @@ class EngineFeatures:
     lacks: frozenset[str] = frozenset()
     # Its repetition penalty falls on the prompt's tokens too, as in transformers.
     penalises_prompt: bool = True
-    # In a stream it spells each token alone, which can lose spaces and break characters.
-    streams_tokens_alone: bool = False
+    # What someone has added to the engine's own signature.
+    unknown_inputs: tuple[str, ...] = ()
+    unknown_outputs: tuple[str, ...] = ()
 
 
 DECODE_LOOP_FEATURES = EngineFeatures(
@@ -180,14 +200,19 @@ class GenerationRequest:
 
 @dataclass(frozen=True)
 class DecodingRules:
-    """Everything besides the weights that decides what follows a prompt."""
+    """What a reference is told for one request. The rest it takes from the model's own config."""
 
+    # Only the model's sizes are read from these.
     facts: Facts
     settings: Settings
+    # Those of the settings that are laid over the model's generation config.
+    stated: tuple[str, ...]
     # How many tokens at the start of the sequence the repetition penalty passes over.
     unpenalised: int = 0
     # Whether logprobs are taken after the penalties, as some engines report them.
     penalised_logprobs: bool = False
+    # Tokens that the answer must start with.
+    begun: tuple[int, ...] = ()
 
 
 class ContextExceeded(InputError):

@@ -190,6 +190,10 @@ class OpaqueReference(BaseReference):
         """The notes that a report shows about it."""
         return []
 
+    def takes_parameter(self, name: str) -> bool:
+        """Say whether it can be given this parameter of a request."""
+        return False
+
     def describe(self) -> dict[str, Any]:
         return {
             "model": self.label,
@@ -208,3 +212,6 @@ class NoReference(OpaqueReference):
 
     def run(self, inputs: Arrays) -> Arrays:
         raise RequestFailed("there is no reference")
+
+    def takes_parameter(self, name: str) -> bool:
+        return True

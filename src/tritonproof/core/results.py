@@ -37,6 +37,15 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
+class Unaccounted:
+    """Something that was not compared. Unless the user ignores it by name, the run cannot pass."""
+
+    name: str
+    # What it is, and why it was not compared.
+    why: str
+
+
+@dataclass(frozen=True)
 class CheckResult:
     """The outcome of one check. A pass that compared nothing becomes `inconclusive`."""
 
@@ -57,6 +66,7 @@ class CheckResult:
     notes: tuple[str, ...] = ()
     # What it could not test, as phrases for the report's `coverage`.
     untested: tuple[str, ...] = ()
+    unaccounted: tuple[Unaccounted, ...] = ()
     # The report's summary, if nothing fails and no later check offers one.
     headline: str | None = None
     # Whether it measures task quality, and so may stand as the report's `quality`.

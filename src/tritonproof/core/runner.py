@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tritonproof.tensors import Arrays, Signature, joined, row_count, take_rows
+from tritonproof.tensors import Arrays, Signature, joined, row_count, stacked_padded, take_rows
 
 # This bounds memory whatever the server's batch limit, and stays inside the CPU's cache.
 _SLICE_VALUES = 1024
@@ -32,6 +32,17 @@ class FunctionRunner:
 
     def run(self, inputs: Arrays) -> Arrays:
         return self.function(inputs)
+
+
+@dataclass(frozen=True)
+class EachRowAlone:
+    """A runner that gives another one row at a time, so that nothing is ever padded."""
+
+    inner: Runner
+
+    def run(self, inputs: Arrays) -> Arrays:
+        rows = [self.inner.run(take_rows(inputs, [row])) for row in range(row_count(inputs))]
+        return {name: stacked_padded([row[name][0, ...] for row in rows]) for name in rows[0]}
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ class Standard:
     margin: float
     # The inputs that the model is declared not to take, as the report shows them.
     limits: Mapping[str, Any]
+    # The inputs, outputs, fields and settings that need not be compared.
+    ignored: frozenset[str]
     ruled_out_padding: tuple[str, ...]
     load: ProbeLimits
     seed: int

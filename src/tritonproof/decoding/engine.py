@@ -17,9 +17,9 @@ from .settings import (
     BadRequest,
     Facts,
     Settings,
-    cut_at_stop,
     is_list_of,
 )
+from .spelling import Speller, before_stop
 
 # Rows times their longest length. It bounds the cache of one batch.
 _BATCH_TOKENS = 16_384
@@ -80,6 +80,7 @@ class Engine:
         self._tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self._speller = Speller(self._tokenizer, self._facts)
         if self._facts.audio:
             self._filters = np.load(folder / FILTERS_FILE)
         elif self._facts.max_input:
@@ -158,7 +159,7 @@ class Engine:
         logits = self._prefill(batch, rows)
         if _searches(rows[0]):
             [row] = rows
-            beam = beams.search(batch, logits, row.prompt, row.settings, self._facts)
+            beam = beams.search(batch, logits, row.prompt, row.settings, self._facts, self._speller)
             row.tokens = list(beam.tokens)
             row.logprobs = list(beam.logprobs)
             self._settle(row)
@@ -208,12 +209,14 @@ class Engine:
 
     def _settle(self, row: Row) -> None:
         free = not row.settings.forced_token_ids
-        row.text = self._facts.text_of(self._tokenizer.decode, row.prompt, row.tokens)
-        if free and (cut := cut_at_stop(row.text, row.settings.stop)) is not None:
+        row.text = self._speller.text_of(row.prompt, row.tokens)
+        if free and (cut := before_stop(row.text, row.settings.stop)) is not None:
             row.finish_reason = "stop"
             row.text = cut
         elif free and row.tokens[-1] in self._facts.end_ids:
             row.finish_reason = "end"
+        elif free and self._speller.completes_stop_string(row.prompt, row.tokens):
+            row.finish_reason = "stop"
         elif len(row.tokens) == row.budget:
             row.finish_reason = "length"
 

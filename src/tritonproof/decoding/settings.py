@@ -1,8 +1,11 @@
-"""Define the settings that a request may ask for, and the facts that are fixed for a model."""
+"""The settings that a request may ask for, and the facts that are fixed for a model.
+
+This is the contract between the loop and its clients, so it holds nothing that decides an answer.
+"""
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ TOKENIZER_FILE = "tokenizer.json"
 FILTERS_FILE = "mel-filters.npy"
 # The key under which stored files hold `Facts.audio`.
 _STORED_AUDIO = "hearing"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The config's parameter that holds the settings for requests that give none.
 DEFAULTS_PARAMETER = "generation_defaults"
 
@@ -30,7 +33,6 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (int, 0, 20),
 }
 _MAX_STOPS = 32
-_BROKEN = "\ufffd"
 
 
 class BadRequest(ValueError):
@@ -112,7 +114,7 @@ class Facts:
     # The most tokens that the decoder holds. For a causal model, that includes the prompt.
     context: int
     end_ids: Sequence[int]
-    # The rest is for a model with an encoder, whose input is cut at `max_input` tokens.
+    # For a model with an encoder, whose input is cut at `max_input` tokens.
     start_id: int | None = None
     max_input: int | None = None
     prefix: str = ""
@@ -127,6 +129,16 @@ class Facts:
     banned_first_ids: Sequence[int] = ()
     # For a model whose prompt is a sound. Its `max_input` counts samples.
     audio: AudioFormat | None = None
+    # The rest have the names and the meanings that they have in transformers' generation config.
+    min_length: int = 0
+    sequence_bias: Sequence[tuple[Sequence[int], float]] = ()
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    stop_strings: Sequence[str] = ()
+    encoder_repetition_penalty: float = 1.0
+    encoder_no_repeat_ngram_size: int = 0
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    remove_invalid_values: bool = False
+    renormalize_logits: bool = False
 
     @property
     def has_encoder(self) -> bool:
@@ -157,36 +169,3 @@ class Facts:
         if values.pop("format_version") > FORMAT_VERSION:
             raise ValueError(f"{FACTS_FILE} is of a later format")
         return cls.from_stored(values)
-
-    def text_of(
-        self, decode: Callable[[list[int]], str], prompt: Sequence[int], tokens: Sequence[int]
-    ) -> str:
-        """Return the text of `tokens`. Decoded without the prompt, it would lose a first space."""
-        # The few tokens before it must start with a whole character.
-        tails = (list(prompt[-size:]) for size in range(8, 13))
-        whole_tails = (tail for tail in tails if not decode(tail).startswith(_BROKEN))
-        before = [] if self.has_encoder else next(whole_tails, list(prompt))
-        own = [token for token in tokens if token not in self.end_ids]
-        whole = _decoded(decode, [*before, *own])
-        return whole[shared_start(_decoded(decode, before), whole) :]
-
-
-def _decoded(decode: Callable[[list[int]], str], ids: list[int]) -> str:
-    """For half a character at the end, some decoders spoil all the bytes before it too."""
-    text = decode(ids)
-    for shorter in (decode(ids[:-cut]) for cut in (1, 2, 3) if text.endswith(_BROKEN)):
-        if not shorter.endswith(_BROKEN):
-            return text if text.startswith(shorter) else shorter + _BROKEN
-    return text
-
-
-def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """Return the length of the prefix that two sequences have in common."""
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
-
-
-def cut_at_stop(text: str, stops: Sequence[str]) -> str | None:
-    """Return the text before the first stop string, or None if there is none in it."""
-    places = [text.find(stop) for stop in stops if stop in text]
-    return text[: min(places)] if places else None

@@ -109,7 +109,9 @@ class GenerationExporter:
     def serving(self, files: Path, name: str, version: int, overrides: configs.Config) -> Serving:
         plain = vars(Settings())
         defaults = {
-            key: value for key, value in vars(self._task.settings).items() if value != plain[key]
+            key: value
+            for key, value in vars(self._task.served_settings).items()
+            if value != plain[key]
         }
         parameters = {
             DEFAULTS_PARAMETER: json.dumps(defaults),

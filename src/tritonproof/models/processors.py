@@ -9,14 +9,23 @@ from tritonproof.models.library_errors import loading
 _SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
-def image_processor(checkpoint: Checkpoint) -> Any:
+def image_processor(checkpoint: Checkpoint, backend: str = "pil") -> Any:
     """Return the model's image processor, or None if it came without one."""
     if checkpoint.config.model_type == "timm_wrapper":
         from transformers import TimmWrapperImageProcessor
 
         with loading("the image settings", checkpoint.label):
             return TimmWrapperImageProcessor(pretrained_cfg=checkpoint.config.pretrained_cfg)
-    return _loaded(checkpoint, "AutoImageProcessor", "the image processor", backend="pil")
+    return _loaded(checkpoint, "AutoImageProcessor", "the image processor", backend=backend)
+
+
+def image_backends(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Name the backends with which transformers can prepare this model's pictures here."""
+    from transformers.utils import is_torchvision_available
+
+    # timm has a transform of its own.
+    has_both = is_torchvision_available() and checkpoint.config.model_type != "timm_wrapper"
+    return ("pil", "torchvision") if has_both else ("pil",)
 
 
 def feature_extractor(checkpoint: Checkpoint) -> Any:

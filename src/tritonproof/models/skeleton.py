@@ -26,3 +26,8 @@ def usable_length(skeleton: Any) -> int:
         ):
             return int(positions - module.padding_idx - 1)
     return int(positions)
+
+
+def reads_last_token(skeleton: Any) -> bool:
+    """Say whether it is a causal model with a classifier's head, which is always `score`."""
+    return hasattr(skeleton, "score")

@@ -11,20 +11,18 @@ from .text import open_tokenizer, padded
 
 
 def window_positions(
-    sequence_ids: Sequence[int | None], length: int, stride: int, max_question: int, slack: int = 0
+    sequence_ids: Sequence[int | None], length: int, stride: int, max_question: int
 ) -> Iterator[tuple[Any, Any]]:
     """Yield the positions of each window's tokens, and those among them that are the passage's.
 
     `sequence_ids` is 0 for the question, 1 for the passage, and None for a special token.
-    Neighbouring windows share `stride` tokens. If there are several, each leaves `slack` unused.
+    Neighbouring windows share `stride` tokens.
     """
     part = np.array([-1 if index is None else index for index in sequence_ids])
     asked = np.flatnonzero(part == 0)[: max_question if len(part) > length else None]
     passage = np.flatnonzero(part == 1)
     frame = np.union1d(np.flatnonzero(part < 0), asked)
     span = length - len(frame)
-    if len(passage) > span:
-        span = max(span - slack, stride + 1)
     for start in range(0, max(len(passage) - stride, 1), max(span - stride, 1)):
         shown = passage[start : start + span]
         yield np.union1d(frame, shown), shown

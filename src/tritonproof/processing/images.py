@@ -31,20 +31,17 @@ def turn_of(file: Any) -> Image.Transpose | None:
         return None
 
 
-def read_picture(source: str | bytes, upright: bool = True) -> Any:
-    """Open a file or its bytes in RGB, by default turned upright. Raises ValueError."""
+def read_picture(content: bytes) -> Any:
+    """Open a file's bytes in RGB, turned upright. Raises ValueError."""
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
+        with Image.open(io.BytesIO(content)) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, which is the limit")
             # Loading turns a TIFF by itself. Pillow's exif_transpose would also write the EXIF
             # anew, and so fail on a good picture with one damaged tag.
             file.load()
-            turn = turn_of(file) if upright else None
+            turn = turn_of(file)
             picture = file if turn is None else file.transpose(turn)
-            if picture.mode.startswith("I"):
-                # Pillow would clip 16-bit grey to white.
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             return picture.convert("RGB")
     except UnidentifiedImageError as error:
         raise ValueError("it is in no known image format") from error

@@ -9,20 +9,24 @@ from .script import Tensors, sigmoid, softmax, text_column
 
 @dataclass
 class PickClass:
-    """Gives the best class's name and probability.
+    """Gives the best class's name and score.
 
-    If each class has a probability of its own, it gives all of them, the best first.
+    Unless the classes exclude one another, it gives all of them, the best first.
     """
 
     names: list[str]
-    independent: bool
+    # What turns logits into scores: "softmax", "sigmoid" or "none".
+    function: str
 
     def __call__(self, tensors: Tensors) -> Tensors:
         logits = tensors["logits"]
-        shares = sigmoid(logits) if self.independent else softmax(logits)
-        order = np.argsort(-logits, axis=1, kind="stable")[:, : None if self.independent else 1]
+        scores = logits
+        if self.function != "none":
+            scores = softmax(logits) if self.function == "softmax" else sigmoid(logits)
+        order = np.argsort(-logits, axis=1, kind="stable")
+        order = order[:, :1] if self.function == "softmax" else order
         labels = text_column(self.names[number] for number in order.ravel())
-        return {"label": labels.reshape(order.shape), "score": np.take_along_axis(shares, order, 1)}
+        return {"label": labels.reshape(order.shape), "score": np.take_along_axis(scores, order, 1)}
 
 
 @dataclass

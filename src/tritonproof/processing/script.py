@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 SETTINGS_FILE = "script.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A script is a dataclass of settings that fit in JSON. It is called with one request's tensors,
 # returns others, and raises ValueError if the request is at fault.

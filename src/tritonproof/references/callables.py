@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from tritonproof.core.reference import OpaqueReference
 from tritonproof.core.sequence_arrays import split_sequences, stack_sequences
 from tritonproof.errors import InputError, RequestFailed, did_you_mean, first_line
 from tritonproof.models.user_code import UserCode, running
-from tritonproof.tensors import Array, Arrays, is_text, strings, take_rows
+from tritonproof.tensors import Array, Arrays, is_text, split_parameters, strings, take_rows
 
 _LONE_OUTPUT = "output"
 
@@ -38,8 +39,16 @@ class CallableReference(OpaqueReference):
         except Exception as error:  # It is the user's code.
             raise RequestFailed(f"{type(error).__name__}: {first_line(error)}") from error
 
+    def takes_parameter(self, name: str) -> bool:
+        return self.runtime == "callable" and bool(
+            {name, "parameters"} & set(self._parameters() or ())
+        )
+
     def _call(self, inputs: Arrays) -> Any:
-        return _call_by_name(self._function, self._parameters(), inputs)
+        tensors, given = split_parameters(inputs)
+        names = self._parameters()
+        keywords = {"parameters": given} if "parameters" in {*(names or ())} - {*tensors} else given
+        return _call_by_name(partial(self._function, **keywords), names, tensors)
 
     def _parameters(self) -> list[str] | None:
         """The names that it takes, or None if it takes any."""

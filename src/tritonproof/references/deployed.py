@@ -41,6 +41,9 @@ class DeployedReference(OpaqueReference):
     def _run_whole(self, inputs: Arrays) -> Arrays:
         return patiently(partial(self._connection.run, inputs), f"The reference, {self.label},")
 
+    def takes_parameter(self, name: str) -> bool:
+        return True
+
     def served_model(self) -> TensorConnection:
         return self._connection
 

@@ -21,7 +21,8 @@ from tritonproof.tasks.model_task import ModelTask
 from tritonproof.tensors import Array, Arrays
 
 # Raise this when a change should make cached outputs out of date.
-_REVISION = 3
+_REVISION = 4
+_LIBRARIES = ("torch", "transformers", "sentence-transformers", "tritonproof")
 
 
 class TorchReference(Reference):
@@ -42,7 +43,7 @@ class TorchReference(Reference):
         """Return the copy of the model at that precision."""
         if precision not in self._runners:
             self._runners[precision] = TorchRunner(
-                self.task.load, None, precision, self.spec.device
+                self.task.load_reference, None, precision, self.spec.device
             )
         return self._runners[precision]
 
@@ -56,7 +57,9 @@ class TorchReference(Reference):
         """The library's default attention kernel and its eager one differ on fully masked rows."""
         if not self.task.has_attention_kernels or self.spec.attention:
             return None
-        eager = TorchRunner(partial(self.task.load, "eager"), None, "fp32", self.spec.device)
+        eager = TorchRunner(
+            partial(self.task.load_reference, "eager"), None, "fp32", self.spec.device
+        )
         return self._runners.setdefault("eager", eager)
 
     @property
@@ -70,7 +73,7 @@ class TorchReference(Reference):
 
     @cached_property
     def cache_key(self) -> object:
-        libraries = [version(name) for name in ("torch", "transformers", "tritonproof")]
+        libraries = [version(name) for name in _LIBRARIES]
         identity = self.task.identity
         return identity and [identity, self.task.name, self._hardware(), libraries, _REVISION]
 

@@ -52,6 +52,8 @@ class Report:
     serving: Json | None = None
     # What was exercised, against what the deployment accepts.
     coverage: Json = field(default_factory=dict)
+    # What the user said need not be compared.
+    ignored: list[str] = field(default_factory=list)
     # How the deployment differs from a reference that is a deployment too.
     changes: Json = field(default_factory=dict)
     # Both sides' speed at each load, if it was asked for.

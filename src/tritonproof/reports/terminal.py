@@ -54,6 +54,8 @@ def _scope_lines(report: Mapping[str, Any]) -> Iterator[str]:
             for key, value in report["limits"].items()
         )
         yield f"Probed only within the declared limits: {'; '.join(limits)}"
+    if report.get("ignored"):
+        yield f"Ignored: {', '.join(report['ignored'])}"
     if report["verdict"] == "pass" and report["coverage"]:
         yield f"Not tested: {'; '.join(report['coverage']['untested'])}"
 

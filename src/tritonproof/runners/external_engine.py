@@ -13,8 +13,9 @@ from tritonproof.core.generation import (
     Generation,
     GenerationDefaults,
     Prompt,
+    cut_at_stop,
 )
-from tritonproof.decoding.settings import Settings, cut_at_stop
+from tritonproof.decoding.settings import Settings
 from tritonproof.errors import InputError, QueueFull, RequestFailed, ServerError
 
 TRIAL_PROMPT = "Hello there"

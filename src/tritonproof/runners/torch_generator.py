@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 from tritonproof.core.generation import LEAST_LOGPROB, DecodingRules
-from tritonproof.decoding.settings import Facts
+from tritonproof.runners.generation_rules import LibraryRules, generate_options
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.tensors import Arrays
 
@@ -27,39 +26,32 @@ def generate(
     count: int = 1,
 ) -> Arrays:
     """Return `count` samples as rows that are filled up with -1, and the seconds that they took."""
-    facts = rules.facts
     settings = rules.settings
     model = runner.module
-    # Whatever the settings leave unsaid must not come from the model's own config.
-    model.generation_config = transformers.GenerationConfig()
     inputs = _on_device(model, source)
-    start = 1 if facts.has_encoder else inputs["input_ids"].shape[1]
-    # Whisper's own `generate` adds tokens and retries, which the rules say or leave out.
-    call = partial(transformers.GenerationMixin.generate, model) if facts.audio else model.generate
+    start = 1 if rules.facts.has_encoder else inputs["input_ids"].shape[1]
 
     def stopped(sequences: Any, _scores: Any, **_: Any) -> Any:
         return torch.tensor([stops(row[start:]) for row in sequences.tolist()], device=model.device)
 
+    options = generate_options(rules, start) | {"num_return_sequences": count}
     started = time.perf_counter()
     with runner.running(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed or 0)
-        sequences = call(
-            **inputs,
-            generation_config=_config(rules, count),
-            logits_processor=transformers.LogitsProcessorList(
-                [*(_repetition_penalty(rules) if rules.unpenalised else []), *_bans(facts, start)]
-            ),
-            stopping_criteria=transformers.StoppingCriteriaList([stopped] if settings.stop else []),
+        sequences = model.generate(
+            **inputs, **options, stopping_criteria=transformers.StoppingCriteriaList([stopped])
         )
-    tokens = sequences[:, start:].cpu().numpy().copy()
+    tokens = sequences[:, start : start + settings.max_new_tokens].cpu().numpy().copy()
+    end_ids = _end_ids(model)
     for row in tokens:
-        ends = (
-            n
-            for n in range(1, len(row))
-            if row[n - 1] in facts.end_ids or (settings.stop and stops(row[:n].tolist()))
-        )
+        ends = (n for n in range(1, len(row)) if row[n - 1] in end_ids or stops(row[:n].tolist()))
         row[next(ends, len(row)) :] = -1
     return {"tokens": tokens, "seconds": np.array(time.perf_counter() - started)}
+
+
+def _end_ids(model: Any) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    return [] if ends is None else np.ravel(ends).tolist()
 
 
 def _on_device(model: Any, source: Arrays) -> dict[str, Any]:
@@ -69,47 +61,6 @@ def _on_device(model: Any, source: Arrays) -> dict[str, Any]:
         )
         for name, a in source.items()
     }
-
-
-def _bans(facts: Facts, start: int) -> list[Any]:
-    """Return the model's own rules on which tokens may come, as processors of transformers."""
-    count = len(facts.opening_ids)
-    bans = [
-        transformers.SuppressTokensLogitsProcessor(list(facts.banned_ids)),
-        transformers.SuppressTokensAtBeginLogitsProcessor(
-            list(facts.banned_first_ids), start + count
-        ),
-    ]
-
-    def apply(history: Any, scores: Any) -> Any:
-        step = history.shape[1] - start
-        if step < count:
-            only = transformers.PrefixConstrainedLogitsProcessor(
-                lambda *_: list(facts.opening_ids[step]), 1
-            )
-            return only(history, scores)
-        return transformers.LogitsProcessorList(bans)(history, scores)
-
-    return [apply] if count or facts.banned_ids or facts.banned_first_ids else []
-
-
-def _config(rules: DecodingRules, count: int) -> Any:
-    facts = rules.facts
-    settings = rules.settings
-    keys = ["max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "num_beams"]
-    keys += [] if rules.unpenalised else ["repetition_penalty"]
-    keys += ["length_penalty", "early_stopping"] if settings.num_beams > 1 else []
-    keys += ["temperature", "top_k", "top_p"] if settings.temperature else []
-    return transformers.GenerationConfig(
-        **{key: getattr(settings, key) for key in keys},
-        do_sample=bool(settings.temperature),
-        num_return_sequences=count,
-        eos_token_id=list(facts.end_ids) or None,
-        pad_token_id=next(iter(facts.end_ids), 0),
-        decoder_start_token_id=facts.start_id,
-        forced_bos_token_id=facts.forced_first_id,
-        forced_eos_token_id=facts.forced_last_id,
-    )
 
 
 def score(runner: TorchRunner, rules: DecodingRules, draw: int, inputs: Arrays) -> Arrays:
@@ -128,21 +79,23 @@ def score(runner: TorchRunner, rules: DecodingRules, draw: int, inputs: Arrays) 
     before = tokens.new_tensor([facts.start_id]) if facts.has_encoder else source["input_ids"][0]
     sequence = torch.cat([before, tokens])[None]
     with runner.running(draw):
+        if facts.has_encoder:
+            source["encoder_outputs"] = model.get_encoder()(**source)
         logits = _logits(model, rules, source, sequence[:, :-1], len(wanted))
+        library = None if settings.forced_token_ids else LibraryRules.of(model, rules, source)
     wide = torch.promote_types(logits.dtype, torch.float32)
     logits = logits.to(wide, copy=rules.penalised_logprobs)
     scale = _scale(logits)
     standings = []
-    for n in range(0 if settings.forced_token_ids else len(tokens)):
-        row = logits[len(wanted) - len(tokens) + n]
-        history = sequence[:, : len(before) + n]
-        # Beam search applies its penalties to logprobs, and the other searches to logits.
-        scores = (row.log_softmax(0) if settings.num_beams > 1 else row.clone())[None]
-        for processor in _penalties(rules, len(before)):
-            scores = processor(history, scores)
-        standings.append(_standing(rules, history, int(tokens[n]), scores))
-        if rules.penalised_logprobs:
-            row.copy_(scores[0])
+    if library:
+        for n, row in enumerate(logits[len(wanted) - len(tokens) :]):
+            history = sequence[:, : len(before) + n]
+            # Beam search applies its penalties to logprobs, and the other searches to logits.
+            scores = row.log_softmax(0) if settings.num_beams > 1 else row.clone()
+            scores = library.apply(history, scores[None])
+            standings.append(_standing(rules, history, int(tokens[n]), scores))
+            if rules.penalised_logprobs:
+                row.copy_(scores[0])
     totals = logits.logsumexp(dim=1, keepdim=True)
     top = logits.topk(min(wanted.shape[1], logits.shape[1]), dim=1)
     results = {
@@ -200,33 +153,3 @@ def _standing(rules: DecodingRules, history: Any, token: int, scores: Any) -> li
     own = scores[0, list(ends) if token in ends else [token]].max()
     least = scores[kept.isfinite()].min() if kept.isfinite().any() else torch.nan
     return [float(own), float(least), float(scores.max()), int(scores.argmax())]
-
-
-def _repetition_penalty(rules: DecodingRules) -> list[Any]:
-    penalty = float(rules.settings.repetition_penalty)
-    if penalty == 1:
-        return []
-    return [transformers.RepetitionPenaltyLogitsProcessor(penalty, rules.unpenalised or None)]
-
-
-def _penalties(rules: DecodingRules, start: int) -> list[Any]:
-    facts = rules.facts
-    settings = rules.settings
-    processors = _repetition_penalty(rules)
-    if settings.no_repeat_ngram_size:
-        processors.append(transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram_size))
-    if settings.min_new_tokens and facts.end_ids:
-        processors.append(
-            transformers.MinNewTokensLengthLogitsProcessor(
-                start, settings.min_new_tokens, list(facts.end_ids)
-            )
-        )
-    if facts.forced_first_id is not None:
-        processors.append(transformers.ForcedBOSTokenLogitsProcessor(facts.forced_first_id))
-    if facts.forced_last_id is not None:
-        processors.append(
-            transformers.ForcedEOSTokenLogitsProcessor(
-                start + settings.max_new_tokens, facts.forced_last_id
-            )
-        )
-    return [*processors, *_bans(facts, start)]

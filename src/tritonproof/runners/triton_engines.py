@@ -1,6 +1,7 @@
 """Asks Triton's vLLM backend and TensorRT-LLM's ensemble for text, in their own signatures."""
 
 import json
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,16 @@ from tritonproof.triton.wire import unpack
 
 # A prompt's logits are asked for only while they are at most this many numbers.
 _MOST_LOGITS = 1 << 24
+
+
+# The engines' own tensors. They ask for features of the engine, and are no part of the model.
+_ENGINE_TENSORS = re.compile(
+    r"(decoder_)?text_(input|output)|sampling_parameters|stream|image|embedding_\w+|return_\w+"
+    r"|exclude_input_in_output|finish_reason|(max|min)_(tokens|length)|num_\w+|(bad|stop)_words"
+    r"|(end|pad)_id|top_[kp]|temperature|\w+_penalty|(random_)?seed|beam_width|prompt_\w+"
+    r"|lora_\w+|guided_\w+|\w*log_?probs?|\w+_logits|(batch|sequence)_index|kv_cache_\w+"
+    r"|\w+_time_ns|acceptance_rate|\w*draft_\w+"
+)
 
 
 class _BackendGenerator(ExternalGenerator):
@@ -92,6 +103,14 @@ class _BackendGenerator(ExternalGenerator):
         if not responses:
             raise RequestFailed("no response held text_output")
         return responses, arrivals
+
+    def _adopt(self, features: EngineFeatures) -> None:
+        signature = self.model.signature
+        inputs, outputs = (
+            tuple(info.name for info in side if not _ENGINE_TENSORS.fullmatch(info.name))
+            for side in (signature.inputs, signature.outputs)
+        )
+        super()._adopt(replace(features, unknown_inputs=inputs, unknown_outputs=outputs))
 
     def _lacking(self, inputs: Mapping[str, Sequence[str]]) -> frozenset[str]:
         """Return the settings for which the model declares none of the given inputs."""
@@ -175,7 +194,7 @@ class TensorRtLlmGenerator(_BackendGenerator):
             **{key: (key,) for key in ("temperature", "top_k", "top_p", "repetition_penalty")},
         }
         lacks = self._lacking(inputs)
-        self._adopt(EngineFeatures(lacks=lacks, streams_tokens_alone=not self._accumulates))
+        self._adopt(EngineFeatures(lacks=lacks))
 
     def _values(self, prompt: str, settings: Settings) -> dict[str, Any]:
         # These were required inputs in older releases, where an empty word stands for none.

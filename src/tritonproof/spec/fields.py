@@ -127,6 +127,7 @@ class Spec(Section):
     seed: NonNegativeInt = 0
     name_map: dict[str, Text] = Field(default_factory=dict)
     readings: dict[str, Text] = Field(default_factory=dict)
+    ignore: tuple[Text, ...] = ()
     resampling: Literal["exact", "quality"] = "exact"
     limits: Limits = Limits()
     tolerances: dict[str, NonNegativeFloat] = Field(default_factory=dict)
@@ -209,7 +210,7 @@ SOURCE_KEYS = (
     "state",
 )
 # These keys set the standard that a verdict was reached under.
-STANDARD_KEYS = ("task_options", "limits", "tolerances", "margin")
+STANDARD_KEYS = ("task_options", "limits", "tolerances", "margin", "ignore")
 # A manifest stores these: facts about the model, and nothing about one run or one server.
 STORED_KEYS = (
     "spec_version",

@@ -15,6 +15,7 @@ def standard_of(spec: Spec) -> Standard:
         tolerances=spec.tolerances,
         margin=spec.margin,
         limits=spec.limits.model_dump(mode="json", exclude_defaults=True),
+        ignored=ignored_names(spec),
         ruled_out_padding=tuple(k for k in Limits().padding if k not in spec.limits.padding),
         load=_probe_limits(spec),
         seed=spec.seed,
@@ -22,6 +23,12 @@ def standard_of(spec: Spec) -> Standard:
         accept_inconclusive=spec.accept_inconclusive,
         mistake=spec.mistake,
     )
+
+
+def ignored_names(spec: Spec) -> frozenset[str]:
+    """Return what the user has said need not be compared, in either of the two ways."""
+    unread = (name for name, reading in spec.readings.items() if reading == "ignored")
+    return frozenset([*spec.ignore, *unread])
 
 
 def at_precision(spec: Spec, precision: str | None) -> Spec:

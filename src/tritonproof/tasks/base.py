@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from tritonproof.core.binding import Binding, Port, bind, signature_for
+from tritonproof.core.results import Unaccounted
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.tasks.codec import Codec, Prediction, Random
@@ -132,6 +133,17 @@ class TensorTask(Task):
     def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
         """Return what this deployment takes: the model's own inputs, or text or files."""
         return self.inputs
+
+    def preparations(self, binding: Binding) -> Mapping[str, str]:
+        """Return the ways in which the model's library may prepare this deployment's first input.
+
+        Each has a name, and a phrase for the report. Any of them is right, and the first is usual.
+        """
+        return {}
+
+    def unaccounted(self, binding: Binding, examples: Sequence[Any]) -> Sequence[Unaccounted]:
+        """Return what the model takes, the deployment lacks, and these examples cannot show."""
+        return ()
 
     def output_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
         """Return what this deployment gives: the model's own outputs, or finished ones."""

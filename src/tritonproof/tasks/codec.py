@@ -10,7 +10,8 @@ import numpy as np
 
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.reference import Bounds
-from tritonproof.core.runner import Runner
+from tritonproof.core.results import Unaccounted
+from tritonproof.core.runner import EachRowAlone, Runner
 from tritonproof.tensors import Array, Arrays, Capacity, row_count
 
 Random = np.random.Generator
@@ -41,6 +42,16 @@ class Probe:
     inputs: Arrays
     # True if nothing shows that the deployment must take it. It is dropped if that refuses it.
     optional: bool = False
+
+
+@dataclass(frozen=True)
+class OptionProbes:
+    """Requests that vary what a client may leave out."""
+
+    # Those in one group differ in one optional input, or in their parameters.
+    groups: Sequence[Sequence[Arrays]] = ()
+    # What could not be sent.
+    unsent: Sequence[Unaccounted] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,10 @@ class InputSpace(ABC):
         """Return that many rows of the greatest length."""
         return self.batch(rows, self.max_length)
 
+    def telling_batch(self) -> Arrays:
+        """Return a request on which the honest ways to prepare an input differ."""
+        return self.varied_batch(1, self.max_length)
+
     def rely_on_audit(self, table_sizes: Collection[int]) -> None:  # noqa: B027 (optional)
         """Be told, before any draw, that the served tables of these sizes hold the right values."""
 
@@ -133,6 +148,8 @@ class Codec(ABC):
     can_pad = False
     # Whether the server chooses the padding, so that its outputs may be longer than ours.
     server_pads = False
+    # Whether `adapt` pads the rows of a request. A reference then takes each of them alone.
+    pads_rows = False
 
     @abstractmethod
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
@@ -156,9 +173,21 @@ class Codec(ABC):
         """Make a runner of the model's own tensors take and give the deployment's."""
         return runner
 
+    def as_reference(self, runner: Runner) -> Runner:
+        """Return what `adapt` does, but as the model's library answers: each example alone."""
+        return EachRowAlone(self.adapt(runner)) if self.pads_rows else self.adapt(runner)
+
     @abstractmethod
     def space(self, random: Random) -> InputSpace:
         """Return the space that probes are drawn from."""
+
+    def option_probes(self, space: InputSpace) -> OptionProbes:
+        """Return the requests that vary optional inputs and parameters."""
+        return OptionProbes()
+
+    def carries_parameter(self, name: str) -> bool:
+        """Say whether a recorded request's parameter goes to both sides."""
+        return False
 
     @abstractmethod
     def traits(self, inputs: Arrays) -> BatchTraits:
@@ -201,6 +230,7 @@ class CodecWrapper(Codec):
     capacity = _from_inner("capacity")
     can_pad = _from_inner("can_pad")
     server_pads = _from_inner("server_pads")
+    pads_rows = _from_inner("pads_rows")
     encode = _from_inner("encode")
     collate = _from_inner("collate")
     significant = _from_inner("significant")

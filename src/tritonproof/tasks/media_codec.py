@@ -11,7 +11,7 @@ from tritonproof.core.binding import BATCH, Port
 from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, stacked
-from tritonproof.tensors import Array, Arrays, Capacity, TensorInfo, bytes_of
+from tritonproof.tensors import Array, Arrays, Capacity, TensorInfo, bytes_of, stacked_padded
 
 _FILE_BYTES = "bytes"
 
@@ -60,7 +60,9 @@ class MediaCodec(Codec):
         def run(inputs: Arrays) -> Arrays:
             items, rows = self._prepared(inputs)
             finished = list(map(self.finish, items, _outputs_by_row(runner, rows)))
-            return {n: _padded([np.asarray(row[n]) for row in finished]) for n in finished[0]}
+            return {
+                n: stacked_padded([np.asarray(row[n]) for row in finished]) for n in finished[0]
+            }
 
         return FunctionRunner(run)
 
@@ -97,15 +99,3 @@ def _outputs_by_row(runner: Runner, rows: Sequence[Arrays]) -> list[Arrays]:
         outputs = runner.run(stacked(group))
         by_row += [{name: array[n] for name, array in outputs.items()} for n in range(len(group))]
     return by_row
-
-
-def _padded(arrays: Sequence[Array]) -> Array:
-    shape = np.max([array.shape for array in arrays], axis=0)
-    if not arrays[0].ndim:
-        return np.array(arrays)
-    # Beside padding, a table of near-ties allows anything.
-    fill = np.array("null") if arrays[0].dtype.kind == "U" else np.zeros((), arrays[0].dtype)
-    padded = np.full((len(arrays), *shape), fill, np.result_type(fill, *arrays))
-    for row, array in zip(padded, arrays, strict=True):
-        row[tuple(map(slice, array.shape))] = array
-    return padded

@@ -14,12 +14,6 @@ from tritonproof.spec.section import AnySection, Section, parse_section
 from tritonproof.tasks.base import Example, Task, TensorTask
 from tritonproof.tasks.codec import Codec
 from tritonproof.tasks.finishing.unordered import UnorderedCodec
-from tritonproof.tasks.raw_interface import (
-    Postprocessing,
-    Preprocessing,
-    class_finishing,
-    plain_finishing,
-)
 from tritonproof.tasks.recorded import RecordedCodec, is_recorded
 from tritonproof.tensors import Arrays
 
@@ -47,6 +41,10 @@ class ModelTask(Task):
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
         """Return a new copy of the torch module, which takes and gives its tensors by name."""
 
+    def load_reference(self, attention: str | None = None) -> Any:
+        """Return the same model as its own library runs it, with no code that we export."""
+        return self.load(attention)
+
     @abstractmethod
     def skeleton(self) -> Any:
         """Return that module's structure, for which no weights need be read."""
@@ -65,14 +63,6 @@ class ExportableTask(ModelTask, TensorTask):
 
     def require_exportable(self) -> None:
         """Refuse a model that can be a reference, and cannot be exported."""
-
-    def preprocessing(self) -> Preprocessing:
-        """Return the step before the network, in an export that takes raw input."""
-        raise InputError(f"The task '{self.name}' has no raw input. Leave out --interface raw.")
-
-    def postprocessing(self) -> Postprocessing:
-        """Return the step after the network. By default it passes the outputs on as they are."""
-        return class_finishing(self.classes) if self.classes else plain_finishing(self.outputs)
 
     def whole_codec(self, binding: Binding, examples: Sequence[Example]) -> Codec:
         recorded = is_recorded(examples)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tritonproof.core.binding import Binding
 from tritonproof.data.recordings.requests import RecordedRequest, Tensors
+from tritonproof.data.recordings.store import Recording
 from tritonproof.tasks.codec import CodecWrapper, EncodedRow, stacked
 from tritonproof.tensors import (
     ALTERNATIVES_SUFFIX,
@@ -133,3 +134,8 @@ def rows_of(
             arrays = {name: array[part, ...] for name, array in batch.items()}
             rows.append(EncodedRow(index, size, arrays, part=part, whole_request=whole))
     return rows
+
+
+def parameter_names(examples: Sequence[object]) -> frozenset[str]:
+    """Name every parameter that a recorded request has."""
+    return frozenset(examples.store.parameter_names if isinstance(examples, Recording) else ())

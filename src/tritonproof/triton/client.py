@@ -1,7 +1,7 @@
 """The interface that the gRPC and HTTP clients share, and the errors that they raise."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tritonproof.errors import QueueFull, RequestFailed, ServerError, TritonproofError
@@ -43,12 +43,14 @@ class Request:
     sequence: tuple[int | str, bool, bool] | None = None
     # Whether HTTP must carry it as JSON, for a server with no extension for binary tensors.
     as_json: bool = False
+    # The parameters that are the model's to read.
+    own_parameters: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def parameters(self) -> dict[str, int | str | bool]:
+    def parameters(self) -> dict[str, Any]:
         """The request's parameters, under the protocol's names."""
         names = ("sequence_id", "sequence_start", "sequence_end")
-        return dict(zip(names, self.sequence or (), strict=False))
+        return {**self.own_parameters, **dict(zip(names, self.sequence or (), strict=False))}
 
     def send(self, client: "Client") -> Any:
         """Send the request, and return what the model's `outputs` method decodes."""

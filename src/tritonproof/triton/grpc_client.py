@@ -15,6 +15,12 @@ from tritonproof.triton.endpoint import Endpoint
 from tritonproof.triton.wire import WireTensor, pack_values
 
 _LOOKUP_SECONDS = 20
+_PARAMETER_FIELDS = {
+    bool: "bool_param",
+    int: "int64_param",
+    float: "double_param",
+    str: "string_param",
+}
 _MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
@@ -45,8 +51,7 @@ def encode_request(request: Request) -> Any:
         message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         message.raw_input_contents.append(tensor.content)
     for name, value in request.parameters.items():
-        kind = {bool: "bool_param", int: "int64_param", str: "string_param"}[type(value)]
-        setattr(message.parameters[name], kind, value)
+        setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
     if request.classify:
         output, count = request.classify
         message.outputs.add(name=output).parameters["classification"].int64_param = count

@@ -140,8 +140,9 @@ def _json_parts(request: Request) -> list[bytes]:
         _described(tensor) | {"data": unpack_values(tensor.content, tensor.datatype).tolist()}
         for tensor in request.inputs
     ]
+    more = {"parameters": request.parameters} if request.parameters else {}
     try:
-        return [json.dumps({"id": request.id, "inputs": inputs}).encode()]
+        return [json.dumps({"id": request.id, "inputs": inputs, **more}).encode()]
     except TypeError:
         raise InputError(
             "Over HTTP this server takes only JSON, which cannot carry a file's bytes. "

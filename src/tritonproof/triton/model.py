@@ -17,6 +17,7 @@ from tritonproof.tensors import (
     Signature,
     TensorInfo,
     row_count,
+    split_parameters,
 )
 from tritonproof.triton.client import Client, Json, Request
 from tritonproof.triton.wire import pack, unpack
@@ -87,6 +88,7 @@ class TritonModel:
 
     def request(self, inputs: Arrays) -> Request:
         """Encode the inputs as a request, each in the type that the model declares for it."""
+        inputs, parameters = split_parameters(inputs)
         rows = None
         full = self.signature.max_batch_size
         # An IPU executable takes whole micro-batches, and the config does not give their size.
@@ -95,8 +97,9 @@ class TritonModel:
             inputs = Capacity(full, fixed_rows=True).fill(inputs)
         declared = {info.name: info.datatype for info in self.signature.inputs}
         tensors = tuple(pack(name, array, declared.get(name)) for name, array in inputs.items())
+        number = f"tritonproof-{next(self._ids)}"
         return Request(
-            self.name, self._requested_version, f"tritonproof-{next(self._ids)}", tensors, rows
+            self.name, self._requested_version, number, tensors, rows, own_parameters=parameters
         )
 
     def run(self, inputs: Arrays) -> Arrays:

@@ -10,6 +10,7 @@ from tritonproof.core.results import CheckResult, Diagnosis
 from tritonproof.core.rounds import Round
 from tritonproof.errors import RequestFailed
 from tritonproof.tasks.codec import BatchTraits
+from tritonproof.tasks.finishing.items import UnknownField
 from tritonproof.validation.tolerances import Tolerances
 
 
@@ -90,6 +91,8 @@ class Comparison:
     needs_quality: bool = False
     # How many rows were left out, because honest references disagree on them.
     undefined_rows: int = 0
+    # The values in JSON under keys that we do not know, each with its output.
+    unknown_fields: tuple[tuple[str, UnknownField], ...] = ()
 
     @property
     def is_empty(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tritonproof.core.results import Json
 from tritonproof.reports.wording import counted
+from tritonproof.validation.account import unaccounted_in
 from tritonproof.validation.checks import CheckContext
 from tritonproof.validation.request_log import Observation
 from tritonproof.validation.session import Accepted
@@ -18,7 +19,7 @@ def coverage_of(context: CheckContext) -> Json:
         untested = "everything"
         if context.run.golden_only:
             untested = "any input but the examples in the golden file"
-        return {"exercised": {}, "accepted": {}, "untested": [untested]}
+        return {"exercised": {}, "accepted": {}, "untested": [untested], "unaccounted": []}
     accepted = context.session.accepted(context.log)
     lengths = sorted({each.traits.length for each in seen})
     sizes = sorted({each.traits.rows for each in seen})
@@ -36,6 +37,7 @@ def coverage_of(context: CheckContext) -> Json:
             "outputs": list(accepted.outputs),
         },
         "untested": [*_shapes(seen, accepted), *_contents(context, accepted)] or [_ALWAYS],
+        "unaccounted": [each.name for each in unaccounted_in(context, accepted)],
     }
 
 

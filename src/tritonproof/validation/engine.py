@@ -11,6 +11,7 @@ from tritonproof.core.results import CheckResult, Diagnosis, Json
 from tritonproof.errors import LoadRefused, SignatureMismatch
 from tritonproof.reports.building import Draft
 from tritonproof.threads import in_background
+from tritonproof.validation.account import CoverageCheck
 from tritonproof.validation.checks import EARLIER_FAILURE, Check, CheckContext, DataPass, run_check
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.coverage import coverage_of
@@ -80,6 +81,8 @@ class Validation:
         for check in (self.choose_checks or self.modality.checks)(session):
             if check.applies(context):
                 _run(context, [check])
+        if context.log.total.compared:
+            _run(context, [CoverageCheck()])
 
     def _explain(self, context: CheckContext, error: Exception) -> CheckResult:
         """Turn an error after which nothing can be compared into the failure of its check."""
@@ -160,6 +163,7 @@ def _facts(context: CheckContext) -> Json:
         "observations": context.log.observation_table(),
         "coverage": coverage_of(context),
         "limits": dict(run.standard.limits),
+        "ignored": sorted(run.standard.ignored),
         "server": server,
         "reference": {} if run.golden_only else {"task": run.task.name, **reference.describe()},
         "seed": run.standard.seed,

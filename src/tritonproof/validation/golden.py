@@ -13,9 +13,9 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from tritonproof.core.check_names import CheckName
+from tritonproof.core.generation import shared_start
 from tritonproof.core.precisions import PRECISIONS
 from tritonproof.core.results import CheckResult
-from tritonproof.decoding.settings import shared_start
 from tritonproof.errors import InputError
 from tritonproof.files import fingerprint, replace_text
 from tritonproof.reports.wording import brief, counted

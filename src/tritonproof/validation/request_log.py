@@ -11,11 +11,14 @@ from tritonproof.core.results import CheckResult, Json, pass_if
 from tritonproof.core.rounds import Round
 from tritonproof.reports.wording import counted
 from tritonproof.tasks.codec import BatchTraits
+from tritonproof.tasks.finishing.items import UnknownField
 from tritonproof.validation.comparison import Comparison, Difference
 from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 _HISTORY_ROUNDS = 400
 _MAX_REPORTED = 1500
+_MAX_FIELDS = 256
+_KEPT_VALUES = 8
 # Past this many observations, only those of a new kind are kept.
 _MAX_ALIKE = 8000
 # Past this, an error is clearly no accident of rounding, and a smaller input matters more.
@@ -66,6 +69,27 @@ class Tally:
             self.describe_failures(unit) if self.failed else passing,
             self.compared,
             figures={"requests": self.compared, "failed": self.failed, **figures},
+        )
+
+
+@dataclass(frozen=True)
+class FieldTally:
+    """How often a field of a JSON answer, whose key we do not know, was one of the reference's."""
+
+    explained: int = 0
+    unexplained: int = 0
+    # A few of the distinct values that were explained.
+    values: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, field: UnknownField) -> "FieldTally":
+        """Count one value."""
+        return cls(1, 0, frozenset([field.value])) if field.is_explained else cls(0, 1)
+
+    def __add__(self, other: "FieldTally") -> "FieldTally":
+        values = frozenset(sorted(self.values | other.values)[:_KEPT_VALUES])
+        return FieldTally(
+            self.explained + other.explained, self.unexplained + other.unexplained, values
         )
 
 
@@ -135,6 +159,11 @@ class RequestLog:
         self.undefined_rows = 0
         # Probes that nothing obliged the deployment to take, and that it refused.
         self.declined = 0
+        # The probes that were meant to be taken, and those of them that were dropped.
+        self.planned_probes = 0
+        self.lost_probes = 0
+        # By output and path.
+        self.unknown_fields: dict[tuple[str, str], FieldTally] = {}
         self._kinds_seen: set[tuple[BatchTraits, bool]] = set()
         self._closest: dict[str, Difference] = {}
         self._largest: dict[str, Difference] = {}
@@ -146,6 +175,8 @@ class RequestLog:
         for comparison in (each for each in comparisons if each.differences):
             self.observations.append(Observation.of(check, comparison, round.concurrent))
             self._note_errors(comparison.differences)
+            for output, each in comparison.unknown_fields:
+                self._note_field((output, each.path), FieldTally.of(each))
             if not comparison.passed:
                 self._note_failure(Failure(tuple(self.history), round, comparison))
         self.history.append(round)
@@ -161,6 +192,8 @@ class RequestLog:
         self.dropped += later.dropped
         self.undefined_rows += later.undefined_rows
         self.history = later.history
+        for key, tally in later.unknown_fields.items():
+            self._note_field(key, tally)
         self._note_errors([*later._closest.values(), *later._largest.values()])
         if later.failure:
             self._note_failure(later.failure)
@@ -204,6 +237,11 @@ class RequestLog:
             for number, seen in enumerate(self.observations)
             if seen.check != CheckName.DATA or number % stride == 0
         ]
+
+    def _note_field(self, key: tuple[str, str], tally: FieldTally) -> None:
+        # Keys may be made of the data, such as its words.
+        if key in self.unknown_fields or len(self.unknown_fields) < _MAX_FIELDS:
+            self.unknown_fields[key] = self.unknown_fields.get(key, FieldTally()) + tally
 
     def _note_failure(self, failure: Failure) -> None:
         self.failure = min(self.failure or failure, failure, key=lambda each: each.difficulty)

@@ -22,6 +22,8 @@ class Run:
     reference: CachedReference
     # Gives the outputs that were recorded with the examples, if they came with any.
     recorded_answers: Callable[[Binding], Iterable[RecordedAnswer]] | None
+    # The names of the parameters in recorded requests.
+    recorded_parameters: frozenset[str]
     # None for a server whose repository is not at hand.
     files: ModelFiles | None
     # Between the task's names for tensors and the deployment's.

@@ -9,7 +9,7 @@ from tritonproof import progress
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.deployment import Deployment
 from tritonproof.core.precisions import Precision
-from tritonproof.core.results import CheckResult, Json
+from tritonproof.core.results import CheckResult, Json, Unaccounted
 from tritonproof.core.rounds import Round, Sender
 from tritonproof.disk_lists import Spool
 from tritonproof.errors import RequestFailed
@@ -73,6 +73,9 @@ class Accepted:
     why_undefined: str
     # Whatever else this kind of model leaves untested.
     gaps: Sequence[str] = ()
+    unaccounted: Sequence[Unaccounted] = ()
+    # The deployment's name for each of the task's outputs.
+    served_names: Mapping[str, str] = field(default_factory=dict)
 
 
 class Session(ABC):
@@ -123,7 +126,11 @@ class Session(ABC):
         found = []
         for whole in rounds:
             kept = [each for each in whole.requests if is_data or comparator.accepts(each)]
-            log.dropped.extend(each for each in whole.requests if not any(each is k for k in kept))
+            refused = [each for each in whole.requests if not any(each is k for k in kept)]
+            log.dropped += refused
+            if not (is_data or whole.optional):
+                log.planned_probes += len(whole.requests)
+                log.lost_probes += len(refused)
             if kept:
                 round = replace(whole, requests=kept)
                 with giving_way():

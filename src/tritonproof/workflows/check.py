@@ -100,7 +100,12 @@ def _act_on(draft: Draft, candidate: Candidate, accept_inconclusive: bool) -> Dr
         return draft.adding(published=True)
     notes = []
     if draft.verdict == "inconclusive":
-        notes.append("Give more --data, or publish it with --accept-inconclusive.")
+        settle = (
+            "Add those --ignore flags"
+            if draft.facts["coverage"]["unaccounted"]
+            else "Give more --data"
+        )
+        notes.append(f"{settle}, or publish it with --accept-inconclusive.")
     elif draft.verdict == "fail":
         candidate.record_failure(validation_record(draft))
     return draft.adding(notes=notes, published=False, serving=served_state(candidate.writer.folder))

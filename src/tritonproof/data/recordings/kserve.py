@@ -9,6 +9,15 @@ from tritonproof.data.recordings.requests import RecordedTensor, Tensors
 from tritonproof.data.recordings.store import RecordedStep
 
 INPUTS = "inputs"
+# The server reads these itself, and no model sees them.
+_SERVERS_PARAMETERS = (
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
+    "priority",
+    "timeout",
+    "binary_data_output",
+)
 
 
 def is_input(entry: Any) -> bool:
@@ -25,6 +34,7 @@ def read_steps(stream: JsonStream, limit: int | None) -> Iterator[RecordedStep]:
         with naming(where):
             tensors = _tensors(body, where)
             sequence, starts, ends = _place_in_sequence(body)
+            parameters = _own_parameters(body)
         # A recording of live traffic begins in the middle of some sequences. Both sides then get
         # the part that was recorded, as a sequence of its own.
         number = examples if starts else open_sequences.get(sequence, examples)
@@ -32,7 +42,7 @@ def read_steps(stream: JsonStream, limit: int | None) -> Iterator[RecordedStep]:
         open_sequences.pop(sequence, None)
         if limit is None or number < limit:
             open_sequences |= {sequence: number} if sequence and not ends else {}
-            yield RecordedStep(number, where, tensors, bool(sequence))
+            yield RecordedStep(number, where, tensors, bool(sequence), parameters=parameters)
         if limit and examples >= limit and not open_sequences:
             return
 
@@ -55,6 +65,16 @@ def _place_in_sequence(body: dict[str, Any]) -> tuple[int | str, bool, bool]:
     if not isinstance(sequence, int | str):
         raise ValueError("'sequence_id' must be a whole number or a string")
     return sequence, bool(parameters.get("sequence_start")), bool(parameters.get("sequence_end"))
+
+
+def _own_parameters(body: dict[str, Any]) -> dict[str, Any]:
+    given = body.get("parameters") or {}
+    own = {name: value for name, value in given.items() if name not in _SERVERS_PARAMETERS}
+    for name, value in own.items():
+        is_too_large = isinstance(value, int) and abs(value) >= 2**63
+        if is_too_large or not isinstance(value, str | int | float):
+            raise ValueError(f"the parameter '{name}' must be a string, a number, true or false")
+    return own
 
 
 def _tensors(body: Any, where: str) -> Tensors:

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -98,6 +98,8 @@ class RecordedRequest(PlainExample):
     is_sequence: bool = False
     # The outputs of each step, if the file has them.
     expected: Sequence[Tensors] = ()
+    # Those of its first request that are the model's to read.
+    parameters: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def summary(self) -> str:

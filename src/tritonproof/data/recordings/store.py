@@ -3,8 +3,8 @@
 import pickle
 import sqlite3
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, overload
@@ -28,6 +28,7 @@ class RecordedStep:
     tensors: Tensors
     is_sequence: bool = False
     is_response: bool = False
+    parameters: Mapping[str, Any] = field(default_factory=dict)
 
 
 class StepStore:
@@ -37,6 +38,7 @@ class StepStore:
         self.count = 0
         # The names of all the tensors.
         self.names: set[str] = set()
+        self.parameter_names: set[str] = set()
         self._database = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._database.close)
         try:
@@ -47,6 +49,7 @@ class StepStore:
                 self._database.execute("INSERT INTO step VALUES (?, ?, ?)", row)
                 self.count = max(self.count, step.example + 1)
                 self.names.update(step.tensors)
+                self.parameter_names.update(step.parameters)
         except sqlite3.Error as error:
             raise EnvironmentProblem(
                 f"Cannot keep the recorded requests in a temporary file: {error}. "
@@ -72,7 +75,12 @@ class StepStore:
             responses = [step.tensors for step in steps if step.is_response]
             first = steps[0]
             yield RecordedRequest(
-                str(number + 1), first.where, requests, first.is_sequence, responses
+                str(number + 1),
+                first.where,
+                requests,
+                first.is_sequence,
+                responses,
+                first.parameters,
             )
 
 

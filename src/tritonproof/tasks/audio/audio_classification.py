@@ -15,3 +15,5 @@ class AudioClassification(MediaClassification, AudioTask):
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
         return super().suits(checkpoint) and "audio" in checkpoint.modalities
+
+    _pipeline = "AudioClassificationPipeline"

@@ -17,7 +17,6 @@ from tritonproof.tasks.audio.sound_probes import SoundSpace
 from tritonproof.tasks.audio.sounds import AUDIO, AUDIO_COLUMNS, made_up_sound, samples_of
 from tritonproof.tasks.codec import Codec, InputSpace, Random
 from tritonproof.tasks.media import MediaTask
-from tritonproof.tasks.raw_interface import Preprocessing, column
 from tritonproof.tensors import Array, Arrays, Signature
 
 
@@ -30,33 +29,28 @@ class AudioTask(MediaTask):
         super().__init__(checkpoint, spec)
         self.columns = (*self.file_columns, "id")
         own = feature_extractor(checkpoint)
-        self._extractor = Extractor(own, masks=False)
-        self.inputs = (Port(self._extractor.name, "float", axes=self._extractor.axes),)
+        self.extractor = Extractor(own, masks=False)
+        self.inputs = (Port(self.extractor.name, "float", axes=self.extractor.axes),)
         # Models that were trained with no mask, such as wav2vec2-base, go wrong with one.
-        wants_mask = LENGTH in self._extractor.axes and own.return_attention_mask
+        wants_mask = LENGTH in self.extractor.axes and own.return_attention_mask
         if wants_mask and takes_input(checkpoint.skeleton(self.auto_class), MASK):
-            self._extractor = Extractor(own, masks=True)
+            self.extractor = Extractor(own, masks=True)
             self.inputs += (Port(MASK, "integer", 1, dispensable=True, axes=(BATCH, LENGTH)),)
 
     def export_example(self) -> Arrays:
-        extractor = self._extractor
+        extractor = self.extractor
         random = np.random.default_rng(0)
         counts = (16_000, 12_000 if extractor.masks else 16_000)
         return extractor.inputs([made_up_sound(random, n, extractor.rate) for n in counts])
 
     def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
-        is_own = self._extractor.name in {*name_map, *name_map.values()}
-        return ([] if is_own else sound_ports(offered, self._extractor)) or self.inputs
-
-    def preprocessing(self) -> Preprocessing:
-        rows = 1 if LENGTH in self._extractor.axes else None
-        script = self._extractor.script()
-        return Preprocessing(script, [column(AUDIO)], ["soundfile", "soxr"], max_rows=rows)
+        is_own = self.extractor.name in {*name_map, *name_map.values()}
+        return ([] if is_own else sound_ports(offered, self.extractor)) or self.inputs
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         limits = self._spec.limits
         capacity = binding.capacity.within(limits.max_batch_size)
-        extractor = self._extractor
+        extractor = self.extractor
         if AUDIO in binding.inputs:
             return SoundCodec(
                 binding.input_ports[0],

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from tritonproof.core.binding import BATCH, LENGTH, Port
-from tritonproof.decoding.audio import read_audio
 from tritonproof.errors import RequestFailed
 from tritonproof.tasks.audio import sounds
 from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.audio.sound_probes import SoundSpace
-from tritonproof.tasks.audio.sounds import AUDIO, MAX_SECONDS
+from tritonproof.tasks.audio.sounds import AUDIO
 from tritonproof.tasks.codec import (
     BatchTraits,
     EncodedRow,
@@ -108,7 +107,7 @@ class SoundCodec(MediaCodec):
             heard = list(inputs[AUDIO])
             if self.takes_files:
                 files = self._files_in(inputs)
-                heard = [read_audio(file, extractor.rate, MAX_SECONDS) for file in files]
+                heard = [sounds.read_sound(file, extractor.rate) for file in files]
             batches = [extractor.inputs([samples]) for samples in heard]
         except ValueError as error:
             raise RequestFailed(str(error)) from error

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tritonproof.decoding.audio import read_audio
 from tritonproof.errors import InputError
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.media import Media, file_columns
@@ -15,6 +14,9 @@ AUDIO = "audio"
 AUDIO_COLUMNS = file_columns(AUDIO, "wav", "audio_filepath")
 # Attention needs memory with the square of a sound's length.
 MAX_SECONDS = 120
+# An hour of stereo at 32 kHz, and the values of 32-bit integers.
+_MAX_VALUES = 230_400_000
+_LOUDEST = 2.0**32
 _HARMONICS = np.arange(1, 25)[:, None]
 
 EXTREMES: Mapping[str, Callable[[Array], Array]] = {
@@ -99,10 +101,37 @@ def file_of(example: Media, rate: int) -> bytes:
     return saved(made_up_sound(random, int(random.uniform(0.4, 1) * rate), rate), rate)
 
 
+def read_sound(content: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Array:
+    """Return a file's samples in one channel at `rate`, as librosa would. Raises ValueError."""
+    import soundfile
+    import soxr
+
+    try:
+        info = soundfile.info(io.BytesIO(content))
+        # A header may promise any length, so reading stops just past the limits.
+        most = min(int(max_seconds * info.samplerate), _MAX_VALUES // info.channels)
+        frames, own_rate = soundfile.read(
+            io.BytesIO(content), min(info.frames, most + 1), dtype="float32", always_2d=True
+        )
+    except soundfile.SoundFileError as error:
+        reason = getattr(error, "error_string", str(error)).rstrip(".")
+        raise ValueError(f"it is no WAV or FLAC file that can be read ({reason})") from error
+    if len(frames) > most:
+        raise ValueError(f"it is longer than {most / own_rate:g} seconds, which is the limit")
+    if not np.abs(frames).max(initial=0) <= _LOUDEST:
+        raise ValueError("it holds NaN, an infinity or a value that is too large for a sound")
+    samples = np.mean(frames, axis=1)
+    if own_rate != rate:
+        samples = soxr.resample(samples, own_rate, rate)[: int(max_seconds * rate)]
+    if not samples.size:
+        raise ValueError("it holds no sound")
+    return samples
+
+
 def samples_of(example: Media, rate: int, max_seconds: float = MAX_SECONDS) -> Array:
     """Read or make up an example's sound, and return it as one channel at `rate`."""
     try:
-        return read_audio(file_of(example, rate), rate, max_seconds)
+        return read_sound(file_of(example, rate), rate, max_seconds)
     except ValueError as error:
         raise InputError(
             f"{example.where}: cannot use the audio: {error}. Mend or remove it."

@@ -8,15 +8,12 @@ import numpy as np
 
 from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
-from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.processing.audio import Transcribe
 from tritonproof.spec import Spec
 from tritonproof.tasks.audio import word_errors
 from tritonproof.tasks.audio.audio_task import AudioTask
 from tritonproof.tasks.media import Media
 from tritonproof.tasks.model_task import ModelTask
-from tritonproof.tasks.raw_interface import Postprocessing, column
 from tritonproof.tensors import Array, Arrays, alternatives_of, as_text
 
 TRANSCRIPT = "transcript"
@@ -35,8 +32,8 @@ class SpeechRecognition(AudioTask):
         super().__init__(checkpoint, spec)
         self._require_no_options()
         self.columns = (*self.columns, *word_errors.TRANSCRIPT_COLUMNS)
-        self._tokenizer = checkpoint.tokenizer()
-        if self._tokenizer is None:
+        self.tokenizer = checkpoint.tokenizer()
+        if self.tokenizer is None:
             raise spec.mistake("tokenizer", "A transcript needs the model's vocabulary. Name it.")
         self.outputs = (Port("logits", "float", axes=(BATCH, "frames", "tokens")),)
 
@@ -48,26 +45,10 @@ class SpeechRecognition(AudioTask):
 
         return WhisperTranscription
 
-    def postprocessing(self) -> Postprocessing:
-        count = self.checkpoint.config.vocab_size
-        # Between two copies of a letter, a token shows its own text even if that is a space.
-        letter = next(n for n in range(count) if self._spelt(np.array([n])).isalpha())
-        blank = self._tokenizer.pad_token_id
-        width = len(self._spelt(np.array([letter])))
-        between = (np.array([letter, blank, n, blank, letter]) for n in range(count))
-        script = Transcribe([self._spelt(frames)[width:-width] for frames in between])
-        trials = np.random.default_rng(0).integers(count, size=(20, 30)).repeat(2, axis=1)
-        if any(script.spell(frames) != self._spelt(frames) for frames in trials):
-            raise InputError(
-                f"No script without transformers is known to match "
-                f"{type(self._tokenizer).__name__}. Leave out --interface raw."
-            )
-        return Postprocessing(script, [column(TRANSCRIPT)])
-
     def predict(self, outputs: Arrays) -> str:
         if TRANSCRIPT in outputs:
             return str(as_text(np.asarray(outputs[TRANSCRIPT])).item())
-        return self._spelt(outputs["logits"].argmax(axis=1))
+        return self.spelt(outputs["logits"].argmax(axis=1))
 
     def finish(self, item: Any, outputs: Arrays, tie: float) -> Arrays:
         logits = outputs["logits"]
@@ -75,11 +56,11 @@ class SpeechRecognition(AudioTask):
         rivals = near[near.sum(axis=1) > 1].sum(axis=0)
         # Each rival in a frame may add or remove its own text, and a space or a repeat beside it.
         edits = sum(
-            int(rivals[token]) * max(len(self._spelt(np.array([token]))), 1)
+            int(rivals[token]) * max(len(self.spelt(np.array([token]))), 1)
             for token in np.flatnonzero(rivals)
         )
         return {
-            TRANSCRIPT: np.array(self._spelt(logits.argmax(axis=1))),
+            TRANSCRIPT: np.array(self.spelt(logits.argmax(axis=1))),
             alternatives_of(TRANSCRIPT): np.array(json.dumps({"edits": edits})),
         }
 
@@ -100,5 +81,6 @@ class SpeechRecognition(AudioTask):
     def _label(self, record: Record) -> str | None:
         return word_errors.transcript_in(record)
 
-    def _spelt(self, frames: Array) -> str:
-        return str(self._tokenizer.decode(frames.tolist()))
+    def spelt(self, frames: Array) -> str:
+        """Return the text that the tokenizer makes of each frame's token."""
+        return str(self.tokenizer.decode(frames.tolist()))

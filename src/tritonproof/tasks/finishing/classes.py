@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from tritonproof.errors import InputError, did_you_mean
 from tritonproof.tasks.codec import Codec
 from tritonproof.tasks.finishing.codec import LOGITS, FinishedCodec
 from tritonproof.tasks.finishing.entities import GROUPINGS
-from tritonproof.tasks.finishing.readings import READINGS, Logits, are_items
+from tritonproof.tasks.finishing.readings import READINGS, Logits, ScoreKind, are_items
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Array, Signature, TensorInfo
 
 # The reading of an output that is none of the task's.
@@ -38,9 +39,20 @@ class ClassOutputs:
     # The readings that the user gave, by output, and what makes the error for a wrong one.
     pinned: Mapping[str, str]
     mistake: Callable[[str, str], InputError]
-    # Whether each class has a probability of its own.
-    independent: bool = False
+    # Gives the scores that the model's library makes of rows of logits.
+    scoring: Callable[[Array], Array]
     per_token: bool = False
+    # Where each class has a probability of its own, those above this are the answer.
+    threshold: float = 0.5
+
+    @cached_property
+    def kind(self) -> ScoreKind:
+        """What the library's scores are, as a trial shows."""
+        logits = np.full((1, len(self.names)), 3.0)
+        scores = self.scoring(logits)
+        if np.allclose(scores, logits):
+            return "values"
+        return "exclusive" if np.isclose(scores.sum(), 1) else "independent"
 
     def options(
         self, offered: Signature, name_map: Mapping[str, str], inputs: Sequence[Port]
@@ -75,10 +87,12 @@ class ClassOutputs:
     ) -> list[Port]:
         """Return a port for each output that can be read. With none, the deployment is amiss."""
         ports: list[Port] = []
+        has_own = any(info.name == LOGITS for info in offered.outputs)
         for options in (each for each in self.options(offered, name_map, inputs) if each.readings):
             # Until values have been seen, floats for all classes are taken for logits.
             reading = LOGITS if LOGITS in options.readings else options.readings[0]
-            is_plain = reading == LOGITS and all(port.name != LOGITS for port in ports)
+            is_taken = has_own or any(port.name == LOGITS for port in ports)
+            is_plain = reading == LOGITS and not is_taken
             name = LOGITS if is_plain else options.info.name
             axes = (BATCH, *self._axes(reading, options.row))
             kind = _kind_of(options.info)
@@ -89,7 +103,7 @@ class ClassOutputs:
         """Say whether served values could have that reading."""
         if reading in GROUPINGS:
             return are_items(values)
-        return READINGS[reading].could_be(values, Logits(values, self.names, self.independent, 0))
+        return READINGS[reading].could_be(values, self._like(0))
 
     def finishing(self, codec: Codec, binding: Binding) -> Codec:
         """Extend a codec of logits to the outputs that this deployment gives."""
@@ -97,8 +111,10 @@ class ClassOutputs:
             (LOGITS, 2 + self.per_token)
         ]:
             return codec
-        like = Logits(np.empty(0), self.names, self.independent, binding.precision.near_tie)
-        return FinishedCodec(codec, binding.output_ports, like)
+        return FinishedCodec(codec, binding.output_ports, self._like(binding.precision.near_tie))
+
+    def _like(self, tie: float) -> Logits:
+        return Logits(np.empty(0), self.names, self.scoring, self.kind, tie, self.threshold)
 
     def _pins(self, offered: Signature, name_map: Mapping[str, str]) -> dict[str, str]:
         known = {info.name for info in offered.outputs}
@@ -118,12 +134,12 @@ class ClassOutputs:
         own = READINGS[reading]
         count = len(self.names)
         width = self._width(row)
-        if own.kind != _kind_of(info) or not 0 <= len(row) - self.per_token <= 1:
+        if _kind_of(info) not in own.kinds or not 0 <= len(row) - self.per_token <= 1:
             return False
         if own.width == "all":
             return width in (count, DYNAMIC)
         if own.width == "one":
-            suits = count == 2 if own.kind == "float" else not self.per_token
+            suits = count == 2 if "float" in own.kinds else not self.per_token
             return width in (1, DYNAMIC) and suits
         return count > 1 and width <= count and row[: self.per_token] != (1,)
 
@@ -143,6 +159,9 @@ class ClassOutputs:
             return [reading for reading in usual if reading in GROUPINGS] or None
         words = {r: READINGS[r].words if r in READINGS else READINGS["labels"].words for r in usual}
         named = [reading for reading in usual if any(word in name for word in words[reading])]
+        if named == ["flags"] and "probabilities" in usual:
+            # Floats under such a name are more often scores.
+            return None
         if "log-probabilities" in named:
             return named[:1]
         # One number for a label is its probability. Scores for all classes are often logits.

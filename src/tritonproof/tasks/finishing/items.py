@@ -1,166 +1,231 @@
-"""Answers that are a set of items in JSON, such as entities. Their order and keys are free."""
+"""Hold an answer in JSON to a set of right items, such as entities. Its order and keys are free.
+
+A value under a key that we do not know is compared if it is one of the item's fields. If it is
+none, that is no fault, but the run must account for it.
+"""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from tritonproof.tasks.finishing.json_answers import (
+    FIELDS,
+    Item,
+    ItemList,
+    JsonAnswer,
+    Value,
+    score_of,
+)
+
 # Each field is a list of its right spellings, or the least and the greatest right number.
 Fields = Mapping[str, Sequence[Any]]
-# A served item's values, each with the field that its key names.
-Item = Sequence[tuple[str | None, Any]]
-
+# Among an item's fields, this lists those that it cannot go without.
+NEEDS = "needs"
 BOX_FIELDS = ("xmin", "ymin", "xmax", "ymax")
-_KEYS = {
-    "label": ("label", "entity_group", "entity", "type", "tag", "class", "entity_type", "category"),
-    "text": ("word", "text", "span", "mention", "value"),
-    "start": ("start", "begin", "start_char", "char_start", "start_offset"),
-    "end": ("end", "stop", "end_char", "char_end", "end_offset"),
-    "score": ("score", "confidence", "probability", "prob"),
-    "xmin": ("xmin", "x_min", "x1", "left"),
-    "ymin": ("ymin", "y_min", "y1", "top"),
-    "xmax": ("xmax", "x_max", "x2", "right"),
-    "ymax": ("ymax", "y_max", "y2", "bottom"),
-}
-_FIELD_OF_KEY = {key: field for field, keys in _KEYS.items() for key in keys}
-_MAX_DEPTH = 4
 # White space, and the marks by which tokenizers show where words start.
 _MARKS = re.compile(r"##|[\s\u0120\u2581]")
 
 
+@dataclass(frozen=True)
+class UnknownField:
+    """A value under a key that we do not know."""
+
+    # Its keys, each after a full stop.
+    path: str
+    value: str
+    # Whether it equals something that the reference gives.
+    is_explained: bool
+
+    @classmethod
+    def of(cls, given: Value, is_explained: bool) -> "UnknownField":
+        """Describe one of an answer's values."""
+        return cls("".join(f".{key}" for key in given.path), f"{given.value!s:.40}", is_explained)
+
+
+@dataclass(frozen=True)
+class ItemsVerdict:
+    """How an answer differs from the right ones, and what it holds besides."""
+
+    problem: str | None = None
+    unknown: tuple[UnknownField, ...] = ()
+
+
 def expected_items(
-    required: Sequence[Fields], optional: Sequence[Fields] = (), spare: int = 0
+    required: Sequence[Fields],
+    optional: Sequence[Fields] = (),
+    spare: int = 0,
+    echo: Sequence[str] = (),
+    classes: Sequence[str] = (),
+    least: int = 0,
 ) -> str:
-    """Describe the right answers. Up to `spare` items that match none are let through."""
-    return json.dumps({"required": required, "optional": optional, "spare": spare})
+    """Describe the right answers: with at least `least` items, and up to `spare` that match none.
+
+    `echo` has the request's texts, and `classes` the names that may stand as keys.
+    """
+    items = {"required": required, "optional": optional, "spare": spare, "least": least}
+    return json.dumps(items | {"echo": echo, "classes": classes})
 
 
-def parse_items(text: str) -> list[list[tuple[str | None, Any]]] | None:
-    """Return each item's values, with the field that their key names. None if it is no JSON."""
-    try:
-        value = json.loads(text, parse_float=Decimal)
-    except (ValueError, RecursionError):
-        return None
-    for _ in range(_MAX_DEPTH):
-        # The list may be inside an object, or inside the list for a batch of one.
-        inner = (
-            list(value.values() if isinstance(value, dict) else value or ())
-            if _nests(value)
-            else []
+def judge_items(text: str, expected: Mapping[str, Any]) -> ItemsVerdict:
+    """Compare a served answer with what `expected_items` described."""
+    answer = JsonAnswer.read(text, expected.get("classes", ()))
+    if answer is None:
+        return ItemsVerdict(f"is {text!r:.60}, which is no list in JSON")
+    lists = answer.lists or [ItemList((), [])]
+    verdicts = [_judge_list(each, expected, is_alone=len(lists) == 1) for each in lists]
+    claims = [_claims_to_answer(each) for each in lists]
+    if not any(claims):
+        # Under keys that we do not know, the list that fits best is the answer.
+        ranked = sorted(
+            range(len(lists)), key=lambda n: (not lists[n].items, bool(verdicts[n].problem))
         )
-        lists = [each for each in inner if isinstance(each, list) and all(map(_nests, each))]
-        if len(lists) != 1 or (isinstance(value, list) and len(value) > 1):
-            break
-        value = lists[0]
-    if not _nests(value):
-        return None
-    return [list(_values(item, None)) for item in ([value] if isinstance(value, dict) else value)]
+        claims[ranked[0]] = True
+
+    counts = [len(each.items) for each in lists]
+    unknown = [
+        UnknownField.of(each, each.value in expected.get("echo", ()) or _is_count(each, counts))
+        for each in answer.others
+    ]
+    for listed, verdict, is_claimed in zip(lists, verdicts, claims, strict=True):
+        if verdict.problem and is_claimed:
+            return verdict
+        if is_claimed:
+            unknown += verdict.unknown
+        else:
+            whole = Value(
+                listed.path, None, [each.value for item in listed.items[:3] for each in item]
+            )
+            is_explained = not verdict.problem and all(
+                each.is_explained for each in verdict.unknown
+            )
+            # An empty list under another key holds nothing to be wrong about.
+            unknown += [UnknownField.of(whole, is_explained)] if listed.items else []
+    return ItemsVerdict(None, tuple(unknown))
 
 
-def answer_in(text: str) -> str:
-    """Return a served answer, which may come inside an object in JSON, beside its score."""
-    with suppress(ValueError, RecursionError, KeyError, TypeError):
-        return str(json.loads(text)["answer"])
-    return text
+def _claims_to_answer(listed: ItemList) -> bool:
+    """Say whether a list's own keys show that it is meant as the answer."""
+    if listed.is_named_table is not None:
+        return listed.is_named_table
+    has_labels = any(each.field == "label" for item in listed.items for each in item)
+    is_named = not listed.path or re.search("label|entit|detect|predict", listed.path[-1].lower())
+    return has_labels or (bool(is_named) and not listed.is_lone)
 
 
-def _nests(value: object) -> bool:
-    return isinstance(value, dict | list)
+def _is_count(given: Value, counts: Sequence[int]) -> bool:
+    return type(given.value) is int and given.value in counts
 
 
-def _values(item: Any, field: str | None, depth: int = 0) -> Iterator[tuple[str | None, Any]]:
-    if not _nests(item):
-        yield field, item
-    elif depth < _MAX_DEPTH:
-        pairs = item.items() if isinstance(item, dict) else ((None, each) for each in item)
-        for key, value in pairs:
-            yield from _values(value, _FIELD_OF_KEY.get(str(key).lower()), depth + 1)
-
-
-def items_problem(text: str, expected: Mapping[str, Any]) -> str | None:
-    """Say how the served items differ from the expected ones, if they do."""
-    served = parse_items(text)
-    if served is None:
-        return f"is {text!r:.60}, which is no list in JSON"
-    by_score = sorted(range(len(served)), key=lambda n: -_score(served[n]))
-    ranks = {number: rank for rank, number in enumerate(by_score)}
-    # Items mostly come in the expected order, so each finds its match at the front.
-    required, optional = list(expected["required"]), list(expected["optional"])
+def _judge_list(listed: ItemList, expected: Mapping[str, Any], is_alone: bool) -> ItemsVerdict:
+    # With the best first, each item finds its match at the front.
+    served = sorted(listed.items, key=score_of, reverse=True)
+    required = list(expected["required"])
+    optional = list(expected["optional"])
+    is_table = listed.is_named_table is not None
     strays = []
-    for number, item in enumerate(served):
-        if not (_take(required, item, ranks[number]) or _take(optional, item, ranks[number])):
-            strays.append(number)
+    unknown: list[UnknownField] = []
+    for rank, item in enumerate(served):
+        # Rounded scores that are equal say nothing of their order.
+        place = None if is_table and len(served) == len(expected.get("classes", ())) else rank
+        for rights in (required, optional):
+            at = next(
+                (n for n, right in enumerate(rights) if _matches(item, place, right, is_table)),
+                None,
+            )
+            if at is not None:
+                unknown += _unknown_in(item, rights.pop(at), expected.get("echo", ()))
+                break
+        else:
+            strays.append(rank)
         if len(strays) > expected["spare"]:
             break
+    if listed.is_lone and not is_alone:
+        required = []
+    if len(served) < expected.get("least", 0):
+        required = required or optional[:1]
     if not required and len(strays) <= expected["spare"]:
-        return None
-    for number in strays:
-        if said := _one_wrong_field(served[number], ranks[number], required):
-            return said[0]
-    said = [f"has {_shown(value for _, value in served[number])}" for number in strays[-1:]]
-    for right in required:
-        if not strays or not any(_matches(served[n], rank, right) for n, rank in ranks.items()):
-            said.append(f"lacks {_shown(v[0] for field, v in right.items() if field != 'rank')}")
+        return ItemsVerdict(None, tuple(unknown))
+    return ItemsVerdict(_difference(served, strays, required, optional))
+
+
+def _difference(
+    served: Sequence[Item],
+    strays: Sequence[int],
+    lacking: Sequence[Fields],
+    unused: Sequence[Fields],
+) -> str:
+    for rank in strays:
+        has = f"has {_shown(each.value for each in served[rank])}"
+        for right in (*lacking, *unused):
+            for name in (name for name in FIELDS if name in right):
+                if _matches(served[rank], rank, right, skip=name) and (
+                    right in lacking or name != "label"
+                ):
+                    return f"{has}, whose {name} should be {_middle(right[name]):.80}"
+    said = [f"has {_shown(each.value for each in served[rank])}" for rank in strays[-1:]]
+    for right in lacking:
+        if not strays or not any(_matches(item, rank, right) for rank, item in enumerate(served)):
+            names = (name for name in FIELDS if name in right and name != "logit")
+            said.append(f"lacks {_shown(right[name][0] for name in names)}")
             break
     return " and ".join(said)
-
-
-def _take(rights: list[Fields], item: Item, rank: int) -> bool:
-    """Remove the first of the right items that this one matches, and say whether there was one."""
-    at = next((n for n, right in enumerate(rights) if _matches(item, rank, right)), None)
-    if at is not None:
-        del rights[at]
-    return at is not None
-
-
-def _one_wrong_field(item: Item, rank: int, rights: Sequence[Fields]) -> list[str]:
-    """Describe each right item from which this one differs in only one field."""
-    has = f"has {_shown(value for _, value in item)}"
-    return [
-        f"{has}, whose {field} should be {_middle(right[field]):.80}"
-        for right in rights
-        for field in _KEYS
-        if field in right and _matches(item, rank, right, skip=field)
-    ]
 
 
 def _middle(right: Sequence[Any]) -> str:
     return f"{sum(right) / len(right):.4g}" if isinstance(right[0], float) else str(right[0])
 
 
-def _score(item: Item) -> Any:
-    return next((v for field, v in item if field == "score" and isinstance(v, Decimal | int)), 0)
-
-
-def _shown(values: Iterator[Any]) -> str:
+def _shown(values: Iterable[Any]) -> str:
     shown = (f"{v:.4g}" if isinstance(v, float | Decimal) else str(v) for v in values)
     return f"({', '.join(shown):.80})"
 
 
-def _matches(item: Item, rank: int, right: Fields, skip: str = "") -> bool:
+def _matches(
+    item: Item, rank: int | None, right: Fields, is_table: bool = False, skip: str = ""
+) -> bool:
     found = {skip}
-    for field, value in item:
-        # A value under a key that we do not know counts if it is right, and is ignored if not.
-        unseen = (name for name in right if name not in found)
-        names = [field] if field and field in right else unseen
-        fitting = [name for name in names if name != "rank" and _fits(value, name, right[name])]
-        # Some say 'entity' for the words, and others for their label.
-        if not fitting and field == "label" and "text" in right:
-            fitting = ["text"] if _fits(value, "text", right["text"]) else []
-        if not fitting and field in right and field != skip:
+    for given in item:
+        fitting = _fields_fitting(given, right, found)
+        is_known = given.field in right or is_table
+        if not fitting and is_known and given.field != skip:
             return False
         found.update(fitting[:1])
+    found |= {"score"} if "logit" in found else set()
     is_placed = "text" in found or {"start", "end"} <= found or "text" not in right
-    is_placed = is_placed and right.keys() & BOX_FIELDS <= found
-    return "label" in found and is_placed and _fits(rank, "rank", right.get("rank", (rank, rank)))
+    needed = {"label", *right.get(NEEDS, ()), *(right.keys() & BOX_FIELDS)}
+    is_ranked = rank is None or _fits(rank, "rank", right.get("rank", (rank, rank)))
+    return is_placed and needed <= found and is_ranked
+
+
+def _fields_fitting(given: Value, right: Fields, found: Collection[str] = ()) -> list[str]:
+    """Return the fields of the right item that this value may be."""
+    names = [name for name in right if name not in (*found, NEEDS, "rank")]
+    if given.field in right:
+        # Some say 'entity' for the words, and others for their label.
+        names = [
+            str(given.field),
+            *(["text"] if given.field == "label" and "text" in right else []),
+        ]
+    return [name for name in names if _fits(given.value, name, right[name])]
+
+
+def _unknown_in(item: Item, right: Fields, echo: Sequence[str]) -> list[UnknownField]:
+    return [
+        UnknownField.of(each, each.value in echo or bool(_fields_fitting(each, right)))
+        for each in item
+        if each.field not in right
+    ]
 
 
 def _fits(value: Any, field: str, right: Sequence[Any]) -> bool:
     if isinstance(value, str) and field == "text":
         # Tokenizers lose the case and the spacing of words.
         return _letters(value) in map(_letters, right)
+    if isinstance(value, bool):
+        return False
     if isinstance(right[0], str) or not isinstance(value, int | Decimal):
         return bool(value in right)
     # A score may have been rounded for printing.

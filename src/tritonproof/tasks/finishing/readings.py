@@ -3,15 +3,17 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
-from tritonproof.tasks.finishing.items import expected_items, parse_items
+from tritonproof.tasks.finishing.items import NEEDS, expected_items
+from tritonproof.tasks.finishing.json_answers import parse_items
 from tritonproof.tensors import Array, as_text
 
-# No served list of classes is checked past this rank.
-_MAX_RANKED = 100
+# Scores are probabilities that sum to 1, a probability for each class, or a regression's values.
+ScoreKind = Literal["exclusive", "independent", "values"]
 
 
 def softmax(logits: Array, axis: int = -1) -> Array:
@@ -37,14 +39,19 @@ class Logits:
 
     values: Array
     names: Sequence[str]
-    # Whether each class has a probability of its own, as with several labels or only one.
-    independent: bool
+    # Gives the scores that the model's library makes of logits.
+    scoring: Callable[[Array], Array]
+    kind: ScoreKind
     # Classes whose logits are this close may come in either order.
     tie: float
+    # Where each class has a probability of its own, those above this are the answer.
+    threshold: float = 0.5
+    # The request's texts, which an answer may repeat.
+    texts: Sequence[Array] = ()
 
-    @property
-    def probabilities(self) -> Array:
-        return sigmoid(self.values) if self.independent else softmax(self.values)
+    @cached_property
+    def scores(self) -> Array:
+        return self.scoring(self.values)
 
     @property
     def order(self) -> Array:
@@ -74,7 +81,8 @@ Finished = tuple[Array, Array | None]
 class Reading:
     """One thing that an output of a classifier may hold."""
 
-    kind: Literal["float", "integer", "text"]
+    # The kinds of tensor that may hold it.
+    kinds: tuple[Literal["float", "integer", "text"], ...]
     # It has a value for "all" classes, for the "best" few, or just "one".
     width: Literal["all", "best", "one"]
     # From the logits and the output's width.
@@ -90,32 +98,74 @@ def _are_shares(values: Array, like: Logits) -> bool:
 
 
 def _are_probabilities(values: Array, like: Logits) -> bool:
-    sums_to_one = like.independent or np.allclose(values.sum(-1, dtype=float), 1, atol=0.02)
+    sums_to_one = like.kind == "independent" or np.allclose(
+        values.sum(-1, dtype=float), 1, atol=0.02
+    )
     return bool(_are_shares(values, like) and sums_to_one)
 
 
 def _ranked_items(logits: Logits, _: int) -> Finished:
-    texts = []
-    rights = []
+    answers = [_ranked_row(logits, row) for row in range(len(logits.values))]
+    shown, right = np.array(answers).T
+    return shown[:, None], right[:, None]
+
+
+def _ranked_row(logits: Logits, row: int) -> tuple[str, str]:
+    """Return one row's answer in JSON, and what a right answer must and may hold."""
+    values = logits.values[row].astype(float)
+    scores = logits.scores[row].tolist()
+    rising = np.sort(values)
+    earliest = len(values) - np.searchsorted(rising, values + logits.tie, "right")
+    latest = len(values) - np.searchsorted(rising, values - logits.tie, "left") - 1
     slack = min(logits.tie, 1)
-    for row, order, shares in zip(logits.values, logits.order, logits.probabilities, strict=True):
-        items = [
-            {
-                "label": [logits.names[n], int(n)],
-                "score": [float(shares[n]) - slack, float(shares[n]) + slack],
-                "rank": [
-                    int((row > row[n] + logits.tie).sum()),
-                    int((row >= row[n] - logits.tie).sum()) - 1,
-                ],
-            }
-            for n in order[:_MAX_RANKED]
-        ]
-        sure = items[0]["rank"] == [0, 0]
-        texts.append(
-            json.dumps([{"label": logits.names[order[0]], "score": float(shares[order[0]])}])
-        )
-        rights.append(expected_items(items[:sure], items[sure:], max(len(row) - _MAX_RANKED, 0)))
-    return np.array(texts)[:, None], np.array(rights)[:, None]
+    required = []
+    optional = []
+    shown: list[dict[str, Any]] = []
+    for number in logits.order[row].tolist():
+        score = scores[number]
+        item: dict[str, list[Any]] = {
+            "label": [logits.names[number], number],
+            "score": [score - slack, score + slack],
+            "logit": [values[number] - slack, values[number] + slack],
+        }
+        if logits.kind == "exclusive":
+            item["rank"] = [int(earliest[number]), int(latest[number])]
+            is_required = latest[number] == 0
+        elif logits.kind == "independent" and len(values) > 1:
+            is_required = score > logits.threshold + slack
+            # A label that was not chosen may be listed only with the score that says so.
+            if score < logits.threshold - slack:
+                item[NEEDS] = ["score"]
+        else:
+            is_required = True
+            item[NEEDS] = ["score"]
+        if is_required or not shown:
+            shown.append({"label": logits.names[number], "score": score})
+        if is_required:
+            required.append(item)
+        else:
+            optional.append(item)
+    echo = [text for array in logits.texts for text in array[row].ravel().tolist()]
+    least = int(logits.kind == "exclusive")
+    right = expected_items(required, optional, echo=echo, classes=logits.names, least=least)
+    return json.dumps(shown), right
+
+
+def _flags(logits: Logits, _: int) -> Finished:
+    """Mark each class that is chosen. One that is near the line may go either way."""
+    values = logits.values
+    if logits.kind == "exclusive":
+        chosen = values == values.max(-1, keepdims=True)
+        near = values >= values.max(-1, keepdims=True) - logits.tie
+        near &= near.sum(-1, keepdims=True) > 1
+    else:
+        chosen = logits.scores > logits.threshold
+        near = np.abs(logits.scores - logits.threshold) <= logits.tie / 4
+    return chosen.astype(np.int64), np.where(near, "[0, 1]", "[]")
+
+
+def _are_flags(values: Array, like: Logits) -> bool:
+    return like.kind != "values" and bool(np.isin(values, (0, 1)).all())
 
 
 def are_items(values: Array, like: object = None) -> bool:
@@ -128,43 +178,44 @@ _CLASS_WORDS = ("label", "class", "pred", "tag", "top", "ind", "id")
 # Of the readings that fit an output, the first is taken unless its values or the reference's tell.
 READINGS = {
     "log-probabilities": Reading(
-        "float",
+        ("float",),
         "all",
         lambda x, _: (
-            -np.logaddexp(0, -x.values) if x.independent else log_softmax(x.values),
+            -np.logaddexp(0, -x.values) if x.kind == "independent" else log_softmax(x.values),
             None,
         ),
         lambda values, like: (
-            not like.independent and _are_probabilities(np.exp(np.minimum(values, 1)), like)
+            like.kind == "exclusive" and _are_probabilities(np.exp(np.minimum(values, 1)), like)
         ),
         ("logprob", "log_prob", "log_softmax"),
     ),
     "probabilities": Reading(
-        "float", "all", lambda x, _: (x.probabilities, None), _are_probabilities, _SHARE_WORDS
+        ("float",), "all", lambda x, _: (x.scores, None), _are_probabilities, _SHARE_WORDS
     ),
-    "logits": Reading("float", "all", lambda x, _: (x.values, None), words=("logit",)),
+    "logits": Reading(("float",), "all", lambda x, _: (x.values, None), words=("logit",)),
     "second-probability": Reading(
-        "float", "one", lambda x, _: (x.probabilities[..., 1:], None), _are_shares, _SHARE_WORDS
+        ("float",), "one", lambda x, _: (x.scores[..., 1:], None), _are_shares, _SHARE_WORDS
     ),
     "scores": Reading(
-        "float", "best", lambda x, k: (x.top(x.probabilities, k), None), _are_shares, _SHARE_WORDS
+        ("float",), "best", lambda x, k: (x.top(x.scores, k), None), _are_shares, _SHARE_WORDS
     ),
     "top-logits": Reading(
-        "float", "best", lambda x, k: (x.top(x.values, k), None), words=("logit",)
+        ("float",), "best", lambda x, k: (x.top(x.values, k), None), words=("logit",)
     ),
     "class-ids": Reading(
-        "integer",
+        ("integer",),
         "best",
         lambda x, k: (x.order[..., :k], x.ties(k, range(len(x.names)))),
         lambda values, like: bool(((values >= 0) & (values < len(like.names))).all()),
         _CLASS_WORDS,
     ),
+    "flags": Reading(("integer", "float"), "all", _flags, _are_flags, (*_CLASS_WORDS, "flag")),
     "labels": Reading(
-        "text",
+        ("text",),
         "best",
         lambda x, k: (np.array(x.names)[x.order[..., :k]], x.ties(k, x.names)),
         lambda values, like: bool(np.isin(as_text(values), like.names).any()),
         _CLASS_WORDS,
     ),
-    "ranked-json": Reading("text", "one", _ranked_items, are_items, (*_CLASS_WORDS, "result")),
+    "ranked-json": Reading(("text",), "one", _ranked_items, are_items, (*_CLASS_WORDS, "result")),
 }

@@ -49,6 +49,8 @@ class PromptTask(Task):
 
     facts: Facts
     settings: Settings
+    # Those that the task and the user set. Anything else a server must get right by itself.
+    stated: Mapping[str, Any]
     probing: Probing
     # A tokenizer of transformers.
     tokenizer: Any
@@ -65,6 +67,10 @@ class PromptTask(Task):
     def text_of(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
         """Return the text that these tokens add after the prompt."""
 
+    @abstractmethod
+    def ends_on_stop_string(self, prompt: Sequence[int], tokens: Sequence[int]) -> bool:
+        """Say whether the last token completes one of the stop strings in the model's config."""
+
     @property
     @abstractmethod
     def defaults(self) -> GenerationDefaults:
@@ -72,8 +78,8 @@ class PromptTask(Task):
 
     @property
     @abstractmethod
-    def tokenizer_key(self) -> str:
-        """A hash of the tokenizer, for cache keys."""
+    def decoding_key(self) -> str:
+        """A hash of the tokenizer and the generation config, for cache keys."""
 
     @property
     @abstractmethod

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from tritonproof.decoding.settings import Facts
+from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.tasks.generation.task import GenerationOptions, GenerationTask
 
@@ -44,10 +45,6 @@ class Summarization(GenerationTask):
         has_encoder = getattr(checkpoint.config, "is_encoder_decoder", False)
         return has_encoder and super().suits(checkpoint) and checkpoint.modalities == {"text"}
 
-    def _own_config(self) -> dict[str, Any]:
-        own = super()._own_config()
-        return own | (own.get("task_specific_params") or {}).get(self.name, {})
-
     def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
         # transformers counts the decoder's start token in these lengths.
         longest = min(own.get("max_length", _USUAL_NEW_TOKENS + 1), self.facts.context - 1)
@@ -59,14 +56,22 @@ class Summarization(GenerationTask):
 
     def _facts(self, own: dict[str, Any]) -> Facts:
         facts = super()._facts(own)
-        last = own.get("forced_eos_token_id")
-        return replace(
-            facts,
-            start_id=own.get(
-                "decoder_start_token_id", own.get("bos_token_id", own.get("pad_token_id", 0))
-            ),
-            max_input=min(facts.context, self._spec.limits.max_length or facts.context),
-            prefix=own.get("prefix", "") if self.options.prefix is None else self.options.prefix,
-            forced_first_id=own.get("forced_bos_token_id"),
-            forced_last_id=last[0] if isinstance(last, list) else last,
-        )
+        start = own.get("decoder_start_token_id", own.get("bos_token_id"))
+        if start is None:
+            raise InputError(
+                f"The generation config of {self.checkpoint.label} has no "
+                "'decoder_start_token_id'. Add it to generation_config.json."
+            )
+        prefix = self._own_prefix() if self.options.prefix is None else self.options.prefix
+        return replace(facts, start_id=start, max_input=facts.context, prefix=prefix)
+
+    def _own_prefix(self) -> str:
+        return self._jobs().get(self.name, {}).get("prefix") or self._stored("prefix") or ""
+
+    def _jobs(self) -> dict[str, Any]:
+        """Only their prefixes count. `generate` reads none of the settings beside those."""
+        return self._stored("task_specific_params") or {}
+
+    def _stored(self, key: str) -> Any:
+        in_file = (self.checkpoint.json_file("config.json") or {}).get(key)
+        return getattr(self.checkpoint.config, key, in_file)

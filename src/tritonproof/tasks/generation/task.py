@@ -1,24 +1,26 @@
 """Defines text generation with a causal model, and what all generating tasks share."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from tritonproof.core.generation import Generation, GenerationDefaults, Prompt
+from tritonproof.core.generation import Generation, GenerationDefaults, Prompt, shared_start
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
-from tritonproof.errors import InputError
+from tritonproof.errors import InputError, first_line
 from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.skeleton import usable_length
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Random
+from tritonproof.tasks.generation.config import SETTINGS, generation_config, stated_in, token_rules
 from tritonproof.tasks.generation.prompts import Probing, PromptSpace, PromptTask, TextPrompts
 from tritonproof.tasks.generation.rouge import likeness, rouge
 from tritonproof.tasks.model_task import PretrainedTask
@@ -27,24 +29,8 @@ from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
 from tritonproof.tasks.thresholds import length_thresholds, rope_switch
 from tritonproof.tensors import Arrays
 
-_FROM_THE_MODEL = (
-    "repetition_penalty",
-    "no_repeat_ngram_size",
-    "num_beams",
-    "length_penalty",
-    "early_stopping",
-    "min_new_tokens",
-    "max_new_tokens",
-)
-_NOT_HONOURED = (
-    "bad_words_ids",
-    "suppress_tokens",
-    "begin_suppress_tokens",
-    "sequence_bias",
-    "encoder_no_repeat_ngram_size",
-    "num_beam_groups",
-    "renormalize_logits",
-)
+# In bytes of UTF-8.
+_LONGEST_CHARACTER = 4
 
 
 class GenerationOptions(Section):
@@ -100,6 +86,8 @@ class GenerationTask(PretrainedTask, PromptTask):
     sample_name: ClassVar[str]
     prompt_columns: ClassVar[tuple[str, ...]]
     target_columns: ClassVar[tuple[str, ...]]
+    # Unless the user sets a limit, a validation asks for no longer answers than this.
+    _most_compared_tokens: ClassVar[int | None] = None
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
@@ -107,18 +95,24 @@ class GenerationTask(PretrainedTask, PromptTask):
         self.tokenizer = tokenizer_of(checkpoint)
         # The same tokenizer, as a server has it.
         self.served_tokenizer = self._served_tokenizer()
-        own = self._own_config()
+        # The reference generates by this. An export gets only what `facts` and `settings` hold.
+        self._generation_config = generation_config(checkpoint, spec)
+        self._adjust(self._generation_config)
+        own = stated_in(self._generation_config)
         self.facts = self._facts(own)
-        # What the task and the user set. Anything else a server must get right by itself.
         self.stated = self._task_settings() | self.options.model_dump(
             include=set(vars(Settings())), exclude_none=True
         )
         try:
-            self.settings = Settings().changed(self._own_settings(own) | self.stated)
+            self.served_settings = Settings().changed(self._own_settings(own) | self.stated)
         except BadRequest as error:
             raise spec.mistake(
                 "task_options", f"{error}. Change it under 'task_options'."
             ) from error
+        most = self._most_compared_tokens
+        if most and self.served_settings.max_new_tokens > most:
+            self.stated = {"max_new_tokens": most, **self.stated}
+        self.settings = self.served_settings.changed(self.stated)
         if self.settings.max_new_tokens + 2 > self.facts.context:
             raise spec.mistake(
                 "task_options",
@@ -133,8 +127,12 @@ class GenerationTask(PretrainedTask, PromptTask):
             probed_token_ids=options.probed_token_ids,
             thresholds=length_thresholds(checkpoint.config),
         )
-        if ignored := [key for key in _NOT_HONOURED if own.get(key) not in (None, 0, 1, [])]:
-            checkpoint.warnings.append(f"Neither side applies the model's {', '.join(ignored)}.")
+        self._stop_strings = self._stop_string_criteria(own.get("stop_strings"))
+
+    def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
+        model = super().load(attention, precision)
+        model.generation_config = copy.deepcopy(self._generation_config)
+        return model
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, tuple):
@@ -150,13 +148,18 @@ class GenerationTask(PretrainedTask, PromptTask):
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
     def text_of(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+        before = [] if self.facts.has_encoder else list(prompt)
+        own = [token for token in tokens if token not in self.facts.end_ids]
+        whole = self._decoded(before + own)
+        return whole[shared_start(self._decoded(before), whole) :]
 
-        def decode(ids: list[int]) -> str:
-            return self.tokenizer.decode(
-                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
+    def ends_on_stop_string(self, prompt: Sequence[int], tokens: Sequence[int]) -> bool:
+        import torch
 
-        return self.facts.text_of(decode, prompt, tokens)
+        if self._stop_strings is None or not tokens:
+            return False
+        before = [self.facts.start_id] if self.facts.has_encoder else prompt
+        return bool(self._stop_strings(torch.tensor([[*before, *tokens]]), None))
 
     @property
     def defaults(self) -> GenerationDefaults:
@@ -164,8 +167,9 @@ class GenerationTask(PretrainedTask, PromptTask):
         return GenerationDefaults(self.settings, stated, self.served_tokenizer, self.facts)
 
     @cached_property
-    def tokenizer_key(self) -> str:
-        return fingerprint(self.served_tokenizer.to_str())
+    def decoding_key(self) -> str:
+        config = repr(sorted(stated_in(self._generation_config).items()))
+        return fingerprint([self.served_tokenizer.to_str(), config])
 
     @property
     def longest_prompt(self) -> int:
@@ -220,29 +224,44 @@ class GenerationTask(PretrainedTask, PromptTask):
             raise InputError("The server tokenises with `tokenizers`. Use a fast tokenizer.")
         return self.tokenizer.backend_tokenizer
 
-    def _own_config(self) -> dict[str, Any]:
-        """Older models keep their generation settings in config.json."""
-        checkpoint = self.checkpoint
-        given = getattr(checkpoint.module, "generation_config", None)
-        files = (checkpoint.json_file(name) for name in ("config.json", "generation_config.json"))
-        parts = [given.to_dict()] if given else [*files, self._spec.config_overrides]
-        merged = (
-            item for part in (checkpoint.config.to_dict(), *parts) for item in (part or {}).items()
-        )
-        return {key: value for key, value in merged if value is not None}
+    def _decode(self, ids: list[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(ids, **options))
+
+    def _decoded(self, ids: list[int]) -> str:
+        """Some decoders spoil a whole run of bytes that ends in half a character."""
+        text = self._decode(ids)
+        shorter = (self._decode(ids[:-count]) for count in range(1, _LONGEST_CHARACTER))
+        if text.endswith("\ufffd"):
+            whole = next((each for each in shorter if not each.endswith("\ufffd")), text)
+            return text if text.startswith(whole) else f"{whole}\ufffd"
+        return text
+
+    def _stop_string_criteria(self, stops: Any) -> Any:
+        from transformers import StopStringCriteria
+
+        try:
+            return StopStringCriteria(self.tokenizer, stops) if stops else None
+        except ValueError as error:
+            raise InputError(
+                f"transformers cannot apply the 'stop_strings' of {self.checkpoint.label}: "
+                f"{first_line(error)}. To generate without them, give --ignore stop_strings."
+            ) from error
+
+    def _adjust(self, config: Any) -> None:
+        """Put into the generation config what this task's options say of it."""
 
     def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
-        return {key: own[key] for key in _FROM_THE_MODEL if key in own}
+        return {key: own[key] for key in SETTINGS if key in own}
 
     def _task_settings(self) -> dict[str, Any]:
         return {}
 
     def _facts(self, own: dict[str, Any]) -> Facts:
         size = self.checkpoint.config.vocab_size
-        ends = own.get("eos_token_id", [])
-        ends = [token for token in (ends if isinstance(ends, list) else [ends]) if token < size]
         switch = rope_switch(self.checkpoint.config)
-        return Facts(size, usable_length(self.skeleton()), ends, rope_switch=switch)
+        context = usable_length(self.skeleton())
+        return Facts(size, context, rope_switch=switch, **token_rules(own, size))
 
 
 class TextGeneration(GenerationTask):
@@ -256,6 +275,19 @@ class TextGeneration(GenerationTask):
     target_columns = ("target", "completion")
     columns: tuple[str, ...] = (*prompt_columns, *target_columns, "id")
 
+    # A chat model's own limit is thousands of tokens, which no check should wait for.
+    _most_compared_tokens = Settings().max_new_tokens
+
     def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
-        # A chat model's own limit is thousands of tokens, which no check should wait for.
-        return {k: v for k, v in super()._own_settings(own).items() if k != "max_new_tokens"}
+        settings = super()._own_settings(own)
+        if "max_new_tokens" in settings:
+            # A prompt must fit beside the answer.
+            settings["max_new_tokens"] = min(settings["max_new_tokens"], self.facts.context // 2)
+        return settings
+
+    def _facts(self, own: dict[str, Any]) -> Facts:
+        # This length includes the prompt, and gives way to one that does not.
+        is_replaced = "min_new_tokens" in own or self.options.min_new_tokens is not None
+        return replace(
+            super()._facts(own), min_length=0 if is_replaced else own.get("min_length", 0)
+        )

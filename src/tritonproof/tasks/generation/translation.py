@@ -6,7 +6,6 @@ from typing import Any
 
 from tritonproof.core.generation import Generation
 from tritonproof.data.records import Record
-from tritonproof.decoding.settings import Facts
 from tritonproof.models.marian_tokenizer import marian_tokenizer
 from tritonproof.tasks.generation.summarization import Summarization, SummaryOptions
 from tritonproof.tasks.generation.task import PromptExample
@@ -80,35 +79,30 @@ class Translation(Summarization):
             self.tokenizer.src_lang = self.options.source_language
         return super()._served_tokenizer()
 
-    def _own_config(self) -> dict[str, Any]:
-        own = super()._own_config()
+    def _adjust(self, config: Any) -> None:
+        # A model for many languages is told which to write by its first token.
+        target = self.options.target_language
+        if target and hasattr(self.tokenizer, "src_lang"):
+            config.forced_bos_token_id = self._token_of(target, "target_language")
+
+    def _own_prefix(self) -> str:
         source, target = self._languages
-        tasks = own.get("task_specific_params") or {}
-        pairs = [name for name in tasks if name.startswith(f"{self.name}_")]
-        own |= tasks.get(f"{self.name}_{source}_to_{target}", {})
-        if pairs and "prefix" not in own and self.options.prefix is None:
+        # A Marian model for several languages is told by a mark before the source.
+        marks = getattr(self.tokenizer, "supported_language_codes", ())
+        if marks and self.options.target_language:
+            self._token_of(f">>{target}<<", "target_language")
+            return f">>{target}<< "
+        jobs = self._jobs()
+        prefix = jobs.get(f"{self.name}_{source}_to_{target}", {}).get("prefix")
+        prefix = prefix or super()._own_prefix()
+        pairs = [name for name in jobs if name.startswith(f"{self.name}_")]
+        if pairs and not prefix:
             raise self._spec.mistake(
                 "task_options",
                 f"the model knows {', '.join(pairs)}. Pick one with the options source_language "
                 "and target_language, or give its 'prefix'.",
             )
-        # A Marian model for several languages is told by a mark before the source.
-        marks = getattr(self.tokenizer, "supported_language_codes", ())
-        if marks and self.options.target_language:
-            self._token_of(f">>{target}<<", "target_language")
-            own["prefix"] = f">>{target}<< "
-        # A model for many languages is told which to write by its first token.
-        if self.options.target_language and hasattr(self.tokenizer, "src_lang"):
-            own["forced_bos_token_id"] = self._token_of(str(target), "target_language")
-        banned = own.get("bad_words_ids") or []
-        if all(len(word) == 1 for word in banned):
-            own |= {"bad_words_ids": None, "banned_ids": [word[0] for word in banned]}
-        return own
-
-    def _facts(self, own: dict[str, Any]) -> Facts:
-        facts = super()._facts(own)
-        banned = [token for token in own.get("banned_ids", ()) if token not in facts.end_ids]
-        return replace(facts, banned_ids=tuple(banned))
+        return prefix
 
     def _token_of(self, language: str, key: str) -> int:
         token = self.tokenizer.convert_tokens_to_ids(language)

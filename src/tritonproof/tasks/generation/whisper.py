@@ -8,7 +8,6 @@ import numpy as np
 
 from tritonproof.core.generation import Generation, Prompt, Sound
 from tritonproof.data.records import Record
-from tritonproof.decoding.audio import read_audio
 from tritonproof.decoding.settings import AudioFormat, Facts
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
@@ -70,14 +69,14 @@ class WhisperTranscription(GenerationTask):
     def encode(self, prompt: Prompt) -> list[Any]:
         """Return a sound's samples, which stand where another model's token ids would."""
         assert isinstance(prompt, Sound)
-        return read_audio(prompt.content, self._extractor.rate, sounds.MAX_SECONDS).tolist()
+        return sounds.read_sound(prompt.content, self._extractor.rate).tolist()
 
     def source_inputs(self, prompt: Sequence[Any]) -> Arrays:
         return self._extractor.inputs([np.array(prompt, np.float32)])
 
-    def text_of(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
+    def _decode(self, ids: list[int]) -> str:
         # Whisper's own `decode` drops timestamps, which are tokens like any other here.
-        return self.facts.text_of(self.served_tokenizer.decode, (), tokens)
+        return str(self.served_tokenizer.decode(ids))
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Any]:
         rate = self._extractor.rate
@@ -114,12 +113,9 @@ class WhisperTranscription(GenerationTask):
     def _spoken(self, examples: Sequence[Media]) -> list[SpokenExample]:
         return [SpokenExample(each.id, each.source, rate=self._extractor.rate) for each in examples]
 
-    def _own_config(self) -> dict[str, Any]:
-        own = super()._own_config()
-        for ours, theirs in (("banned", "suppress"), ("banned_first", "begin_suppress")):
-            size = self.checkpoint.config.vocab_size
-            own[ours] = tuple(token for token in own.pop(f"{theirs}_tokens", ()) if token < size)
-        return own
+    def _adjust(self, config: Any) -> None:
+        if self.options.language:
+            config.language = self.options.language
 
     def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
         most = min(_USUAL_NEW_TOKENS, self.facts.context // 2)
@@ -133,8 +129,6 @@ class WhisperTranscription(GenerationTask):
             start_id=own["decoder_start_token_id"],
             max_input=extractor.n_samples,
             opening_ids=self._opening(own),
-            banned_ids=own["banned"],
-            banned_first_ids=own["banned_first"],
             audio=AudioFormat(extractor.sampling_rate, extractor.hop_length),
         )
 
@@ -142,7 +136,7 @@ class WhisperTranscription(GenerationTask):
         """Whisper first names a language, then its job, and then that it gives no timestamps."""
         codes = {name.strip("<|>"): token for name, token in own.get("lang_to_id", {}).items()}
         codes = codes if own.get("is_multilingual", True) else {}
-        language = self.options.language or self._code_of(own.get("language"))
+        language = self._code_of(own.get("language"))
         if language and language not in codes:
             hint = did_you_mean(language, codes)
             raise self._spec.mistake("task_options.language", f"it has no '{language}'. {hint}")

@@ -15,17 +15,30 @@ from tritonproof.core.sequence_arrays import SHAPES_SUFFIX, stack_sequences
 from tritonproof.data.recordings.requests import RecordedRequest, RecordedTensor, Tensors
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.spec import Limits
-from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Random
+from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, OptionProbes, Random
 from tritonproof.tasks.module.probes import Axis
 from tritonproof.tasks.recorded import Outputs, decoded, recorded_arrays, rows_of
 from tritonproof.tasks.signature.made_up import INTEGER_RANGES, MadeUpRequest
+from tritonproof.tasks.signature.options import OptionSearch
 from tritonproof.tasks.signature.probes import RowSpace
-from tritonproof.tensors import DYNAMIC, Arrays, TensorInfo, bytes_of, is_text, row_count, take_rows
+from tritonproof.tensors import (
+    DYNAMIC,
+    PARAMETERS,
+    Arrays,
+    TensorInfo,
+    bytes_of,
+    is_text,
+    row_count,
+    split_parameters,
+    take_rows,
+    with_parameters,
+)
 
 _POOL_EXAMPLES = 256
 _POOL_BYTES = 64 << 20
 # Single steps are sent as sequences: each after those before it, in runs of this many.
 _RUN_OF_STEPS = 8
+_OPTION_ROWS = 8
 
 
 @dataclass
@@ -41,6 +54,8 @@ class SignatureCodec(Codec):
     takes_sequences: bool
     # Requests may have been recorded under the reference's names, which this leads from.
     renames: Mapping[str, str]
+    # The inputs that only one side declares.
+    unshared: Sequence[str]
 
     def __post_init__(self) -> None:
         self.capacity = self.binding.capacity.within(self.limits.max_batch_size)
@@ -83,9 +98,23 @@ class SignatureCodec(Codec):
             random=random,
         )
 
+    def option_probes(self, space: InputSpace) -> OptionProbes:
+        has_options = any(info.optional for info in self.binding.inputs.values())
+        if not (has_options or self.unshared or any(PARAMETERS in row for row in self._pool)):
+            return OptionProbes()
+        search = OptionSearch(
+            self.binding, self.reference, self._pool, self.unshared, self.box.in_process
+        )
+        return search.probes([space.batch(1, 1) for _ in range(_OPTION_ROWS)])
+
+    def carries_parameter(self, name: str) -> bool:
+        is_wanted = not self.takes_sequences and name not in self.binding.ignored
+        return is_wanted and self.box.takes_parameter(name)
+
     def traits(self, inputs: Arrays) -> BatchTraits:
         sizes = [inputs[name].shape[axis] for name, axis in self._free_axes if name in inputs]
-        texts = [len(item) for a in inputs.values() if is_text(a) for item in bytes_of(a)]
+        tensors, _ = split_parameters(inputs)
+        texts = [len(item) for a in tensors.values() if is_text(a) for item in bytes_of(a)]
         if self.takes_sequences or not texts:
             unit = "steps" if self.takes_sequences else "elements"
             return BatchTraits(row_count(inputs), max([*sizes, 1]), unit=unit)
@@ -161,7 +190,10 @@ class SignatureCodec(Codec):
                 self._largest_integer = self._find_largest_integer()
             return self._made_up(example, self._largest_integer)
         try:
-            return recorded_arrays(example, self.binding)
+            sent = {
+                n: value for n, value in example.parameters.items() if self.carries_parameter(n)
+            }
+            return with_parameters(recorded_arrays(example, self.binding), sent)
         except InputError as error:
             if not self._suits_other_deployment(example):
                 raise

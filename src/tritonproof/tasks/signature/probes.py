@@ -15,7 +15,15 @@ from tritonproof.tasks.codec import InputSpace, Probe, Random
 from tritonproof.tasks.module import domains
 from tritonproof.tasks.module.probes import Axis, look_alikes, resized
 from tritonproof.tasks.text.text_kinds import ODDITIES, kinds_of
-from tritonproof.tensors import Array, Arrays, Capacity, is_text, joined
+from tritonproof.tensors import (
+    Array,
+    Arrays,
+    Capacity,
+    batch_kind,
+    is_text,
+    joined,
+    split_parameters,
+)
 
 _VALUE_PROBES = 8
 _VALUE_ROWS = 16
@@ -47,7 +55,7 @@ class RowSpace(InputSpace):
         order = self.random.permutation(len(self.pool))
         self._by_shape: dict[object, list[Arrays]] = defaultdict(list)
         for row in (self.pool[number] for number in order):
-            self._by_shape[_shapes(row)].append(row)
+            self._by_shape[batch_kind(row)].append(row)
         self._decks: dict[object, Iterator[Arrays]] = {}
 
     @property
@@ -56,7 +64,7 @@ class RowSpace(InputSpace):
 
     @property
     def longest_accepted(self) -> int | None:
-        has_text = any(map(is_text, self.pool[0].values()))
+        has_text = any(map(is_text, split_parameters(self.pool[0])[0].values()))
         return None if self.free or has_text else self.max_length
 
     @property
@@ -65,7 +73,7 @@ class RowSpace(InputSpace):
 
     def batch(self, rows: int, length: int) -> Arrays:
         like = min(self._by_shape.values(), key=lambda each: abs(self.length_of(each[0]) - length))
-        key = _shapes(like[0])
+        key = batch_kind(like[0])
         if key not in self._decks:
             self._decks[key] = self._deck(like)
         return joined([next(self._decks[key]) for _ in range(self.capacity.rows_for(rows))])
@@ -86,7 +94,8 @@ class RowSpace(InputSpace):
         return probes, "rows whose values are mixed with those of other rows"
 
     def _odd_texts(self) -> Iterator[Probe]:
-        names = [name for name, array in self.pool[0].items() if array.dtype.kind == "U"]
+        tensors, _ = split_parameters(self.batch(1, 1))
+        names = [name for name, array in tensors.items() if array.dtype.kind == "U"]
         if not names:
             return
         for label, change in ODDITIES.items():
@@ -105,8 +114,12 @@ class RowSpace(InputSpace):
             sizes = {
                 axis: like[0][axis[0]].shape[axis[1]] for axis in self.free if axis[0] in like[0]
             }
-            fitted = (resized(row, sizes) for row in self.pool if _shapes(row) != _shapes(like[0]))
-            others = [row for row in fitted if _shapes(row) == _shapes(like[0])][: 4 * _FEW_ROWS]
+            fitted = (
+                resized(row, sizes) for row in self.pool if batch_kind(row) != batch_kind(like[0])
+            )
+            others = [row for row in fitted if batch_kind(row) == batch_kind(like[0])][
+                : 4 * _FEW_ROWS
+            ]
             if others and self.takes(self.capacity.fill(others[0])):
                 rows += others
         yield from rows
@@ -143,7 +156,8 @@ class RowSpace(InputSpace):
 
     def _varied(self, inputs: Arrays) -> list[str]:
         """The inputs that can change alone. Padded steps go with their shapes."""
-        return [n for n in inputs if SHAPES_SUFFIX not in n and n + SHAPES_SUFFIX not in inputs]
+        tensors, _ = split_parameters(inputs)
+        return [n for n in tensors if SHAPES_SUFFIX not in n and n + SHAPES_SUFFIX not in inputs]
 
     def _disturbed(self, inputs: Arrays, share: float) -> Arrays:
         """Move numbers towards others in the pool's range, and leave masks and text as they are."""
@@ -172,7 +186,3 @@ class RowSpace(InputSpace):
         is_table = width <= domains.MAX_COLUMNS and (name, like.ndim - 1) not in self.free
         is_table = is_table and like.ndim > 1 and all(a.shape[-1] == width for a in arrays)
         return np.concatenate([a.reshape(-1, width if is_table else 1)[:4096] for a in arrays])
-
-
-def _shapes(row: Arrays) -> object:
-    return tuple((name, array.shape) for name, array in row.items())

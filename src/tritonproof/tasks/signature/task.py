@@ -12,6 +12,7 @@ from tritonproof.data.recordings.reading import recording_of
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.spec import Spec
+from tritonproof.spec.resolution import ignored_names
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.recorded import Outputs, closeness
@@ -63,7 +64,7 @@ class SignatureTask(TensorTask):
     def bind(
         self, offered: Signature, name_map: Mapping[str, str], examples: Sequence[Any]
     ) -> Binding:
-        whole = _as_it_is(offered, offered.outputs)
+        whole = replace(_as_it_is(offered, offered.outputs), ignored=ignored_names(self._spec))
         self._require_same_kind(offered)
         if isinstance(self.checkpoint, NoReference):
             return whole
@@ -75,7 +76,10 @@ class SignatureTask(TensorTask):
             given = reference.run_whole(first)
         except RequestFailed as error:
             raise examples[0].refusal(error) from error
-        return _as_it_is(offered, reference.compared_outputs(given))
+        ignored = ignored_names(self._spec)
+        ignored |= {name for pair in name_map.items() if ignored & set(pair) for name in pair}
+        wanted = {name: array for name, array in given.items() if name not in ignored}
+        return _as_it_is(offered, reference.compared_outputs(wanted))
 
     def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
         return binding.input_ports, binding.output_ports
@@ -98,6 +102,7 @@ class SignatureTask(TensorTask):
             limits,
             binding.signature.has_steps,
             deployed.input_names(),
+            deployed.unshared_inputs(),
         )
 
     def _require_same_kind(self, offered: Signature) -> None:
@@ -119,13 +124,12 @@ def _as_it_is(offered: Signature, outputs: Sequence[TensorInfo]) -> Binding:
         for side in (offered.inputs, outputs)
     )
     spare = tuple(info.name for info in offered.outputs if info not in outputs)
-    notes = [f"The reference has nothing to compare with the output '{name}'." for name in spare]
     return Binding(
         inputs,
         compared,
         {},
         Capacity(offered.max_batch_size or 1, fixed_rows=not batched),
-        tuple(notes),
+        (),
         tuple(map(_port, compared.values())),
         spare,
         frozenset() if batched else frozenset([*inputs, *compared]),

@@ -65,7 +65,8 @@ class TextCodec(TextRequests):
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         rows = []
         for index, example in enumerate(examples):
-            for part, texts in enumerate(map(self.within_limits, self.texts_of(example))):
+            for part, whole in enumerate(self.texts_of(example)):
+                texts = self.within_limits(whole) if self.narrows_examples else whole
                 own, detail = self.tokenise(texts)[0]
                 arrays = {name: array[0, ...] for name, array in self.request([texts]).items()}
                 rows.append(EncodedRow(index, len(own[tokens.IDS]), arrays, detail, part))

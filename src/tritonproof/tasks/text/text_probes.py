@@ -52,6 +52,9 @@ class TextSpace(InputSpace):
         sizes = self._random.integers(length // 2, length + 1, self._rows(rows)).tolist()
         return self._request([self._texts(size) for size in sizes])
 
+    def telling_batch(self) -> Arrays:
+        return self._request([self._texts(3 * self.max_length, cut=False)])
+
     def rows_within(self, length: int, tokens: int) -> int:
         return min(super().rows_within(length, tokens), self._codec.layout.affordable_rows(length))
 

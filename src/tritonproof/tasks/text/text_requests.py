@@ -9,7 +9,6 @@ import numpy as np
 from tritonproof.core.binding import Binding
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, Prediction
-from tritonproof.tasks.finishing.entities import TokenisedText
 from tritonproof.tasks.text import tokens
 from tritonproof.tasks.text.text_kinds import kinds_of, without
 from tritonproof.tensors import Arrays, as_text, strings
@@ -30,7 +29,7 @@ class TextRequests(Codec):
     tokenizer: Any
     # What the model takes.
     layout: tokens.TokenLayout
-    # The most tokens that the model is given.
+    # The most tokens in a probe that is not meant to be too long.
     length: int
     # From an example to its rows, from a row to the model's rows, and from outputs to a prediction.
     texts_of: Callable[[Any], list[Texts]]
@@ -38,7 +37,11 @@ class TextRequests(Codec):
     predict_one: Callable[[Any, Sequence[EncodedRow], Sequence[Arrays]], Prediction]
     # Whether outputs have a value for each token. The server then chooses their padding.
     server_pads: bool = False
+    # Whether the examples are ours, and so are kept within the limits as probes are.
+    narrows_examples: bool = False
+
     can_pad = True
+    pads_rows = True
 
     def __post_init__(self) -> None:
         self.capacity = self.binding.capacity.within(self.limits.max_batch_size)
@@ -110,12 +113,8 @@ class TextRequests(Codec):
 
     def prepare(self, inputs: Arrays) -> Arrays:
         """Return the model's own inputs for a request."""
-        rows = (arrays for row in self.rows_in(inputs) for arrays, _ in self.tokenise(row))
-        return self.layout.collate(list(rows))
-
-    def tokenised(self, inputs: Arrays) -> list[TokenisedText]:
-        """Return each row's tokens, with their places in its text."""
-        return [self.tokenise(row)[0][1] for row in self.rows_in(inputs)]
+        rows = [arrays for row in self.rows_in(inputs) for arrays, _ in self.tokenise(row)]
+        return self.layout.collate(rows)
 
     def traits(self, inputs: Arrays) -> BatchTraits:
         rows = self.rows_in(inputs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,11 +13,9 @@ from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.processing.text import Tokenise
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, Random
-from tritonproof.tasks.raw_interface import Preprocessing, column
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.raw_text import TextCodec, text_ports
 from tritonproof.tasks.text.text_requests import TEXT, TEXT_PAIR, Texts
@@ -29,6 +27,8 @@ _FIRST = ("text", "sentence", "sentence1", "premise", "query", "question", "ques
 _SECOND = ("text_pair", "sentence2", "hypothesis", "passage", "document", "question2", "text2")
 # This many rows keep their tokens, since each is looked at several times.
 _REMEMBERED_ROWS = 1024
+# A tokenizer with no limit states a huge one.
+_NO_LIMIT = 1 << 30
 LABEL = ("label", "labels", "class", "target")
 
 
@@ -68,12 +68,15 @@ class TextTask(TokenTask):
     output_axes: ClassVar[Mapping[str, tuple[str | int, ...]]] = {"logits": ("labels",)}
     quality_metric = "accuracy"
     # Whether the model is meant for pairs of texts.
-    _takes_pairs = False
+    takes_pairs = False
+    _options_class: ClassVar[type[TextOptions]] = TextOptions
+    _text_codec_class: ClassVar[type[TextCodec]] = TextCodec
     columns: tuple[str, ...] = (*_FIRST, *_SECOND, *LABEL, "id")
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
-        self._max_length = self._options(TextOptions).max_length
+        self._settings = self._options(self._options_class)
+        self._max_length = self._settings.max_length
         self._require_room(self._max_length)
         self.outputs = tuple(
             Port(name, "float", axes=(BATCH, *axes)) for name, axes in self.output_axes.items()
@@ -102,18 +105,11 @@ class TextTask(TokenTask):
 
     def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
         # An optional input under the task's own name is surely meant for a second text.
-        wanted = self._takes_pairs or any(info.name == TEXT_PAIR for info in offered.inputs)
+        wanted = self.takes_pairs or any(info.name == TEXT_PAIR for info in offered.inputs)
         return text_ports(offered, name_map, (TEXT, TEXT_PAIR), wanted) or self.inputs
 
-    def preprocessing(self) -> Preprocessing:
-        length = self._text_length(self._spec.limits.max_length or self._layout.max_length)
-        side = self._tokenizer.truncation_side
-        script = Tokenise(self._tokenizer_definition(), self._layout.pad_id, length, side)
-        inputs = [column(TEXT), column(TEXT_PAIR, optional=not self._takes_pairs)]
-        return Preprocessing(script, inputs, ["tokenizers"])
-
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
-        layout = self._layout.within(self._spec.limits, binding.capacity)
+        layout = self.layout.within(self._spec.limits, binding.capacity)
         length = min(self._max_length or layout.max_length, layout.max_length)
         per_token = any(LENGTH in port.axes for port in binding.output_ports) or self._tags_tokens
         if TEXT in binding.inputs:
@@ -128,34 +124,42 @@ class TextTask(TokenTask):
     def _tags_tokens(self) -> bool:
         return bool(self.classes and self.classes.per_token)
 
-    def _text_length(self, most: int) -> int:
+    @property
+    def text_limit(self) -> int | None:
+        """The tokens at which the model's library cuts a text, or None if it takes any length."""
+        stated = self.tokenizer.model_max_length
         # The position table may be longer than what the model was trained on.
-        own = self._max_length or self._tokenizer.model_max_length
-        return int(min(most, self._layout.max_length, own))
+        limits = [self._max_length or (stated if stated < _NO_LIMIT else None)]
+        if (getattr(self.checkpoint.config, "max_position_embeddings", None) or 0) > 0:
+            limits.append(self.layout.max_length)
+        return min(filter(None, limits), default=None)
+
+    def text_row(self, row: Texts) -> tuple[Arrays, object]:
+        """Return the model's inputs for one row of raw text, and what `predict` needs of it."""
+        return self._row(self._tokenised(Text("", *row), self.text_limit)[0])
 
     def _text_codec(self, binding: Binding, length: int, per_token: bool) -> TextCodec:
-        length = self._text_length(length)
-
-        @lru_cache(_REMEMBERED_ROWS)
-        def tokenise(row: Texts) -> list[tuple[Arrays, Any]]:
-            return [self._text_row(row, length)]
-
         def texts_of(example: Text) -> list[Texts]:
             wanted = bool(example.pair) if codec.pair_is_optional else codec.pairs
-            return self._texts(self._with_pair(example, wanted), length)
+            return [self._texts(self._with_pair(example, wanted))]
 
-        codec = TextCodec(
+        codec = self._text_codec_class(
             binding,
             self._spec.limits,
-            self._tokenizer,
-            self._layout,
-            length,
+            self.tokenizer,
+            self.layout,
+            min(length, self.text_limit or length),
             texts_of,
-            tokenise,
+            lru_cache(_REMEMBERED_ROWS)(partial(self._windows, binding)),
             self._predict_rows,
             server_pads=per_token,
+            narrows_examples=self._spec.data.source in (None, "generated"),
         )
         return codec
+
+    def _windows(self, binding: Binding, row: Texts) -> list[tuple[Arrays, Any]]:
+        """Return the model's rows for one row of raw text."""
+        return [self.text_row(row)]
 
     def _with_pair(self, example: Text, wanted: bool) -> Text:
         """Fit a bundled example to the number of texts that the deployment takes."""
@@ -169,12 +173,9 @@ class TextTask(TokenTask):
             )
         return replace(example, pair=example.cluster if wanted else None)
 
-    def _texts(self, example: Text, length: int) -> list[Texts]:
-        """Return the rows of raw text that carry an example."""
-        return [(example.cluster, example.pair)]
-
-    def _text_row(self, row: Texts, length: int) -> tuple[Arrays, object]:
-        return self._row(self._tokenised(Text("", *row), length)[0])
+    def _texts(self, example: Text) -> Texts:
+        """Return the row of raw text that carries an example."""
+        return example.cluster, example.pair
 
     def _example(self, record: Record, number: int) -> Text:
         # Beside a question, these name the second of a pair.
@@ -197,14 +198,14 @@ class TextTask(TokenTask):
             for record in records
         )
 
-    def _tokenised(self, example: Text, length: int) -> list[Any]:
-        options = {"truncation": True, "max_length": length, "return_token_type_ids": True}
-        return [self._tokenizer(example.text, example.pair, **options)]
+    def _tokenised(self, example: Text, length: int | None) -> list[Any]:
+        options = {"truncation": bool(length), "max_length": length, "return_token_type_ids": True}
+        return [self.tokenizer(example.text, example.pair, **options)]
 
     def _row(self, encoding: Any) -> tuple[Arrays, object]:
         arrays = {IDS: np.array(encoding[IDS], np.int64)}
         arrays[MASK] = np.ones_like(arrays[IDS])
-        if self._layout.type_count:
+        if self.layout.type_count:
             arrays[TYPES] = np.array(encoding[TYPES], np.int64)
         return arrays, encoding
 

@@ -1,28 +1,39 @@
 """Tag each word of a text, and score the tags by whole entities as CoNLL does."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from tritonproof.core.binding import BATCH, LENGTH, Port
+from pydantic import NonNegativeInt
+
+from tritonproof.core.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.processing.text import GroupEntities
 from tritonproof.spec import Spec
-from tritonproof.tasks.codec import EncodedRow
+from tritonproof.tasks.codec import Codec, EncodedRow
 from tritonproof.tasks.finishing.classes import ClassOutputs
-from tritonproof.tasks.finishing.entities import Entity, TokenisedText, entities_of
+from tritonproof.tasks.finishing.entities import GROUPINGS, Entity, TokenisedText, entities_of
+from tritonproof.tasks.finishing.readings import softmax
 from tritonproof.tasks.labels import Labels
-from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
-from tritonproof.tasks.text.text_requests import TEXT, Texts
-from tritonproof.tasks.text.text_task import LABEL, Text, TextTask
-from tritonproof.tensors import DYNAMIC, Arrays
+from tritonproof.tasks.text.raw_tags import TaggedWindow, TaggerCodec
+from tritonproof.tasks.text.text_requests import Texts
+from tritonproof.tasks.text.text_task import LABEL, Text, TextOptions, TextTask
+from tritonproof.tasks.text.tokens import IDS, TYPES
+from tritonproof.tensors import Arrays
 
 _WORDS = ("tokens", "words", "text", "sentence")
+_WINDOWS = "windows"
+_USUAL_STRIDE = 128
 _TAGS = ("tags", "ner_tags", *LABEL)
+
+
+class TaggingOptions(TextOptions):
+    """The `task_options` of a tagger."""
+
+    # How many tokens the windows of a long raw text share.
+    stride: NonNegativeInt | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,8 @@ class Tagging:
 
     words: Sequence[str]
     entities: frozenset[Entity]
+    # Whether the deployment cuts the text short.
+    is_cut: bool = False
 
     def __str__(self) -> str:
         ordered = sorted(self.entities, key=lambda entity: entity[1])
@@ -49,36 +62,58 @@ class TokenClassification(TextTask):
     architecture_suffixes = ("ForTokenClassification",)
     quality_metric = "f1"
     columns = (*_WORDS, *_TAGS, "id")
+    _options_class = TaggingOptions
+    _settings: TaggingOptions
+    _text_codec_class = TaggerCodec
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
-        if not self._tokenizer.is_fast:
+        if not self.tokenizer.is_fast:
             raise InputError("Tags need to know each token's word. Use a fast tokenizer.")
-        self._labels = Labels.of(checkpoint.config)
-        self.outputs = (Port("logits", "float", axes=(BATCH, LENGTH, len(self._labels.names))),)
-        self.classes = ClassOutputs(self._labels.names, spec.readings, spec.mistake, per_token=True)
+        self.labels = Labels.of(checkpoint.config)
+        self.outputs = (Port("logits", "float", axes=(BATCH, LENGTH, len(self.labels.names))),)
+        self.classes = ClassOutputs(
+            self.labels.names, spec.readings, spec.mistake, softmax, per_token=True
+        )
+        room = (
+            self.text_limit or self.layout.max_length
+        ) - self.tokenizer.num_special_tokens_to_add()
+        stride = self._settings.stride
+        self.stride = min(_USUAL_STRIDE, room // 4) if stride is None else stride
+        if self.stride >= room:
+            raise spec.mistake("task_options.stride", f"it must be below {room}. Lower it.")
+
+    def preparations(self, binding: Binding) -> Mapping[str, str]:
+        groupings = [GROUPINGS.get(str(port.reading)) for port in binding.output_ports]
+        found = [each for each in groupings if each]
+        if not (self.text_limit and found and all(each.is_the_pipelines for each in found)):
+            return {}
+        return {
+            "cut": f"cuts a text at {self.text_limit} tokens, as the pipeline does by default",
+            _WINDOWS: f"tags long texts in windows, as the pipeline does with stride={self.stride}",
+        }
+
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
+        codec = super().codec(binding, examples)
+        if isinstance(codec, TaggerCodec):
+            codec.config = self.checkpoint.config
+        return codec
 
     def sample_examples(self) -> Sequence[Text]:
         tags = (f"{prefix}-{kind}" for prefix in "BI" for kind in ("PER", "ORG", "LOC"))
-        return self._sample("entities", labelled=all(map(self._labels.knows, tags)))
-
-    def preprocessing(self) -> Preprocessing:
-        step = super().preprocessing()
-        extras = [column("word_ids", "INT64", DYNAMIC), column("offsets", "INT64", DYNAMIC, 2)]
-        script = replace(step.script, with_places=True)
-        return replace(step, script=script, inputs=step.inputs[:1], extras=extras)
-
-    def postprocessing(self) -> Postprocessing:
-        script = GroupEntities(self._labels.names)
-        return Postprocessing(script, [column("entities")], also_takes=[TEXT])
+        return self._sample("entities", labelled=all(map(self.labels.knows, tags)))
 
     def measure(self, label: frozenset[Entity], prediction: Tagging) -> dict[str, float]:
         found = prediction.entities
         return {"f1": _f1(len(label & found), len(label) + len(found))}
 
     def gaps_in(self, predictions: Sequence[Tagging]) -> Sequence[str]:
-        is_empty = not any(each.entities for each in predictions)
-        return ["texts with an entity in them, since the data has none"] if is_empty else []
+        gaps = []
+        if not any(each.entities for each in predictions):
+            gaps.append("texts with an entity in them, since the data has none")
+        if cut := sum(each.is_cut for each in predictions):
+            gaps.append(f"the ends of {cut:,} of the texts, which the deployment cuts off")
+        return gaps
 
     def pooled_metrics(
         self, examples: Sequence[Text], predictions: Sequence[Tagging | None]
@@ -104,16 +139,16 @@ class TokenClassification(TextTask):
             raise record.mistake(
                 f"there are {len(words)} words and {len(tags)} tags. Tag each word."
             )
-        numbers = (self._labels.number(tag, record, column or "") for tag in tags)
-        label = entities_of(["O" if n is None else self._labels.names[n] for n in numbers])
+        numbers = (self.labels.number(tag, record, column or "") for tag in tags)
+        label = entities_of(["O" if n is None else self.labels.names[n] for n in numbers])
         return Text(record.identifier(number), tuple(words), label=label)
 
-    def _tokenised(self, example: Text, length: int) -> list[Any]:
+    def _tokenised(self, example: Text, length: int | None) -> list[Any]:
         """A long text goes on in further rows, so that no word is left untagged."""
         words = _words(example)
         encodings = []
         while words:
-            encoding = self._tokenizer(
+            encoding = self.tokenizer(
                 words[:length],
                 is_split_into_words=True,
                 truncation=True,
@@ -126,14 +161,26 @@ class TokenClassification(TextTask):
             words = words[encoding["words"] :]
         return encodings
 
-    def _texts(self, example: Text, length: int) -> list[Texts]:
-        words = iter("".join(word.split()) or "_" for word in _words(example))
-        counts = (encoding["words"] for encoding in self._tokenised(example, length))
-        return [(" ".join(islice(words, count)), None) for count in counts]
+    def _texts(self, example: Text) -> Texts:
+        return " ".join("".join(word.split()) or "_" for word in _words(example)), None
 
-    def _text_row(self, row: Texts, length: int) -> tuple[Arrays, object]:
-        [encoding] = super()._tokenised(Text("", *row), length)
-        return self._row(encoding)[0], TokenisedText.of(row[0], encoding)
+    def _windows(self, binding: Binding, row: Texts) -> list[tuple[Arrays, Any]]:
+        text = row[0]
+        limit = self.text_limit
+        splits = binding.preparation == _WINDOWS
+        [whole] = self.tokenizer(text, verbose=False).encodings
+        options = {"return_overflowing_tokens": True, "stride": self.stride} if splits else {}
+        encodings = self.tokenizer(
+            text, truncation=bool(limit), max_length=limit, **options
+        ).encodings
+        is_cut = not splits and len(encodings[0]) < len(whole)
+        return [
+            (
+                self._row({IDS: each.ids, TYPES: each.type_ids})[0],
+                TaggedWindow(text, each, TokenisedText(text, whole), is_cut),
+            )
+            for each in encodings
+        ]
 
     def _predict_rows(
         self, example: Text, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]
@@ -141,21 +188,25 @@ class TokenClassification(TextTask):
         tags: list[str] = []
         for row, arrays in zip(rows, outputs, strict=True):
             best = arrays["logits"].argmax(axis=-1).tolist()
-            word_ids, count = _words_of_tokens(row.detail)
+            word_ids, count = _words_of_tokens(row.detail, len(best))
             # Reversed, so that a word's first token is the one that counts.
             by_word = dict(zip(word_ids[::-1], best[::-1], strict=True))
-            names = self._labels.names
+            names = self.labels.names
             tags += [names[by_word[word]] if word in by_word else "O" for word in range(count)]
-        return Tagging(_words(example), entities_of(tags))
+        is_cut = any(isinstance(row.detail, TaggedWindow) and row.detail.is_cut for row in rows)
+        return Tagging(_words(example), entities_of(tags), is_cut)
 
 
-def _words_of_tokens(row: Any) -> tuple[list[int | None], int]:
+def _words_of_tokens(row: Any, token_count: int) -> tuple[list[int | None], int]:
     """Return the number of each token's word, and how many words the row has."""
-    if not isinstance(row, TokenisedText):
+    if not isinstance(row, TaggedWindow):
         return row.word_ids(), row["words"]
-    real = (word is not None and a < b for word, (a, b) in zip(row.words, row.offsets, strict=True))
-    words = [row.spaced_word(token) if is_real else None for token, is_real in enumerate(real)]
-    return words, len(row.text.split())
+    # Entities give a tag to every token of the text, and logits only to those of one window.
+    text = row if len(row.encoding) == token_count else row.whole
+    places = zip(text.encoding.word_ids, text.encoding.offsets, strict=True)
+    real = (word is not None and start < end for word, (start, end) in places)
+    words = [text.spaced_word(token) if is_real else None for token, is_real in enumerate(real)]
+    return words, len(text.text.split())
 
 
 def _split(text: str) -> list[str]:

@@ -1,13 +1,11 @@
 """What all tasks share whose deployments take token ids."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
@@ -24,28 +22,18 @@ class TokenTask(PretrainedTask, ExportableTask):
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
         skeleton = checkpoint.skeleton(self.auto_class)
-        self._tokenizer = tokenizer_of(checkpoint)
-        self._layout = tokens.TokenLayout.of(skeleton, self._tokenizer)
-        self.inputs = self._layout.ports
+        self.tokenizer = tokenizer_of(checkpoint)
+        self.layout = tokens.TokenLayout.of(skeleton, self.tokenizer)
+        self.inputs = self.layout.ports
 
     def export_example(self) -> Arrays:
-        return self._layout.export_example()
-
-    def _tokenizer_definition(self) -> str:
-        """Return the tokenizer as JSON, for a script that has only the `tokenizers` library."""
-        if not self._tokenizer.is_fast:
-            raise InputError("A script needs a fast tokenizer. Leave out --interface raw.")
-        backend = copy.deepcopy(self._tokenizer.backend_tokenizer)
-        # transformers leaves the settings of its last call in there.
-        backend.no_padding()
-        backend.no_truncation()
-        return str(backend.to_str())
+        return self.layout.export_example()
 
     def _require_room(self, max_length: int | None) -> None:
-        if (max_length or 0) > self._layout.max_length:
+        if (max_length or 0) > self.layout.max_length:
             raise self._spec.mistake(
                 "task_options.max_length",
-                f"the model takes at most {self._layout.max_length} tokens. Lower max_length.",
+                f"the model takes at most {self.layout.max_length} tokens. Lower max_length.",
             )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tritonproof.core.binding import Port
 from tritonproof.errors import InputError, SignatureMismatch
-from tritonproof.models.skeleton import takes_input, usable_length
+from tritonproof.models.skeleton import reads_last_token, takes_input, usable_length
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.tasks.thresholds import length_thresholds
@@ -59,7 +59,11 @@ class TokenLayout:
             )
         types = getattr(config, "type_vocab_size", 0)
         typed = types > 1 and takes_input(skeleton, TYPES) and TYPES in tokenizer.model_input_names
-        pad_id = tokenizer.pad_token_id or 0
+        # A model that reads its last token finds it by the id that its own config names.
+        pad_ids = [tokenizer.pad_token_id, getattr(config, "pad_token_id", None)]
+        if reads_last_token(skeleton):
+            pad_ids.reverse()
+        pad_id = next((each for each in pad_ids if each is not None and each >= 0), 0)
         return cls(
             config.vocab_size,
             pad_id,

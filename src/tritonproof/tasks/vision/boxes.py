@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tritonproof.data.records import Record
-from tritonproof.tasks.finishing.items import BOX_FIELDS, parse_items
+from tritonproof.tasks.finishing.items import BOX_FIELDS
+from tritonproof.tasks.finishing.json_answers import parse_items
 from tritonproof.tasks.labels import Labels
 
 # Two boxes of one class are the same object if they share this much of their joint area.
@@ -31,8 +32,8 @@ class Boxes:
         """Read a deployment's list of detections, whatever its keys."""
         found = []
         for item in parse_items(text) or ():
-            fields = dict(item)
-            unnamed = [value for field, value in item if field is None]
+            fields = {each.field: each.value for each in item}
+            unnamed = [each.value for each in item if each.field is None]
             corners = [fields.get(field) for field in BOX_FIELDS] if "xmin" in fields else unnamed
             if len(corners) == 4 and not any(isinstance(each, str | None) for each in corners):
                 found.append((str(fields.get("label")), tuple(map(float, corners))))  # type: ignore[arg-type]

@@ -15,3 +15,5 @@ class ImageClassification(MediaClassification, ImageTask):
     @classmethod
     def suits(cls, checkpoint: Checkpoint) -> bool:
         return super().suits(checkpoint) and checkpoint.config.num_labels > 0
+
+    _pipeline = "ImageClassificationPipeline"

@@ -10,7 +10,6 @@ from tritonproof.models.image_encoder import EMBEDDING, HIDDEN, POOLED, ImageEnc
 from tritonproof.spec import Spec
 from tritonproof.tasks.embeddings import Embedding, embedding_agreement, names_an_embedding
 from tritonproof.tasks.media import Media
-from tritonproof.tasks.raw_interface import Postprocessing, vector_finishing
 from tritonproof.tasks.vision.image_task import ImageTask
 from tritonproof.tensors import Arrays, Signature
 
@@ -51,9 +50,6 @@ class ImageEmbedding(ImageTask):
         vectors = [name for name in ranks if names_an_embedding(name)]
         vector = replace(self.outputs[0], served=vectors[0] if len(vectors) == 1 else None)
         return [vector, *own] if vectors or not own else own
-
-    def postprocessing(self) -> Postprocessing:
-        return vector_finishing()
 
     def predict(self, outputs: Arrays) -> Embedding:
         name = next(name for name in (EMBEDDING, POOLED, HIDDEN) if name in outputs)

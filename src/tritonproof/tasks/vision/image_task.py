@@ -8,12 +8,12 @@ import numpy as np
 
 from tritonproof.core.binding import BATCH, Binding, Port
 from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.models.processors import image_backends
 from tritonproof.models.skeleton import takes_input
 from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
 from tritonproof.tasks.codec import Codec, InputSpace, Random
 from tritonproof.tasks.media import MediaTask, file_columns
-from tritonproof.tasks.raw_interface import Preprocessing, column
 from tritonproof.tasks.vision.image_processor import ImageProcessor
 from tritonproof.tasks.vision.images import PIXEL_MASK, PIXELS, ImageSpace, picture_of
 from tritonproof.tasks.vision.picture_requests import IMAGE
@@ -34,10 +34,10 @@ class ImageTask(MediaTask):
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
         self.columns = (*self.file_columns, "id")
-        self._processor = ImageProcessor.of(checkpoint)
-        sides = self._processor.fixed_sides
+        self.processor = ImageProcessor.of(checkpoint)
+        sides = self.processor.fixed_sides
         pixels = Port(
-            PIXELS, "float", axes=(BATCH, self._processor.channels, *(sides or _FREE_SIDES))
+            PIXELS, "float", axes=(BATCH, self.processor.channels, *(sides or _FREE_SIDES))
         )
         self.inputs = (pixels,)
         if not sides:
@@ -48,22 +48,28 @@ class ImageTask(MediaTask):
 
     def export_example(self) -> Arrays:
         # Free sides differ, so that the tracer takes no two axes for one.
-        sides = self._processor.fixed_sides or (160, 224)
-        example = {PIXELS: np.zeros((2, self._processor.channels, *sides), np.float32)}
+        sides = self.processor.fixed_sides or (160, 224)
+        example = {PIXELS: np.zeros((2, self.processor.channels, *sides), np.float32)}
         return example | {port.name: np.ones((2, *sides), np.int64) for port in self.inputs[1:]}
 
     def input_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:
         return picture_ports(offered) or self.inputs
 
-    def preprocessing(self) -> Preprocessing:
-        rows = None if self._processor.fixed_sides else 1
-        return Preprocessing(self._processor.script(), [column(IMAGE)], ["pillow"], max_rows=rows)
+    def preparations(self, binding: Binding) -> Mapping[str, str]:
+        if IMAGE not in binding.inputs or self.processor.own is None:
+            return {}
+        backends = image_backends(self.checkpoint)
+        return {
+            each: f"prepares pictures as transformers' {each} backend does" for each in backends
+        }
 
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         limits = self._spec.limits
         capacity = binding.capacity.within(limits.max_batch_size)
-        processor = self._processor
+        processor = self.processor
         if IMAGE in binding.inputs:
+            if binding.preparation:
+                processor = ImageProcessor.of(self.checkpoint, binding.preparation)
             return PictureCodec(
                 binding.input_ports[0],
                 capacity,

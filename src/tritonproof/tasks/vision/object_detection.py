@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -14,14 +13,12 @@ from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.processing.images import ListDetections
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.finishing.items import BOX_FIELDS, expected_items
 from tritonproof.tasks.finishing.readings import softmax
 from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.media import Media
-from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
 from tritonproof.tasks.vision.boxes import Boxes
 from tritonproof.tasks.vision.image_task import ImageTask
 from tritonproof.tasks.vision.images import picture_of
@@ -49,32 +46,25 @@ class ObjectDetection(ImageTask):
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
-        if not hasattr(self._processor.own, "post_process_object_detection"):
+        if not hasattr(self.processor.own, "post_process_object_detection"):
             raise InputError(
                 f"{checkpoint.label} has no image processor that turns its outputs into boxes. "
                 "Save the processor beside the model."
             )
         self.columns = (*self.columns, "objects")
-        self._threshold = self._options(DetectionOptions).threshold
-        self._labels = Labels.of(checkpoint.config)
+        self.threshold = self._options(DetectionOptions).threshold
+        self.labels = Labels.of(checkpoint.config)
         self.outputs = (
             Port("logits", "float", axes=(BATCH, "queries", "classes")),
             Port("pred_boxes", "float", axes=(BATCH, "queries", 4)),
         )
 
-    def preprocessing(self) -> Preprocessing:
-        return replace(super().preprocessing(), extras=[column("image_size", "INT64", 2)])
-
-    def postprocessing(self) -> Postprocessing:
-        script = ListDetections(self._labels.names, self._threshold, self._top_k)
-        return Postprocessing(script, [column(DETECTIONS)], ["pillow"])
-
     def predict(self, outputs: Arrays) -> Boxes:
         if DETECTIONS in outputs:
             return Boxes.from_json(as_text(np.asarray(outputs[DETECTIONS])).item())
-        found = self._found(outputs, (1, 1), self._threshold)
+        found = self._found(outputs, (1, 1), self.threshold)
         return Boxes(
-            tuple(self._labels.names[number] for number, _, _ in found),
+            tuple(self.labels.names[number] for number, _, _ in found),
             tuple(tuple(box) for _, _, box in found),
         )
 
@@ -84,18 +74,18 @@ class ObjectDetection(ImageTask):
         pixels = 1 + slack * max(item.size)
         rights: list[Any] = []
         shown = []
-        for number, score, box in self._found(outputs, item.size, self._threshold - slack):
-            label = self._labels.names[number]
+        for number, score, box in self._found(outputs, item.size, self.threshold - slack):
+            label = self.labels.names[number]
             right = {"label": [label, number], "score": [score - slack, score + slack]}
             right["label"] += self._rivals(outputs, number, score, slack)
             right |= {f: [v - pixels, v + pixels] for f, v in zip(BOX_FIELDS, box, strict=True)}
             rights.append(right)
-            if score > self._threshold:
+            if score > self.threshold:
                 shown.append({"label": label, "score": score, "box": box})
         # A processor that keeps only its best scores may keep another one in the last place.
         last = min((right["score"][1] for right in rights), default=0)
-        is_cut = self._top_k == len(rights)
-        bar = last if is_cut else self._threshold
+        is_cut = self.top_k == len(rights)
+        bar = last if is_cut else self.threshold
         sure = [right for right in rights if right["score"][0] > bar]
         doubtful = [right for right in rights if right["score"][0] <= bar]
         spare = len(doubtful) if is_cut else 0
@@ -119,30 +109,30 @@ class ObjectDetection(ImageTask):
         return {"box_agreement": [a.f1(b) for a, b in zip(ours, theirs, strict=True)]}
 
     def _label(self, record: Record) -> Boxes | None:
-        return Boxes.from_record(record, self._labels)
+        return Boxes.from_record(record, self.labels)
 
     @cached_property
-    def _top_k(self) -> int | None:
+    def top_k(self) -> int | None:
         """How many scores the processor keeps, or None if each query has one class."""
         queries = getattr(self.checkpoint.config, "num_queries", 100)
-        classes = len(self._labels.names)
+        classes = len(self.labels.names)
         even = {"logits": np.full((queries, classes + 1), 9.0), "pred_boxes": np.ones((queries, 4))}
         return len(self._found(even, (1, 1), 0.9)) or None
 
     def _rivals(self, outputs: Arrays, number: int, score: float, slack: float) -> list[str]:
         """Return the classes that come as near as `slack` to a query's best one."""
-        if self._top_k:
+        if self.top_k:
             return []
         shares = softmax(outputs["logits"].astype(float))[:, :-1]
         query = shares[np.abs(shares[:, number] - score).argmin()]
-        return [self._labels.names[n] for n in np.flatnonzero(query >= score * (1 - 4 * slack))]
+        return [self.labels.names[n] for n in np.flatnonzero(query >= score * (1 - 4 * slack))]
 
     def _found(self, outputs: Arrays, size: tuple[int, int], threshold: float) -> list[Any]:
         """Return each object's class, score and corners, as the model's own processor does."""
         import torch
 
         batch = {port.name: torch.tensor(outputs[port.name]).float()[None] for port in self.outputs}
-        [found] = self._processor.own.post_process_object_detection(
+        [found] = self.processor.own.post_process_object_detection(
             SimpleNamespace(**batch), threshold=threshold, target_sizes=[size[::-1]]
         )
         columns = (found[key].tolist() for key in ("labels", "scores", "boxes"))

@@ -67,6 +67,10 @@ class PictureSpace(InputSpace):
         pictures = [self._picture(size) for _ in range(self.codec.capacity.rows_for(rows))]
         return self.codec.request(pictures)
 
+    def telling_batch(self) -> Arrays:
+        width, height = self.codec.usual_size
+        return self.codec.request([self._picture((2 * width + 7, 2 * height + 3))])
+
     def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         first = self._picture(self.codec.usual_size)
         patched = first.copy()

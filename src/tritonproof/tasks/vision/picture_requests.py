@@ -2,15 +2,15 @@
 
 import io
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from tritonproof.errors import InputError, RequestFailed, first_line
-from tritonproof.processing.images import turn_of
 from tritonproof.tasks.codec import (
     BatchTraits,
     stacked,
@@ -21,7 +21,8 @@ from tritonproof.tensors import DYNAMIC, Array, Arrays
 
 IMAGE = "image"
 # A processor that keeps a picture's shape bounds its longer side, so a strip costs little.
-_STRIP = (400, 40)
+_STRIPS = ((400, 40), (400, 100), (320, 240))
+_LEAST_SIDE = 16
 _KIND_OF_MODE = {"L": "grey", "LA": "alpha", "P": "palette", "RGBA": "alpha", "CMYK": "cmyk"}
 
 
@@ -39,8 +40,10 @@ def describe_file(content: bytes) -> tuple[tuple[int, int], set[str]]:
         kinds = {str(file.format).lower()}
         if file.mode in _KIND_OF_MODE:
             kinds.add(_KIND_OF_MODE[file.mode])
-        if turn_of(file) is not None:
-            kinds.add("exif")
+        # Damaged EXIF raises errors of many kinds.
+        with suppress(Exception):
+            if file.getexif().get(ExifTags.Base.Orientation) in range(2, 9):
+                kinds.add("exif")
         return file.size, kinds
 
 
@@ -68,11 +71,17 @@ class PictureRequests(MediaCodec):
         size = (sizes.get("width", DYNAMIC), sizes.get("height", DYNAMIC))
         return None if DYNAMIC in size else size
 
-    @property
+    @cached_property
     def usual_size(self) -> tuple[int, int]:
         """The size of the probes that are not about size."""
-        other = _STRIP if self.keeps_shape else self.native_size or (320, 240)
-        return self.fixed_size or other
+        if self.fixed_size or not self.keeps_shape:
+            return self.fixed_size or self.native_size or (320, 240)
+        # Some processors round a narrow strip's shorter side down to nothing.
+        for size in _STRIPS:
+            with suppress(ValueError):
+                if min(self.prepare_one(Image.new("RGB", size)).shape[1:]) >= _LEAST_SIDE:
+                    return size
+        return _STRIPS[-1]
 
     def pictures_in(self, inputs: Arrays, upright: bool = True) -> list[Any]:
         """Return each row of a request as an RGB picture."""

@@ -12,14 +12,12 @@ from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError, first_line
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.processing.images import PickMask
 from tritonproof.spec import Spec
 from tritonproof.tasks.finishing.readings import sigmoid, softmax
 from tritonproof.tasks.labels import Labels
 from tritonproof.tasks.media import Media, file_in
-from tritonproof.tasks.raw_interface import Postprocessing, column
 from tritonproof.tasks.vision.image_task import ImageTask
-from tritonproof.tensors import DYNAMIC, Array, Arrays, alternatives_of
+from tritonproof.tensors import Array, Arrays, alternatives_of
 
 MASK = "mask"
 _MASK_COLUMNS = (MASK, "annotation", "label")
@@ -56,7 +54,7 @@ class Segmentation(ImageTask):
         super().__init__(checkpoint, spec)
         self._require_no_options()
         self.columns = (*self.columns, *_MASK_COLUMNS)
-        self._labels = Labels.of(checkpoint.config)
+        self.labels = Labels.of(checkpoint.config)
         self.outputs = (Port("logits", "float", axes=(BATCH, "classes", *_MAP)),)
         if by_query:
             self.outputs = (
@@ -64,13 +62,9 @@ class Segmentation(ImageTask):
                 Port(_QUERY_MASKS, "float", axes=(BATCH, "queries", *_MAP)),
             )
 
-    def postprocessing(self) -> Postprocessing:
-        mask = column(MASK, "INT32", DYNAMIC, DYNAMIC)
-        return Postprocessing(PickMask(), [mask], ["pillow"])
-
     def predict(self, outputs: Arrays) -> ClassMap:
         classes = outputs[MASK] if MASK in outputs else _scores(outputs).argmax(axis=0)
-        names = self._labels.names
+        names = self.labels.names
         classes = classes.clip(0, len(names) - 1).astype(np.min_scalar_type(len(names)))
         counts = np.bincount(classes.ravel())
         largest = [number for number in np.argsort(-counts, kind="stable")[:3] if counts[number]]
@@ -125,7 +119,7 @@ class Segmentation(ImageTask):
                 f"{example.where}: cannot read the mask: {first_line(error)}. Save it as a grey or "
                 "palette PNG whose values are the numbers of the classes."
             ) from error
-        if getattr(self._processor.own, "do_reduce_labels", False):
+        if getattr(self.processor.own, "do_reduce_labels", False):
             # In such data, 0 is the background, which the model has no class for.
             classes = np.where(classes % _UNLABELLED == 0, _UNLABELLED, classes - 1)
         return classes[..., 0]

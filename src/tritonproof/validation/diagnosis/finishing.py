@@ -61,7 +61,7 @@ def _mistakes(name: str, failed: TensorComparison, session: TensorSession) -> It
         run = ModelRun.of(session.comparator.codec, model, failed.request)
         if classes and LOGITS in run.outputs:
             # The best classes' scores show it too, where the other classes' are not given.
-            again = FunctionRunner(lambda _: {LOGITS: softmax(run.outputs[LOGITS])})
+            again = FunctionRunner(lambda inputs: {LOGITS: softmax(model.run(inputs)[LOGITS])})
             values = session.comparator.codec.adapt(again).run(failed.request).get(name)
             if values is not None and values.shape == whole.shape and explains(values[real]):
                 yield "softmax is applied twice"

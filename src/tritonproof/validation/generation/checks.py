@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tritonproof.core.check_names import CheckName
-from tritonproof.core.generation import GenerationRequest, comparable
+from tritonproof.core.generation import GenerationRequest, Prompt, comparable
 from tritonproof.core.results import CheckResult, Diagnosis, pass_if
 from tritonproof.core.rounds import Round
 from tritonproof.decoding.settings import Settings
@@ -14,6 +14,8 @@ from tritonproof.validation.generation import figures
 from tritonproof.validation.generation.reference import DECODE, PREFILL, PROMPT_IDS, TEXT
 from tritonproof.validation.generation.session import GenerationSession
 
+_SEARCHED_EXAMPLES = 32
+_STREAMED_EXAMPLES = 3
 _ABOUT = {
     PROMPT_IDS: "the server tokenises as the reference does",
     PREFILL: "the best logprobs at each position of the prompt",
@@ -39,19 +41,31 @@ class StopsCheck(GenerationCheck):
         plain = _short(self.session.scored, 16)
         text = comparable(self.session.reference.generate(prompt, plain)[0].text)
         stop = (text[len(text) // 2 :][:3] or "\n",)
-        features = self.session.comparator.features
+        left_out = self.session.comparator.features.lacks | context.run.standard.ignored
         changes: dict[str, dict[str, object]] = {
             "the token limit": {"max_new_tokens": 1},
             "streaming": {"stream": True},
             "a stop string": {"stop": stop},
         }
-        changes = {name: each for name, each in changes.items() if not each.keys() & features.lacks}
+        changes = {name: each for name, each in changes.items() if not each.keys() & left_out}
         tried = list(changes.values())
-        # A stop string may not be found in pieces that were spelt alone.
-        if not ({"stop", "stream"} & features.lacks or features.streams_tokens_alone):
+        if not {"stop", "stream"} & left_out:
             tried.append({"stop": stop, "stream": True})
         requests = [GenerationRequest((prompt,), plain.changed(each)) for each in tried]
+        if "stream" not in left_out:
+            streamed = replace(self.session.scored, stream=True)
+            requests += [GenerationRequest((each,), streamed) for each in self._splitting_prompts()]
         return context.compare(self.name, ", ".join(changes), requests)
+
+    def _splitting_prompts(self) -> list[Prompt]:
+        """Find examples whose answer has a character that lies in several tokens."""
+        session = self.session
+        found = []
+        for example in session.examples[:_SEARCHED_EXAMPLES]:
+            [own] = session.reference.generate(example.prompt, session.task.greedy)
+            if any("\ufffd" in session.task.text_of([], [token]) for token in own.tokens or ()):
+                found.append(example.prompt)
+        return found[:_STREAMED_EXAMPLES]
 
 
 class BadRequestCheck(GenerationCheck):

@@ -18,10 +18,11 @@ from tritonproof.core.generation import (
     Prompt,
     Steps,
     comparable,
+    shared_start,
 )
 from tritonproof.core.results import Json
 from tritonproof.core.rounds import Mode, Round
-from tritonproof.decoding.settings import Facts, Settings, shared_start
+from tritonproof.decoding.settings import Facts, Settings
 from tritonproof.reports.wording import brief
 from tritonproof.tasks.generation.prompts import PromptTask
 from tritonproof.tensors import Array
@@ -55,8 +56,6 @@ class _ExpectedAnswer(BaseModel):
     penalised_logprobs: Steps = []
     # How many of the tokens an engine must have chosen if it gives this text.
     certain: int = 0
-    # The text with each token spelt alone, as some engines stream it.
-    piecewise_text: str | None = None
     # The text that was served when the case failed, if it was the text that was wrong.
     wrong_text: str | None = None
 
@@ -89,11 +88,8 @@ class _ExpectedAnswer(BaseModel):
         for part, error in errors.items():
             message = f"{part} logprobs differ by {brief(error)} (allowed {brief(allowed[part])})"
             yield Difference(part, message, error, allowed[part])
-        piecewise = settings.stream and features.streams_tokens_alone
         if served.text == self.wrong_text:
             yield Difference.fault(TEXT, f"it gives {served.text!r:.80}, which was ruled out")
-        elif piecewise and comparable(served.text) == self.piecewise_text:
-            return
         elif self.text not in (None, text) and not text.startswith(tuple(self.near_ties)):
             yield Difference.fault(TEXT, f"its text is {text!r:.80}, not {self.text!r:.80}")
 
@@ -255,7 +251,6 @@ def _from_reference(
         logprobs=decoded,
         penalised_logprobs=penalised if penalised != decoded else [],
         certain=len(TextFollower(reference, ids, greedy, tie).certain(tokens, text)),
-        piecewise_text=comparable("".join(task.text_of([], [token]) for token in tokens)),
     )
 
 

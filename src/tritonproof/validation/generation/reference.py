@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from tritonproof.core.check_names import CheckName
-from tritonproof.core.generation import DecodingRules, Generation, Prompt
+from tritonproof.core.generation import DecodingRules, Generation, Prompt, cut_at_stop
 from tritonproof.core.precisions import Precision
 from tritonproof.core.reference import TextScorer
 from tritonproof.core.reference_cache import CachedReference
-from tritonproof.decoding.settings import Settings, cut_at_stop
+from tritonproof.decoding.settings import Settings
 from tritonproof.tasks.generation.prompts import PromptTask
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import ReferenceFailed
@@ -44,21 +44,18 @@ class GenerationReference:
     ) -> list[Generation]:
         """Return `count` continuations of the prompt, as transformers generates them.
 
-        With `begun`, they go on after those tokens, which count as generated already.
+        With `begun`, each starts with those tokens.
         """
         task = self.task
         ids = task.encode(prompt)
         settings = _as_decoded(settings)
-        rules = self._rules(settings, ids)
-        ids += begun
-
-        def stops(tokens: list[int]) -> bool:
-            return cut_at_stop(task.text_of(ids, tokens), settings.stop) is not None
+        rules = replace(self._rules(settings, ids), begun=tuple(begun))
+        stops = partial(self.has_stopped, ids, settings=settings)
 
         def run(source: Arrays) -> Arrays:
             return self.scorer.generate(rules, source, stops, count)
 
-        key = ["generate", asdict(rules), count, settings.stop and task.tokenizer_key]
+        key = ["generate", asdict(rules), count, task.decoding_key]
         made = self.cached.remembering(run, key).run(task.source_inputs(ids))
         known = ids if task.prompts.has_token_ids else None
         rows = ([token for token in row if token >= 0] for row in made["tokens"].tolist())
@@ -69,6 +66,14 @@ class GenerationReference:
             )
             for row in rows
         ]
+
+    def has_stopped(self, prompt: Sequence[int], tokens: Sequence[int], settings: Settings) -> bool:
+        """Say whether the tokens have reached a stop string of the request's, or of the model's."""
+        if self.task.ends_on_stop_string(prompt, tokens):
+            return True
+        if not settings.stop:
+            return False
+        return cut_at_stop(self.task.text_of(prompt, tokens), settings.stop) is not None
 
     def text(self, prompt: Sequence[int], tokens: Sequence[int], settings: Settings) -> str:
         """Return what the tokens spell after the prompt, cut at any stop string."""
@@ -94,7 +99,7 @@ class GenerationReference:
         rules = replace(self._rules(settings, prompt), penalised_logprobs=penalised)
         run = partial(self.scorer.score, rules, precision, draw)
         inputs = self.task.source_inputs(prompt) | {"tokens": np.array(tokens), "wanted": wanted}
-        key = ["score", precision, draw, asdict(rules)]
+        key = ["score", precision, draw, asdict(rules), self.task.decoding_key]
         scores = self.cached.remembering(run, key).run(inputs)
         if precision == "fp32" and np.isnan(scores["top"]).any():
             raise ReferenceFailed("its logits hold NaN")
@@ -154,7 +159,9 @@ class GenerationReference:
     def _rules(self, settings: Settings, prompt: Sequence[int]) -> DecodingRules:
         task = self.task
         spared = not (self.penalises_prompt or task.facts.has_encoder)
-        return DecodingRules(task.facts, settings, len(prompt) if spared else 0)
+        own = vars(task.settings)
+        stated = [k for k, value in vars(settings).items() if k in task.stated or value != own[k]]
+        return DecodingRules(task.facts, settings, tuple(stated), len(prompt) if spared else 0)
 
 
 def _as_decoded(settings: Settings) -> Settings:

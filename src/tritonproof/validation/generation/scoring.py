@@ -6,8 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tritonproof.core.generation import EngineFeatures, Generation, Steps, comparable
-from tritonproof.decoding.settings import Settings, cut_at_stop, shared_start
+from tritonproof.core.generation import (
+    EngineFeatures,
+    Generation,
+    Steps,
+    is_same_text,
+    shared_start,
+)
+from tritonproof.decoding.settings import Settings
 from tritonproof.reports.wording import brief
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import Difference
@@ -75,8 +81,6 @@ class TokenScorer:
             tie = 2 * self.tolerances.allowed(DECODE)
             follower = TextFollower(self.reference, ids, settings, tie)
             text, path = follower.follow(served.text)
-            if not text.passed and settings.stream and self.features.streams_tokens_alone:
-                text, path = replace(follower, piecewise=True).follow(served.text)
             texts.append(text)
             if path and (served.logprobs or served.chosen_logprobs):
                 tokens = follower.certain(path, served.text)
@@ -139,7 +143,7 @@ class TokenScorer:
     def _with_end(self, ids: list[int], tokens: list[int], settings: Settings) -> list[int]:
         """Some engines leave the end token out."""
         ends = self.reference.task.facts.end_ids
-        stopped = cut_at_stop(self.reference.task.text_of(ids, tokens), settings.stop) is not None
+        stopped = self.reference.has_stopped(ids, tokens, settings)
         short = len(tokens) < settings.max_new_tokens and not (stopped or settings.forced_token_ids)
         return [*tokens, ends[0]] if short and ends and tokens[-1] not in ends else tokens
 
@@ -160,7 +164,9 @@ class TokenScorer:
             return (
                 None if tokens == list(settings.forced_token_ids) else "it left the forced tokens"
             )
-        stopped = cut_at_stop(task.text_of(ids, tokens[:-1]), settings.stop) is not None
+        stopped = self.reference.has_stopped(ids, tokens[:-1], settings) or any(
+            task.ends_on_stop_string(ids, tokens[:count]) for count in range(1, len(tokens))
+        )
         if (
             stopped
             or len(tokens) > settings.max_new_tokens
@@ -168,12 +174,14 @@ class TokenScorer:
         ):
             return "it went on past an end token, a stop string or the token limit"
         text = self.reference.text(ids, tokens, settings)
-        ended = tokens[-1] in task.facts.end_ids or text != task.text_of(ids, tokens)
+        ended = tokens[-1] in task.facts.end_ids or self.reference.has_stopped(
+            ids, tokens, settings
+        )
         if not ended and len(tokens) < settings.max_new_tokens:
             return (
                 f"it stopped after {len(tokens)} of {settings.max_new_tokens} tokens, for no reason"
             )
-        if comparable(served.text) != comparable(text):
+        if not is_same_text(served.text, text):
             return f"its text is {served.text!r:.80}, and its tokens spell {text!r:.80}"
         return None
 

@@ -14,10 +14,9 @@ from tritonproof.core.generation import (
     EngineFeatures,
     GenerationRequest,
 )
-from tritonproof.core.results import CheckResult
+from tritonproof.core.results import CheckResult, Unaccounted
 from tritonproof.core.rounds import Round, in_turn
 from tritonproof.errors import LoadRefused
-from tritonproof.reports.wording import counted
 from tritonproof.validation.generation.comparator import GenerationComparator, of_part
 from tritonproof.validation.generation.probes import GenerationProbes
 from tritonproof.validation.generation.reference import (
@@ -127,6 +126,7 @@ class GenerationSession(Session):
             ids={"token ids": (min(sent, facts.vocabulary), facts.vocabulary)},
             outputs={part: part in compared for part in parts},
             why_undefined="a few positions magnify the reference's own rounding past the ceiling",
+            unaccounted=list(self._unaccounted()),
         )
 
     def _features_with_context(self) -> EngineFeatures:
@@ -157,22 +157,30 @@ class GenerationSession(Session):
             raise ContextExceeded(self.run.name, features.context)
         return fitting
 
+    def _unaccounted(self) -> Iterator[Unaccounted]:
+        features = self.comparator.features
+        for name in features.unknown_inputs:
+            yield Unaccounted(name, "an input that no known engine has")
+        for name in features.unknown_outputs:
+            yield Unaccounted(name, "an output that no known engine has")
+        if not features.penalises_prompt:
+            why = "the engine's repetition penalty spares the prompt, unlike that of transformers"
+            yield Unaccounted("prompt-penalty", why)
+        left_out = len(self.run.examples) - len(self.fitting_examples)
+        if left_out:
+            yield Unaccounted(
+                "long-prompts", f"{left_out:,} of the prompts are too long for the engine"
+            )
+
     def _notes(self) -> Iterator[str]:
         features = self.comparator.features
         context = self.task.facts.context
         if features.context and features.context < context:
             yield f"The engine holds {features.context:,} of the model's {context:,} tokens."
-        if left_out := len(self.run.examples) - len(self.fitting_examples):
-            yield f"Left out as too long for the engine: {counted(left_out, 'prompt')}."
         if unprobed := self.probes.unprobed_thresholds:
             yield (
                 f"The model computes differently past {unprobed[0]:,} tokens, and no probe went "
                 "that far. Set 'task_options.long_prompt_tokens' above it, if the server has room."
-            )
-        if not features.penalises_prompt:
-            yield (
-                "The engine's repetition penalty spares the prompt's tokens, unlike that of "
-                "transformers. The reference was made to do the same."
             )
         if self.run.reference_first:
             yield "The reference scores the served tokens, so it ran beside the server."

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from tritonproof.core.generation import comparable
-from tritonproof.decoding.settings import Settings, cut_at_stop
+from tritonproof.core.generation import comparable, cut_at_stop
+from tritonproof.decoding.settings import Settings
 from tritonproof.reports.wording import brief
 from tritonproof.tensors import Arrays
 from tritonproof.validation.comparison import Difference
@@ -20,8 +20,6 @@ class TextFollower:
     settings: Settings
     # Tokens whose logprobs are this close are a near-tie, of which either side is right.
     tie: float
-    # Whether the engine spelt each token alone.
-    piecewise: bool = False
 
     def follow(self, text: str) -> tuple[Difference, list[int]]:
         """Follow the reference's own text, taking the other side of a near-tie where `text` does.
@@ -36,6 +34,8 @@ class TextFollower:
             own = self._spelt(tokens)
             cut = cut_at_stop(own, self.settings.stop)
             if comparable(own if cut is None else cut) == self._aligned(text, tokens):
+                if "\ufffd" in text and "\ufffd" not in own:
+                    return Difference.fault(TEXT, f"its text is {text!r:.80}, not {own!r:.80}"), []
                 return found, tokens
             found, taken = self._other_side(tokens, len(taken), self._aligned(text, tokens))
             if task.facts.has_encoder:
@@ -52,22 +52,11 @@ class TextFollower:
         return tokens
 
     def _finished(self, taken: list[int]) -> list[int]:
-        settings = self.settings
-        left = replace(
-            settings,
-            max_new_tokens=settings.max_new_tokens - len(taken),
-            min_new_tokens=max(settings.min_new_tokens - len(taken), 0),
-        )
-        if not left.max_new_tokens or set(taken) & set(self.reference.task.facts.end_ids):
-            return taken
-        [rest] = self.reference.generate(tuple(self.ids), left, begun=taken)
-        return [*taken, *(rest.tokens or [])]
+        [whole] = self.reference.generate(tuple(self.ids), self.settings, begun=taken)
+        return whole.tokens or []
 
     def _spelt(self, tokens: list[int]) -> str:
-        task = self.reference.task
-        if self.piecewise:
-            return "".join(task.text_of([], [token]) for token in tokens)
-        return task.text_of(self.ids, tokens)
+        return self.reference.task.text_of(self.ids, tokens)
 
     def _aligned(self, text: str, tokens: list[int]) -> str:
         """An engine that decodes the continuation alone loses its leading space."""

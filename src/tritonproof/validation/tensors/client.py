@@ -10,10 +10,10 @@ from tritonproof.core.rounds import Round, ask
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.codec import Codec
-from tritonproof.tensors import Arrays, Signature
+from tritonproof.tensors import Arrays, Signature, row_count
 from tritonproof.validation.run import Run
 from tritonproof.validation.tensors.interface import Interface
-from tritonproof.validation.tensors.readings import ReadingChooser
+from tritonproof.validation.tensors.readings import ReadingChooser, with_preparation
 
 
 class WithInnerTensors(TensorConnection):
@@ -45,7 +45,9 @@ class WithInnerTensors(TensorConnection):
         trace = self._ensemble.trace(inputs, until=self._tensors)
         if trace.error:
             raise trace.error
-        return {name: array for name, array in trace.tensors.items() if name in self._tensors}
+        # Rows past the request's own are the further windows of long texts.
+        rows = row_count(inputs) if self.signature.max_batch_size else None
+        return {name: a[:rows] for name, a in trace.tensors.items() if name in self._tensors}
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ def _client(run: Run, connection: TensorConnection, inner: tuple[str, ...]) -> T
     signature = sender.signature
     if task.classes:
         signature = ReadingChooser(run, sender, task, task.classes).signature()
+    if run.model_reference:
+        signature = with_preparation(run, sender, signature)
     return TensorClient(connection, sender, inner, signature, Interface.of(run, signature))
 
 

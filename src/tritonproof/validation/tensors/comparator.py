@@ -26,6 +26,7 @@ from tritonproof.validation.tensors.outputs import (
     Expectation,
     OutputErrors,
     compare_outputs,
+    drift_problem,
     stray_row,
 )
 from tritonproof.validation.tensors.rounding import Meter
@@ -34,6 +35,7 @@ from tritonproof.validation.tolerances import DRAWS, Tolerances
 # A response that uses more of its tolerance than this gets one that is measured on its own input.
 _MEASURED_SHARE = 1 / 2
 _LOOSE = "no tolerance applied, only shape, finiteness and mixed-up rows"
+_DRIFTING = "each row is held to how far another batch moves it in the reference"
 _APPROXIMATE = "inputs that are resampled are judged as quality"
 
 
@@ -51,15 +53,21 @@ class TensorComparison(Comparison):
 
 
 def output_errors(
-    own: Expectation, outcome: TensorOutcome, everyone: Sequence[Expectation], exact: bool
+    own: Expectation,
+    outcome: TensorOutcome,
+    everyone: Sequence[Expectation],
+    exact: bool,
+    drift: Mapping[str, float] = {},
 ) -> OutputErrors:
-    """Measure one response. Unless `exact`, each row need only be nearest to its own answer."""
+    """Measure one response. Unless `exact`, its rows may move as they do with their batch."""
     if isinstance(outcome, RequestFailed):
         return OutputErrors(problem=describe_failure(outcome))
     errors = compare_outputs(own, outcome, exact_text=exact)
     if exact:
         return errors
-    problem = errors.problem or (stray_row(errors.served, own, everyone) if everyone else None)
+    problem = errors.problem
+    if everyone and not problem:
+        problem = stray_row(errors.served, own, everyone, drift) or drift_problem(errors, drift)
     return OutputErrors(problem=problem, served=errors.served)
 
 
@@ -80,6 +88,8 @@ class TensorComparator(Comparator):
     # Whether the numbers must match, for a request that is alone and for one that may be merged.
     exact_alone: bool = True
     exact_merged: bool = True
+    # Where they need not: how far another batch moves each output of the baseline.
+    drift: Mapping[str, float] = field(default_factory=dict)
     # What `prepared` has worked out, by the id of each request.
     known: Mapping[int, tuple[Arrays, Expectation | ReferenceFailed]] = field(default_factory=dict)
 
@@ -117,7 +127,7 @@ class TensorComparator(Comparator):
                 loose = self._compare(inputs, own, output_errors(own, outcome, (), False), False)
                 comparisons.append(replace(loose, caveat=_APPROXIMATE, needs_quality=True))
             else:
-                errors = output_errors(own, outcome, expected, exact)
+                errors = output_errors(own, outcome, expected, exact, self.drift)
                 comparisons.append(self._compare(inputs, own, errors, exact))
         return comparisons
 
@@ -162,8 +172,9 @@ class TensorComparator(Comparator):
             answer,
             self.codec.traits(inputs),
             (described or (Difference(RESPONSE),)) if defined else (),
-            None if exact else _LOOSE,
+            None if exact else _DRIFTING if self.drift else _LOOSE,
             undefined_rows=len(rows) - len(defined),
+            unknown_fields=errors.unknown_fields,
             expected=own,
             standard=replace(self, tolerances=tolerances, meter=None, known={}),
         )

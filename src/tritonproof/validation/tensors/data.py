@@ -9,7 +9,7 @@ from tritonproof.core.rounds import Round, in_turn
 from tritonproof.core.runner import Runner
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction
-from tritonproof.tensors import Array, Arrays, is_text
+from tritonproof.tensors import Array, Arrays, batch_kind, is_text
 from tritonproof.validation.session import Advance
 
 # Larger batches fall out of the CPU's cache, and are slower for each token.
@@ -100,16 +100,18 @@ def _by_length(rows: list[EncodedRow], codec: Codec) -> Iterator[list[EncodedRow
         )
     batch: list[EncodedRow] = []
     loose = (row for row in rows if not row.whole_request)
-    for row in sorted(loose, key=lambda row: (row.size, [] if codec.can_pad else _shapes(row))):
+    for row in sorted(
+        loose, key=lambda row: (row.size, () if codec.can_pad else batch_kind(row.arrays))
+    ):
         too_big = (len(batch) + 1) * row.size > _BATCH_TOKENS and not capacity.fixed_rows
-        unequal = bool(batch) and not codec.can_pad and _shapes(row) != _shapes(batch[0])
+        unequal = (
+            bool(batch)
+            and not codec.can_pad
+            and batch_kind(row.arrays) != batch_kind(batch[0].arrays)
+        )
         if batch and (too_big or unequal or len(batch) == capacity.max_rows):
             yield batch
             batch = []
         batch.append(row)
     if batch:
         yield batch
-
-
-def _shapes(row: EncodedRow) -> list[tuple[str, tuple[int, ...]]]:
-    return [(name, array.shape) for name, array in row.arrays.items()]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.reference import Aim
-from tritonproof.core.results import CheckResult
+from tritonproof.core.results import CheckResult, Unaccounted
 from tritonproof.core.rounds import in_turn
 from tritonproof.errors import ModelError
 from tritonproof.reports.wording import counted
@@ -44,8 +44,11 @@ class WeightsCheck(ProbeCheck):
         result = context.compare_rounds(self.name, about, self.rounds)
         if context.log.failure:
             return replace(result, notes=(f"The file's weights differ in {differ}.",))
-        gap = f"whether the file's other weights in {differ} matter on inputs that were not tried"
-        return replace(result, untested=(gap,))
+        if context.session.precision.quantised:
+            # Calibration may clip weights on purpose, and the quality check judges that.
+            return result
+        why = f"the file has others than the reference in {differ}, and no probe shows it"
+        return replace(result, unaccounted=(Unaccounted("weights", why),))
 
 
 def directed_checks(run: Run, codec: Codec, audit: WeightAudit | None) -> Iterator[ProbeCheck]:
@@ -96,7 +99,8 @@ def audit_of(run: Run, codec: Codec) -> WeightAudit | None:
         stored = [weights for each in artifacts if (weights := each.weights()) is not None]
         if not stored:
             return None
-        audit = audit_weights(modules.weights(), chain.from_iterable(stored))
+        rounding = run.standard.precision().epsilon
+        audit = audit_weights(modules.weights(), chain.from_iterable(stored), rounding)
         # A script may treat any id in its own way, and a running server may hold other files.
         is_what_runs = all(each.whole for each in artifacts) and run.files.are_served
         return audit if is_what_runs else replace(audit, intact_tables=frozenset())

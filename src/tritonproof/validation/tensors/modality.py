@@ -30,7 +30,7 @@ from tritonproof.validation.tensors.checks import RecordedOutputsCheck
 from tritonproof.validation.tensors.client import TensorClient, open_client, require_readable
 from tritonproof.validation.tensors.data import batches_of, predict_alone
 from tritonproof.validation.tensors.interface import Interface
-from tritonproof.validation.tensors.labels import LabelsCheck
+from tritonproof.validation.tensors.labels import LabelsCheck, OpaqueLabelsCheck
 from tritonproof.validation.tensors.recording import TensorRecording
 from tritonproof.validation.tensors.reference import model_runner
 from tritonproof.validation.tensors.session import TensorSession
@@ -111,6 +111,7 @@ class TensorModality(Modality):
             checks.DataCheck(),
             RecordedOutputsCheck(session),
             LabelsCheck(session),
+            OpaqueLabelsCheck(session),
             checks.QualityCheck(session),
             StagesCheck(session),
         ]
@@ -127,7 +128,9 @@ class TensorModality(Modality):
         # A run with no reference does not look inside an ensemble.
         outputs = client.binding.outputs
         own = (name for name, info in outputs.items() if info.name not in client.inner_tensors)
-        numeric = (name for name in own if name in rows[0] and not is_text(rows[0][name]))
+        sides = {port.name for port in client.binding.output_ports if port.is_side}
+        given = (name for name in own if name in rows[0] and name not in sides)
+        numeric = (name for name in given if not is_text(rows[0][name]))
         values = {name: np.concatenate([np.ravel(row[name]) for row in rows]) for name in numeric}
         return golden.Answer(example, str(prediction), values)
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tritonproof.reports.wording import brief
-from tritonproof.tasks.finishing.items import answer_in, items_problem
+from tritonproof.tasks.finishing.items import ItemsVerdict, UnknownField, judge_items
+from tritonproof.tasks.finishing.json_answers import answer_in, keys_beside_answer
 from tritonproof.tasks.finishing.unordered import in_expected_order
 from tritonproof.tensors import (
     ALTERNATIVES_SUFFIX,
@@ -26,8 +27,11 @@ from tritonproof.validation.tolerances import Tolerances
 RESPONSE = "response"
 # How much nearer another row must be before a lossy row counts as that row's answer.
 _NEARER = 0.8
-# In a shorter row, noise alone can bring another row's answer nearer.
+# In a shorter row, noise alone can bring another row's answer nearer. So such a row must also be
+# this many times further from its own answer than another batch moves it.
 _TELLING_VALUES = 16
+_NEAR_DRIFTS = 3
+_FAR_DRIFTS = 16
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class OutputErrors:
     problem: str | None = None
     # The served outputs, in the expected shapes. Empty if they could not be.
     served: Arrays = field(default_factory=dict)
+    # The values in JSON under keys that we do not know, each with its output.
+    unknown_fields: tuple[tuple[str, UnknownField], ...] = ()
 
     def shares(self, tolerances: Tolerances) -> Arrays:
         """Return each value's error as a share of its own tolerance."""
@@ -103,13 +109,17 @@ def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = Tr
     usable = {}
     gaps = {}
     problems = []
+    unknown = []
     served = in_expected_order(served, expected.outputs)
     for name, want in expected.outputs.items():
         if name.endswith(ALTERNATIVES_SUFFIX):
             continue
         if name not in served:
             return OutputErrors(problem=f"{name} is missing from the response")
-        got = _aligned(served[name], want, expected.server_pads)
+        others = expected.outputs.get(alternatives_of(name))
+        # An output for each token, beside others for each row, says itself what is padding.
+        own_mask = others if others is not None and others.dtype == bool else None
+        got = _aligned(served[name], want, expected.server_pads or own_mask is not None)
         if is_text(want) != is_text(got) or (want.dtype.kind == "f") != (got.dtype.kind == "f"):
             return OutputErrors(problem=f"{name} has the type {got.dtype}, not {want.dtype}")
         if got.shape != want.shape:
@@ -117,28 +127,49 @@ def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = Tr
                 problem=f"{name} has shape {list(got.shape)}, not {list(want.shape)}"
             )
         usable[name] = got
-        if is_text(want):
-            problems.append(_text_problem(name, got, expected) if exact_text else None)
-        else:
-            problems.append(_finiteness_problem(name, got, want, expected.significant))
-            gaps[name] = _distances(got, want, expected.significant)
-            ties = expected.outputs.get(alternatives_of(name))
-            if ties is not None and want.dtype.kind != "f":
-                gaps[name][_among(got, ties, gaps[name] > 0)] = 0
-    return OutputErrors(gaps, expected.outputs, next(filter(None, problems), None), usable)
+        if not is_text(want):
+            significant = expected.significant if own_mask is None else own_mask
+            problems.append(_finiteness_problem(name, got, want, significant))
+            gaps[name] = _distances(got, want, significant)
+            if others is not None and others.shape == want.shape and is_text(others):
+                gaps[name][_among(got, others, gaps[name] > 0)] = 0
+        elif exact_text:
+            verdict = _judge_text(name, got, expected)
+            problems.append(verdict.problem and f"{name} {verdict.problem}")
+            unknown += [(name, each) for each in verdict.unknown]
+    problem = next(filter(None, problems), None)
+    return OutputErrors(gaps, expected.outputs, problem, usable, tuple(unknown))
 
 
-def stray_row(served: Arrays, own: Expectation, everyone: Sequence[Expectation]) -> str | None:
+def drift_problem(errors: OutputErrors, drift: Mapping[str, float]) -> str | None:
+    """Describe an output that is much further off than a change of batch moves the reference."""
+    for name in errors.gaps.keys() & drift.keys():
+        error = float(errors.gaps[name].max(initial=0))
+        if error > _FAR_DRIFTS * drift[name]:
+            moves = f"other batches move the reference by {brief(drift[name])}"
+            return f"{name} differs by {brief(error)}, and {moves}"
+    return None
+
+
+def stray_row(
+    served: Arrays, own: Expectation, everyone: Sequence[Expectation], drift: Mapping[str, float]
+) -> str | None:
     """Describe a row that is nearer to another row's answer than to its own, if there is one.
 
-    This is the test for outputs that rightly move with their batch.
+    This is the test for outputs that rightly move with their batch, by up to about `drift`.
     """
     names = [name for name, array in served.items() if array.dtype.kind == "f"]
+    names = [name for name in names if alternatives_of(name) not in own.outputs] or names
     if not names:
         return None
+    noise = _NEAR_DRIFTS * max(drift.get(name, np.inf) for name in names)
     for row, real in enumerate(own.significant):
         values = _row_values(served, names, real)[row]
-        if len(values) < _TELLING_VALUES * len(names):
+        is_short = len(values) < _TELLING_VALUES * len(names)
+        if (
+            is_short
+            and np.abs(values - _row_values(own.outputs, names, real)[row]).max(initial=0) <= noise
+        ):
             continue
         wide_enough = (o for o in everyone if o.significant[0].size >= real.size)
         tables = [_row_values(other.outputs, names, real) for other in (own, *wide_enough)]
@@ -194,7 +225,7 @@ def _among(got: Array, ties: Array, doubtful: Array) -> Array:
     return right
 
 
-def _text_problem(name: str, got: Array, expected: Expectation) -> str | None:
+def _judge_text(name: str, got: Array, expected: Expectation) -> ItemsVerdict:
     """Strings must be equal, unless the reference lists what else is right."""
     want = expected.outputs[name]
     ties = expected.outputs.get(alternatives_of(name))
@@ -203,17 +234,22 @@ def _text_problem(name: str, got: Array, expected: Expectation) -> str | None:
     real = real if want.shape[: real.ndim] == real.shape else np.ones(len(real), bool)
     sides = [bytes_of(side[real]) for side in (got, want)]
     lists = [None] * len(sides[0]) if ties is None else ties[real].ravel().tolist()
+    unknown: list[UnknownField] = []
     for served, own, listed in zip(*sides, lists, strict=True):
         if served == own:
             continue
         text = served.decode(errors="replace")
         right = json.loads(listed or "[]")
         if isinstance(right, dict) and "edits" not in right:
-            if problem := items_problem(text, right):
-                return f"{name} {problem}"
-        elif not _is_also_right(text, own.decode(errors="replace"), right):
-            return f"{name} is {text!r:.60}, not {own.decode(errors='replace')!r:.60}"
-    return None
+            verdict = judge_items(text, right)
+            if verdict.problem:
+                return verdict
+            unknown += verdict.unknown
+        elif _is_also_right(text, own.decode(errors="replace"), right):
+            unknown += [UnknownField(f".{key}", "", False) for key in keys_beside_answer(text)]
+        else:
+            return ItemsVerdict(f"is {text!r:.60}, not {own.decode(errors='replace')!r:.60}")
+    return ItemsVerdict(None, tuple(unknown))
 
 
 def _is_also_right(text: str, own: str, right: Any) -> bool:

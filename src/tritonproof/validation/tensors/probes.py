@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import Unaccounted
 from tritonproof.core.rounds import Mode, Round, in_turn
 from tritonproof.core.standard import FULL_LOAD, ProbeLimits, Standard
 from tritonproof.tasks.codec import Codec, InputSpace, Probe, Random
@@ -13,6 +15,7 @@ from tritonproof.validation.checks import ProbeCheck
 _SHORT = 8
 _MEDIUM = 24
 _SMALL_BATCH = 1024
+_OPTION_BURSTS = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class ProbePlan:
     together: Arrays
     alone: Arrays
     space: InputSpace
+    # The optional inputs for which no probe could be made.
+    unsent: Sequence[Unaccounted] = ()
 
     def requests(self) -> Iterator[Arrays]:
         """Yield the inputs of every probe."""
@@ -62,6 +67,9 @@ def make_plan(
     ]
     if has_steps:
         checks.append(_unfinished(space))
+    options = codec.option_probes(space)
+    if options.groups:
+        checks.append(_options(options.groups, load))
     # Last, since it fills the gaps that all the others left.
     probes, covered = space.coverage_probes()
     checks.append(_in_turn(space.coverage_check, covered, probes))
@@ -71,7 +79,7 @@ def make_plan(
     # Small rows cost little, and more of them show more of the outputs' magnitudes.
     calibration += [probe.inputs for probe in probes[:2] if _size(probe.inputs) <= _SMALL_BATCH]
     alone = capacity.fill(take_rows(together, [0]))
-    return ProbePlan(checks, concurrency, calibration, together, alone, space)
+    return ProbePlan(checks, concurrency, calibration, together, alone, space, options.unsent)
 
 
 def _in_turn(name: CheckName, about: str, probes: Sequence[Probe]) -> ProbeCheck:
@@ -135,6 +143,18 @@ def _unfinished(space: InputSpace) -> ProbeCheck:
     return ProbeCheck(
         CheckName.UNFINISHED, "sequences that start on the id of one that never ended", rounds
     )
+
+
+def _options(groups: Sequence[Sequence[Arrays]], load: ProbeLimits) -> ProbeCheck:
+    rounds = []
+    for group in groups:
+        rounds += in_turn(group)
+        # A script may read one request's value, and apply it to all that were merged with it.
+        for start in range(_OPTION_BURSTS if load.in_flight > 1 else 0):
+            burst = islice(cycle(group), start, start + min(2 * len(group), load.in_flight))
+            rounds.append(Round.together(list(burst)))
+    about = "optional inputs and parameters, alone and unlike in requests that may be merged"
+    return ProbeCheck(CheckName.OPTIONS, about, rounds)
 
 
 def _batch_order(space: InputSpace, capacity: Capacity) -> ProbeCheck:

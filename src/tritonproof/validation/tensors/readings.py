@@ -1,4 +1,4 @@
-"""Settle what each output of a served classifier holds, from a sample of its answers."""
+"""Settle, from a sample of its answers, how a deployment reads its input and what it gives."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -7,19 +7,21 @@ from functools import cached_property
 
 import numpy as np
 
-from tritonproof.core.runner import DeclaredRunner
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.runner import DeclaredRunner, Runner
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.finishing.classes import IGNORED, ClassOutputs, Options, with_readings
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Signature, TensorInfo, as_text
 from tritonproof.validation.run import Run
 from tritonproof.validation.tensors.data import batches_of
-from tritonproof.validation.tensors.interface import Interface
+from tritonproof.validation.tensors.interface import Interface, without_ignored
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
 from tritonproof.validation.tensors.reference import bound_reference
 
 _SAMPLE_EXAMPLES = 16
 _SAMPLE_LENGTHS = (24, 64)
+_TELLING_REQUESTS = 6
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class ReadingChooser:
 
     def signature(self) -> Signature:
         """Return the model's signature, with each output's reading and number of classes."""
-        offered = self.model.signature
+        offered = without_ignored(self.model.signature, self.run)
         if all(map(self._is_settled, self._options(offered))):
             return offered
         try:
@@ -72,7 +74,13 @@ class ReadingChooser:
         requests = [each.inputs for each in batches_of(codec, self.run.examples[:_SAMPLE_EXAMPLES])]
         sample = [(inputs, self.model.run(binding.outgoing(inputs))) for inputs in requests]
         space = codec.space(np.random.default_rng(0))
-        for inputs in (space.varied_batch(4, length) for length in _SAMPLE_LENGTHS):
+        probes = [space.varied_batch(4, length) for length in _SAMPLE_LENGTHS]
+        if self.classes.per_token:
+            # The ways to part words differ only on odd characters.
+            probes += [
+                each.inputs for each in space.shape_probes().get(CheckName.PREPROCESSING, ())
+            ]
+        for inputs in probes:
             with suppress(RequestFailed):
                 sample.append((inputs, self.model.run(binding.outgoing(inputs))))
         return sample
@@ -108,19 +116,7 @@ class ReadingChooser:
     def _distance(self, info: TensorInfo, offered: Signature) -> float:
         """Say how far the sample is from the reference, if this output is read in that way."""
         others = {each.name: replace(each, reading=IGNORED) for each in offered.outputs}
-        interface = Interface.of(self.run, with_readings(offered, others | {info.name: info}))
-        binding = interface.binding
-        codec = interface.codec
-        runner = bound_reference(self.run, self.task, binding, codec).runner
-        total = 0.0
-        for inputs, answer in self._sample:
-            with suppress(RequestFailed):
-                own = Expectation(runner.run(inputs), codec.significant(inputs), codec.server_pads)
-                served = binding.incoming(answer)
-                errors = compare_outputs(own, served)
-                total += sum(float(gaps.max(initial=0)) for gaps in errors.gaps.values())
-                total += bool(errors.problem)
-        return total
+        return _distance(self.run, with_readings(offered, others | {info.name: info}), self._sample)
 
     def _unreadable(self, info: TensorInfo, values: Array) -> InputError:
         shown = next(iter(as_text(values).ravel().tolist()), "")
@@ -130,3 +126,43 @@ class ReadingChooser:
             "served names as 'id2label' under 'config_overrides' in a spec, or leave the output "
             f"out with --reading {info.name}={IGNORED}."
         )
+
+
+def with_preparation(run: Run, model: Runner, signature: Signature) -> Signature:
+    """Return the signature with the one of the task's ways to prepare an input that fits best."""
+    interface = Interface.of(run, signature)
+    ways = interface.task.preparations(interface.binding)
+    if len(ways) < 2 or run.golden_only or not run.model_reference:
+        return signature
+    options = [signature]
+    for way in list(ways)[1:]:
+        inputs = tuple(replace(info, reading=way) for info in signature.inputs)
+        options.append(replace(signature, inputs=inputs))
+    space = interface.codec.space(np.random.default_rng(0))
+    requests = [space.telling_batch() for _ in range(_TELLING_REQUESTS)]
+    requests += [
+        each.inputs for each in batches_of(interface.codec, run.examples[:_SAMPLE_EXAMPLES])
+    ]
+    for request in requests:
+        with suppress(RequestFailed):
+            sample = [(request, model.run(interface.binding.outgoing(request)))]
+            distances = [_distance(run, each, sample) for each in options]
+            if 2 * min(distances) < max(distances):
+                return options[int(np.argmin(distances))]
+    return signature
+
+
+def _distance(run: Run, signature: Signature, sample: Sequence[tuple[Arrays, Arrays]]) -> float:
+    """Say how far some answers are from the reference's, under that reading of the signature."""
+    interface = Interface.of(run, signature)
+    binding = interface.binding
+    codec = interface.codec
+    runner = bound_reference(run, interface.task, binding, codec).runner
+    total = 0.0
+    for inputs, answer in sample:
+        with suppress(RequestFailed):
+            own = Expectation(runner.run(inputs), codec.significant(inputs), codec.server_pads)
+            errors = compare_outputs(own, binding.incoming(answer))
+            total += sum(float(gaps.max(initial=0)) for gaps in errors.gaps.values())
+            total += bool(errors.problem)
+    return total

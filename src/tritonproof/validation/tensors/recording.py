@@ -1,13 +1,14 @@
 """The requests and expected tensors of a saved case, in the server's own names and types."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, cast
 
 from pydantic import BaseModel, Field
 
 from tritonproof.core.binding import Binding
 from tritonproof.core.deployment import Deployment, TensorConnection, TensorOutcome
+from tritonproof.core.ignoring import without_fields
 from tritonproof.core.precisions import PRECISIONS
 from tritonproof.core.results import Json
 from tritonproof.core.rounds import Round
@@ -38,6 +39,9 @@ class _TensorIndex(BaseModel):
     unfinished: list[int] = []
     unbatched: list[str] = Field([], alias="bare")
     inner_tensors: list[str] = Field([], alias="tapped")
+    # Versions 1 and 2 have neither of these.
+    drift: dict[str, float] = {}
+    ignored: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,10 @@ class TensorRecording:
     unbatched: Sequence[str] = ()
     # The tensors between an ensemble's steps that are expected too.
     inner_tensors: Sequence[str] = ()
+    # How far each output may move with its batch, where it is not `exact`.
+    drift: Mapping[str, float] = field(default_factory=dict)
+    # The fields of answers in JSON that are left out.
+    ignored: frozenset[str] = frozenset()
 
     @classmethod
     def of(
@@ -80,6 +88,8 @@ class TensorRecording:
             [number for number, round in enumerate(rounds) if round.mode == "unfinished"],
             [info.name for name, info in binding.outputs.items() if name in binding.unbatched],
             inner_tensors,
+            {names[name]: size for name, size in comparison.standard.drift.items()},
+            binding.ignored,
         )
 
     def store(self, put: Put) -> Json:
@@ -97,6 +107,8 @@ class TensorRecording:
             unfinished=list(self.unfinished),
             bare=list(self.unbatched),
             tapped=list(self.inner_tensors),
+            drift=dict(self.drift),
+            ignored=sorted(self.ignored),
         ).model_dump(by_alias=True)
 
     @classmethod
@@ -124,6 +136,8 @@ class TensorRecording:
             stored.unfinished,
             stored.unbatched,
             stored.inner_tensors,
+            stored.drift,
+            frozenset(stored.ignored),
         )
 
     def connect(self, deployment: Deployment) -> TensorConnection:
@@ -135,15 +149,16 @@ class TensorRecording:
         for number, requests in enumerate(self.rounds):
             left_open = number in self.unfinished
             round = Round(requests, "unfinished") if left_open else Round.together(requests)
-            outcomes = list(map(self._with_batch_axes, connection.send(round)))
+            outcomes = list(map(self._as_expected, connection.send(round)))
         tolerances = Tolerances(PRECISIONS["fp32"], self.curves)
         differences = (
-            output_errors(own, outcome, self.expected, self.exact).worst(tolerances)
+            output_errors(own, outcome, self.expected, self.exact, self.drift).worst(tolerances)
             for own, outcome in zip(self.expected, outcomes, strict=True)
         )
         return max(differences, key=lambda each: each.ratio)
 
-    def _with_batch_axes(self, outcome: TensorOutcome) -> TensorOutcome:
+    def _as_expected(self, outcome: TensorOutcome) -> TensorOutcome:
         if not isinstance(outcome, dict):
             return outcome
-        return {name: a[None] if name in self.unbatched else a for name, a in outcome.items()}
+        kept = without_fields(outcome, self.ignored)
+        return {name: a[None] if name in self.unbatched else a for name, a in kept.items()}

@@ -89,13 +89,13 @@ def _through_codec(
             return {name: array for name, array in other.run(inputs).items() if name in outputs}
 
         cached = reference.remembering(run, ["second opinion", outputs])
-        return codec.adapt(InSlices(cached) if in_slices else cached)
+        return codec.as_reference(InSlices(cached) if in_slices else cached)
 
     runner_at = partial(model_runner, reference, outputs)
     return BoundReference(
-        runner=codec.adapt(runner_at()),
-        uncached=codec.adapt(model_runner(reference.uncached, outputs)),
-        sliced=codec.adapt(InSlices(runner_at())),
+        runner=codec.as_reference(runner_at()),
+        uncached=codec.as_reference(model_runner(reference.uncached, outputs)),
+        sliced=codec.as_reference(InSlices(runner_at())),
         second_opinion=second_opinion,
         why_undefined="torch's own attention kernels disagree",
         meter=lambda precision, whole: RoundingMeter(codec, precision, whole, runner_at),

@@ -10,7 +10,7 @@ from tritonproof.core.precisions import Precision
 from tritonproof.core.runner import Runner
 from tritonproof.tasks.codec import Codec
 from tritonproof.tasks.finishing.unordered import unordered_in
-from tritonproof.tensors import Arrays, alternatives_of, is_text, take_rows
+from tritonproof.tensors import ALTERNATIVES_SUFFIX, Arrays, alternatives_of, is_text, take_rows
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
 from tritonproof.validation.tolerances import Rounding
 
@@ -46,7 +46,8 @@ class RoundingMeter(Meter):
         return rounding_between(rough, Expectation(fine, self.codec.significant(inputs)))
 
     def _run(self, inputs: Arrays, precision: str, draw: int) -> Arrays:
-        outputs = self.codec.adapt(self.runner_at(precision, draw)).run(inputs)
+        adapt = self.codec.adapt if self.whole_batch else self.codec.as_reference
+        outputs = adapt(self.runner_at(precision, draw)).run(inputs)
         marks = set(map(alternatives_of, unordered_in(outputs)))
         return {name: a for name, a in outputs.items() if not is_text(a) or name in marks}
 
@@ -55,7 +56,9 @@ def rounding_between(rough: Sequence[Arrays], fine: Expectation) -> dict[str, Ro
     """Return how far outputs at a lower precision lie from those at a higher one."""
     gaps = [compare_outputs(fine, outputs).gaps for outputs in rough]
     measured = {}
-    for name, array in ((n, a) for n, a in fine.outputs.items() if not is_text(a)):
+    for name, array in fine.outputs.items():
+        if is_text(array) or name.endswith(ALTERNATIVES_SUFFIX):
+            continue
         values = array[fine.significant]
         errors = np.max([each[name][fine.significant] for each in gaps], axis=0)
         # A reference that overflows at this precision says nothing about honest rounding.

@@ -1,13 +1,15 @@
 """A model that takes and gives tensors, once it is bound and its tolerances are measured."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from functools import cached_property
 from typing import cast
 
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.deployment import Deployment
-from tritonproof.core.results import CheckResult, Json
+from tritonproof.core.results import CheckResult, Json, Unaccounted
+from tritonproof.core.sequence_arrays import SHAPES_SUFFIX
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.finishing.classes import IGNORED
 from tritonproof.tasks.finishing.codec import LOGITS
@@ -21,6 +23,7 @@ from tritonproof.validation.tensors.artifact import OpenArtifact, find_artifact
 from tritonproof.validation.tensors.calibration import Calibration, naming_refused
 from tritonproof.validation.tensors.client import TensorClient
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
+from tritonproof.validation.tensors.drift import batch_drift
 from tritonproof.validation.tensors.quantised import QuantisedComparator, serving_comparator
 
 _SCORE_READINGS = (None, LOGITS, "probabilities", "log-probabilities")
@@ -31,7 +34,7 @@ class MergingGap(StrEnum):
 
     NEVER_MERGED = "merged requests"
     VALUES_UNKNOWN = (
-        "the values of merged requests, since the reference's rows depend on their batch"
+        "the exact values of merged requests, since the reference's rows depend on their batch"
     )
 
 
@@ -63,6 +66,11 @@ class TensorSession(Session):
                 calibration.comparator, self._quantised_artifact(), deployment, client
             )
             notes += weakness
+        # The noise of a quantised reference bounds every row already.
+        if not (self.comparator.exact_merged or calibration.noise):
+            self.comparator = replace(
+                self.comparator, drift=batch_drift(self.comparator, self.plan)
+            )
         self.opening_results = [self._signature_result(notes), self._reference_result()]
 
     @cached_property
@@ -122,6 +130,8 @@ class TensorSession(Session):
             outputs=outputs | dict.fromkeys(binding.spare_outputs, False),
             why_undefined=self.calibration.reference.why_undefined,
             gaps=(*self._gaps(), *plan.space.gaps),
+            unaccounted=list(self._unaccounted()),
+            served_names={name: info.name for name, info in binding.outputs.items()},
         )
 
     def requests_for(self, examples: Sequence[Example]) -> list[Arrays]:
@@ -152,6 +162,25 @@ class TensorSession(Session):
         artifact = self.artifact
         return artifact if artifact and artifact.file.quantisation() else None
 
+    def _unaccounted(self) -> Iterator[Unaccounted]:
+        binding = self.binding
+        for name in binding.spare_outputs:
+            if not name.endswith(SHAPES_SUFFIX):
+                yield Unaccounted(name, "an output that the reference has nothing to compare with")
+        bound = {info.name for info in binding.inputs.values()}
+        for info in binding.signature.inputs:
+            if info.name not in bound:
+                yield Unaccounted(info.name, "an optional input that the task does not have")
+        yield from self.plan.unsent
+        yield from self.task.unaccounted(binding, self.run.examples)
+        for name in sorted(self.run.recorded_parameters):
+            if not self.comparator.codec.carries_parameter(name):
+                yield Unaccounted(name, "a recorded parameter that the reference cannot be given")
+        is_bounded = self.comparator.exact_merged or self.comparator.drift or self.calibration.noise
+        if self.connection.config.may_merge and not (is_bounded or self.precision.quantised):
+            why = "a row's answer depends so much on its batch that a wrong one would not show"
+            yield Unaccounted("merged-requests", why)
+
     def _gaps(self) -> Iterator[str]:
         if left_out := self.run.standard.ruled_out_padding:
             yield f"the padding that the limits rule out ({', '.join(left_out)})"
@@ -161,7 +190,7 @@ class TensorSession(Session):
             yield f"errors within the noise of {self.precision.name}, off the data"
 
     def _reference_outputs(self, comparison: TensorComparison) -> Arrays:
-        if self.comparator is self.calibration.comparator:
+        if not self.precision.quantised:
             return comparison.expected.outputs
         return self.calibration.comparator.expect(comparison.request).outputs
 
@@ -179,6 +208,9 @@ class TensorSession(Session):
         readings = self.settled_keys().get("readings", {})
         if taken := [f"'{name}' as {each}" for name, each in readings.items() if each != IGNORED]:
             notes += (f"Read {', '.join(taken)}. To pin that, give --reading NAME=READING.",)
+        ways = self.task.preparations(self.binding)
+        if len(ways) > 1:
+            notes += (f"It {ways[self.binding.preparation or next(iter(ways))]}.",)
         if inner := " and ".join(f"'{name}'" for name in self.client.inner_tensors):
             notes += (f"Its answers hide small errors, so {inner} between the steps was compared.",)
         figures = {"readings": self._readings()} if readings else {}
@@ -189,7 +221,5 @@ class TensorSession(Session):
     def _reference_result(self) -> CheckResult:
         detail = "it gave the same outputs twice"
         if not self.calibration.comparator.exact_merged:
-            detail += (
-                "; its rows depend on their batch, so a merged row need only be nearest its own"
-            )
+            detail += "; its rows depend on their batch, so a merged row may move as far as they do"
         return CheckResult(CheckName.REFERENCE, "pass", detail, 2)

@@ -56,12 +56,23 @@ class SpreadMeter(Meter):
         counts &= np.isfinite(array)
         sizes = np.abs(array[counts].astype(float))
         scale = sizes.max(initial=0)
-        errors = _USUAL_ROUNDING[self.precision.rough] * np.maximum(sizes, min(scale, _USUAL_TERMS))
+        terms = np.where(_among_shares(array)[counts], min(scale, 1), min(scale, _USUAL_TERMS))
+        errors = _USUAL_ROUNDING[self.precision.rough] * np.maximum(sizes, terms)
         for spread in (each[counts] for each in gaps):
             # A jump, as between the leaves of a tree, is no rounding.
             is_rounding = spread <= self.precision.ceiling * scale / self.precision.multiple
             errors = np.maximum(errors, np.where(is_rounding, spread, 0))
         return Rounding.of(sizes, errors)
+
+
+def _among_shares(array: Array) -> Array:
+    """Mark the columns that stay within 0 and 1, as a score beside pixel coordinates does."""
+    is_share = (array >= 0) & (array <= 1)
+    marks = np.zeros(array.shape, bool)
+    for axis in range(1, array.ndim):
+        others = tuple(each for each in range(array.ndim) if each != axis)
+        marks |= is_share.all(axis=others, keepdims=True)
+    return marks
 
 
 def nudged(inputs: Arrays, precision: Precision, draws: int) -> list[Arrays]:

@@ -43,8 +43,13 @@ class WeightAudit:
     intact_tables: frozenset[int] = frozenset()
 
 
-def audit_weights(weights: Iterable[Weight], in_file: Iterable[Array]) -> WeightAudit:
-    """Find each matrix, kernel and table of the reference in the file, and compare its values."""
+def audit_weights(
+    weights: Iterable[Weight], in_file: Iterable[Array], rounding: float = 0.0
+) -> WeightAudit:
+    """Find each matrix, kernel and table of the reference in the file, and compare its values.
+
+    `rounding` is the share by which the declared precision may move a weight.
+    """
     stored = by_shape(in_file)
     total = found = 0
     changed = []
@@ -56,7 +61,7 @@ def audit_weights(weights: Iterable[Weight], in_file: Iterable[Array]) -> Weight
         match = likest(own, stored[own.shape])
         total += 1
         found += match is not None
-        places = () if match is None else _changes(own, match, weight.is_table)
+        places = () if match is None else _changes(own, match, weight.is_table, rounding)
         if places:
             changed.append(ChangedWeight(weight.module, weight.is_table, len(own), places))
         if weight.is_table:
@@ -66,7 +71,9 @@ def audit_weights(weights: Iterable[Weight], in_file: Iterable[Array]) -> Weight
     return WeightAudit(total, found, tuple(changed), intact)
 
 
-def _changes(own: Array, stored: Array, is_table: bool) -> tuple[tuple[int, int], ...]:
+def _changes(
+    own: Array, stored: Array, is_table: bool, rounding: float
+) -> tuple[tuple[int, int], ...]:
     if stored.itemsize > 1 and np.array_equal(own.astype(stored.dtype), stored):
         return ()
     ours = own.reshape(len(own), -1)
@@ -88,7 +95,7 @@ def _changes(own: Array, stored: Array, is_table: bool) -> tuple[tuple[int, int]
         allowed = np.ones_like(expected) * (2 if stored.dtype == np.uint8 else 1)
     else:
         typical = np.abs(expected).mean(1, keepdims=True)
-        allowed = _ROUNDING[stored.itemsize] * (np.abs(expected) + typical) + 1e-7
+        allowed = max(_ROUNDING[stored.itemsize], rounding) * (np.abs(expected) + typical) + 1e-7
     excess = np.abs(theirs - expected) / allowed
     # A row that is all zero fits any weights, at a scale of 0.
     excess[~theirs.any(1) & ours.any(1) & (stored.itemsize > 1)] = np.inf

@@ -1,8 +1,10 @@
 """Define extractive question answering: its options, its tensors and its codecs."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,11 @@ from tritonproof.core.binding import BATCH, Binding, Port
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
-from tritonproof.processing.answers import PickAnswer, SplitPassage
+from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
-from tritonproof.tasks.codec import Codec, EncodedRow, Random
-from tritonproof.tasks.finishing.items import answer_in
-from tritonproof.tasks.raw_interface import Postprocessing, Preprocessing, column
+from tritonproof.tasks.codec import Codec, EncodedRow, Random, stacked
+from tritonproof.tasks.finishing.json_answers import answer_in
 from tritonproof.tasks.text.question_answering.examples import (
     COLUMNS,
     Question,
@@ -39,13 +40,12 @@ from tritonproof.tasks.text.raw_text import text_ports
 from tritonproof.tasks.text.text_requests import Texts
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import TokenLayout
-from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Signature, as_text
+from tritonproof.tensors import FLOAT_TYPES, Arrays, Signature, as_text
 
 # Text cut from the middle of a word can take a few more tokens than it did in place.
 _RETOKENISING_SLACK = 8
 _REMEMBERED_ROWS = 1024
-# The most windows that an export makes of one request.
-_MAX_WINDOWS = 64
+_TRIALS = 8
 
 
 class QuestionAnsweringOptions(Section):
@@ -70,10 +70,10 @@ class QuestionAnswering(TokenTask):
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
-        self._settings = self._options(QuestionAnsweringOptions)
-        self._require_room(self._settings.max_length)
+        self.options = self._options(QuestionAnsweringOptions)
+        self._require_room(self.options.max_length)
         # Built here as well, so that windows with no room are refused before an export.
-        self._splitter(self._layout)
+        self.splitter(self.layout)
         self.outputs = (Port(START, "float"), Port(END, "float"))
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Question]:
@@ -116,43 +116,16 @@ class QuestionAnswering(TokenTask):
         score = Port(SPAN_LOGIT, "float", axes=(BATCH,), reading=SPAN_LOGIT)
         return [answer, score] if SPAN_LOGIT in names else [answer]
 
-    def preprocessing(self) -> Preprocessing:
-        limits = self._spec.limits
-        splitter = self._splitter(self._layout.within(limits, self._layout.capacity))
-        extras = [column("offsets", "INT64", DYNAMIC, 2), column("passage")]
-        extras += [column("owner", "INT64"), column("null_position", "INT64")]
-        inputs = [column(QUESTION), column(CONTEXT)]
-        script = SplitPassage(
-            self._tokenizer_definition(),
-            self._layout.pad_id,
-            self._tokenizer.cls_token_id,
-            splitter.length,
-            splitter.stride,
-            splitter.max_question,
-            _MAX_WINDOWS,
-        )
-        return Preprocessing(script, inputs, ["tokenizers"], extras, max_network_rows=_MAX_WINDOWS)
-
-    def postprocessing(self) -> Postprocessing:
-        options = self._settings
-        if options.allow_no_answer is None:
-            self.checkpoint.warnings.append(
-                "The export always gives an answer. For a model that was trained on SQuAD v2, "
-                "give --option allow_no_answer=true."
-            )
-        may_abstain = bool(options.allow_no_answer)
-        script = PickAnswer(options.max_answer_length, may_abstain, options.null_threshold)
-        # With windows, the network has other rows than the request, so only the score can show.
-        outputs = [column(ANSWER), column(SPAN_LOGIT, "FP32")]
-        return Postprocessing(script, outputs, ["tokenizers"], hides_errors=False)
-
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
-        options = self._settings
+        options = self.options
         picker = SpanPicker(
             options.max_answer_length, options.null_threshold, options.allow_no_answer
         )
-        layout = self._layout.within(self._spec.limits, binding.capacity)
-        splitter = self._splitter(layout)
+        layout = self.layout.within(self._spec.limits, binding.capacity)
+        # With logits, each window's text is a row of its own, since a server's cut is its secret.
+        by_window = START in binding.outputs
+        # Where the deployment makes the windows, the limits do not change them.
+        splitter = self.splitter(layout if by_window else self.layout)
 
         def encode(example: Question) -> list[tuple[Arrays, object]]:
             return [(w.arrays, w) for w in splitter.windows(example.question, example.context)]
@@ -164,8 +137,6 @@ class QuestionAnswering(TokenTask):
 
         if QUESTION not in binding.inputs:
             return TokenCodec(layout, encode, predict, per_token=True)
-        # With logits, each window's text is a row of its own, since a server's cut is its secret.
-        by_window = START in binding.outputs
 
         @lru_cache(_REMEMBERED_ROWS)
         def tokenise(row: Texts) -> list[tuple[Arrays, Any]]:
@@ -182,7 +153,10 @@ class QuestionAnswering(TokenTask):
 
         is_bundled = self._spec.data.source is None
         must_abstain = not is_bundled and any(question.version_2 for question in examples)
-        if must_abstain and self._spec.interface == "raw" and options.allow_no_answer is None:
+        is_ours = self._spec.interface == "raw" and not self._spec.golden_only
+        if is_ours and self.abstains:
+            must_abstain = True
+        elif is_ours and must_abstain and options.allow_no_answer is None:
             raise self._spec.mistake(
                 "data",
                 "Some questions have no answer, and the export always gives one. Export it with "
@@ -191,23 +165,46 @@ class QuestionAnswering(TokenTask):
         return QuestionCodec(
             binding,
             self._spec.limits,
-            self._tokenizer,
-            self._layout,
-            splitter.length,
+            self.tokenizer,
+            self.layout,
+            min(splitter.length, layout.max_length),
             texts_of,
             tokenise,
             predict,
             server_pads=by_window,
+            narrows_examples=self._spec.data.source in (None, "generated"),
             picker=picker,
             tie=binding.precision.near_tie,
             must_abstain=must_abstain,
         )
 
+    @cached_property
+    def abstains(self) -> bool:
+        """Whether a raw export may say that there is no answer.
+
+        No config records that a model was trained on SQuAD v2. Its name may, and else it shows when
+        the model is asked about passages that have nothing to do with the questions.
+        """
+        if self.options.allow_no_answer is not None:
+            return self.options.allow_no_answer
+        if re.search(r"squad[-_ ]?v?2", Path(self.checkpoint.label).name.lower()):
+            return True
+        questions = list({each.context: each for each in sample_questions()}.values())[:_TRIALS]
+        runner = TorchRunner(self.load, None, "fp32", "cpu")
+        splitter = self.splitter(self.layout)
+        picker = SpanPicker(self.options.max_answer_length, self.options.null_threshold)
+        answers = []
+        for asked, other in zip(questions, [*questions[1:], questions[0]], strict=True):
+            window = splitter.windows(asked.question, other.context)[0]
+            outputs = runner.run(stacked([window.arrays]))
+            logits = {name: outputs[name][0] for name in (START, END)}
+            answers += picker.answers([window], [logits], may_abstain=True)[:1]
+        return 2 * answers.count("") >= len(answers)
+
     def score(self, example: Question, prediction: str) -> dict[str, float]:
         return score_answer(prediction, example.answers or (), example.version_2)
 
-    def _splitter(self, layout: TokenLayout) -> WindowSplitter:
-        length = min(self._settings.max_length or USUAL_LENGTH, layout.max_length)
-        return WindowSplitter(
-            self._tokenizer, length, self._settings.stride, bool(layout.type_count)
-        )
+    def splitter(self, layout: TokenLayout) -> WindowSplitter:
+        """Return what cuts a passage into windows that fit the layout."""
+        length = min(self.options.max_length or USUAL_LENGTH, layout.max_length)
+        return WindowSplitter(self.tokenizer, length, self.options.stride, bool(layout.type_count))

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from tritonproof.errors import InputError
-from tritonproof.processing.answers import window_positions
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
 from tritonproof.tensors import Array, Arrays
 
@@ -53,26 +52,38 @@ class WindowSplitter:
 
     def windows(self, question: str, context: str, slack: int = 0) -> list[ContextWindow]:
         """Return the windows of a passage. If there are several, each leaves `slack` unused."""
-        encoding = self._tokenizer(
-            question,
-            context,
-            return_offsets_mapping=True,
-            return_token_type_ids=True,
-            verbose=False,
+        [whole] = self._tokenizer(question, context, verbose=False).encodings
+        encodings = [whole]
+        if len(whole) > self.length:
+            encodings = self._split(question, context, slack)
+        return [self._window(encoding, context) for encoding in encodings]
+
+    def _split(self, question: str, context: str, slack: int) -> list[Any]:
+        """Cut the passage with the tokenizer's own overflow, as transformers' examples do."""
+        asked = self._tokenizer(question, add_special_tokens=False, verbose=False).encodings[0]
+        if len(asked) > self.max_question:
+            question = question[: asked.offsets[self.max_question - 1][1]]
+        [whole] = self._tokenizer(question, context, verbose=False).encodings
+        if len(whole) <= self.length:
+            return [whole]
+        frame = len(whole) - whole.sequence_ids.count(1)
+        return list(
+            self._tokenizer(
+                question,
+                context,
+                truncation="only_second",
+                max_length=max(self.length - slack, frame + self.stride + 1),
+                stride=self.stride,
+                return_overflowing_tokens=True,
+            ).encodings
         )
-        columns = {
-            IDS: np.array(encoding[IDS], np.int64),
-            MASK: np.ones(len(encoding[IDS]), np.int64),
-        }
+
+    def _window(self, encoding: Any, context: str) -> ContextWindow:
+        ids = np.array(encoding.ids, np.int64)
+        arrays = {IDS: ids, MASK: np.ones_like(ids)}
         if self._typed:
-            columns[TYPES] = np.array(encoding[TYPES], np.int64)
-        offsets = np.array(encoding["offset_mapping"], np.int64)
-        parts = encoding.sequence_ids()
-        cuts = window_positions(parts, self.length, self.stride, self.max_question, slack)
-        windows = []
-        for positions, shown in cuts:
-            arrays = {name: column[positions] for name, column in columns.items()}
-            first = int(np.searchsorted(positions, shown[0])) if len(shown) else 0
-            null = int(np.argmax(arrays[IDS] == self._tokenizer.cls_token_id))
-            windows.append(ContextWindow(arrays, context, first, offsets[shown], null))
-        return windows
+            arrays[TYPES] = np.array(encoding.type_ids, np.int64)
+        shown = [token for token, part in enumerate(encoding.sequence_ids) if part == 1]
+        offsets = np.array(encoding.offsets, np.int64)[shown]
+        null = int(np.argmax(ids == self._tokenizer.cls_token_id))
+        return ContextWindow(arrays, context, min(shown, default=0), offsets, null)

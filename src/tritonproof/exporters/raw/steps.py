@@ -1,4 +1,4 @@
-"""What a task says of the scripts that let its export take raw input."""
+"""The steps before and after the network, and those that several tasks share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,10 +6,7 @@ from typing import Any
 
 from tritonproof.core.binding import Port
 from tritonproof.processing.outputs import GiveVector, PassOn, PickClass
-from tritonproof.tasks.finishing.classes import ClassOutputs
 from tritonproof.tensors import DYNAMIC, TensorInfo
-
-EMBEDDING = "embedding"
 
 
 def column(name: str, datatype: str = "BYTES", *row: int, optional: bool = False) -> TensorInfo:
@@ -28,10 +25,10 @@ class Preprocessing:
     packages: Sequence[str]
     # What it gives for the step after the network alone.
     extras: Sequence[TensorInfo] = ()
-    # The most rows in a request. Inputs that make tensors of unlike shape must come alone.
+    # The most rows in a request. Inputs whose answers padding would change must come alone.
     max_rows: int | None = None
-    # For a script that makes several rows of one: the most that it gives the network.
-    max_network_rows: int | None = None
+    # For a script that makes several rows of one: the most that it adds to a request's.
+    further_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,12 +44,25 @@ class Postprocessing:
     hides_errors: bool = True
 
 
-def class_finishing(classes: ClassOutputs) -> Postprocessing:
+RawSteps = tuple[Preprocessing, Postprocessing]
+
+
+def class_finishing(names: Sequence[str], function: str) -> Postprocessing:
     """Return the step that gives `label` and `score`. A model with one class gives only a score."""
-    count = len(classes.names) if classes.independent else 1
-    label, score = column("label", "BYTES", count), column("score", "FP32", count)
-    script = PickClass(list(classes.names), classes.independent)
-    return Postprocessing(script, [score] if len(classes.names) == 1 else [label, score])
+    count = 1 if function == "softmax" else len(names)
+    label = column("label", "BYTES", count)
+    score = column("score", "FP32", count)
+    return Postprocessing(
+        PickClass(list(names), function), [label, score] if names[1:] else [score]
+    )
+
+
+def score_function(config: Any) -> str:
+    """Name what turns a classifier's logits into its scores."""
+    if config.problem_type == "regression":
+        return "none"
+    is_independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+    return "sigmoid" if is_independent else "softmax"
 
 
 def plain_finishing(outputs: Sequence[Port]) -> Postprocessing:
@@ -64,4 +74,4 @@ def plain_finishing(outputs: Sequence[Port]) -> Postprocessing:
 
 def vector_finishing() -> Postprocessing:
     """Return the step that gives an embedding."""
-    return Postprocessing(GiveVector(), [column(EMBEDDING, "FP32", DYNAMIC)], hides_errors=False)
+    return Postprocessing(GiveVector(), [column("embedding", "FP32", DYNAMIC)], hides_errors=False)

@@ -8,15 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof import decoding, processing
+from tritonproof.errors import InputError
 from tritonproof.exporters import Serving
 from tritonproof.exporters.ensembles import OF_THE_ENSEMBLE, ensemble_config
 from tritonproof.exporters.onnx import OnnxExporter
+from tritonproof.exporters.raw import pictures, sounds, text
+from tritonproof.exporters.raw.steps import RawSteps
 from tritonproof.files import fingerprint, sha256_of
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import stage_name
 from tritonproof.processing.script import FORMAT_VERSION, SETTINGS_FILE
 from tritonproof.spec import Spec
+from tritonproof.tasks.audio.audio_task import AudioTask
 from tritonproof.tasks.model_task import ExportableTask
+from tritonproof.tasks.text.token_task import TokenTask
+from tritonproof.tasks.vision.image_task import ImageTask
 from tritonproof.tensors import Signature, TensorInfo
 
 _PACKAGE = Path(processing.__file__).parents[1]
@@ -33,8 +39,7 @@ class RawExporter:
     def __init__(self, spec: Spec, task: ExportableTask) -> None:
         self._spec = spec
         self._network = OnnxExporter(spec, task)
-        self._before = task.preprocessing()
-        self._after = task.postprocessing()
+        self._before, self._after = _steps_for(task)
         self.libraries = self._network.libraries
         self.precision = self._network.precision
         self.method: str | None = None
@@ -61,10 +66,12 @@ class RawExporter:
         before = self._before
         rows = overrides.get("max_batch_size", before.max_rows or configs.DEFAULT_MAX_BATCH_SIZE)
         if not 0 < rows <= (before.max_rows or rows):
-            allowed = "1, since its inputs differ in size" if before.max_rows else "1 or more"
+            allowed = (
+                "1, since padding would change its answers" if before.max_rows else "1 or more"
+            )
             raise self._spec.mistake("triton_config.max_batch_size", f"it must be {allowed}.")
         count = self._network.stage_count
-        inner_rows = max(rows, before.max_network_rows or 0)
+        inner_rows = rows + before.further_rows
         shared = {key: value for key, value in overrides.items() if key not in OF_THE_ENSEMBLE}
         networks, network = self._network.stage_configs(
             [files / f"stage-{n + 2}" for n in range(count)],
@@ -87,6 +94,16 @@ class RawExporter:
         whole = replace(first, outputs=last.outputs)
         own = overrides | {"max_batch_size": rows}
         return Serving(ensemble_config(name, whole, stages, own, _inner_names(hidden)), stages)
+
+
+def _steps_for(task: ExportableTask) -> RawSteps:
+    if isinstance(task, TokenTask):
+        return text.steps_for(task)
+    if isinstance(task, ImageTask):
+        return pictures.steps_for(task)
+    if isinstance(task, AudioTask):
+        return sounds.steps_for(task)
+    raise InputError(f"The task '{task.name}' has no raw input. Leave out --interface raw.")
 
 
 def _inner_names(tensors: Sequence[TensorInfo]) -> dict[str, str]:
