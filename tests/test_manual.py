@@ -86,7 +86,7 @@ def test_shell_completes_and_no_color_is_respected():
 
     completing = {
         "_TRITONPROOF_COMPLETE": "complete_bash",
-        "COMP_WORDS": "tritonproof check --sta",
+        "COMP_WORDS": "tritonproof check --stag",
         "COMP_CWORD": "2",
     }
     assert run(**completing).split() == ["--stages"]

@@ -34,6 +34,10 @@ class NotServed(InputError):
         self.problem = problem
 
 
+class UnknownSignature(InputError):
+    """A model that generates text has the signature of no engine that we know."""
+
+
 class EnvironmentProblem(TritonproofError):
     """The machine or the server failed, which says nothing about the model."""
 

@@ -5,11 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from tritonproof.core.deployment import WithCodec
 from tritonproof.core.reference import NoReference
 from tritonproof.core.reference_cache import CachedReference
 from tritonproof.core.standard import Standard
+from tritonproof.deployments.coded import CodedConnection
+from tritonproof.deployments.user_codec import UserCodec
 from tritonproof.formats.version import RepositoryVersion
 from tritonproof.modalities import MODALITIES, load_part
+from tritonproof.model_repository.dependencies import called_from, members
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.references.judges import Judge
 from tritonproof.references.recorded import has_recorded_outputs, recorded_answers
@@ -81,10 +85,37 @@ class Plan:
             reference_first=self.reference_first,
             looks_inside=self.looks_inside,
             most_sequences=spec.concurrency,
+            has_made_up_examples=isinstance(self.examples[0], made_up.MadeUpRequest),
+            with_codec=self._codec(),
+            input_form=spec.input_form,
             caveat=self._caveat(),
         )
 
+    def _codec(self) -> WithCodec | None:
+        if self.spec.codec is None:
+            return None
+        task = self.judge.task
+        if not task.raw_inputs or self.judge.opaque:
+            raise self.spec.mistake(
+                "codec",
+                "it needs a transformers model as the reference, with a task that takes text, "
+                "pictures or sound. Put those lines into the reference.",
+            )
+        if self.spec.ray:
+            raise self.spec.mistake("codec", "Ray's workers do not have its file. Leave out --ray.")
+        codec = UserCodec.load(self.spec.codec)
+        return partial(CodedConnection, codec, raw_inputs=task.raw_inputs)
+
     def _caveat(self) -> str | None:
+        caveats = []
+        if self.folder and self.spec.server.stand_in:
+            starts = [ModelFolder(self.folder.root, name) for name in called_from(self.folder)]
+            used = {each.name for one in (self.folder, *starts) for each, _ in members(one, None)}
+            for name, file in self.spec.server.stand_in.items():
+                if name in used:
+                    caveats.append(f"'{name}' was not run: {file.name} stood in for it")
         if isinstance(self.examples[0], made_up.MadeUpRequest):
-            return made_up.CAVEAT
-        return getattr(self.judge.task.checkpoint, "caveat", None)
+            caveats.append(made_up.CAVEAT)
+        elif caveat := getattr(self.judge.task.checkpoint, "caveat", None):
+            caveats.append(caveat)
+        return "; ".join(caveats) or None

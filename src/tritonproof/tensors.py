@@ -20,6 +20,8 @@ ALTERNATIVES_SUFFIX = " (near ties)"
 # A request's parameters travel among its inputs under this name, as the same JSON in every row.
 PARAMETERS = "(parameters)"
 
+_SHOWN_VALUES = 6
+_SHOWN_CHARACTERS = 60
 _NUMPY_TYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     "INT8": np.int8,
@@ -47,6 +49,13 @@ def numpy_type(datatype: str) -> Any:
 def is_text(array: Array) -> bool:
     """Say whether an array is what Triton calls BYTES: Unicode strings, or `bytes` objects."""
     return array.dtype.kind in "UO"
+
+
+def datatype_of(array: Array) -> str:
+    """Return Triton's name for an array's type."""
+    if is_text(array):
+        return "BYTES"
+    return next(name for name, own in _NUMPY_TYPES.items() if array.dtype == own)
 
 
 def strings(items: Sequence[str | bytes], shape: tuple[int, ...] = (-1,)) -> Array:
@@ -156,6 +165,11 @@ class TensorInfo:
     # What an output was found to hold, such as "probabilities", or how an input is prepared.
     reading: str | None = None
 
+    def admits(self, shape: Sequence[int]) -> bool:
+        """Say whether an array of that shape is what this declares."""
+        sizes = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(own in (DYNAMIC, size) for own, size in sizes)
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -202,3 +216,20 @@ class Capacity:
         size = self.rows_for(wanted)
         rows = list(range(row_count(arrays)))
         return [self.fill(take_rows(arrays, rows[at : at + size])) for at in rows[::size]]
+
+
+def describe_array(array: Array) -> str:
+    """Return a small array's values, or a large one's shape and how it starts."""
+    items = array.ravel()[: _SHOWN_VALUES + 1].tolist()
+    shown = ", ".join(map(_describe_value, items[:_SHOWN_VALUES]))
+    if array.size == 1:
+        return shown
+    return f"{list(array.shape)} ({shown}{', …' if items[_SHOWN_VALUES:] else ''})"
+
+
+def _describe_value(value: Any) -> str:
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes"
+    if isinstance(value, str) and len(value) > _SHOWN_CHARACTERS:
+        return f"{value[:_SHOWN_CHARACTERS]!r}… of {len(value):,} characters"
+    return f"{value:.4g}" if isinstance(value, float) else repr(value)

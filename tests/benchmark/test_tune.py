@@ -45,7 +45,7 @@ def only_merging(monkeypatch):
 
 
 def contents(root):
-    files = (path for path in root.rglob("*") if path.is_file() and "pycache" not in str(path))
+    files = (path for path in root.rglob("*") if path.is_file())
     return {path: path.read_bytes() for path in files if not path.name.startswith(".")}
 
 

@@ -65,7 +65,8 @@ def test_recorded_requests_are_sent_with_or_without_a_reference(served):
     assert (report.verdict, report.benchmark[0]["errors"]) == ("unchecked", 0)
     assert not any("made up" in note for note in report.notes)
     batches = [sorted(json.loads(line)) for line in taken(root / "choosy/1/seen")]
-    assert all(batch in ([[3], [5]], [[7, 7], [7, 7]]) for batch in batches)
+    # The row alone is the first request, which shows what the model answers with.
+    assert all(batch in ([[3]], [[3], [5]], [[7, 7], [7, 7]]) for batch in batches)
     assert [[3], [5]] in batches
 
     wrong = tritonproof.bench("choosy", reference=lambda x: x + 1, benchmark=QUICK, **options)

@@ -145,11 +145,11 @@ def test_zero_against_zero_is_inconclusive(workshop, deploy):
 
 
 SILENT_SAMPLES = """
-_text_of = Facts.text_of
+_text_of = Speller.text_of
 _accept = Engine.accept
 
 def accept(self, prompt, settings, *more):
-    Facts.text_of = (lambda *_: "") if settings.temperature == 0.2 else _text_of
+    Speller.text_of = (lambda *_: "") if settings.temperature == 0.2 else _text_of
     return _accept(self, prompt, settings, *more)
 
 Engine.accept = accept

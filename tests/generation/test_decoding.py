@@ -66,6 +66,7 @@ def test_beam_search_equals_generate_where_beams_end_at_different_lengths(worksh
         t for made in local.generate(prompts, task.settings) for t in made.tokens[2:-1]
     )
     facts = local._engine._facts = replace(task.facts, end_ids=[2, *list(common)[1::3]])
+    runner.module.generation_config.eos_token_id = list(facts.end_ids)
     lengths = set()
     for prompt, early, penalty, beams in itertools.product(
         prompts, (True, False, "never"), (0.0, 1.0, 2.0), (1, 4)
@@ -78,9 +79,9 @@ def test_beam_search_equals_generate_where_beams_end_at_different_lengths(worksh
             repetition_penalty=1.2,
             min_new_tokens=2,
         )
-        rules = torch_generator.DecodingRules(facts, settings)
+        rules = torch_generator.DecodingRules(facts, settings, tuple(vars(settings)))
         source = task.source_inputs(task.encode(prompt))
-        [tokens] = torch_generator.generate(runner, rules, source, None)["tokens"]
+        [tokens] = torch_generator.generate(runner, rules, source, lambda _: False)["tokens"]
         assert local.generate([prompt], settings)[0].tokens == tokens[tokens >= 0].tolist()
         lengths.add(int((tokens >= 0).sum()))
     assert len(lengths) > 2

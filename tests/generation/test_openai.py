@@ -63,10 +63,10 @@ def test_right_engine_passes_on_all_that_it_returns_and_a_changed_weight_fails(
 ):
     right = kind(workshop.tiny("gpt2"))
     report = validate(right, **options)
-    assert report.verdict == "pass", str(report)
+    spares_prompt = kind is Sglang and "repetition_penalty" in options
+    assert report.verdict == ("inconclusive" if spares_prompt else "pass"), str(report)
     assert statuses(report) == ["pass", prefill, decode, "pass"]
     assert report.agreement["exact_match"] == 100
-    spares_prompt = kind is Sglang and "repetition_penalty" in options
     assert ("spares the prompt" in str(report)) == spares_prompt
 
     wrong = with_changed_weight(kind(workshop.tiny("gpt2")), 0.02 if decode == "pass" else 3)

@@ -106,7 +106,7 @@ def test_bench_times_an_engine_and_checks_its_text(engines, options, name):
     assert bench().verdict == "fail"
 
 
-def test_ensemble_passes_though_it_drops_the_spaces_of_sentencepiece_tokens(
+def test_ensemble_that_drops_the_spaces_of_streamed_tokens_fails_only_in_a_stream(
     engines, options, workshop, tmp_path
 ):
     import tokenizers
@@ -125,6 +125,10 @@ def test_ensemble_passes_though_it_drops_the_spaces_of_sentencepiece_tokens(
     engines.pointer.write_text(str(served))
     options["reference"] = reference
     report = tritonproof.validate("ensemble", url=engines.urls["grpc"], **options)
+    assert report.diagnosis["trigger"].startswith("Only in a stream"), str(report)
+    report = tritonproof.validate(
+        "ensemble", url=engines.urls["grpc"], ignore=["stream"], **options
+    )
     assert (report.verdict, statuses(report)["decode"]) == ("pass", "pass"), str(report)
 
 

@@ -52,4 +52,4 @@ def test_later_diagnosis_leads_and_a_passing_checks_is_ignored():
 
     report = Draft("m", [result("a", "fail"), result("b", "fail"), result("c", "pass")]).build()
     assert (report.summary, report.diagnosis["stage"]) == ("b detail", "b")
-    assert report.diagnosis["hints"] == ["Also: a detail."]
+    assert [each["summary"] for each in report.findings[1:]] == ["a detail"]

@@ -107,7 +107,7 @@ GENERATION_FAULTS = {
     ),
     "cache_leaks_between_requests": Fault(_leaking_cache, "serving", "repeats", "earlier request"),
     "stop_strings_ignored": Fault(
-        rewrite("1/decoding/engine.py", "cut_at_stop(row.text, row.settings.stop)", "None"),
+        rewrite("1/decoding/engine.py", "before_stop(row.text, row.settings.stop)", "None"),
         "serving",
         "stops",
         "past an end token, a stop string",

@@ -156,8 +156,10 @@ def save(folder, kind, seed):
     if kind == "embedder":
         steps = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
         modules = [
-            {"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in steps.items()
+            {"name": step, "path": path, "type": f"sentence_transformers.models.{step}"}
+            for path, step in steps.items()
         ]
         (folder / "modules.json").write_text(json.dumps(modules))
         (folder / "1_Pooling").mkdir()
-        (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+        pooling = {"pooling_mode_cls_token": True, "word_embedding_dimension": config.hidden_size}
+        (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))

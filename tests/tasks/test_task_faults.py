@@ -58,7 +58,7 @@ RAW_FAULTS = {
     ),
     "tagger": (
         3,
-        rewritten("text", "shares[tokens[0]].argmax()", "shares[tokens[-1]].argmax()"),
+        rewritten("entities", "shares[word[0]].argmax()", "shares[word[-1]].argmax()"),
         "entities",
     ),
 }
@@ -100,7 +100,8 @@ def test_generating_export_passes_and_fails_once_it_forgets_its_banned_tokens(wo
     tritonproof.check(workshop.tiny(kind), name="m").assert_passed()
     if kind == "whisper":
         assert_decodes_as_whisper_itself(workshop.tiny(kind), root / "m/1")
-    edit_json(root / "m/1/generation.json", lambda facts: facts.update(banned_ids=[]))
+    forgotten = {"banned_ids": [], "bad_words_ids": []}
+    edit_json(root / "m/1/generation.json", lambda facts: facts.update(forgotten))
     report = tritonproof.validate("m")
     assert failed_checks(report), report
     assert tritonproof.replay(f"{report.report_dir}/case-1.npz").verdict == "fail"

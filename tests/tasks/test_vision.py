@@ -8,6 +8,7 @@ from PIL import Image
 
 from tritonproof.core.binding import bind, signature_for
 from tritonproof.core.runner import FunctionRunner
+from tritonproof.exporters.raw.pictures import pixel_script
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.vision.boxes import Boxes
@@ -86,7 +87,7 @@ def test_timm_model_gets_the_mean_deviation_and_crop_of_its_config(workshop):
     settings = json.loads((workshop.tiny("timm") / "config.json").read_text())["pretrained_cfg"]
     own = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
     picture = made_up_picture(np.random.default_rng(0), 203, 117)
-    assert np.allclose(task.preprocessing().script.pixels(picture), own(picture), atol=1e-5)
+    assert np.allclose(pixel_script(task.processor).pixels(picture), own(picture), atol=1e-5)
     assert task.classes.names == ["cat", "dog", "bird", "fish"]
 
 

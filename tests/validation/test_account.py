@@ -32,7 +32,7 @@ def unaccounted(report):
 
 @pytest.mark.usefixtures("in_process")
 def test_output_with_nothing_to_compare_must_be_ignored_by_name(root, cli):
-    answer = "def answer(self, feed):\n    return {'y': feed['x'], 'took': np.random.rand(1, 1)}"
+    answer = "def answer(self, feed):\n    return {'y': feed['x'], 'took': np.ones((1, 1), 'f')}"
     deploy.identity_model(root, answer, output=deploy.entries(["y", "took"], "FP32"))
     Path("own.py").write_text("def build():\n    return lambda x: {'y': x}")
     keys = {"reference": "own.py:build", "data": vectors("x.npz")}

@@ -80,6 +80,7 @@ def comparable(report):
     data["checks"] = [(c["name"], c["status"], c["compared"]) for c in data["checks"]]
     data["observations"] = [(o["check"], o["rows"], o["length"]) for o in data["observations"]]
     data["diagnosis"] = data["diagnosis"] and data["diagnosis"] | {"replay": None}
+    data["findings"] = [finding | {"replay": None} for finding in data["findings"]]
     return data | dict.fromkeys(["server", "report_dir", "tolerances"])
 
 

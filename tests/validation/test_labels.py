@@ -21,11 +21,11 @@ PLACEHOLDERS = ["LABEL_0", "LABEL_1", "LABEL_2"]
         (ANIMALS, ["\ufeffCAT\r", "Hound\r", "bird\r", "fish\r"], "pass"),
         (ANIMALS, ["n01 cat", "n02 hound, dog", "n03 bird", "n04 fish"], "pass"),
         (ANIMALS, ["0: 'cat',", "1: 'dog, hound',", "2: 'bird',", "3: 'fish',"], "pass"),
-        (ANIMALS, ["cat", "puppy", "bird", "fish"], "pass"),
+        (ANIMALS, ["cat", "puppy", "bird", "fish"], "unaccounted"),
         (MOODS, ["neg", "neu", "pos"], "pass"),
         (["crane", "crane", "stork"], ["crane", "crane", "stork"], "pass"),
         (["1 star", "2 stars"], ["1_star", "2_stars"], "pass"),
-        (["bow", "bow tie", "wreck"], ["bow", "bowtie", "wreck"], "pass"),
+        (["bow", "bow tie", "wreck"], ["bow", "bowtie", "wreck"], "unaccounted"),
         (ANIMALS, ["background", "cat", "dog", "bird"], "fail"),
         (ANIMALS, ["", "cat", "dog", "bird"], "fail"),
         (ANIMALS, ["dog", "bird", "fish", ""], "fail"),
@@ -112,7 +112,7 @@ def test_ensemble_is_held_to_the_label_file_of_its_step(workshop, root):
 
 
 @pytest.mark.slow
-def test_output_that_triton_cannot_classify_is_noted_and_fails_nothing(workshop, root):
+def test_output_that_triton_cannot_classify_fails_nothing(workshop, root):
     graph = onnx.load(workshop.export_of("sentiment") / "m/1/model.onnx")
     [last] = [node for node in graph.graph.node if "logits" in node.output]
     last.output[0] = "wide"
@@ -122,7 +122,7 @@ def test_output_that_triton_cannot_classify_is_noted_and_fails_nothing(workshop,
     serve_with_labels(workshop, root, "sentiment", "m", "negative\npositive\n", graph)
     report = tritonproof.validate("m", reference=workshop.tiny("sentiment"))
     assert (report.verdict, labels_status(report)) == ("pass", "skipped")
-    assert "The label file is untested" in str(report)
+    assert "the server does not name the classes" in str(report.checks)
 
 
 @pytest.mark.slow

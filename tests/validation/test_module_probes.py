@@ -176,13 +176,15 @@ def test_mask_varies_with_its_input_and_a_pass_says_that_longer_ones_were_not_tr
 @pytest.mark.usefixtures("in_process")
 def test_probe_that_the_reference_refuses_is_dropped_and_counted(root):
     script(root, "np.log(x)", [4])
-    report = validate(torch.log, 0.5 + np.random.default_rng(0).uniform(0, 9, (8, 4)))
-    assert report.verdict == "pass", str(report)
+    report = validate(
+        torch.log, 0.5 + np.random.default_rng(0).uniform(0, 9, (8, 4)), ignore=["dropped-probes"]
+    )
+    assert (report.verdict, "that the reference refuses" in str(report)) == ("pass", True)
     script(root, "np.sqrt(x - 1)", [4])
     report = validate(
         lambda x: torch.sqrt(x - 1), 1 + np.random.default_rng(0).uniform(0, 9, (8, 4))
     )
-    assert (report.verdict, "that the reference refuses" in str(report)) == ("pass", True)
+    assert (report.verdict, report.coverage["unaccounted"]) == ("inconclusive", ["dropped-probes"])
 
 
 class Balance(torch.nn.Module):

@@ -13,6 +13,7 @@ from tritonproof.core.results import CheckResult
 from tritonproof.plan import Plan
 from tritonproof.tasks.generation.prompts import PromptTask
 from tritonproof.tensors import Capacity
+from tritonproof.validation.generation.scripts import connect_generator
 
 _PAYLOADS = 4
 _MAX_ROWS = 64
@@ -30,7 +31,7 @@ class GenerationWorkload(Workload):
         return self.plan.judge.task
 
     def connect(self, deployment: Deployment) -> tuple[TextConnection, TextConnection]:
-        connection = deployment.connect_text(self.task.defaults)
+        connection = connect_generator(deployment, self.task.defaults)
         return connection, connection
 
     def requests(self, client: TextConnection) -> Requests:

@@ -55,4 +55,8 @@ class Workload(ABC):
 
 def workload_for(spec: Spec, plan: Plan, baseline: gates.Baseline | None = None) -> Workload:
     """Return the workload for the modality of the plan's task."""
+    if spec.codec:
+        raise spec.mistake(
+            "codec", "a load is not sent through one. Give recorded requests as --data."
+        )
     return load_part(MODALITIES[plan.judge.task.modality].workload)(spec, plan, baseline)

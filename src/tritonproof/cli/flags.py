@@ -87,6 +87,9 @@ REFERENCE = Flag(
 )
 SOURCE = Flag("data", "data.source", "A file, folder, `datasets` id or `generated`.", "SOURCE")
 NAME = Flag("name", "name", "The name in the repository; derived from the model.", "NAME")
+CODEC = Flag(
+    "codec", "codec", "Functions that encode its requests and decode its answers.", "FILE.py"
+)
 RUN_CODE = _switch("run-code", "run_code", "Run generated code, in a sandbox.")
 DEVICE = Flag("device", "device", "Where the reference runs: cpu or cuda.", "DEVICE")
 
@@ -125,6 +128,10 @@ ARTIFACT: Group = (
             "tensors|raw",
         ),
         Flag("stages", "stages", "Layers for each stage, or a count of stages.", "N,N"),
+        Flag(
+            "fp32-layers", "fp32_layers", "Modules that an fp16 export keeps in fp32.", "NAME,NAME"
+        ),
+        Flag("export-method", "export_method", "torch.export, sdpa or torchscript.", "NAME"),
         RELEASE,
         OVERWRITE,
         LOCK_TIMEOUT,
@@ -177,6 +184,7 @@ VALIDATION: Group = (
             list[str],
             _pairs("=", "--reading OUTPUT0=probabilities"),
         ),
+        CODEC,
         Flag(
             "ignore",
             "ignore",
@@ -263,6 +271,14 @@ LAUNCH: Group = (
     (
         Flag("launcher", "server.launcher", "embedded, binary or docker.", "NAME"),
         PACKAGES,
+        Flag(
+            "stand-in",
+            "stand_in",
+            "Serve this file in place of a model that cannot run here. Repeatable.",
+            "MODEL=FILE.onnx",
+            list[str],
+            _pairs("=", "--stand-in encoder=encoder.onnx", commas=False),
+        ),
         Flag("triton-binary", "server.binary", "Your own tritonserver.", "FILE"),
         Flag("backend-directory", "server.backend_directory", "That binary's backends.", "DIR"),
         Flag(

@@ -140,7 +140,7 @@ def tune(name: Name, spec: SpecFile = None, as_json: AsJson = False, *, options:
 
 
 @app.command()
-@with_flags(("Model", [flags.REPOSITORY]), flags.REMOTE, flags.LAUNCH)
+@with_flags(("Model", [flags.REPOSITORY, flags.CODEC]), flags.REMOTE, flags.LAUNCH)
 def replay(
     case: Annotated[Path, typer.Argument(help="A case-N.npz from a report folder.")],
     spec: SpecFile = None,

@@ -2,7 +2,7 @@
 
 import socket
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,7 @@ from tritonproof.deployments import deployment_on
 from tritonproof.errors import EnvironmentProblem, TritonproofError
 from tritonproof.files import scratch_folder
 from tritonproof.serving.launchers import open_server
-from tritonproof.validation.comparison import ReferenceFailed
+from tritonproof.validation.comparison import Cause, ReferenceFailed
 from tritonproof.validation.request_log import RequestLog
 from tritonproof.validation.session import Session
 
@@ -40,8 +40,8 @@ class ChunkWorker:
         self._assignment = assignment
         self._resources = ExitStack()
         self._history = RequestLog().history
-        # The difficulty and the chunk of the failure that is easiest to explain so far.
-        self._easiest: tuple[Any, int] | None = None
+        # For each cause, the difficulty and the chunk of the failure that is easiest to explain.
+        self._easiest: dict[Cause, tuple[Any, int]] = {}
 
     def __del__(self) -> None:
         self._resources.close()
@@ -65,10 +65,11 @@ class ChunkWorker:
         # Past rounds are large, and the driver needs only those before the failure it will pick.
         self._history = log.history
         log.history = RequestLog().history
-        if log.failure:
-            rank = (log.failure.difficulty, chunk)
-            self._easiest = min(self._easiest or rank, rank)
-            log.failure = log.failure if rank == self._easiest else None
+        for cause, failure in log.failures.items():
+            rank = (failure.difficulty, chunk)
+            self._easiest[cause] = min(self._easiest.get(cause, rank), rank)
+            if rank != self._easiest[cause]:
+                log.failures[cause] = replace(failure, earlier=())
         return messages.pack((comparison, log), messages.live_objects(session))
 
     @cached_property

@@ -69,6 +69,10 @@ class Artifact(ABC):
         """Return the same file with the runtime's optimisations off, and how to serve it so."""
         return None
 
+    def as_server_computes(self) -> tuple["Artifact", str] | None:
+        """Return the same file in a lower precision that its runtime chooses, and what to say."""
+        return None
+
     def frozen_output(self, loaded: Signature) -> str | None:
         """Name an output with an axis that is declared dynamic, and that cannot vary."""
         return None

@@ -168,7 +168,7 @@ def _cast(array: Array, info: TensorInfo) -> Array:
     return array
 
 
-def _with_declared_rank(array: Array, declared: tuple[int, ...], rows: int | None) -> Array:
+def with_declared_rank(array: Array, declared: tuple[int, ...], rows: int | None) -> Array:
     """Add or drop axes of size 1, as Triton's `reshape` does, if that gives the declared shape."""
     batch = [rows] if rows else []
     pattern = declared[len(batch) :]
@@ -188,7 +188,7 @@ def _with_declared_rank(array: Array, declared: tuple[int, ...], rows: int | Non
 def _fitted(array: Array, info: TensorInfo, rows: int | None) -> Array:
     """Give an array the declared rank, and its values the declared kind."""
     if info.shape and array.ndim != len(info.shape):
-        array = _with_declared_rank(array, info.shape, rows)
+        array = with_declared_rank(array, info.shape, rows)
     if is_text(array):
         return strings(
             [str(x) if not isinstance(x, bytes) else x for x in array.ravel().tolist()], array.shape

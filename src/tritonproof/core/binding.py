@@ -50,6 +50,8 @@ class Port:
     reading: str | None = None
     # For an output that is compared with the reference, and is no part of the task's answer.
     is_side: bool = False
+    # For an input that the deployment takes in another scale or layout.
+    to_wire: Callable[[Array], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,12 @@ class Binding:
     def outgoing(self, arrays: Arrays) -> Arrays:
         """Put a batch into the deployment's names and types."""
         sent = {}
+        to_wire = {port.name: port.to_wire for port in self.input_ports if port.to_wire}
         for name, info in self.inputs.items():
             if info.optional and name not in arrays and name not in self.fillers:
                 continue
             array = self.fillers[name](arrays) if name in self.fillers else arrays[name]
+            array = to_wire[name](array) if name in to_wire else array
             if array.ndim == 1:
                 array = array.reshape(-1, *[1] * (len(info.shape) - 1))
             array = array[0, ...] if name in self.unbatched else array
@@ -195,10 +199,15 @@ def takes_one_example(
     inputs: Sequence[Port], offered: Signature, name_map: Mapping[str, str]
 ) -> bool:
     """Say whether the deployment is not batched, and takes exactly one example in a request."""
+    capacity = bind_inputs(inputs, offered, name_map).capacity
+    return not offered.max_batch_size and capacity.fixed_rows and capacity.max_rows == 1
+
+
+def bind_inputs(inputs: Sequence[Port], offered: Signature, name_map: Mapping[str, str]) -> Binding:
+    """Match the inputs alone, which is enough to send a request."""
     names = {port.name for port in inputs}
     own = {left: right for left, right in name_map.items() if {left, right} & names}
-    capacity = bind(inputs, (), offered, own).capacity
-    return not offered.max_batch_size and capacity.fixed_rows and capacity.max_rows == 1
+    return bind(inputs, (), offered, own)
 
 
 def _unbatched_tensors(

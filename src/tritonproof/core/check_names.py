@@ -49,6 +49,8 @@ class CheckName(StrEnum):
     DATA = "data"
     VALIDATION_DATA = "validation-data"
     QUALITY = "quality"
+    RANGE = "range"
+    DECLARATIONS = "declarations"
     COVERAGE = "coverage"
     SPEED = "speed"
     TEACHER = "teacher"

@@ -10,8 +10,9 @@ from typing import Any
 
 from tritonproof.core.ensemble import Ensemble
 from tritonproof.core.generation import Generation, GenerationDefaults, GenerationRequest, Generator
+from tritonproof.core.results import Unaccounted
 from tritonproof.core.rounds import Round, attempt, patiently
-from tritonproof.errors import InputError, QueueFull, RequestFailed
+from tritonproof.errors import InputError, QueueFull, RequestFailed, UnknownSignature
 from tritonproof.tensors import Arrays, Signature
 from tritonproof.threads import in_background
 
@@ -55,6 +56,15 @@ class TensorConnection(ABC):
     config = ServingConfig()
     # The whole config, in the server's own terms.
     settings: Mapping[str, Any] = {}
+    # The model's tensors that this connection leaves out.
+    unaccounted: Sequence[Unaccounted] = ()
+    # A connection that changes responses calls this with each as it came.
+    on_response: Callable[[Arrays], None] | None = None
+
+    @property
+    def wire_signature(self) -> Signature:
+        """The tensors as the server declares them."""
+        return self.signature
 
     @abstractmethod
     def run(self, inputs: Arrays) -> Arrays:
@@ -126,6 +136,8 @@ class TextConnection:
 
 
 Connection = TensorConnection | TextConnection
+# Puts a user's codec around a connection.
+WithCodec = Callable[[TensorConnection], TensorConnection]
 
 
 class Deployment:
@@ -145,7 +157,7 @@ class Deployment:
 
     def connect_text(self, defaults: GenerationDefaults) -> TextConnection:
         """Connect to the loaded model as one that generates text."""
-        raise InputError("This server does not generate text. Check --reference and --task.")
+        raise UnknownSignature("This server is no engine that generates text.")
 
     def load(self) -> None:
         """Load the model or raise LoadRefused, if the server is ours to control."""

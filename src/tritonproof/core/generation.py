@@ -142,6 +142,8 @@ class EngineFeatures:
     most_logprobs: int = MOST_LOGPROBS
     # The fields of `Settings` that it cannot be told.
     lacks: frozenset[str] = frozenset()
+    # False for a script that has settings of its own, and may trim the space around its text.
+    takes_settings: bool = True
     # Its repetition penalty falls on the prompt's tokens too, as in transformers.
     penalises_prompt: bool = True
     # What someone has added to the engine's own signature.

@@ -1,7 +1,10 @@
 """How a model of each precision is judged."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+_EXCEPT = " except "
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,17 @@ class Precision:
     def allowed(self, rounding: float, scale: float) -> float:
         """Return the tolerance for values of magnitude `scale` with that rounding error."""
         return min(max(self.multiple * rounding, self.floor * scale), self.ceiling * scale)
+
+
+def with_fp32_layers(precision: str, layers: Sequence[str]) -> str:
+    """Name the precision of a reference that keeps those layers in fp32."""
+    return f"{precision}{_EXCEPT}{','.join(sorted(layers))}" if layers else precision
+
+
+def split_fp32_layers(precision: str) -> tuple[str, tuple[str, ...]]:
+    """Undo `with_fp32_layers`."""
+    name, _, layers = precision.partition(_EXCEPT)
+    return name, tuple(layers.split(",")) if layers else ()
 
 
 # The multiples were chosen with benchmarks/calibration.py; docs/benchmarks.md has its table.

@@ -13,7 +13,7 @@ WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "inconclusive", "pass", "un
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Where a failure comes from. docs/reports.md describes each field."""
+    """One fault, and where it comes from. docs/reports.md describes each field."""
 
     stage: str
     reason: str
@@ -28,8 +28,19 @@ class Diagnosis:
     step: str | None = None
     module: str | None = None
     layers: tuple[Json, ...] = ()
+    # For an overflow in fp16: the modules that mend it if they are kept in fp32.
+    fp32_layers: tuple[str, ...] = ()
     # Whether the server's merging of requests is the trigger. A report has that only in words.
     only_when_merged: bool = False
+    # "values", "shape", "error" or "declaration". It defaults to the name of the check that failed.
+    kind: str | None = None
+    # How many answers show it.
+    count: int = 1
+    # The smallest input that was found to show it, and what the server said below its error.
+    input: str | None = None
+    traceback: str | None = None
+    # A `SavedCase` that shows it again.
+    case: Any = field(default=None, compare=False, repr=False)
 
     def hinting(self, *hints: str) -> "Diagnosis":
         """Return a copy with these hints after its own."""

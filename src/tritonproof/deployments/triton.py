@@ -1,6 +1,6 @@
 """A model on Triton, with all that Triton adds to KServe's protocol."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from tritonproof.core.results import Json
 from tritonproof.core.rounds import patiently
 from tritonproof.core.standard import GENTLE_LOAD
 from tritonproof.deployments.served import ModelConnection, ServerDeployment
-from tritonproof.errors import InputError
+from tritonproof.errors import InputError, RequestFailed
 from tritonproof.model_repository.layout import stage_owner
 from tritonproof.runners.triton_generator import open_generator
 from tritonproof.serving.server import InferenceServer, Server
@@ -24,7 +24,7 @@ from tritonproof.triton.rollout import RolloutWatch
 from tritonproof.triton.sequences import SequenceModel
 from tritonproof.triton.streams import StreamedModel
 
-_BACKEND_OF_PLATFORM = {"onnxruntime_onnx": "onnxruntime"}
+_BACKEND_OF_PLATFORM = {"onnxruntime_onnx": "onnxruntime", "pytorch_libtorch": "pytorch"}
 
 
 class TritonDeployment(ServerDeployment):
@@ -57,11 +57,25 @@ class TritonConnection(ModelConnection):
         self._watch = None if server.managed else RolloutWatch(client, name, version)
         if most_sequences is None and not server.managed:
             most_sequences = GENTLE_LOAD.in_flight
+        self._server = server
         super().__init__(_open_model(client, name, version, most_sequences))
         self._folder = server.repository and (server.repository / name).resolve()
         members = self.model.member_configs()
         self.description = _describe(server, members)
         self.config = _serving_config(self.model, members, server.launcher_name == "embedded")
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self._answer(partial(self.model.run, inputs))
+
+    def submit(self, inputs: Arrays) -> Callable[[], Arrays]:
+        return partial(self._answer, self.model.submit(inputs))
+
+    def _answer(self, wait: Callable[[], Arrays]) -> Arrays:
+        try:
+            return wait()
+        except RequestFailed as error:
+            self._server.require_no_limit(error)
+            raise
 
     def abandon(self, inputs: Arrays) -> Arrays:
         model = self.model

@@ -18,6 +18,8 @@ USUAL_METHOD = "torch.export"
 
 @dataclass(frozen=True)
 class _Method:
+    # Its value of `export_method`, and its name in a report.
+    key: str
     name: str
     # The eager graph is plain matrix products, which ONNX Runtime runs fastest.
     attention: str = "eager"
@@ -29,7 +31,13 @@ def traced(
 ) -> tuple[Graphs, str]:
     """Return what `trace` makes of the task's model by the first way that works, and its name."""
     failures: list[tuple[str, ExportFailed]] = []
-    for method in _methods(spec, task):
+    methods = list(_methods(spec, task))
+    if spec.export_method:
+        keys = ", ".join(method.key for method in methods)
+        methods = [method for method in methods if method.key == spec.export_method]
+        if not methods:
+            raise spec.mistake("export_method", f"this model can be exported only by {keys}.")
+    for method in methods:
         if failures:
             log.info("That did not export. Trying %s", method.name)
         module = merge_adapters(task.load(method.attention, tracer.precision))
@@ -48,21 +56,29 @@ def traced(
     raise ExportFailed(f"{first} {advice}") from first
 
 
+def methods_after(used: str, spec: Spec, task: ModelTask) -> list[str]:
+    """List the ways that come after the one which `traced` has named, as `export_method` does."""
+    methods = list(_methods(spec, task))
+    names = [method.name for method in methods]
+    name = used.partition(" and ")[0]
+    return [method.key for method in methods[names.index(name) + 1 :]] if name in names else []
+
+
 def _methods(spec: Spec, task: ModelTask) -> Iterator[_Method]:
     import torch
 
-    script = _Method("the TorchScript tracer", by_torchscript=True)
+    script = _Method("torchscript", "the TorchScript tracer", by_torchscript=True)
     skeleton = task.skeleton()
     if any(isinstance(module, torch.jit.ScriptModule) for module in skeleton.modules()):
         yield script
         return
-    yield _Method(USUAL_METHOD)
+    yield _Method(USUAL_METHOD, USUAL_METHOD)
     if not task.has_attention_kernels:
         # That tracer freezes a branch on values without a word, and a user's module may have one.
         return
     has_sdpa = any(getattr(module, "_supports_sdpa", False) for module in skeleton.modules())
     if has_sdpa and not spec.attention:
-        yield _Method(f"{USUAL_METHOD} with sdpa attention", "sdpa")
+        yield _Method("sdpa", f"{USUAL_METHOD} with sdpa attention", "sdpa")
     # It keeps no module names, by which stages are cut.
     if not spec.pipeline.is_staged:
         yield script

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tritonproof.errors import EnvironmentProblem, ExportFailed, first_line
+from tritonproof.errors import EnvironmentProblem, ExportFailed, did_you_mean, first_line
 from tritonproof.files import scratch_folder
 from tritonproof.model_repository import releases
 from tritonproof.model_repository.onnx_graph import DEFAULT_FILE, SCOPES_KEY
@@ -49,6 +49,12 @@ class Tracer:
             "precision": self.precision,
             "opset": self._opset,
         }
+        self._spec = spec
+        self._fp32_layers = spec.fp32_layers if self.precision == "fp16" else ()
+        if self._fp32_layers:
+            self.settings["fp32_layers"] = sorted(self._fp32_layers)
+        if spec.export_method:
+            self.settings["method"] = spec.export_method
 
     def with_torchscript(self) -> "Tracer":
         """Return a tracer that records one run of the model, as torch's older exporter does."""
@@ -83,6 +89,7 @@ class Tracer:
         half = self.precision == "fp16"
         shapes = [{i: a for i, a in enumerate(axes[n]) if isinstance(a, str)} for n in example]
         wrapped = ByName().eval().to(torch.float16 if half else torch.float32)
+        self._keep_layers_in_fp32(module)
         tensors = tuple(as_tensors(example, "fp16" if half else "fp32").values())
         names = {"input_names": list(example), "output_names": list(outputs)}
         options: dict[str, Any] = {"opset_version": self._opset, "verbose": False, **names}
@@ -101,6 +108,16 @@ class Tracer:
         _strip_metadata(model)
         model.ir_version = _IR_VERSION_OF_OPSET[self._opset]
         return model
+
+    def _keep_layers_in_fp32(self, module: Any) -> None:
+        from tritonproof.runners.fp32_layers import keep_in_fp32
+
+        names = [name for name, _ in module.named_modules() if name]
+        for name in self._fp32_layers:
+            if name not in names:
+                hint = did_you_mean(name, names)
+                raise self._spec.mistake("fp32_layers", f"there is no module '{name}'. {hint}")
+        keep_in_fp32(module, self._fp32_layers)
 
     def save(self, model: Any, path: Path) -> None:
         """Write the model with its weights in a file beside it, quantising it for int8."""

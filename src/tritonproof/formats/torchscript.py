@@ -1,23 +1,22 @@
 """Find the TorchScript files behind a served model, and run them in process."""
 
-import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tritonproof.backends import pytorch
+from tritonproof.backends.refusal import Refusal, Unsupported
 from tritonproof.core.artifact import Artifact
-from tritonproof.errors import LoadRefused, RequestFailed, SignatureMismatch, first_line
+from tritonproof.errors import LoadRefused, RequestFailed, SignatureMismatch
+from tritonproof.model_repository.backends import chosen_backend
 from tritonproof.model_repository.dependencies import members
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.models.torch_files import is_torchscript
 from tritonproof.tensors import DYNAMIC, Arrays, Signature, TensorInfo, numpy_type
 
-# Triton's PyTorch backend reads a tensor's place from a name such as INPUT__1.
-_PLACE = re.compile(r"__(\d+)$")
 _TRIAL_SIZE = 8
 
 
@@ -32,16 +31,11 @@ class TorchScriptArtifact(Artifact):
     path: Path
 
     def load(self, like: Signature) -> "_ScriptRunner":
-        import torch
-
         try:
-            with warnings.catch_warnings(action="ignore"):
-                module = torch.jit.load(self.path, map_location="cpu").eval()
-        except (RuntimeError, ValueError) as error:
-            raise LoadRefused(first_line(error)) from error
-        if not hasattr(module, "forward"):
-            raise LoadRefused("it has no method 'forward'")
-        runner = _ScriptRunner(module, like)
+            script = pytorch.Script(self.path)
+        except (Refusal, Unsupported) as error:
+            raise LoadRefused(str(error)) from error
+        runner = _ScriptRunner(script, like)
         return runner if self.whole or not like.inputs else runner.as_it_answers()
 
 
@@ -49,24 +43,16 @@ class TorchScriptArtifact(Artifact):
 class _ScriptRunner:
     """Passes tensors to `forward` and names its results, by the rules of Triton's backend."""
 
-    module: Any
+    script: pytorch.Script
     signature: Signature
 
     def run(self, inputs: Arrays) -> Arrays:
-        import torch
-
         names = [info.name for info in self.signature.inputs if info.name in inputs]
         try:
-            tensors = {name: torch.tensor(inputs[name]) for name in names}
-            with torch.no_grad():
-                if self._takes_by_name:
-                    result = self.module(**tensors)
-                else:
-                    result = self.module(*(tensors[name] for name in _in_place_order(names)))
-            return {name: tensor.numpy() for name, tensor in self._named(result).items()}
-        except (RuntimeError, TypeError, IndexError, AttributeError, torch.jit.Error) as error:
-            # The cause comes after the script's own traceback.
-            raise RequestFailed(str(error).strip().rpartition("\n")[2]) from error
+            result = self._named(self.script.call(names, inputs))
+            return {name: pytorch.as_array(value) for name, value in result.items()}
+        except (ValueError, TypeError, IndexError) as error:
+            raise RequestFailed(str(error)) from error
 
     def as_it_answers(self) -> "_ScriptRunner":
         """Try a file that a script wraps, which need not take or give what the script does."""
@@ -86,15 +72,15 @@ class _ScriptRunner:
 
     @property
     def _takes_by_name(self) -> bool:
-        arguments = {argument.name for argument in self.module.forward.schema.arguments}
-        return all(info.name in arguments for info in self.signature.inputs)
+        return all(info.name in self.script.arguments for info in self.signature.inputs)
 
     def _named(self, result: Any) -> dict[str, Any]:
         if isinstance(result, dict):
             return result
-        values = result if isinstance(result, tuple | list) else [result]
-        names = [info.name for info in self.signature.outputs]
-        return {name: values[_place_of(name, names)] for name in names}
+        is_one = hasattr(result, "numpy") or all(isinstance(each, str) for each in result)
+        values = [result] if is_one else result
+        places = pytorch.places([info.name for info in self.signature.outputs])
+        return {name: values[place] for name, place in places.items()}
 
 
 def torchscript_artifacts(folder: ModelFolder, version: int | None) -> Iterator[Artifact]:
@@ -102,26 +88,12 @@ def torchscript_artifacts(folder: ModelFolder, version: int | None) -> Iterator[
     for member, number in members(folder, version):
         config = member.config()
         place = member.version_path(number or 0)
-        is_native = (
-            config.get("backend") == "pytorch" or config.get("platform") == "pytorch_libtorch"
-        )
-        if is_native:
-            files = [place / (config.get("default_model_filename") or "model.pt")]
-        else:
-            # A Python model often wraps a file that lies beside its script.
-            files = sorted(place.glob("*.pt"))
+        is_native = chosen_backend(config, member) == "pytorch"
+        # A Python model often wraps a file that lies beside its script.
+        files = [place / pytorch.file_name(config)] if is_native else sorted(place.glob("*.pt"))
         for file in filter(is_torchscript, files):
             label = file.relative_to(folder.root).as_posix()
             yield TorchScriptArtifact(label, member.name, is_native and member == folder, file)
-
-
-def _place_of(name: str, names: Sequence[str]) -> int:
-    match = _PLACE.search(name)
-    return int(match[1]) if match else names.index(name)
-
-
-def _in_place_order(names: Sequence[str]) -> list[str]:
-    return sorted(names, key=lambda name: _place_of(name, names))
 
 
 def _ones(info: TensorInfo) -> Any:

@@ -9,7 +9,9 @@ from tritonproof.core.results import Diagnosis
 from tritonproof.decoding.settings import FACTS_FILE
 from tritonproof.formats.onnx.artifact import onnx_artifacts
 from tritonproof.formats.onnx.decoder import OnnxDecoder
+from tritonproof.formats.openvino import openvino_artifacts
 from tritonproof.formats.torchscript import torchscript_artifacts
+from tritonproof.formats.trees import tree_artifacts
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.dependencies import members
 from tritonproof.model_repository.layout import ModelFolder
@@ -23,6 +25,8 @@ from tritonproof.triton.model import signature_of, stage_boundaries
 FORMATS: tuple[Callable[[ModelFolder, int | None], Iterator[Artifact]], ...] = (
     onnx_artifacts,
     torchscript_artifacts,
+    openvino_artifacts,
+    tree_artifacts,
 )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tritonproof.backends import fil
 from tritonproof.model_repository.config import Config
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.triton.config_fields import Conflict
@@ -48,6 +49,8 @@ def chosen_backend(config: Config, folder: ModelFolder) -> str | None:
 def model_files(config: Config, backend: str | None) -> tuple[str, ...]:
     """List the files of which a version must hold one. The list is empty if that is unknown."""
     usual = ("executable.popef",) if backend == "poplar" else _FILES.get(backend or "", ())
+    if backend == "fil":
+        usual = (fil.file_name(config),)
     # Such a runtime, or a Python model with a platform's own handler, has its own idea of files.
     if config.get("runtime") == "model.py" or (backend == "python" and config.get("platform")):
         return ()

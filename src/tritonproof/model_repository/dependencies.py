@@ -8,6 +8,11 @@ from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, model_names
 from tritonproof.triton.model import ensemble_steps
 
+_CALL = re.compile(r"\bInferenceRequest\s*\(")
+_QUOTED = re.compile(r"""(?=["']([\w.+@-]+)["'])""")
+# As in f"ocr_{language}", "ocr_%s" or "ocr_" + language.
+_START_OF_NAME = re.compile(r"""["']([\w.+@-]{2,})(?=\{|%s|["']\s*\+)""")
+
 
 def needed_paths(folder: ModelFolder, version: int | None = None) -> Iterator[Path]:
     """Yield the files and folders that this version needs, or else the served ones do.
@@ -35,15 +40,37 @@ def needed_paths(folder: ModelFolder, version: int | None = None) -> Iterator[Pa
 
 
 def called_models(folder: ModelFolder) -> list[str]:
-    """List the neighbours that a Python model names, and so may call. Triton tracks none."""
-    scripts = [path for v in folder.versions() for path in folder.version_path(v).glob("*.py")]
-    text = "".join(path.read_text(errors="replace") for path in scripts if path.is_file())
-    if "InferenceRequest" not in text:
+    """List the neighbours that a Python model may call. Triton tracks none.
+
+    They are those whose name it holds, whole or as the start of one that it builds. If it holds
+    none, the name comes from elsewhere, such as a request, and any neighbour may be meant.
+    """
+    scripts = [path for path in folder.path.rglob("*.py") if path.is_file()]
+    text = "".join(path.read_text(errors="replace") for path in scripts)
+    if not _CALL.search(text):
         return []
-    quoted = set(
-        re.findall(r"""(?=["']([\w.+@-]+)["'])""", text + (configs.read_text(folder.path) or ""))
-    )
-    return sorted((quoted & set(model_names(folder.root))) - {folder.name})
+    text += configs.read_text(folder.path) or ""
+    others = set(model_names(folder.root)) - {folder.name}
+    starts = tuple(_START_OF_NAME.findall(text))
+    named = others & set(_QUOTED.findall(text))
+    named |= {name for name in others if name.startswith(starts)}
+    return sorted(named or others)
+
+
+def called_from(folder: ModelFolder) -> list[str]:
+    """List all that the scripts of a model, of its steps and of what they call may call."""
+    own = [member for member, _ in members(folder, None)]
+    waiting = list(own)
+    called: list[str] = []
+    for caller in waiting:
+        for name in called_models(caller):
+            inner = [member for member, _ in members(ModelFolder(folder.root, name), None)]
+            # An ensemble around the model would load it in the wrong version.
+            if name not in called and folder not in inner:
+                called.append(name)
+                waiting += inner
+    # A script may call a neighbour as soon as it is loaded itself.
+    return called[::-1]
 
 
 def members(folder: ModelFolder, version: int | None) -> Iterator[tuple[ModelFolder, int | None]]:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from tritonproof.backends.libraries import BACKENDS
 from tritonproof.model_repository import backends, onnx_graph
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.config import CONFIG_NAME, Config
 from tritonproof.model_repository.layout import ModelFolder
+from tritonproof.model_repository.lint_backends import review_file
 from tritonproof.model_repository.lint_config import config_conflicts
 from tritonproof.model_repository.lint_ensemble import ensemble_conflicts
 from tritonproof.model_repository.lint_onnx import review_graph
@@ -114,9 +116,12 @@ class _ModelLint:
                 "Add it, or name the model's file with default_model_filename",
                 stage="config" if any(path.iterdir()) else "export",
             )
-        elif files and self._backend == "onnxruntime":
-            graph_file = onnx_graph.graph_file(path, self._config)
-            review = review_graph(graph_file, self._config, self._release)
+        elif files and self._backend in ("onnxruntime", *BACKENDS):
+            if self._backend == "onnxruntime":
+                graph_file = onnx_graph.graph_file(path, self._config)
+                review = review_graph(graph_file, self._config, self._release)
+            else:
+                review = review_file(self._backend, path / files[0], self._config)
             file = f"{self._folder.name}/{version}/{files[0]}"
             for problem, fix, severity in review.in_file:
                 yield Finding(file, problem, fix, severity=severity, stage="export")

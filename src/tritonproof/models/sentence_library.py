@@ -87,7 +87,8 @@ class LibraryEncoder(torch.nn.Module):  # type: ignore[misc]
         for states, mask in zip(
             outputs["last_hidden_state"], inputs["attention_mask"], strict=True
         ):
-            real = mask.bool()
+            places = mask.nonzero()[:, 0].tolist() or [0]
+            real = slice(places[0], places[-1] + 1)
             row = {_TOKENS: states[real][None], "attention_mask": mask[real][None], **self._prompt}
             vectors.append(self.pooling(row)[_VECTOR])
         vector = self.head({_VECTOR: torch.cat(vectors)})[_VECTOR]

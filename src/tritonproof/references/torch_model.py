@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from tritonproof.core.generation import DecodingRules
+from tritonproof.core.precisions import split_fp32_layers
 from tritonproof.core.reference import Aim, Bounds, Weight
 from tritonproof.models.adapter import as_merged
 from tritonproof.references.base import Reference
@@ -21,7 +22,7 @@ from tritonproof.tasks.model_task import ModelTask
 from tritonproof.tensors import Array, Arrays
 
 # Raise this when a change should make cached outputs out of date.
-_REVISION = 4
+_REVISION = 5
 _LIBRARIES = ("torch", "transformers", "sentence-transformers", "tritonproof")
 
 
@@ -41,10 +42,12 @@ class TorchReference(Reference):
 
     def torch_runner(self, precision: str) -> TorchRunner:
         """Return the copy of the model at that precision."""
+        precision, layers = split_fp32_layers(precision)
         if precision not in self._runners:
             self._runners[precision] = TorchRunner(
                 self.task.load_reference, None, precision, self.spec.device
             )
+        self._runners[precision].fp32_layers = layers
         return self._runners[precision]
 
     def inspect_modules(self) -> "TorchModules":

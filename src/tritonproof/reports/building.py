@@ -1,12 +1,26 @@
 """Gather what a run has found, and build its report from that."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from itertools import zip_longest
 from typing import Any
 
 from tritonproof.core.results import CheckResult, Diagnosis, Json, Verdict, decide
 from tritonproof.reports.report import Report
+
+_FINDING_ONLY = ("kind", "count", "input", "traceback")
+_DIAGNOSIS_KEYS = (
+    "stage",
+    "reason",
+    "trigger",
+    "hints",
+    "pipeline_stage",
+    "stage_model",
+    "step",
+    "module",
+    "layers",
+)
 
 
 @dataclass(frozen=True)
@@ -15,8 +29,8 @@ class Draft:
 
     name: str
     results: Sequence[CheckResult] = ()
-    # Explains the failed requests, and outranks what single checks say.
-    investigation: Diagnosis | None = None
+    # One for each cause of failed requests. They come before what single checks say.
+    investigations: Sequence[Diagnosis] = ()
     measuring_only: bool = False
     # What ended the run, if that was no fault of the model.
     error: str | None = None
@@ -27,8 +41,8 @@ class Draft:
     # These stand before and after the notes of the results.
     opening_notes: Sequence[str] = ()
     closing_notes: Sequence[str] = ()
-    # The command that replays the saved case.
-    replay: str | None = None
+    # For each finding, the command that replays its saved case.
+    replays: Sequence[str | None] = ()
     # The keys of the report that no check decides, such as `server`.
     facts: Mapping[str, Any] = field(default_factory=dict)
 
@@ -43,6 +57,30 @@ class Draft:
         """More files for the report folder, by name."""
         return {name: text for result in self.results for name, text in result.files.items()}
 
+    @property
+    def findings(self) -> list[Diagnosis]:
+        """Each distinct fault, with the most telling first."""
+        failed = [result for result in self.results if result.status == "fail"]
+        if not failed:
+            return []
+        # A later check knows more than an earlier one, and a wrong value outranks a wrong config.
+        named = [
+            _finding_of(result, result.diagnosis) for result in failed[::-1] if result.diagnosis
+        ]
+        named.sort(key=lambda each: each.kind == "declaration")
+        found = [*self.investigations, *named]
+        if not found:
+            reason = f"The check '{failed[0].name}' failed, and names no cause."
+            return [_finding_of(failed[0], Diagnosis("unknown", reason))]
+        # The stages only say where the first fault is.
+        staged = next((each for each in named if each.pipeline_stage), None)
+        if staged and staged is not found[0]:
+            found.remove(staged)
+            found[0] = replace(
+                found[0], pipeline_stage=staged.pipeline_stage, stage_model=staged.stage_model
+            )
+        return found
+
     def adding(self, *results: CheckResult, notes: Sequence[str] = (), **facts: Any) -> "Draft":
         """Return the draft with more results, notes and facts."""
         return replace(
@@ -55,12 +93,13 @@ class Draft:
     def build(self) -> Report:
         """Return the report."""
         results = self.results
-        diagnosis = _diagnosis(results, self.investigation)
+        findings = [
+            _shown(each, replay) for each, replay in zip_longest(self.findings, self.replays)
+        ]
+        diagnosis = _as_diagnosis(findings[0]) if findings else None
         summary = self.error or (diagnosis["problem"] if diagnosis else _summary(results))
         if self.caveat:
             summary += f" ({self.caveat})"
-        if diagnosis and self.replay:
-            diagnosis["replay"] = self.replay
         own_notes = (note for result in results for note in result.notes)
         return Report(
             self.name,
@@ -69,6 +108,7 @@ class Draft:
             examples=max((result.examples for result in results), default=0),
             checks=[result.to_dict() for result in results],
             diagnosis=diagnosis,
+            findings=findings,
             quality=_quality(results),
             notes=[*self.opening_notes, *own_notes, *self.closing_notes],
             **_plain({**self.facts, **_sections(results)}),
@@ -90,27 +130,21 @@ def _summary(results: Sequence[CheckResult]) -> str:
     return (doubts or headlines or ["no answer was compared"])[-1]
 
 
-def _diagnosis(results: Sequence[CheckResult], investigation: Diagnosis | None) -> Json | None:
-    """A later finding is the more telling one, and the earlier ones stay as hints."""
-    failed = [result for result in results if result.status == "fail"]
-    if not failed:
-        return None
-    found = [
-        replace(result.diagnosis, problem=result.diagnosis.problem or result.detail)
-        for result in failed
-        if result.diagnosis
-    ]
-    found += [investigation] if investigation else []
-    if not found:
-        reason = f"The check '{failed[0].name}' failed, and names no cause."
-        found = [Diagnosis("unknown", reason, failed[0].detail)]
-    *earlier, last = found
-    last = last.hinting(*(f"Also: {each.problem}." for each in earlier))
-    if staged := next((each for each in found if each.pipeline_stage), None):
-        last = replace(last, pipeline_stage=staged.pipeline_stage, stage_model=staged.stage_model)
-    shown = asdict(last) | {"hints": list(last.hints), "layers": list(last.layers)}
-    del shown["only_when_merged"]
-    return shown
+def _finding_of(result: CheckResult, diagnosis: Diagnosis) -> Diagnosis:
+    problem = diagnosis.problem or result.detail
+    count = result.figures.get("failed", diagnosis.count)
+    return replace(diagnosis, problem=problem, kind=diagnosis.kind or str(result.name), count=count)
+
+
+def _shown(finding: Diagnosis, replay: str | None) -> Json:
+    shown = {name: getattr(finding, name) for name in (*_FINDING_ONLY, *_DIAGNOSIS_KEYS)}
+    lists = {name: list(getattr(finding, name)) for name in ("hints", "layers", "fp32_layers")}
+    return {"summary": finding.problem, **shown, **lists, "replay": replay}
+
+
+def _as_diagnosis(finding: Json) -> Json:
+    shown = {"problem": finding["summary"]} | {name: finding[name] for name in _DIAGNOSIS_KEYS}
+    return shown | {"replay": finding["replay"]} if finding["replay"] else shown
 
 
 def _quality(results: Sequence[CheckResult]) -> Json | None:

@@ -14,7 +14,7 @@ from tritonproof.reports.report import Report
 
 # Where a failure's evidence goes when the user named no folder.
 DEFAULT_ROOT = Path("tritonproof-reports")
-CASE_FILE = "case-1.npz"
+_CASE_FILE = re.compile(r"case-\d+\.npz")
 REJECTED_REPOSITORY = "rejected-repository"
 
 _FILES = ("report.json", "report.html", "junit.xml", "benchmark.csv")
@@ -32,6 +32,11 @@ def shown(path: Path) -> str:
 def for_run(named: Path | None, model: str) -> Path:
     """Return the folder that the user named, or else the default one for this model."""
     return named or (DEFAULT_ROOT / model.replace("/", "_")).absolute()
+
+
+def case_path(folder: Path, number: int) -> Path:
+    """Return where the case of a finding goes, counted from 1."""
+    return folder / f"case-{number}.npz"
 
 
 def prepare(folder: Path) -> None:
@@ -54,10 +59,12 @@ def clear_evidence(folder: Path, in_use: Iterable[Path]) -> None:
     def is_used(path: Path) -> bool:
         return any(each.is_relative_to(os.path.realpath(path)) for each in used)
 
-    case, rejected = folder / CASE_FILE, folder / REJECTED_REPOSITORY
-    # The case runs on the rejected export, so they stay or go together.
-    if not (is_used(case) or is_used(rejected)):
-        case.unlink(missing_ok=True)
+    cases = [path for path in folder.iterdir() if _CASE_FILE.fullmatch(path.name)]
+    rejected = folder / REJECTED_REPOSITORY
+    # The cases run on the rejected export, so they stay or go together.
+    if not any(map(is_used, (*cases, rejected))):
+        for case in cases:
+            case.unlink()
         shutil.rmtree(rejected, ignore_errors=True)
     attachments = _listed_attachments(folder)
     for path in list(folder.iterdir()):

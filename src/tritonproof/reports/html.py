@@ -31,7 +31,8 @@ def render(report: Mapping[str, Any]) -> str:
     page = environment.get_template("report.html.j2").render(
         report=report,
         title=wording.title(report),
-        diagnosis=list(wording.diagnosis_lines(report["diagnosis"])) if report["diagnosis"] else [],
+        findings=wording.findings_of(report),
+        lines_of=wording.diagnosis_lines,
         plots=list(_plots(report)),
         frame=plots,
         performance=performance,

@@ -61,6 +61,8 @@ class Report:
     # Every config that `tune` measured, and the fastest of them that passed.
     candidates: list[Json] = field(default_factory=list)
     best: Json | None = None
+    # Each distinct fault. `diagnosis` describes the first.
+    findings: list[Json] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:

@@ -16,8 +16,7 @@ def render(report: Mapping[str, Any]) -> str:
 
 
 def _body(report: Mapping[str, Any]) -> Iterator[str]:
-    if report["diagnosis"]:
-        yield from wording.diagnosis_lines(report["diagnosis"])
+    yield from _finding_lines(report)
     yield from wording.replica_lines(report["replicas"])
     yield from wording.change_lines(report.get("changes", {}))
     for side, scores in (report["metrics"] | {"between": report["agreement"]}).items():
@@ -45,6 +44,16 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
     yield from [report["serving"]["detail"]] if report.get("serving") else []
     if report["report_dir"]:
         yield f"Reports: {report['report_dir']}"
+
+
+def _finding_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    for number, finding in enumerate(wording.findings_of(report)):
+        if number:
+            yield f"Also: {finding['summary']}"
+        lines = list(wording.diagnosis_lines(finding))
+        if finding.get("traceback"):
+            lines += ["The server's traceback:", *finding["traceback"].splitlines()]
+        yield from (f"  {line}" if number else line for line in lines)
 
 
 def _scope_lines(report: Mapping[str, Any]) -> Iterator[str]:

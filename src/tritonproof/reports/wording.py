@@ -89,10 +89,17 @@ def change_lines(changes: Mapping[str, Sequence[Mapping[str, Any]]]) -> Iterator
             yield f"Changed in the {part}: {'; '.join(shown)}"
 
 
+def findings_of(report: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Return a report's findings. One that 0.1.0 wrote has only its diagnosis."""
+    return report.get("findings") or ([report["diagnosis"]] if report["diagnosis"] else [])
+
+
 def diagnosis_lines(diagnosis: Mapping[str, Any]) -> Iterator[str]:
     """Yield the lines that explain a failure, from its trigger to the command that replays it."""
     if diagnosis.get("trigger"):
         yield diagnosis["trigger"]
+    if diagnosis.get("input"):
+        yield f"Smallest failing input: {diagnosis['input']}"
     yield f"Stage: {diagnosis['stage']}. {diagnosis['reason']}"
     yield from diagnosis.get("hints", [])
     if diagnosis.get("pipeline_stage"):

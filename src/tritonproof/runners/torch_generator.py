@@ -81,6 +81,8 @@ def score(runner: TorchRunner, rules: DecodingRules, draw: int, inputs: Arrays) 
     with runner.running(draw):
         if facts.has_encoder:
             source["encoder_outputs"] = model.get_encoder()(**source)
+            # Whisper refuses to be given both.
+            source.pop("input_features", None)
         logits = _logits(model, rules, source, sequence[:, :-1], len(wanted))
         library = None if settings.forced_token_ids else LibraryRules.of(model, rules, source)
     wide = torch.promote_types(logits.dtype, torch.float32)

@@ -11,6 +11,7 @@ import torch
 
 from tritonproof.errors import EnvironmentProblem, RequestFailed, first_line
 from tritonproof.runners import torch_modes
+from tritonproof.runners.fp32_layers import keep_in_fp32
 from tritonproof.runners.torch_state import StateGuard
 from tritonproof.tensors import AFTER, BEFORE, Array, Arrays
 
@@ -58,6 +59,10 @@ class TorchRunner:
         self._guard: StateGuard | None = None
         # The attributes that the module changes when it runs, which are put back each time.
         self.changed: set[str] = set()
+        # The layers of an fp16 module that compute in fp32. It may be set between runs.
+        self.fp32_layers: tuple[str, ...] = ()
+        self._kept: tuple[str, ...] = ()
+        self._undo_keeping: Callable[[], None] | None = None
 
     @property
     def module(self) -> Any:
@@ -65,13 +70,20 @@ class TorchRunner:
         if self._module is None:
             self._module = self._load().to(self.device, DTYPES[self._precision])
             self._guard = StateGuard(self._module, self.changed)
+        if self._kept != self.fp32_layers:
+            if self._undo_keeping:
+                self._undo_keeping()
+            self._undo_keeping = keep_in_fp32(self._module, self.fp32_layers)
+            self._kept = self.fp32_layers
+            self._guard = StateGuard(self._module, self.changed)
         return self._module
 
     def release(self) -> None:
         """Free the module's memory. It is loaded again if it is needed."""
         if self._module is not None:
             released = weakref.ref(self._module)
-            self._module = self._guard = None
+            self._module = self._guard = self._undo_keeping = None
+            self._kept = ()
             # A collection takes half a second, and only a module that refers to itself needs one.
             if released() is not None:
                 gc.collect()

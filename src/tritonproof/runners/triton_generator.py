@@ -16,7 +16,7 @@ from tritonproof.core.generation import (
     Sound,
 )
 from tritonproof.decoding.settings import Facts, Settings
-from tritonproof.errors import InputError, RequestFailed
+from tritonproof.errors import RequestFailed, UnknownSignature
 from tritonproof.runners.triton_engines import TensorRtLlmGenerator, VllmGenerator
 from tritonproof.tensors import Signature, TensorInfo, as_text, strings
 from tritonproof.triton.model import TritonModel
@@ -36,23 +36,20 @@ def signature_for(facts: Facts) -> Signature:
 
 
 def open_generator(model: TritonModel, defaults: GenerationDefaults) -> Generator:
-    """Return the client that speaks the model's signature, or raise InputError if none does."""
+    """Return the client that speaks the model's signature, or raise UnknownSignature."""
     inputs = {info.name for info in model.signature.inputs}
     outputs = {info.name for info in model.signature.outputs}
     if defaults.facts.audio:
         if inputs == {"audio", "sampling_parameters"} and outputs >= {"text_output", "details"}:
             return TritonGenerator(model, defaults)
-        raise InputError(
-            f"'{model.name}' is not our export of Whisper. Compare it with a callable or with "
-            "another deployment, and give recorded requests as --data."
-        )
+        raise UnknownSignature(f"'{model.name}' is not our export of Whisper.")
     if "text_input" in inputs and "text_output" in outputs:
         if "sampling_parameters" in inputs:
             kind = TritonGenerator if "details" in outputs else VllmGenerator
             return kind(model, defaults)
         if "max_tokens" in inputs:
             return TensorRtLlmGenerator(model, defaults)
-    raise InputError(
+    raise UnknownSignature(
         f"'{model.name}' takes {', '.join(sorted(inputs)):.200}. A model that generates text must "
         "give text_output, and take text_input with sampling_parameters (our exports and vLLM) or "
         "with max_tokens (TensorRT-LLM). Name the ensemble if this is one of its steps, or give an "

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from tritonproof.errors import EnvironmentProblem
+from tritonproof.installing import run_setup
 from tritonproof.serving import packages, poplar
 from tritonproof.serving.launch import Command, Launch, Launcher, lacking_flags
 from tritonproof.spec import ServerSpec
@@ -62,7 +63,7 @@ def _install_packages(server: ServerSpec) -> str:
 def _python_with(path_file: str, folder: Path) -> Path:
     """Make a virtual environment of python3 that reads `path_file`, and return its `bin` folder."""
     try:
-        packages.run_setup(["python3", "-m", "venv", "--without-pip", str(folder)])
+        run_setup(["python3", "-m", "venv", "--without-pip", str(folder)])
     except EnvironmentProblem as error:
         raise EnvironmentProblem(
             f"python3 cannot make an environment for --runtime-package:\n{error}\n"

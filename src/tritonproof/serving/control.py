@@ -17,7 +17,7 @@ from urllib.parse import quote
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tritonproof.errors import LoadRefused, ServerError
+from tritonproof.errors import EnvironmentProblem, LoadRefused, ServerError
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.dependencies import members
 from tritonproof.model_repository.layout import ModelFolder
@@ -25,6 +25,7 @@ from tritonproof.serving.access import POLLED_REPOSITORY
 from tritonproof.serving.inside.supervisor import socket_folder
 from tritonproof.serving.launch import LOOPBACK, Ports
 from tritonproof.serving.process import MARKER_MODEL, ServerLog
+from tritonproof.serving.substitutes import Substitute
 from tritonproof.triton.model import ensemble_steps
 
 ERROR_LINE = re.compile(r"E\d{4} |\[libprotobuf ERROR")
@@ -39,8 +40,8 @@ Parameters = Mapping[str, str | bool | bytes]
 class ModelControl(Protocol):
     """A way to change what a server has loaded."""
 
-    def load(self, name: str, config: configs.Config | None) -> None:
-        """Load a model with its steps, or raise LoadRefused. `config` replaces the one on disk."""
+    def load(self, name: str, substitutes: Mapping[str, Substitute]) -> None:
+        """Load a model with its steps, or raise LoadRefused. `substitutes` replace some of them."""
 
     def start_unloading(self, name: str) -> None:
         """Unload a model with its steps. It may return before their memory is free."""
@@ -156,8 +157,16 @@ class _RepositoryApi:
         self._repository = repository
         self._calls = calls
 
-    def load(self, name: str, config: configs.Config | None) -> None:
-        self._calls.change("load", name, {} if config is None else {"config": json.dumps(config)})
+    def load(self, name: str, substitutes: Mapping[str, Substitute]) -> None:
+        # Triton reads a step's config from the disk again whenever it loads the ensemble.
+        if steps := sorted(substitutes.keys() - {name}):
+            raise EnvironmentProblem(
+                f"The step '{steps[0]}' asks for a GPU or a packed environment that is not here, "
+                "and this server cannot be given another config for a step. Use the embedded "
+                "server, without 'server.unrestricted'."
+            )
+        own = substitutes.get(name)
+        self._calls.change("load", name, {"config": json.dumps(own.config)} if own else {})
 
     def start_unloading(self, name: str) -> None:
         # Triton 21.05 has no parameters here, and a plain model needs none.
@@ -177,10 +186,11 @@ class _PolledLinks:
         self._log = log
         self._polled = log.folder / POLLED_REPOSITORY
 
-    def load(self, name: str, config: configs.Config | None) -> None:
+    def load(self, name: str, substitutes: Mapping[str, Substitute]) -> None:
         if not (self._repository / name).is_dir():
             raise LoadRefused(f"the repository has no model '{name}'")
-        text = self._config_text(name, config)
+        texts = {each: configs.render(given.config).encode() for each, given in substitutes.items()}
+        text = texts.get(name) or self._copy_of_config(name)
         place = self._polled / name
         if place.exists():
             staged = None if place.is_symlink() else (place / configs.CONFIG_NAME).read_bytes()
@@ -189,7 +199,7 @@ class _PolledLinks:
         added = [each for each in self._with_steps(name) if not (self._polled / each).exists()]
         log_start = self._log.size()
         for each in reversed(added):
-            self._link(each, text if each == name else None)
+            self._link(each, text if each == name else texts.get(each), substitutes.get(each))
         if not self._becomes_ready(name, log_start):
             # Triton would try them again at every poll.
             self._remove(added)
@@ -200,10 +210,8 @@ class _PolledLinks:
         self._remove(names)
         self._calls.wait_until(lambda: not any(map(self._calls.ready_versions, names)))
 
-    def _config_text(self, name: str, config: configs.Config | None) -> bytes | None:
+    def _copy_of_config(self, name: str) -> bytes | None:
         """Return the config to serve, or None to link the model's whole folder."""
-        if config is not None:
-            return configs.render(config).encode()
         folder = ModelFolder(self._repository, name)
         own = folder.path / configs.CONFIG_NAME
         # With a copy of our export's config, a later publish does not change what is served.
@@ -233,17 +241,22 @@ class _PolledLinks:
     def _with_steps(self, name: str) -> list[str]:
         return [member.name for member, _ in members(ModelFolder(self._repository, name), None)]
 
-    def _link(self, name: str, config: bytes | None) -> None:
-        source = self._repository / name
+    def _link(self, name: str, config: bytes | None, substitute: Substitute | None) -> None:
+        source = ModelFolder(self._repository, name)
         if config is None:
-            (self._polled / name).symlink_to(source)
+            (self._polled / name).symlink_to(source.path)
             return
         staged = self._log.folder / f"staged-{name}"
         staged.mkdir()
-        for entry in source.iterdir():
-            if entry.name != configs.CONFIG_NAME:
-                (staged / entry.name).symlink_to(entry)
         (staged / configs.CONFIG_NAME).write_bytes(config)
+        if substitute and substitute.write_version:
+            # A plan is seldom committed, and git keeps no empty folder.
+            for version in source.served_versions() or [1]:
+                (staged / str(version)).mkdir()
+                substitute.write_version(staged / str(version))
+        for entry in source.path.iterdir():
+            if not (staged / entry.name).exists():
+                (staged / entry.name).symlink_to(entry)
         staged.rename(self._polled / name)
 
     def _remove(self, names: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Launch the tritonserver from NVIDIA's wheel, with our ONNX Runtime backend."""
+"""Launch the tritonserver from NVIDIA's wheel, with our backends in place of its native ones."""
 
 import re
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tritonproof.backends import libraries
 from tritonproof.errors import EnvironmentProblem, TritonproofError
 from tritonproof.files import scratch_folder
 from tritonproof.model_repository import config as configs
@@ -18,10 +19,11 @@ from tritonproof.spec import ServerSpec
 from tritonproof.triton.model import TritonModel
 
 _PACKAGE = Path(__file__).parents[1]
-_BACKEND = "serving/inside/onnxruntime_backend.py"
-# What the backend imports. Inside the server, these are all that there is of the package.
+# What the backends import. Inside the server, these are all that there is of the package.
 _BACKEND_MODULES = (
-    "serving/inside/onnx_batching.py",
+    *(f"backends/{name}.py" for name in ("refusal", *libraries.BACKENDS)),
+    "serving/inside/batching.py",
+    "serving/inside/hosting.py",
     "serving/inside/sequence_states.py",
     "triton/config_fields.py",
     "triton/graph_contract.py",
@@ -42,13 +44,20 @@ def launcher(server: ServerSpec) -> Launcher:
 
 
 def write_backends(runtime: Runtime, folder: Path) -> None:
-    """Make a backend directory that holds Triton's `python` backend and our `onnxruntime`."""
-    backend = folder / "onnxruntime"
-    backend.mkdir(parents=True)
+    """Make a backend directory that holds Triton's `python` backend, and ours."""
+    _write_backend(folder / "onnxruntime", "onnxruntime_backend.py")
     (folder / "python").symlink_to(runtime.triton_home / "backends/python")
-    shutil.copyfile(_PACKAGE / _BACKEND, backend / "model.py")
+    for name, backend in libraries.BACKENDS.items():
+        _write_backend(folder / name, "library_backend.py")
+        library = libraries.folder_of(backend.LIBRARY, runtime.interpreter.version)
+        (folder / name / "library").symlink_to(library)
+
+
+def _write_backend(folder: Path, script: str) -> None:
+    folder.mkdir(parents=True)
+    shutil.copyfile(_PACKAGE / "serving/inside" / script, folder / "model.py")
     for module in _BACKEND_MODULES:
-        copy = backend / "tritonproof" / module
+        copy = folder / "tritonproof" / module
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(_PACKAGE / module, copy)
 
@@ -92,12 +101,22 @@ def _launcher_of(runtime: Runtime) -> Launcher:
             environment["TRITONPROOF_DEFAULT_MAX_BATCH_SIZE"] = size
         return Command([*words, *launch.native_arguments()], environment)
 
+    def provide(backend: str | None) -> None:
+        if backend in libraries.BACKENDS:
+            python = runtime.interpreter
+            libraries.install(
+                libraries.BACKENDS[backend].LIBRARY, python.executable, python.version
+            )
+
     onnxruntime = runtime.version_of("onnxruntime")
     backends = {
         "onnxruntime": f"Python-based onnxruntime backend, ONNX Runtime {onnxruntime}",
         "python": f"python backend with ONNX Runtime {onnxruntime}",
     }
-    return Launcher("embedded", command, backends, onnxruntime)
+    for name, backend in libraries.BACKENDS.items():
+        release = libraries.release_of(backend.LIBRARY)
+        backends[name] = f"Python-based {name} backend, {backend.LIBRARY} {release}"
+    return Launcher("embedded", command, backends, onnxruntime, provide=provide)
 
 
 def _write_negating_model(folder: Path) -> None:

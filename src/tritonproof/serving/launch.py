@@ -109,6 +109,8 @@ class Launcher:
     lacking: Callable[[], Collection[str]] = tuple
     # Whether it is a process of ours on this machine, and in no container.
     is_native: bool = True
+    # Installs what the backend of that name needs, before a model of it is loaded.
+    provide: Callable[[str | None], None] = lambda _: None
 
 
 def lacking_flags(usage: str) -> set[str]:

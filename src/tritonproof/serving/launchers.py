@@ -35,6 +35,8 @@ def open_server(spec: Spec, repository: Location) -> AbstractContextManager[Serv
 
     A repository in a bucket is served as `open_repository` last read it.
     """
+    if spec.url and spec.server.stand_in:
+        raise InputError("A running server is never changed. Leave out --stand-in or --url.")
     if spec.url:
         return (openai.attach if spec.server.protocol == "openai" else attach)(
             spec.url, spec.server

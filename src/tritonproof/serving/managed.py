@@ -19,6 +19,7 @@ from tritonproof.serving.launch import LOOPBACK, Command, Launch, Launcher, Port
 from tritonproof.serving.loading import ModelLoader
 from tritonproof.serving.process import ServerLog, ServerProcess
 from tritonproof.serving.server import InferenceServer
+from tritonproof.serving.substitutes import has_steps_to_substitute
 from tritonproof.spec import ServerSpec
 from tritonproof.triton import connect
 from tritonproof.triton.endpoint import Endpoint
@@ -47,7 +48,7 @@ class ManagedServer(InferenceServer):
         self.log = log
         calls = Calls(ports, log.folder.name, spec.start_timeout)
         self.grpc_address = calls.grpc_address
-        self._loader = ModelLoader(repository, calls, log, spec, self.notes)
+        self._loader = ModelLoader(launcher, repository, calls, log, spec, self.notes)
 
     @classmethod
     @contextmanager
@@ -90,6 +91,9 @@ class ManagedServer(InferenceServer):
     def log_tail(self) -> str:
         return self.log.tail()
 
+    def require_no_limit(self, error: RequestFailed) -> None:
+        self._loader.require_no_limit(error)
+
     @contextmanager
     def explained(self) -> Iterator[None]:
         """Add the server's fate and last words to a ServerError."""
@@ -124,7 +128,7 @@ def start_process(
             "Releases from 23.11 on can"
         )
     private = None
-    if EXPLICIT[0] in mode and not both_ports:
+    if EXPLICIT[0] in mode and not both_ports and not has_steps_to_substitute(repository, spec):
         private = access.private_protocol(launcher, spec)
     fixed = " and ".join(str(port) for port in (spec.grpc_port, spec.http_port) if port)
     for _ in range(2 if fixed else _PORT_ATTEMPTS):
@@ -161,7 +165,7 @@ def _command(
     launch = Launch(repository, ports, folder, (f"--id={folder.name}", *mode, *spec.arguments))
     if ports.has_socket:
         socket_folder(launch.id).mkdir(mode=0o700)
-    elif EXPLICIT[0] in mode and not spec.unrestricted:
+    elif EXPLICIT[0] in mode and not _has_open_api(spec):
         launch = access.with_polled_links(launch)
     if not spec.unrestricted:
         launch = access.with_apis_closed(launch, launcher.lacking())
@@ -172,9 +176,14 @@ def _command(
     return replace(command, grace=max(command.grace, _GRACE_SECONDS))
 
 
+def _has_open_api(spec: ServerSpec) -> bool:
+    """Say whether models are loaded by request over a port. A stand-in must be polled."""
+    return spec.unrestricted and not spec.stand_in
+
+
 def _can_mark(launcher: Launcher, spec: ServerSpec, mode: tuple[str, ...], ports: Ports) -> bool:
     """Say whether we know the server's backends, and may call its repository API."""
-    has_api = EXPLICIT[0] in mode and (ports.has_socket or spec.unrestricted)
+    has_api = EXPLICIT[0] in mode and (ports.has_socket or _has_open_api(spec))
     return has_api and bool(launcher.backends)
 
 

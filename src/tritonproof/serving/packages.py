@@ -5,11 +5,8 @@ file, which Python reads at start, then puts that folder first on its path.
 """
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +15,7 @@ from filelock import FileLock
 
 from tritonproof.errors import EnvironmentProblem, InputError
 from tritonproof.files import cache_folder, fingerprint, scratch_folder
+from tritonproof.installing import run_pip
 from tritonproof.progress import log
 
 REQUIREMENTS = Path(__file__).with_name("runtime-requirements.txt")
@@ -111,20 +109,3 @@ def target_flags(version: str, machine: str, glibc: Sequence[int]) -> list[str]:
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, glibc[1] + 1))]
     platforms = [f"--platform={tag}_{machine}" for tag in reversed(tags)]
     return [f"--python-version={version}", "--only-binary=:all:", *platforms]
-
-
-def run_pip(*parts: Sequence[str]) -> None:
-    """Run pip with the words of all the parts. Raises EnvironmentProblem with its last lines."""
-    run_setup(
-        [sys.executable, "-m", "pip", "--quiet", "--no-input", *(w for p in parts for w in p)]
-    )
-
-
-def run_setup(command: Sequence[str]) -> None:
-    """Run a command that sets packages up. Raises EnvironmentProblem with its last lines."""
-    # On PYTHONPATH, the caller's NumPy 2 would look to pip as if it were installed in the target.
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    if result.returncode:
-        lines = (result.stderr or result.stdout).strip().splitlines()
-        raise EnvironmentProblem("\n".join(f"  {line}" for line in lines[-6:]))

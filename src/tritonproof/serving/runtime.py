@@ -11,16 +11,17 @@ from filelock import FileLock, Timeout
 
 from tritonproof.errors import EnvironmentProblem
 from tritonproof.files import cache_folder, fingerprint, replace_text
+from tritonproof.installing import run_setup
 from tritonproof.progress import log
 from tritonproof.serving.interpreter import Interpreter, find_interpreter, require_platform
 from tritonproof.serving.packages import (
     REQUIREMENTS,
     embedded_pins,
     require_requirements,
-    run_setup,
 )
 
 _LOCK_SECONDS = 1800
+_BYTECODE_RULE = Path(__file__).parent / "inside/bytecode.py"
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,6 @@ class Runtime:
             "PATH": os.pathsep.join([str(self.folder / "bin"), *os.get_exec_path()]),
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
             "PYTHONNOUSERSITE": "1",
-            "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONUTF8": "1",
             # Its ONNX Runtime is the CPU build, so a GPU instance would be one in name only.
             "CUDA_VISIBLE_DEVICES": "",
@@ -90,6 +90,8 @@ class Runtime:
                 if force or not self.is_installed:
                     self._install(wheels)
                 if not self._is_proved():
+                    shutil.copyfile(_BYTECODE_RULE, self.site_packages / "tritonproof_bytecode.py")
+                    self._path_file.write_text("import tritonproof_bytecode\n")
                     prove(self)
                     replace_text(self._proof, self._contents(), self.folder / "proof.new")
         except Timeout as error:
@@ -108,8 +110,13 @@ class Runtime:
     def _proof(self) -> Path:
         return self.folder / "proof"
 
+    @property
+    def _path_file(self) -> Path:
+        return self.site_packages / "tritonproof-bytecode.pth"
+
     def _is_proved(self) -> bool:
-        return self.is_installed and self._proof.read_text() == self._contents()
+        is_whole = self.is_installed and self._path_file.exists()
+        return is_whole and self._proof.read_text() == self._contents()
 
     def _contents(self) -> str:
         return "\n".join(sorted(path.name for path in self.site_packages.glob("*.dist-info")))

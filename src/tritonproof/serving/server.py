@@ -44,6 +44,9 @@ class Server(ABC):
         """Return the end of the server's log, if it is ours to read."""
         return ""
 
+    def require_no_limit(self, error: RequestFailed) -> None:  # noqa: B027 (optional)
+        """Raise EnvironmentProblem if a request failed for something that this server lacks."""
+
 
 class InferenceServer(Server):
     """A server that speaks KServe's inference protocol, as Triton does."""

@@ -10,9 +10,10 @@ from filelock import FileLock
 
 from tritonproof.decoding.wheels import CARRIED
 from tritonproof.files import cache_folder, fingerprint, scratch_folder
+from tritonproof.installing import run_pip
 from tritonproof.progress import log
 from tritonproof.serving.interpreter import MIN_GLIBC, VERSIONS
-from tritonproof.serving.packages import embedded_pins, run_pip, target_flags
+from tritonproof.serving.packages import embedded_pins, target_flags
 
 
 def fetch_wheels(packages: Sequence[str] = CARRIED) -> list[Path]:

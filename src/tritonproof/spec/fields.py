@@ -109,6 +109,8 @@ class Spec(Section):
     poplar_python: Path | None = None
     precision: PrecisionName | None = None
     precisions: Annotated[tuple[PrecisionName, ...], CommaList] = ()
+    fp32_layers: Annotated[tuple[Text, ...], CommaList] = ()
+    export_method: Literal["torch.export", "sdpa", "torchscript"] | None = None
     triton_release: Text | None = None
     triton_config: dict[str, Any] = Field(default_factory=dict)
     serve: bool = False
@@ -127,6 +129,8 @@ class Spec(Section):
     seed: NonNegativeInt = 0
     name_map: dict[str, Text] = Field(default_factory=dict)
     readings: dict[str, Text] = Field(default_factory=dict)
+    input_form: Text | None = None
+    codec: Path | None = None
     ignore: tuple[Text, ...] = ()
     resampling: Literal["exact", "quality"] = "exact"
     limits: Limits = Limits()
@@ -221,6 +225,8 @@ STORED_KEYS = (
     "interface",
     "pipeline",
     "precision",
+    "fp32_layers",
+    "export_method",
     "triton_release",
     "triton_config",
 )

@@ -17,12 +17,15 @@ from tritonproof.spec.yaml_file import KeyPath, Origin, read_yaml
 SPEC_SUFFIXES = (".yaml", ".yml")
 
 _SERVERS = ("server", "reference_server")
+_STAND_IN = ("server", "stand_in")
 _PATH_KEYS: tuple[KeyPath, ...] = (
+    _STAND_IN,
     ("repository",),
     ("report_dir",),
     ("onnx_file",),
     ("example_inputs",),
     ("golden",),
+    ("codec",),
     ("poplar_python",),
     ("pipeline", "executable_cache"),
     ("server", "poplar_sdk"),
@@ -179,7 +182,9 @@ def _overridden(key: KeyPath, options: Mapping[str, Any]) -> bool:
 def anchored(values: Mapping[str, Any], folder: Path, under: KeyPath = ()) -> dict[str, Any]:
     """Drop unset values, and make paths absolute from `folder`."""
     result = {}
-    for name, value in (values if under else gather_pipeline(values)).items():
+    if not under:
+        values = _with_stand_ins(gather_pipeline(values), folder)
+    for name, value in values.items():
         key = (*under, name)
         if key == ("data",) and isinstance(value, str | os.PathLike):
             value = {"source": value}
@@ -190,6 +195,18 @@ def anchored(values: Mapping[str, Any], folder: Path, under: KeyPath = ()) -> di
         if value is not None:
             result[name] = value
     return result
+
+
+def _with_stand_ins(values: Mapping[str, Any], folder: Path) -> Mapping[str, Any]:
+    """Move `stand_in` under `server`, where it may also be written, and anchor its files."""
+    server = values.get("server") or {}
+    if not isinstance(server, Mapping):
+        return values
+    given = values.get("stand_in") or server.get("stand_in")
+    if isinstance(given, Mapping):
+        given = {name: _anchored_path(_STAND_IN, str(file), folder) for name, file in given.items()}
+    others = {key: value for key, value in values.items() if key != "stand_in"}
+    return others | {"server": {**server, "stand_in": given}} if given else others
 
 
 def _anchored_module(name: str, folder: Path) -> str:

@@ -43,6 +43,7 @@ class ServerSpec(ConnectionSpec):
     # Leaves the APIs for model control, shared memory, trace and logging open to every user.
     unrestricted: bool = False
     also_load: tuple[ModelName, ...] = ()
+    stand_in: dict[ModelName, Path] = Field(default_factory=dict)
     grpc_port: PortNumber | None = None
     http_port: PortNumber | None = None
     protocol: Literal["grpc", "http", "openai"] = "grpc"

@@ -20,6 +20,8 @@ class ArrayCodec(Codec):
     # The size of a batch's rows, in `unit`.
     length_of: Callable[[Arrays], int]
     unit: str
+    # The axis along which each input can be cut, if it is free.
+    free_axis: int | None = None
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         rows = [self.encode_one(example) for example in examples]
@@ -38,3 +40,11 @@ class ArrayCodec(Codec):
 
     def traits(self, inputs: Arrays) -> BatchTraits:
         return BatchTraits(row_count(inputs), self.length_of(inputs), unit=self.unit)
+
+    def shortened(self, inputs: Arrays, length: int) -> Arrays | None:
+        if self.free_axis is None:
+            return None
+        return {
+            name: array.take(range(length), min(self.free_axis, array.ndim - 1))
+            for name, array in inputs.items()
+        }

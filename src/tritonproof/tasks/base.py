@@ -62,6 +62,8 @@ class Source(Protocol):
 class Task(ABC):
     """What a model's examples and predictions are."""
 
+    # What an example is called in an export that takes raw input, and in a user's codec.
+    raw_inputs: tuple[str, ...] = ()
     name: ClassVar[str]
     # How it is spoken to: "tensors" in and out, or "generation" from prompts.
     modality: ClassVar[str]
@@ -134,15 +136,17 @@ class TensorTask(Task):
         """Return what this deployment takes: the model's own inputs, or text or files."""
         return self.inputs
 
-    def preparations(self, binding: Binding) -> Mapping[str, str]:
-        """Return the ways in which the model's library may prepare this deployment's first input.
+    def preparations(self, offered: Signature, name_map: Mapping[str, str]) -> Mapping[str, str]:
+        """Return the ways in which this deployment may take its input, and prepare it.
 
         Each has a name, and a phrase for the report. Any of them is right, and the first is usual.
         """
         return {}
 
-    def unaccounted(self, binding: Binding, examples: Sequence[Any]) -> Sequence[Unaccounted]:
-        """Return what the model takes, the deployment lacks, and these examples cannot show."""
+    def unaccounted(
+        self, binding: Binding, examples: Sequence[Any], answered_ways: Sequence[str]
+    ) -> Sequence[Unaccounted]:
+        """Return what these examples, sent in this way, cannot show of the deployment."""
         return ()
 
     def output_ports(self, offered: Signature, name_map: Mapping[str, str]) -> Sequence[Port]:

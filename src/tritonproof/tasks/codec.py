@@ -1,6 +1,7 @@
 """How a task's examples become a deployment's tensors, and which other inputs it may be sent."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -12,7 +13,7 @@ from tritonproof.core.check_names import CheckName
 from tritonproof.core.reference import Bounds
 from tritonproof.core.results import Unaccounted
 from tritonproof.core.runner import EachRowAlone, Runner
-from tritonproof.tensors import Array, Arrays, Capacity, row_count
+from tritonproof.tensors import Array, Arrays, Capacity, describe_array, row_count
 
 Random = np.random.Generator
 # Whatever the task scores. Its str() is what a report shows and a golden file holds.
@@ -195,7 +196,22 @@ class Codec(ABC):
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
         """Return shorter rows that still fail."""
-        return inputs
+        longest = self.traits(inputs).length
+        if self.shortened(inputs, longest) is None:
+            return inputs
+
+        def cut(length: int) -> Arrays:
+            return (length < longest and self.shortened(inputs, length)) or inputs
+
+        return cut(bisect_left(range(longest), True, lo=1, key=lambda length: fails(cut(length))))
+
+    def shortened(self, inputs: Arrays, length: int) -> Arrays | None:
+        """Return the request with its rows cut to that length, if they can be cut."""
+        return None
+
+    def described(self, inputs: Arrays) -> str:
+        """Return a request in a few words, for a report."""
+        return ", ".join(f"{name} {describe_array(array)}" for name, array in inputs.items())
 
     def culprit(self, inputs: Arrays) -> str | None:
         """Return the value to blame, if a shrunk input is no more than one value."""
@@ -239,6 +255,7 @@ class CodecWrapper(Codec):
     space = _from_inner("space")
     traits = _from_inner("traits")
     shrink = _from_inner("shrink")
+    described = _from_inner("described")
     culprit = _from_inner("culprit")
     completed = _from_inner("completed")
     is_approximate = _from_inner("is_approximate")

@@ -1,7 +1,8 @@
 """A deployment that takes pictures or sounds, as files or decoded, and prepares them itself."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, stacked
 from tritonproof.tensors import Array, Arrays, Capacity, TensorInfo, bytes_of, stacked_padded
 
 _FILE_BYTES = "bytes"
+# A preparation with this ending sends each file in that code.
+IN_BASE64 = " in base64"
 
 # From a picture or a sound, and the model's outputs for it, to the deployment's. No batch axis.
 Finish = Callable[[Any, Arrays], Arrays]
@@ -24,6 +27,15 @@ def file_port(name: str, info: TensorInfo) -> Port:
     if info.datatype == "BYTES":
         return Port(name, "text", axes=(BATCH,), served=info.name)
     return Port(name, "integer", 255, axes=(BATCH, _FILE_BYTES), served=info.name)
+
+
+def with_base64(ways: Mapping[str, str], port: Port) -> dict[str, str]:
+    """Add to each way of preparing a file the same way for a file in base64, if BYTES carry it."""
+    coded = {
+        name + IN_BASE64: ", and ".join(filter(None, ["takes files in base64", phrase]))
+        for name, phrase in ways.items()
+    }
+    return {**ways, **coded} if port.kind == "text" else dict(ways)
 
 
 @dataclass
@@ -37,6 +49,7 @@ class MediaCodec(Codec):
     resampling_is_free: bool
     predict_one: Callable[[Arrays], Prediction]
     finish: Finish
+    in_base64: bool
 
     def __post_init__(self) -> None:
         # Files of unlike length cannot share an array of bytes.
@@ -81,12 +94,15 @@ class MediaCodec(Codec):
             return {self.port.name: self._as_array(item)}
         content = item if isinstance(item, bytes) else self._as_file(item)
         if self.port.kind == "text":
-            return {self.port.name: np.array(content, object)}
+            return {
+                self.port.name: np.array(b64encode(content) if self.in_base64 else content, object)
+            }
         return {self.port.name: np.frombuffer(content, np.uint8)}
 
     def _files_in(self, inputs: Arrays) -> list[bytes]:
         if self.port.kind == "text":
-            return bytes_of(inputs[self.port.name])
+            files = bytes_of(inputs[self.port.name])
+            return list(map(b64decode, files)) if self.in_base64 else files
         return [row.astype(np.uint8).tobytes() for row in inputs[self.port.name]]
 
 

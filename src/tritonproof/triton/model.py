@@ -42,7 +42,11 @@ def signature_of(config: Mapping[str, Any]) -> Signature:
             for entry in config.get(side, [])
         )
 
-    return Signature(tensors("input"), tensors("output"), max_batch_size)
+    outputs = tensors("output")
+    if config.get("backend") == "fil":
+        # That backend leaves every axis of size 1 out of its answers, whatever the config says.
+        outputs = tuple(replace(o, shape=tuple(n for n in o.shape if n != 1)) for o in outputs)
+    return Signature(tensors("input"), outputs, max_batch_size)
 
 
 def ensemble_steps(config: Mapping[str, Any]) -> list[Json]:
@@ -114,18 +118,11 @@ class TritonModel:
         return lambda: self.outputs(request, result())
 
     def outputs(self, request: Request, response: Any) -> Arrays:
-        """Decode a response, after checking its id, its version and the types of its outputs."""
+        """Decode a response, after checking its id and its version."""
         if response.id != request.id:
             raise RequestFailed(f"request '{request.id}' got the response to '{response.id}'")
         if self.version and response.version != str(self.version):
             raise RequestFailed(f"version {response.version} answered, not {self.version}")
-        declared = {info.name: info.datatype for info in self.signature.outputs}
-        for tensor in response.outputs:
-            if tensor.datatype != declared.get(tensor.name, tensor.datatype):
-                raise RequestFailed(
-                    f"output '{tensor.name}' came as {tensor.datatype}, "
-                    f"but the config declares {declared[tensor.name]}"
-                )
         outputs = {tensor.name: unpack(tensor) for tensor in response.outputs}
         return {name: a[: request.rows] for name, a in outputs.items()} if request.rows else outputs
 

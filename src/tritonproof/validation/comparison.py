@@ -1,17 +1,26 @@
 """How an answer compares with the reference's, in terms that every kind of model shares."""
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 from tritonproof.core.check_names import CheckName
+from tritonproof.core.generation import shared_start
 from tritonproof.core.results import CheckResult, Diagnosis
 from tritonproof.core.rounds import Round
 from tritonproof.errors import RequestFailed
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.tasks.finishing.items import UnknownField
 from tritonproof.validation.tolerances import Tolerances
+
+_MOST_SHOWN = 240
+_MOST_STACK = 2000
+_QUOTED = 60
+_BOILERPLATE = re.compile(
+    r"Failed to process the request\(s\) for model (instance )?'[^']*', message: "
+)
 
 
 class ReferenceFailed(Exception):
@@ -37,6 +46,23 @@ def share(error: float, allowed: float) -> float:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """What the failures that are one finding have in common."""
+
+    kind: Literal["values", "shape", "error"] = "values"
+    # The output whose shape is wrong, or an error's words without what varies in them.
+    key: str = ""
+    traceback: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def of_error(cls, error: RequestFailed) -> "Cause":
+        """Return the cause that this error shares with its like."""
+        headline, stack = _parts_of(error)
+        words = re.sub(r"""\d+|'[^']*'|"[^"]*"|\[[^]]*]|\([^)]*\)""", "", headline)
+        return cls("error", " ".join(words.split())[:_MOST_SHOWN], stack)
+
+
+@dataclass(frozen=True)
 class Difference:
     """How far one part of an answer, such as an output tensor, is from the reference's."""
 
@@ -55,11 +81,12 @@ class Difference:
     widened: float = 1.0
     # Whether a few positions were left out, at which the reference itself is unstable.
     undefined: bool = False
+    cause: Cause = Cause()
 
     @classmethod
-    def fault(cls, part: str, message: str) -> "Difference":
+    def fault(cls, part: str, message: str, cause: Cause | None = None) -> "Difference":
         """Return a difference that no tolerance excuses."""
-        return cls(part, message, math.inf)
+        return cls(part, message, math.inf, cause=cause or Cause())
 
     @property
     def ratio(self) -> float:
@@ -72,7 +99,25 @@ class Difference:
 
 def describe_failure(error: RequestFailed) -> str:
     """Return the message for a request that the deployment answered with an error."""
-    return f"the request failed ({' '.join(str(error).split()):.240})"
+    return f"the request failed ({_parts_of(error)[0][:_MOST_SHOWN]})"
+
+
+def _parts_of(error: RequestFailed) -> tuple[str, str | None]:
+    """Return what a server's error says, and the stack that came with it."""
+    text = _BOILERPLATE.sub("", str(error)).strip()
+    if "Traceback (most recent call last)" in text:
+        return " ".join(text.splitlines()[-1].split()), text[-_MOST_STACK:]
+    headline, _, stack = text.partition("\n\nAt:\n")
+    return " ".join(headline.split()), stack[:_MOST_STACK] or None
+
+
+def contrast(served: str, own: str) -> str:
+    """Quote two texts that differ, from just before the first place at which they do."""
+    same = shared_start(served, own)
+    if max(len(served), len(own)) <= _QUOTED or same <= _QUOTED // 2:
+        return f"is {served[:_QUOTED]!r}, not {own[:_QUOTED]!r}"
+    shown = slice(same - _QUOTED // 4, same + _QUOTED // 2)
+    return f"differs from character {same + 1:,}: …{served[shown]!r}, not …{own[shown]!r}"
 
 
 @dataclass(frozen=True)
@@ -109,6 +154,10 @@ class Comparison:
     @property
     def passed(self) -> bool:
         return self.worst.passed
+
+    def fails_by(self, cause: Cause) -> bool:
+        """Say whether it fails, and for that reason."""
+        return not self.passed and self.worst.cause == cause
 
 
 class Comparator(Protocol):

@@ -65,7 +65,7 @@ def _contents(context: CheckContext, accepted: Accepted) -> Iterator[str]:
     if log.dropped:
         yield f"{counted(len(log.dropped), 'probe')} that the reference refuses"
     if log.declined:
-        yield f"{counted(log.declined, 'probe')} of sizes that only the reference takes"
+        yield f"{counted(log.declined, 'probe')} of sizes or keys that only the reference takes"
     if log.undefined_rows:
         rows = counted(log.undefined_rows, "row")
         yield f"{rows} on which {accepted.why_undefined}, and so are undefined"

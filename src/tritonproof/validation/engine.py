@@ -18,19 +18,11 @@ from tritonproof.validation.coverage import coverage_of
 from tritonproof.validation.diagnosis.refusals import explain_load
 from tritonproof.validation.modality import Modality
 from tritonproof.validation.quality.early_stop import compare_until_decided
-from tritonproof.validation.saved_case import SavedCase
+from tritonproof.validation.request_log import RequestLog
 from tritonproof.validation.session import Session, compare_data
 from tritonproof.validation.version_checks import IntegrityCheck, LoadCheck
 
 _CIRCULAR = "the reference is this very deployment, so it was only compared with itself"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a run found, and a small case that shows its failure."""
-
-    draft: Draft
-    case: SavedCase | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +37,7 @@ class Validation:
 
     def on(
         self, deployment: Deployment, spec: Any = None, data_pass: DataPass | None = None
-    ) -> Outcome:
+    ) -> Draft:
         """Load the model, run every check, and investigate a failure.
 
         `spec` is only handed on to other packages' checks. `data_pass` replaces our own way
@@ -82,7 +74,8 @@ class Validation:
             if check.applies(context):
                 _run(context, [check])
         if context.log.total.compared:
-            _run(context, [CoverageCheck()])
+            last = [*self.modality.last_checks(session), CoverageCheck()]
+            _run(context, [check for check in last if check.applies(context)])
 
     def _explain(self, context: CheckContext, error: Exception) -> CheckResult:
         """Turn an error after which nothing can be compared into the failure of its check."""
@@ -93,7 +86,7 @@ class Validation:
             return CheckResult(CheckName.SIGNATURE, "fail", str(error), 1, diagnosis=diagnosis)
         assert context.run.files
         detail = f"Triton refused to load it: {error}"
-        diagnosis = explain_load(context.run.files)
+        diagnosis = explain_load(context.run.files, str(error))
         return CheckResult(CheckName.LOAD, "fail", detail, 1, diagnosis=diagnosis)
 
     def _stop(self, context: CheckContext, failure: CheckResult) -> None:
@@ -107,30 +100,29 @@ class Validation:
         context.results = (*others, failure, *skipped)
         context.open_session = None
 
-    def _conclude(self, context: CheckContext) -> Outcome:
+    def _conclude(self, context: CheckContext) -> Draft:
         run = context.run
         session = context.open_session
         log = context.log
-        investigation: Diagnosis | None = None
-        case = None
+        findings = []
         if session and log.failure:
             progress.log.info("Finding where it broke")
-            investigation, case = self.modality.investigate(session, log)
-            investigation = replace(
-                investigation, problem=log.total.describe_failures(session.unit)
-            )
+            findings = [self._investigate(session, each) for each in log.by_cause()]
+
         reference = run.reference.source
         connection = context.connection
         other = reference.served_model()
         is_circular = False
         if other and isinstance(connection, TensorConnection):
             is_circular = other.is_same_model(connection)
-        draft = Draft(
+        # A model that never loaded was sent nothing that a caveat could be about.
+        caveat = run.caveat if connection else None
+        return Draft(
             run.name,
             context.results,
-            investigation=investigation,
+            investigations=findings,
             measuring_only=is_circular,
-            caveat=_CIRCULAR if is_circular else run.caveat,
+            caveat=_CIRCULAR if is_circular else caveat,
             opening_notes=(
                 *run.task.checkpoint.warnings,
                 *reference.notes,
@@ -138,7 +130,19 @@ class Validation:
             ),
             facts={**_facts(context), **self.modality.report_keys()},
         )
-        return Outcome(draft, case)
+
+    def _investigate(self, session: Session, log: RequestLog) -> Diagnosis:
+        """Explain the one cause of failure that this log holds."""
+        [cause] = log.failures
+        diagnosis, case = self.modality.investigate(session, log)
+        return replace(
+            diagnosis,
+            problem=log.total.describe_failures(session.unit),
+            kind=cause.kind,
+            count=log.total.failed,
+            traceback=cause.traceback,
+            case=case,
+        )
 
 
 def _run(context: CheckContext, checks: Iterable[Check]) -> None:

@@ -57,6 +57,10 @@ class Modality(ABC):
     def checks(self, session: Any) -> Sequence[Check]:
         """Return the checks of a full validation. One whose needs are not offered is left out."""
 
+    def last_checks(self, session: Any) -> Sequence[Check]:
+        """Return the checks that sum up what any others have met, as a benchmark's too."""
+        return ()
+
     @abstractmethod
     def investigate(self, session: Any, log: RequestLog) -> tuple[Diagnosis, SavedCase]:
         """Explain the log's failure, and return a small case that shows it."""

@@ -1,9 +1,10 @@
 """A bounded record of every request of a run, and of how its answer compared."""
 
+import copy
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tritonproof.core.check_names import CheckName
@@ -12,11 +13,12 @@ from tritonproof.core.rounds import Round
 from tritonproof.reports.wording import counted
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.tasks.finishing.items import UnknownField
-from tritonproof.validation.comparison import Comparison, Difference
+from tritonproof.validation.comparison import Cause, Comparison, Difference
 from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 _HISTORY_ROUNDS = 400
 _MAX_REPORTED = 1500
+_MAX_CAUSES = 5
 _MAX_FIELDS = 256
 _KEPT_VALUES = 8
 # Past this many observations, only those of a new kind are kept.
@@ -104,6 +106,7 @@ class Observation:
     answered: bool = True
     parts: frozenset[str] = frozenset()
     failed_parts: frozenset[str] = frozenset()
+    cause: Cause | None = None
 
     @classmethod
     def of(cls, check: str, comparison: Comparison, concurrent: bool = False) -> "Observation":
@@ -116,6 +119,7 @@ class Observation:
             comparison.answer is not None,
             frozenset(each.part for each in comparison.differences),
             frozenset(each.part for each in comparison.differences if not each.passed),
+            None if comparison.passed else comparison.worst.cause,
         )
 
     @property
@@ -151,8 +155,9 @@ class RequestLog:
     def __init__(self, history: Iterable[Round] = ()) -> None:
         self.observations: list[Observation] = []
         self.total = Tally()
-        # The failure that will be easiest to explain.
-        self.failure: Failure | None = None
+        # For each cause, the failure that will be easiest to explain, and a count of them all.
+        self.failures: dict[Cause, Failure] = {}
+        self._failed: dict[Cause, Tally] = {}
         self.history: deque[Round] = deque(history, maxlen=_HISTORY_ROUNDS)
         # Probes that the reference refuses, and rows on which honest references disagree.
         self.dropped: list[Any] = []
@@ -164,9 +169,25 @@ class RequestLog:
         self.lost_probes = 0
         # By output and path.
         self.unknown_fields: dict[tuple[str, str], FieldTally] = {}
-        self._kinds_seen: set[tuple[BatchTraits, bool]] = set()
+        self._kinds_seen: set[tuple[BatchTraits, Cause | None]] = set()
         self._closest: dict[str, Difference] = {}
         self._largest: dict[str, Difference] = {}
+
+    @property
+    def failure(self) -> Failure | None:
+        """The failure that will be easiest to explain."""
+        return min(self.failures.values(), key=lambda each: each.difficulty, default=None)
+
+    def by_cause(self) -> list["RequestLog"]:
+        """Return a log for each cause, without the other causes' failures. The easiest is first."""
+        logs = []
+        for cause, failure in sorted(self.failures.items(), key=lambda item: item[1].difficulty):
+            log = copy.copy(self)
+            log.failures = {cause: failure}
+            log.observations = [seen for seen in self.observations if seen.cause in (None, cause)]
+            log.total = replace(self._failed[cause], compared=self.total.compared)
+            logs.append(log)
+        return logs
 
     def record(self, check: str, round: Round, comparisons: Sequence[Comparison]) -> None:
         """Add a round that a check has sent, with what became of it."""
@@ -178,13 +199,14 @@ class RequestLog:
             for output, each in comparison.unknown_fields:
                 self._note_field((output, each.path), FieldTally.of(each))
             if not comparison.passed:
-                self._note_failure(Failure(tuple(self.history), round, comparison))
+                failure = Failure(tuple(self.history), round, comparison)
+                self._note_failure(comparison.worst.cause, failure, Tally.of([comparison]))
         self.history.append(round)
 
     def merge(self, later: "RequestLog") -> None:
         """Take in the log of a chunk, which was started from this one's history."""
         for seen in later.observations:
-            kind = (seen.traits, seen.passed)
+            kind = (seen.traits, seen.cause)
             if len(self.observations) < _MAX_ALIKE or kind not in self._kinds_seen:
                 self.observations.append(seen)
                 self._kinds_seen.add(kind)
@@ -195,8 +217,8 @@ class RequestLog:
         for key, tally in later.unknown_fields.items():
             self._note_field(key, tally)
         self._note_errors([*later._closest.values(), *later._largest.values()])
-        if later.failure:
-            self._note_failure(later.failure)
+        for cause, failure in later.failures.items():
+            self._note_failure(cause, failure, later._failed[cause])
 
     def tolerance_table(self, tolerances: Tolerances) -> Json:
         """For each part, describe the answer that came closest to its tolerance, or passed it."""
@@ -243,8 +265,13 @@ class RequestLog:
         if key in self.unknown_fields or len(self.unknown_fields) < _MAX_FIELDS:
             self.unknown_fields[key] = self.unknown_fields.get(key, FieldTally()) + tally
 
-    def _note_failure(self, failure: Failure) -> None:
-        self.failure = min(self.failure or failure, failure, key=lambda each: each.difficulty)
+    def _note_failure(self, cause: Cause, failure: Failure, tally: Tally) -> None:
+        # An error may quote its input in a way that makes every one look new.
+        if cause not in self.failures and len(self.failures) >= _MAX_CAUSES:
+            cause = next((known for known in self.failures if known.kind == cause.kind), cause)
+        known = self.failures.get(cause, failure)
+        self.failures[cause] = min(known, failure, key=lambda each: each.difficulty)
+        self._failed[cause] = self._failed.get(cause, Tally()) + tally
 
     def _note_errors(self, differences: Iterable[Difference]) -> None:
         for new in (each for each in differences if math.isfinite(each.error)):

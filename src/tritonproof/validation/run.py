@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tritonproof.core.artifact import ModelFiles
 from tritonproof.core.binding import Binding
+from tritonproof.core.deployment import WithCodec
 from tritonproof.core.reference import ModelReference, RecordedAnswer
 from tritonproof.core.reference_cache import CachedReference
 from tritonproof.core.standard import Standard
@@ -36,6 +37,12 @@ class Run:
     looks_inside: bool = True
     # How many sequences may be open at once, if the user has said.
     most_sequences: int | None = None
+    # Whether the requests are made up from the signature, for want of data.
+    has_made_up_examples: bool = False
+    # Puts the user's codec around a connection.
+    with_codec: WithCodec | None = None
+    # The one of the task's ways to send an input that a golden file was recorded with.
+    input_form: str | None = None
     # What the verdict's own line must add.
     caveat: str | None = None
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from pydantic import BaseModel
 
-from tritonproof.core.deployment import Connection, Deployment
+from tritonproof.core.deployment import Connection, Deployment, WithCodec
 from tritonproof.core.results import Json
 from tritonproof.data.arrays import read_arrays
 from tritonproof.errors import InputError, first_line
@@ -40,7 +40,7 @@ class CaseRecording(Protocol):
     def restore(cls, index: Json, entries: Mapping[str, Array]) -> "CaseRecording":
         """Rebuild it from a file. Raises KeyError or ValueError for a damaged one."""
 
-    def connect(self, deployment: Deployment) -> Connection:
+    def connect(self, deployment: Deployment, with_codec: WithCodec | None) -> Connection:
         """Connect to the model, once it has loaded."""
 
     def replay(self, connection: Any) -> Difference:

@@ -21,7 +21,6 @@ from tritonproof.serving.launchers import OpenServer
 from tritonproof.spec import Spec
 from tritonproof.tasks import load_examples
 from tritonproof.tasks.signature.made_up import MadeUpRequest
-from tritonproof.validation.engine import Outcome
 from tritonproof.workflows import replicas, targets
 from tritonproof.workflows.export_keys import unapplied_keys
 from tritonproof.workflows.reporting import deliver, reporting_errors
@@ -78,19 +77,19 @@ def _bench(
             plan = Plan(name, spec, judge, load_examples(judge.task, spec), folder)
             workload = workload_for(spec, plan, baseline)
             if benchmark_only or not (_has_reference(plan) or spec.compare_speed):
-                outcome = _measure_only(name, workload, start_server)
+                draft = _measure_only(name, workload, start_server)
             else:
-                outcome = _measure_and_compare(plan, workload, start_server)
+                draft = _measure_and_compare(plan, workload, start_server)
     else:
-        outcome = _measure_only(name, SignatureWorkload(spec, None, baseline), start_server)
-    return deliver(outcome.draft.adding(notes=list(map(str, unapplied))), spec, outcome.case).report
+        draft = _measure_only(name, SignatureWorkload(spec, None, baseline), start_server)
+    return deliver(draft.adding(notes=list(map(str, unapplied))), spec).report
 
 
 def _has_reference(plan: Plan | None) -> bool:
     return plan is not None and not isinstance(plan.judge.opaque, NoReference)
 
 
-def _measure_and_compare(plan: Plan, workload: Workload, start_server: OpenServer) -> Outcome:
+def _measure_and_compare(plan: Plan, workload: Workload, start_server: OpenServer) -> Draft:
     beside: dict[str, object] = {"golden_only": False, "reference_first": False}
     if plan.judge.needs_server_devices(plan.spec):
         # The reference runs beside the server here.
@@ -102,7 +101,7 @@ def _measure_and_compare(plan: Plan, workload: Workload, start_server: OpenServe
     return job.run(start_server)
 
 
-def _measure_only(name: str, workload: Workload, start_server: OpenServer) -> Outcome:
+def _measure_only(name: str, workload: Workload, start_server: OpenServer) -> Draft:
     plan = workload.plan
     is_made_up = plan is None or isinstance(plan.examples[0], MadeUpRequest)
     unchecked = CheckResult(
@@ -129,6 +128,4 @@ def _measure_only(name: str, workload: Workload, start_server: OpenServer) -> Ou
         if decide(results) == "fail" and server.managed:
             described["log"] = server.log_tail()
     facts = {"version": version, "server": described, "seed": workload.spec.seed}
-    return Outcome(
-        Draft(name, results, measuring_only=True, opening_notes=server.notes, facts=facts)
-    )
+    return Draft(name, results, measuring_only=True, opening_notes=server.notes, facts=facts)

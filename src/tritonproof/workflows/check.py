@@ -1,17 +1,18 @@
 """`check`: export a model, serve and validate the export, and publish it only if it passed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
 from tritonproof.cluster.reading import load_examples
 from tritonproof.core.results import CheckResult, Status
-from tritonproof.errors import ModelError, ServerError
+from tritonproof.errors import ExportFailed, InputError, ModelError, ServerError
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.model_repository.upkeep import served_state
 from tritonproof.plan import Plan
+from tritonproof.progress import log
 from tritonproof.references.judges import Judge
 from tritonproof.reports.building import Draft
 from tritonproof.reports.report import Report
@@ -22,9 +23,12 @@ from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import reference_of
 from tritonproof.spec.resolution import at_precision
 from tritonproof.workflows.export import Candidate, ExportJob
+from tritonproof.workflows.remedies import Remedy, described, remedies_for
 from tritonproof.workflows.reporting import Delivery, deliver
 from tritonproof.workflows.targets import opened_judge
 from tritonproof.workflows.validation_job import ValidationJob, require_golden_settings
+
+_MOST_REMEDIES = 3
 
 
 def run_check(spec: Spec, own_model: Any = None, own_reference: Any = None) -> Report:
@@ -38,6 +42,8 @@ def run_check(spec: Spec, own_model: Any = None, own_reference: Any = None) -> R
                 key,
                 f"`check` proves a new export itself, so '{key}' is for `validate`. Leave it out.",
             )
+    if spec.server.stand_in:
+        raise InputError("`check` publishes what it ran. --stand-in is for `validate`.")
     require_golden_settings(spec)
     main_layout, *other_layouts = each_layout(spec)
     first = _check_layout(main_layout, own_model, own_reference)
@@ -59,6 +65,39 @@ def run_check(spec: Spec, own_model: Any = None, own_reference: Any = None) -> R
 
 
 def _check_layout(spec: Spec, own_model: Any, own_reference: Any) -> Delivery:
+    """Check one layout. If its export is wrong, try the other ways that may mend it."""
+    first = _attempt(spec, own_model, own_reference)
+    assert first.delivery
+    waiting = list(first.remedies)
+    tried: list[str] = []
+    while waiting and len(tried) < _MOST_REMEDIES:
+        remedy = waiting.pop(0)
+        tried.append(described(remedy))
+        log.info("That export is wrong. Trying %s", tried[-1])
+        note = f"The first export failed: {first.delivery.report.summary}. So it has {tried[-1]}."
+        with suppress(ExportFailed, InputError):
+            other = _attempt(spec.model_copy(update=remedy), own_model, own_reference, note)
+            if other.delivery:
+                return other.delivery
+            waiting += [remedy | each for each in other.remedies]
+    if not tried:
+        return first.delivery
+    draft = first.delivery.draft.adding(notes=[f"It fails too with {'; with '.join(tried)}."])
+    return deliver(draft, spec, keep=first.delivery.evidence)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One export with its validation."""
+
+    # None for a remedy that failed too, since the first failure is the one to report.
+    delivery: Delivery | None
+    remedies: list[Remedy]
+
+
+def _attempt(
+    spec: Spec, own_model: Any, own_reference: Any, remedy_note: str | None = None
+) -> _Attempt:
     if spec.onnx_file and own_model is None:
         own_model = own_reference
     job = ExportJob(spec, own_model)
@@ -66,14 +105,16 @@ def _check_layout(spec: Spec, own_model: Any, own_reference: Any) -> Delivery:
     judged_by = at_precision(reference_of(spec), job.exporter.precision)
     if own_reference is None and not spec.reference:
         if job.judge.opaque or not spec.state:
-            return _validate_export(job, judged_by, job.judge)
+            return _validate_export(job, judged_by, job.judge, remedy_note)
         # The module takes one step, and as the reference it is played over whole sequences.
         own_reference = job.task.checkpoint
     with opened_judge(job.target.name, judged_by, own_reference) as judge:
-        return _validate_export(job, judged_by, judge)
+        return _validate_export(job, judged_by, judge, remedy_note)
 
 
-def _validate_export(job: ExportJob, judged_by: Spec, judge: Judge) -> Delivery:
+def _validate_export(
+    job: ExportJob, judged_by: Spec, judge: Judge, remedy_note: str | None
+) -> _Attempt:
     spec = job.spec
     plan = Plan(job.target.name, judged_by, judge, load_examples(judge.task, spec), folder=None)
     # What cannot be had should not cost an export.
@@ -84,11 +125,15 @@ def _validate_export(job: ExportJob, judged_by: Spec, judge: Judge) -> Delivery:
     with _saying_what_is_served(job.target), job.candidate() as candidate:
         names = {"name_map": candidate.manifest.spec.get("name_map", spec.name_map)}
         plan = replace(plan, spec=judged_by.model_copy(update=names), folder=candidate.folder)
-        outcome = replace(validation, plan=plan).run(
-            lambda: open_server(spec, candidate.folder.root)
-        )
-        draft = _act_on(outcome.draft, candidate, spec.accept_inconclusive)
-        return deliver(draft, spec, outcome.case, candidate.folder)
+        draft = replace(validation, plan=plan).run(lambda: open_server(spec, candidate.folder.root))
+        remedies = remedies_for(draft, spec, job.task, candidate.manifest)
+        if remedy_note:
+            if draft.verdict == "fail":
+                candidate.record_failure(validation_record(draft))
+                return _Attempt(None, remedies)
+            draft = draft.adding(notes=[remedy_note])
+        draft = _act_on(draft, candidate, spec.accept_inconclusive)
+        return _Attempt(deliver(draft, spec, candidate.folder), remedies)
 
 
 def _act_on(draft: Draft, candidate: Candidate, accept_inconclusive: bool) -> Draft:

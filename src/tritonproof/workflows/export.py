@@ -32,6 +32,7 @@ from tritonproof.tasks import open_task
 from tritonproof.tasks.model_task import ModelTask
 from tritonproof.workflows.deployed_reference import names_deployment
 from tritonproof.workflows.random_weights import protect_real_weights
+from tritonproof.workflows.remedies import with_earlier_remedy
 
 _UNVALIDATED = {"verdict": "unvalidated", "validation": None, "accepted_inconclusive": False}
 
@@ -192,7 +193,9 @@ class ExportJob:
             )
         self.judge = _judge_of(self.spec, given)
         self.task = self.judge.task
-        self.exporter = exporter_for(spec, self.task)
+        self.spec = with_earlier_remedy(self.spec, self.task, self.target)
+        remedy = {key: getattr(self.spec, key) for key in ("fp32_layers", "export_method")}
+        self.exporter = exporter_for(spec.model_copy(update=remedy), self.task)
         self._method: str | None = None
         self._libraries = {name: library_version(name) for name in self.exporter.libraries}
 
@@ -231,6 +234,9 @@ class ExportJob:
         self._method = earlier.source.get("export_method") if earlier else self.exporter.method
         if self._method not in (None, USUAL_METHOD):
             self.task.checkpoint.warnings.append(f"It was exported with {self._method}.")
+        if self.spec.fp32_layers and self.exporter.precision == "fp16":
+            layers = ", ".join(self.spec.fp32_layers)
+            self.task.checkpoint.warnings.append(f"These layers are kept in fp32: {layers}.")
         hashes = earlier.files if earlier else hash_files(files)
         if key is None:
             # Only its files can tell whether such a model has changed.

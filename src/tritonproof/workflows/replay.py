@@ -1,9 +1,12 @@
 """`replay`: send a saved case again."""
 
+from functools import partial
 from pathlib import Path
 
 from tritonproof.core.results import CheckResult, Diagnosis, pass_if
 from tritonproof.deployments import deployment_on
+from tritonproof.deployments.coded import RAW_INPUTS, CodedConnection
+from tritonproof.deployments.user_codec import UserCodec
 from tritonproof.errors import InputError, LoadRefused
 from tritonproof.modalities import MODALITIES, load_part
 from tritonproof.model_repository.layout import ModelFolder
@@ -33,7 +36,10 @@ def run_replay(path: Path, spec: Spec) -> Report:
             deployment.load()
         except LoadRefused as error:
             raise LoadRefused(f"Triton refused to load '{case.model}': {error}") from error
-        connection = case.recording.connect(deployment)
+        with_codec = None
+        if spec.codec:
+            with_codec = partial(CodedConnection, UserCodec.load(spec.codec), raw_inputs=RAW_INPUTS)
+        connection = case.recording.connect(deployment, with_codec)
         worst = case.replay(connection)
     detail = f"the saved case {'now passes' if worst.passed else f'fails again: {worst.message}'}"
     result = CheckResult(

@@ -11,13 +11,13 @@ from pydantic import SecretStr
 from tritonproof.core.results import WORST_FIRST, Json
 from tritonproof.errors import InputError, ServerError, TritonproofError
 from tritonproof.references.deployed import differences
+from tritonproof.reports.building import Draft
 from tritonproof.serving.launchers import OpenServer, open_server
 from tritonproof.serving.server import InferenceServer, Server, attach
 from tritonproof.spec import Spec
 from tritonproof.triton.endpoint import Endpoint, parse_url
 from tritonproof.triton.parameters import without_private_values
 from tritonproof.triton.rollout import RolloutWatch
-from tritonproof.validation.engine import Outcome
 
 _SOUND = {"pass", "unchecked"}
 _SHOWN_KEYS = 4
@@ -97,14 +97,12 @@ def server_opener(name: str, spec: Spec, given: OpenServer | None) -> OpenServer
     return opened
 
 
-def combine(
-    urls: Sequence[str], outcomes: Sequence[Outcome], configs: Sequence[Json | None]
-) -> Outcome:
-    """Return the outcome of the first replica with the worst verdict.
+def combine(urls: Sequence[str], drafts: Sequence[Draft], configs: Sequence[Json | None]) -> Draft:
+    """Return the draft of the first replica with the worst verdict.
 
     That one stands for the run, so it gains a row for every replica.
     """
-    reports = [each.draft.build() for each in outcomes]
+    reports = [each.build() for each in drafts]
     place = min(range(len(reports)), key=lambda n: WORST_FIRST.index(reports[n].verdict))
     rows = [
         {
@@ -125,8 +123,8 @@ def combine(
         passed = sum(report.verdict == "pass" for report in reports)
         where = "On each" if passed == len(reports) else f"On {urls[place]}"
         summary = f"{passed} of {len(reports)} replicas passed. {where}: {summary}"
-    worst = outcomes[place]
-    return replace(worst, draft=replace(worst.draft, summary=summary).adding(replicas=rows))
+    worst = drafts[place]
+    return replace(worst, summary=summary).adding(replicas=rows)
 
 
 def _oddity(row: Json, rows: Sequence[Json]) -> str | None:

@@ -16,7 +16,7 @@ from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.progress import log
 from tritonproof.reports import folder as report_folder
 from tritonproof.reports.building import Draft
-from tritonproof.reports.folder import CASE_FILE, REJECTED_REPOSITORY
+from tritonproof.reports.folder import REJECTED_REPOSITORY
 from tritonproof.reports.report import Report
 from tritonproof.spec import ServerSpec, Spec
 from tritonproof.validation.saved_case import SavedCase
@@ -60,14 +60,13 @@ class Delivery:
 
     report: Report
     draft: Draft
-    # The saved case, if there is one.
+    # The saved cases, and the export that they run on.
     evidence: Sequence[Path] = ()
 
 
 def deliver(
     draft: Draft,
     spec: Spec,
-    case: SavedCase | None = None,
     rejected: ModelFolder | None = None,
     keep: Sequence[Path] = (),
 ) -> Delivery:
@@ -81,14 +80,13 @@ def deliver(
     folder = spec.report_dir or (report_folder.for_run(None, draft.name) if has_failed else None)
     if folder is None:
         return Delivery(draft.build(), draft)
-    evidence = []
+    evidence = list(keep)
     try:
         report_folder.prepare(folder)
         report_folder.clear_evidence(folder, [*keep, *_inputs(spec)])
         report_folder.attach(draft.files, folder)
-        if case and has_failed:
-            draft = replace(draft, replay=_save(case, folder, spec, draft, rejected))
-            evidence.append(folder / CASE_FILE)
+        if not keep:
+            draft, evidence = _with_cases_saved(draft, spec, folder, rejected)
         report = draft.adding(report_dir=report_folder.shown(folder)).build()
         report_folder.write(report, folder)
     except (OSError, TritonproofError) as error:
@@ -102,6 +100,24 @@ def deliver(
         # A wrong model is the more important news, and its exit code already stops a pipeline.
         log.warning("%s", problem)
     return Delivery(report, draft, evidence)
+
+
+def _with_cases_saved(
+    draft: Draft, spec: Spec, folder: Path, rejected: ModelFolder | None
+) -> tuple[Draft, list[Path]]:
+    """Return the draft with the command that replays each case, and all that was written."""
+    cases = [finding.case for finding in draft.findings]
+    replays = []
+    written: list[Path] = []
+    for case in cases:
+        path = report_folder.case_path(folder, len(written) + 1)
+        replays.append(case and _save(case, path, spec, draft, is_rejected=bool(rejected)))
+        if case:
+            written.append(path)
+    if rejected and written:
+        _copy_whole(rejected.root, folder / REJECTED_REPOSITORY)
+        written.append(folder / REJECTED_REPOSITORY)
+    return replace(draft, replays=replays), written
 
 
 def _inputs(spec: Spec) -> list[Path]:
@@ -119,18 +135,22 @@ def error_draft(name: str, error: TritonproofError) -> Draft:
     return Draft(name, [CheckResult("run", "fail", str(error), diagnosis=diagnosis)])
 
 
-def _save(
-    case: SavedCase, folder: Path, spec: Spec, draft: Draft, rejected: ModelFolder | None
-) -> str:
+def _save(case: SavedCase, path: Path, spec: Spec, draft: Draft, is_rejected: bool) -> str:
     repository = None if spec.url else str(spec.repository.absolute())
-    if rejected:
+    if is_rejected:
         repository = REJECTED_REPOSITORY
-        _copy_whole(rejected.root, folder / REJECTED_REPOSITORY)
-    with replacing(folder / CASE_FILE) as temporary:
+    with replacing(path) as temporary:
         replace(case, repository=repository, model_version=spec.model_version).save(temporary)
-    words = ["tritonproof", "replay", report_folder.shown(folder / CASE_FILE)]
+    words = ["tritonproof", "replay", report_folder.shown(path)]
+    if spec.codec:
+        words += ["--codec", report_folder.shown(spec.codec.absolute())]
     if spec.origin.path and spec.server != ServerSpec():
         words += ["--spec", str(spec.origin.path)]
+    for name, file in spec.server.stand_in.items():
+        words += ["--stand-in", f"{name}={report_folder.shown(file)}"]
+    if not spec.origin.path:
+        for package in spec.server.packages:
+            words += ["--runtime-package", package]
     if spec.url:
         words += ["--url", draft.facts["server"]["url"]]
     return shlex.join(words)

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tritonproof.errors import EnvironmentProblem, InputError, LoadRefused, TritonproofError
+from tritonproof.model_repository.backends import chosen_backend
 from tritonproof.model_repository.layout import ModelFolder, top_models
 from tritonproof.model_repository.mirror import Mirror
 from tritonproof.model_repository.origins import shown
@@ -45,6 +46,11 @@ def host(
         raise InputError(f"{shown(root)} holds no model. Export one, or check --repository.")
     mode = POLLING if poll else EXPLICIT
     launcher = launcher_for(spec.server)
+    if poll:
+        if spec.server.stand_in:
+            raise InputError("A polling Triton serves the repository itself. Leave --stand-in out.")
+        for folder in (ModelFolder(root, name) for name in wanted):
+            launcher.provide(chosen_backend(folder.config(), folder))
     mirror = mirror_at(root) if poll else None
     with (
         _following(mirror) if mirror else nullcontext(),

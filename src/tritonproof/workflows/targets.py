@@ -74,5 +74,5 @@ def _inherited(spec: Spec, stored: Mapping[str, Any]) -> Spec:
     model = stored.get("model")
     if (factory_parts(model) or is_torch_file(model)) and not named:
         raise InputError(f"The reference is the code {model}. To run it, name it with --reference.")
-    allowed = (*STORED_KEYS, "name_map", "readings")
+    allowed = (*STORED_KEYS, "name_map", "readings", "input_form")
     return inherit(spec, {key: value for key, value in stored.items() if key in allowed})

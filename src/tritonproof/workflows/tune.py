@@ -84,6 +84,8 @@ def _require_tunable(spec: Spec) -> None:
             raise spec.mistake(
                 key, f"`tune` serves its own copies of the model. Leave '{key}' out."
             )
+    if spec.server.stand_in:
+        raise InputError("A stand-in's speed says nothing of its model. Leave --stand-in out.")
     if len(spec.benchmark.batch_sizes) > 1:
         raise spec.mistake("benchmark.batch_sizes", "give the one size that your clients send.")
 
@@ -192,8 +194,7 @@ class _Tuning:
             # Instances and merging show only under concurrent requests.
             spec = spec.model_copy(update={"concurrency": None})
         job = ValidationJob.full(replace(self.plan, spec=spec, folder=folder), compares_speed=False)
-        outcome = job.run(lambda: open_server(spec, root))
-        draft = outcome.draft
+        draft = job.run(lambda: open_server(spec, root))
         gaps = [gap for gap in draft.facts["coverage"]["untested"] if isinstance(gap, MergingGap)]
         is_unproven = draft.verdict == "pass" and bool(gaps) and space.starts_merging(candidate)
         if is_unproven:
@@ -203,12 +204,10 @@ class _Tuning:
             self.validated[candidate] = Delivery(draft.build(), draft)
             return True
         place = report_folder.for_run(spec.report_dir, folder.name) / f"rejected-{number}"
-        delivery = deliver(
-            draft, spec.model_copy(update={"report_dir": place}), outcome.case, folder
-        )
+        delivery = deliver(draft, spec.model_copy(update={"report_dir": place}), folder)
         self.validated[candidate] = delivery
         stage = (delivery.report.diagnosis or {}).get("stage")
-        if is_unproven or (draft.investigation and draft.investigation.only_when_merged):
+        if is_unproven or any(each.only_when_merged for each in draft.investigations):
             self.ruled_out.append(space.merges)
         elif draft.verdict == "inconclusive" or stage in ("export", "reference"):
             self.ruled_out.append(lambda other: other.precision == candidate.precision)

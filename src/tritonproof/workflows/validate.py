@@ -10,10 +10,11 @@ from tritonproof.cluster.reading import load_examples
 from tritonproof.errors import InputError, TritonproofError
 from tritonproof.plan import Plan
 from tritonproof.progress import log
+from tritonproof.reports.building import Draft
 from tritonproof.reports.report import Report
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.spec import Spec
-from tritonproof.validation.engine import Outcome, Validation
+from tritonproof.validation.engine import Validation
 from tritonproof.validation.turns import run_in_turns
 from tritonproof.workflows import replicas, targets
 from tritonproof.workflows.export_keys import unapplied_keys
@@ -40,11 +41,11 @@ def run_validate(
         first = replicas.server_opener(name, plan.spec, server)
         with ValidationJob.full(plan).prepared(first, len(each)) as validation:
             calls = [partial(_run, validation, plan, given, server) for given in each]
-            outcomes = [calls[0]()] if len(calls) == 1 else _run_on_replicas(name, calls)
-    outcome = outcomes[0]
+            drafts = [calls[0]()] if len(calls) == 1 else _run_on_replicas(name, calls)
+    draft = drafts[0]
     if shown:
-        outcome = replicas.combine(shown, outcomes, [replicas.config_of(name, one) for one in each])
-    return deliver(outcome.draft, plan.spec, outcome.case).report
+        draft = replicas.combine(shown, drafts, [replicas.config_of(name, one) for one in each])
+    return deliver(draft, plan.spec).report
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def _planned(name: str, given: Spec, own_reference: Any) -> Iterator[Plan]:
         yield Plan(name, spec, judge, load_examples(judge.task, spec), folder)
 
 
-def _run(validation: Validation, plan: Plan, given: Spec, server: OpenServer | None) -> Outcome:
+def _run(validation: Validation, plan: Plan, given: Spec, server: OpenServer | None) -> Draft:
     """Run the validation on the one server that `given` names."""
     if given.url:
         log.info("Validating %s", replicas.shown_url(given))
@@ -70,24 +71,24 @@ def _run(validation: Validation, plan: Plan, given: Spec, server: OpenServer | N
         plan = replace(plan, spec=plan.spec.model_copy(update=own))
     notes = [str(key) for key in unapplied_keys(plan.name, given, plan.folder)]
     start_server = replicas.server_opener(plan.name, plan.spec, server)
-    outcome = ValidationJob.run_on(validation, plan, start_server)
-    return replace(outcome, draft=outcome.draft.adding(notes=notes))
+    draft = ValidationJob.run_on(validation, plan, start_server)
+    return draft.adding(notes=notes)
 
 
-def _run_on_replicas(name: str, calls: Sequence[Callable[[], Outcome]]) -> list[Outcome]:
+def _run_on_replicas(name: str, calls: Sequence[Callable[[], Draft]]) -> list[Draft]:
     """Try every replica, even if one fails or cannot be reached."""
     refusals = []
 
-    def attempt(call: Callable[[], Outcome]) -> Outcome:
+    def attempt(call: Callable[[], Draft]) -> Draft:
         try:
             return call()
         except TritonproofError as error:
             if isinstance(error, InputError):
                 refusals.append(error)
-            return Outcome(error_draft(name, error))
+            return error_draft(name, error)
 
-    outcomes = run_in_turns([partial(attempt, call) for call in calls])
+    drafts = run_in_turns([partial(attempt, call) for call in calls])
     # What every replica refuses is a mistake in the settings.
     if len(refusals) == len(calls):
         raise refusals[0]
-    return outcomes
+    return drafts

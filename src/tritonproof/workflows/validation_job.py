@@ -12,12 +12,13 @@ from tritonproof.core.deployment import Deployment
 from tritonproof.deployments import deployment_on
 from tritonproof.errors import InputError
 from tritonproof.plan import Plan
+from tritonproof.reports.building import Draft
 from tritonproof.serving.launchers import OpenServer
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import SOURCE_KEYS
 from tritonproof.validation import golden
 from tritonproof.validation.checks import Check, installed_checks
-from tritonproof.validation.engine import Outcome, Validation
+from tritonproof.validation.engine import Validation
 from tritonproof.validation.golden_checks import GoldenCheck, GoldenRecording
 from tritonproof.validation.modality import Modality
 from tritonproof.validation.session import Session
@@ -46,7 +47,7 @@ class ValidationJob:
             further += speed_checks(plan)
         return cls(plan, further, teacher_of(plan), _golden_files(plan))
 
-    def run(self, start_server: OpenServer) -> Outcome:
+    def run(self, start_server: OpenServer) -> Draft:
         """Open the reference, start the server, and validate the model there."""
         with self.prepared(start_server) as validation:
             return self.run_on(validation, self.plan, start_server)
@@ -66,7 +67,7 @@ class ValidationJob:
             yield Validation(modality, closing, self.choose_checks)
 
     @staticmethod
-    def run_on(validation: Validation, plan: Plan, start_server: OpenServer) -> Outcome:
+    def run_on(validation: Validation, plan: Plan, start_server: OpenServer) -> Draft:
         """Run a prepared validation on one server, which is the one that `plan` names."""
         data_pass = partial(compare_on_cluster, plan) if plan.spec.ray else None
         with _deployment(plan, start_server) as deployment:

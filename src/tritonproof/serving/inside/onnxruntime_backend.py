@@ -5,7 +5,6 @@ the embedded Triton, beside copies of the few modules of ours that it imports.
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -15,8 +14,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from tritonproof.serving.inside.onnx_batching import Feed, RequestMerger
-from tritonproof.serving.inside.sequence_states import SequenceStates
+from tritonproof.backends.refusal import Unsupported
+from tritonproof.serving.inside.batching import Feed
+from tritonproof.serving.inside.hosting import Host, default_batch_size
 from tritonproof.triton import graph_contract, onnx_completion, onnx_options
 from tritonproof.triton.config_fields import (
     OUR_LIMIT,
@@ -25,6 +25,7 @@ from tritonproof.triton.config_fields import (
     errors_among,
     names_of,
     parameters_of,
+    state_pairs,
 )
 from tritonproof.triton.warmup_rules import warmup_conflicts
 
@@ -45,8 +46,7 @@ class TritonPythonModel:
         config = model_config.as_dict()
         if onnx_completion.sides_to_complete(config):
             graph = graph_contract.session_signature(_open_session(config))
-            default = os.environ.get("TRITONPROOF_DEFAULT_MAX_BATCH_SIZE")
-            batch_size = int(default or onnx_completion.DEFAULT_MAX_BATCH_SIZE)
+            batch_size = default_batch_size()
             _refuse(onnx_completion.completion_conflicts(config, graph, batch_size))
             # Triton reads this very dict back. Its own setters cannot add a reshape.
             config.update(onnx_completion.completed(config, graph, batch_size))
@@ -62,41 +62,31 @@ class TritonPythonModel:
         _refuse(warmup_conflicts(config, graph))
         if onnx_options.accelerators(config, "cpu"):
             raise triton.TritonModelException(f"OpenVINO is not available. {OUR_LIMIT}.")
-        self._merger = RequestMerger(config, graph)
-        self._states = SequenceStates(config)
-        self._outputs = list(dict.fromkeys([*names_of(config, "output"), *self._states.outputs]))
-        self._decoupled = triton.using_decoupled_model_transaction_policy(config)
+        scalars = {
+            tensor.name
+            for tensor in (*graph.inputs, *graph.defaulted)
+            if tensor.shape is None and tensor.data_type != "STRING"
+        }
+        self._host = Host(config, self._run, scalars)
+        outputs = [*names_of(config, "output"), *state_pairs(config).values()]
+        self._outputs = list(dict.fromkeys(outputs))
         self._run_options = _run_options(parameters_of(config).get(_ARENA_SHRINKAGE))
         self._shrinking_options = _run_options("cpu:0" if _uses_arena(config) else None)
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
         """Answer a batch of requests with one run of the graph."""
-        feeds = [{tensor.name(): tensor.as_numpy() for tensor in r.inputs()} for r in requests]
-        self._states.restore(requests, feeds)
-        responses = []
-        for request, feed, answer in zip(requests, feeds, self._answers(feeds), strict=True):
-            self._states.update(request, feed, answer)
-            responses.append(_response(request, answer))
-        if not self._decoupled:
-            return responses
-        for request, response in zip(requests, responses, strict=True):
-            final = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-            request.get_response_sender().send(response, flags=final)
-        return None
+        return self._host.execute(requests)
 
-    def _answers(self, feeds: list[Feed]) -> list[Feed | Exception]:
+    def _run(self, feed: Feed) -> Feed:
+        inputs = {name: _c_strings(array) for name, array in feed.items()}
+        tokens = (max(a.shape, default=0) for a in inputs.values() if a.dtype.kind == "i")
+        long = max(tokens, default=0) > _LONG_INPUT
+        options = self._shrinking_options if long else self._run_options
         try:
-            merged = {name: _c_strings(array) for name, array in self._merger.merge(feeds).items()}
-            tokens = (max(a.shape, default=0) for a in merged.values() if a.dtype.kind == "i")
-            long = max(tokens, default=0) > _LONG_INPUT
-            options = self._shrinking_options if long else self._run_options
-            arrays = self._session.run(self._outputs, merged, options)
-            outputs = dict(zip(self._outputs, map(_byte_strings, arrays), strict=True))
-            return list(self._merger.split(outputs, feeds))
+            arrays = self._session.run(self._outputs, inputs, options)
         except UnicodeDecodeError:
-            return [ValueError(f"An output string is not UTF-8. {OUR_LIMIT}.")] * len(feeds)
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            return [error] * len(feeds)
+            raise Unsupported("An output string is not UTF-8") from None
+        return dict(zip(self._outputs, map(_byte_strings, arrays), strict=True))
 
 
 def _refuse(conflicts: Iterator[Conflict]) -> None:
@@ -164,13 +154,6 @@ def _run_options(shrunk_devices: str | None) -> Any:
     if shrunk_devices:
         options.add_run_config_entry(_ARENA_SHRINKAGE, shrunk_devices)
     return options
-
-
-def _response(request: Any, answer: Feed | Exception) -> Any:
-    if isinstance(answer, Exception):
-        return triton.InferenceResponse(error=triton.TritonError(str(answer)))
-    names = request.requested_output_names()
-    return triton.InferenceResponse([triton.Tensor(name, answer[name]) for name in names])
 
 
 def _c_strings(array: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.serving.inside.onnx_batching import Feed
+from tritonproof.serving.inside.batching import Feed
 from tritonproof.triton.config_fields import Fields, controls_of, state_pairs
 
 # The bits of a request's flags.
@@ -31,10 +31,6 @@ class SequenceStates:
         self._idle_seconds = int(batcher.get("max_sequence_idle_microseconds", 0)) / 1e6
         # By sequence id, least recently used first: when it was used, and its state.
         self._open: dict[int | str, tuple[float, Feed]] = {}
-
-    @property
-    def outputs(self) -> list[str]:
-        return list(self._pairs.values())
 
     def restore(self, requests: Sequence[Any], feeds: Sequence[Feed]) -> None:
         """Put each sequence's state into its request's feed."""

@@ -17,6 +17,7 @@ from tritonproof.tasks.audio.sound_probes import SoundSpace
 from tritonproof.tasks.audio.sounds import AUDIO, AUDIO_COLUMNS, made_up_sound, samples_of
 from tritonproof.tasks.codec import Codec, InputSpace, Random
 from tritonproof.tasks.media import MediaTask
+from tritonproof.tasks.media_codec import IN_BASE64, with_base64
 from tritonproof.tensors import Array, Arrays, Signature
 
 
@@ -24,6 +25,7 @@ class AudioTask(MediaTask):
     """Serves a model on its own input, on samples or on files. A subclass names its outputs."""
 
     file_columns = AUDIO_COLUMNS
+    raw_inputs = (AUDIO,)
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
@@ -47,6 +49,10 @@ class AudioTask(MediaTask):
         is_own = self.extractor.name in {*name_map, *name_map.values()}
         return ([] if is_own else sound_ports(offered, self.extractor)) or self.inputs
 
+    def preparations(self, offered: Signature, name_map: Mapping[str, str]) -> Mapping[str, str]:
+        [port, *_] = self.input_ports(offered, name_map)
+        return with_base64({"files": ""}, port) if port.kind == "text" else {}
+
     def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         limits = self._spec.limits
         capacity = binding.capacity.within(limits.max_batch_size)
@@ -59,6 +65,7 @@ class AudioTask(MediaTask):
                 resampling_is_free=self._spec.resampling == "quality",
                 predict_one=self.predict,
                 finish=self._finisher(binding),
+                in_base64=(binding.preparation or "").endswith(IN_BASE64),
                 extractor=extractor,
             )
         axes, rate = extractor.axes, extractor.rate
@@ -84,6 +91,7 @@ class AudioTask(MediaTask):
             )
 
         unit = "samples" if len(axes) == 2 else "frames"
+        free = axis if LENGTH in axes and not capacity.fixed_length else None
         return ArrayCodec(
-            capacity, row, self.predict, space, lambda x: x[extractor.name].shape[axis], unit
+            capacity, row, self.predict, space, lambda x: x[extractor.name].shape[axis], unit, free
         )

@@ -78,6 +78,11 @@ class SoundCodec(MediaCodec):
         lengths, kinds = zip(*described, strict=True)
         return BatchTraits(len(rows), max(lengths), unit="samples", kinds=frozenset().union(*kinds))
 
+    def shortened(self, inputs: Arrays, length: int) -> Arrays | None:
+        if self.capacity.fixed_length:
+            return None
+        return self.request([samples[:length] for samples in self._prepared(inputs)[0]])
+
     def is_approximate(self, inputs: Arrays) -> bool:
         return self.resampling_is_free and "resampled" in self.traits(inputs).kinds
 

@@ -102,7 +102,7 @@ class ClassOutputs:
     def could_be(self, reading: str, values: Array) -> bool:
         """Say whether served values could have that reading."""
         if reading in GROUPINGS:
-            return are_items(values)
+            return are_items(values, self._like(0))
         return READINGS[reading].could_be(values, self._like(0))
 
     def finishing(self, codec: Codec, binding: Binding) -> Codec:

@@ -148,7 +148,7 @@ def _judge_list(listed: ItemList, expected: Mapping[str, Any], is_alone: bool) -
         required = required or optional[:1]
     if not required and len(strays) <= expected["spare"]:
         return ItemsVerdict(None, tuple(unknown))
-    return ItemsVerdict(_difference(served, strays, required, optional))
+    return ItemsVerdict(_difference(served, strays, required, optional, is_table))
 
 
 def _difference(
@@ -156,12 +156,14 @@ def _difference(
     strays: Sequence[int],
     lacking: Sequence[Fields],
     unused: Sequence[Fields],
+    is_table: bool,
 ) -> str:
     for rank in strays:
         has = f"has {_shown(each.value for each in served[rank])}"
+        place = None if is_table else rank
         for right in (*lacking, *unused):
             for name in (name for name in FIELDS if name in right):
-                if _matches(served[rank], rank, right, skip=name) and (
+                if _matches(served[rank], place, right, is_table, name) and (
                     right in lacking or name != "label"
                 ):
                     return f"{has}, whose {name} should be {_middle(right[name]):.80}"
@@ -190,7 +192,7 @@ def _matches(
     for given in item:
         fitting = _fields_fitting(given, right, found)
         is_known = given.field in right or is_table
-        if not fitting and is_known and given.field != skip:
+        if not fitting and is_known and (given.field or "score") != skip:
             return False
         found.update(fitting[:1])
     found |= {"score"} if "logit" in found else set()

@@ -179,6 +179,26 @@ def parse_items(text: str, classes: Sequence[str] = ()) -> list[Item] | None:
     return max((each.items for each in answer.lists), key=len, default=[])
 
 
+def split_by_row(text: str, rows: int) -> list[str] | None:
+    """Take apart one answer that lists a whole batch's, or return None if this is none."""
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+    def is_by_row(value: object) -> bool:
+        return isinstance(value, list) and len(value) == rows
+
+    if is_by_row(whole):
+        return [json.dumps([each]) for each in whole]
+    if not (isinstance(whole, dict) and any(map(is_by_row, whole.values()))):
+        return None
+    return [
+        json.dumps({key: [each[row]] if is_by_row(each) else each for key, each in whole.items()})
+        for row in range(rows)
+    ]
+
+
 def score_of(item: Item, default: float = 0) -> Any:
     """Return an item's score: the number under such a key, or else its only fraction."""
     named = [each.value for each in item if each.field in ("score", "logit")]

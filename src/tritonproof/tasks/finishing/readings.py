@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tritonproof.tasks.finishing.items import NEEDS, expected_items
-from tritonproof.tasks.finishing.json_answers import parse_items
+from tritonproof.tasks.finishing.json_answers import JsonAnswer
 from tritonproof.tensors import Array, as_text
 
 # Scores are probabilities that sum to 1, a probability for each class, or a regression's values.
@@ -168,9 +168,23 @@ def _are_flags(values: Array, like: Logits) -> bool:
     return like.kind != "values" and bool(np.isin(values, (0, 1)).all())
 
 
-def are_items(values: Array, like: object = None) -> bool:
-    """Say whether served strings are lists or objects in JSON."""
-    return all(parse_items(text) is not None for text in as_text(values).ravel().tolist())
+def are_items(values: Array, like: Logits) -> bool:
+    """Say whether served strings are lists or objects in JSON, of which one names a class."""
+    kinds = {spelling for name in like.names for spelling in (name, name.split("-", 1)[-1])}
+    answers = [JsonAnswer.read(text, like.names) for text in as_text(values).ravel().tolist()]
+    if None in answers:
+        return False
+    given = [
+        v
+        for each in answers
+        if each
+        for listed in each.lists
+        for item in listed.items
+        for v in item
+    ]
+    labels = (v for v in given if v.value in kinds or (v.field == "label" and type(v.value) is int))
+    # One class's name is no part of its answer.
+    return not given or len(like.names) == 1 or any(labels)
 
 
 _SHARE_WORDS = ("prob", "softmax", "sigmoid", "conf")

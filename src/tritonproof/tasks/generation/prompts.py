@@ -42,6 +42,7 @@ class PromptTask(Task):
     """A task that turns a prompt into text under one generation config."""
 
     modality = "generation"
+    raw_inputs: tuple[str, ...] = ("text",)
     # The kind of prompt that it takes.
     prompts: ClassVar[type["PromptSpace"]]
     # Set where quality is judged in another way than by the texts: how many of those are compared.

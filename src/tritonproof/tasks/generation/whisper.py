@@ -51,6 +51,7 @@ class WhisperTranscription(GenerationTask):
 
     name = "automatic-speech-recognition"
     prompts = SoundPrompts
+    raw_inputs = ("audio",)
     auto_class = "AutoModelForSpeechSeq2Seq"
     quality_metric = "word_accuracy"
     options_class = WhisperOptions

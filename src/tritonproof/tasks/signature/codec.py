@@ -16,7 +16,7 @@ from tritonproof.data.recordings.requests import RecordedRequest, RecordedTensor
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, OptionProbes, Random
-from tritonproof.tasks.module.probes import Axis
+from tritonproof.tasks.module.probes import Axis, resized
 from tritonproof.tasks.recorded import Outputs, decoded, recorded_arrays, rows_of
 from tritonproof.tasks.signature.made_up import INTEGER_RANGES, MadeUpRequest
 from tritonproof.tasks.signature.options import OptionSearch
@@ -122,12 +122,26 @@ class SignatureCodec(Codec):
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
         if not self.takes_sequences:
-            return inputs
+            return super().shrink(inputs, fails)
         for steps in range(1, self.traits(inputs).length):
             start = {name: array[:, :steps] for name, array in inputs.items()}
             if (steps < 4 or steps.bit_count() == 1) and fails(start):
                 return start
         return inputs
+
+    def shortened(self, inputs: Arrays, length: int) -> Arrays | None:
+        traits = self.traits(inputs)
+        if traits.unit == "bytes":
+            tensors, _ = split_parameters(inputs)
+            texts = {name: array for name, array in tensors.items() if array.dtype.kind == "U"}
+            cut = np.vectorize(lambda text: text.encode()[:length].decode(errors="ignore"))
+            return inputs | {name: cut(array) for name, array in texts.items()} if texts else None
+        axes = [
+            (n, a)
+            for n, a in self._free_axes
+            if n in inputs and inputs[n].shape[a] == traits.length
+        ]
+        return resized(inputs, dict.fromkeys(axes, length)) if axes else None
 
     def takes(self, inputs: Arrays) -> bool:
         """Say whether the reference answers this request."""

@@ -20,6 +20,7 @@ from tritonproof.tensors import (
     Arrays,
     Capacity,
     batch_kind,
+    bytes_of,
     is_text,
     joined,
     split_parameters,
@@ -31,6 +32,7 @@ _MAX_SIZES = 12
 # With fewer rows of a shape than this, probes would repeat one another.
 _FEW_ROWS = 16
 _LONGEST_SEQUENCE = 257
+_LONGEST_KEY = 128
 
 
 @dataclass
@@ -96,6 +98,19 @@ class RowSpace(InputSpace):
     def _odd_texts(self) -> Iterator[Probe]:
         tensors, _ = split_parameters(self.batch(1, 1))
         names = [name for name, array in tensors.items() if array.dtype.kind == "U"]
+        keys = [name for name in names if self._is_key(name)]
+        yield from self._changed_texts([name for name in names if name not in keys], are_keys=False)
+        for key in keys:
+            yield from self._changed_texts([key], are_keys=True)
+
+    def _is_key(self, name: str) -> bool:
+        """A model's name or a language comes again and again, and has no space in it."""
+        values = [text for row in self.pool if name in row for text in bytes_of(row[name])]
+        is_word = all(len(text) <= _LONGEST_KEY and len(text.split()) <= 1 for text in values)
+        return is_word and len(set(values)) <= max(len(values) // 2, 1)
+
+    def _changed_texts(self, names: Sequence[str], are_keys: bool) -> Iterator[Probe]:
+        """A deployment may refuse a key that the data lacks, but may not answer it wrongly."""
         if not names:
             return
         for label, change in ODDITIES.items():
@@ -105,7 +120,7 @@ class RowSpace(InputSpace):
             }
             texts = [text for array in changed.values() for text in array.ravel().tolist()]
             if not kinds_of(texts) & set(self.limits.exclude):
-                yield Probe(label, inputs | changed)
+                yield Probe(label, inputs | changed, optional=are_keys)
 
     def _deck(self, like: list[Arrays]) -> Iterator[Arrays]:
         """Yield rows of one shape for ever. Where those are few, others are made to fit."""

@@ -66,6 +66,7 @@ class FeatureExtraction(TextTask):
         if config.lower_case:
             _add_lower_casing(self.tokenizer)
         self._skipped_tokens = 0 if config.include_prompt else self._prompt_length()
+        self.layout = replace(self.layout, least_tokens=self._skipped_tokens + 1)
         if config.prompt:
             checkpoint.warnings.append(
                 f"The model's default prompt {config.prompt!r} goes in front of every text. "

@@ -61,7 +61,9 @@ class TextClassification(TextTask):
         sentiment = self.labels.knows("positive") and self.labels.knows("negative")
         return self._sample("sentences", labelled=sentiment)
 
-    def unaccounted(self, binding: Binding, examples: Sequence[Any]) -> Sequence[Unaccounted]:
+    def unaccounted(
+        self, binding: Binding, examples: Sequence[Any], answered_ways: Sequence[str]
+    ) -> Sequence[Unaccounted]:
         has_pairs = any(getattr(example, "pair", None) for example in examples)
         if TYPES not in binding.capacity.absent or has_pairs:
             return ()

@@ -67,6 +67,7 @@ class TextTask(TokenTask):
     # Outputs of the model by name, with the axes that follow the batch.
     output_axes: ClassVar[Mapping[str, tuple[str | int, ...]]] = {"logits": ("labels",)}
     quality_metric = "accuracy"
+    raw_inputs: tuple[str, ...] = (TEXT, TEXT_PAIR)
     # Whether the model is meant for pairs of texts.
     takes_pairs = False
     _options_class: ClassVar[type[TextOptions]] = TextOptions

@@ -21,7 +21,7 @@ from tritonproof.tasks.text.raw_tags import TaggedWindow, TaggerCodec
 from tritonproof.tasks.text.text_requests import Texts
 from tritonproof.tasks.text.text_task import LABEL, Text, TextOptions, TextTask
 from tritonproof.tasks.text.tokens import IDS, TYPES
-from tritonproof.tensors import Arrays
+from tritonproof.tensors import Arrays, Signature
 
 _WORDS = ("tokens", "words", "text", "sentence")
 _WINDOWS = "windows"
@@ -83,10 +83,11 @@ class TokenClassification(TextTask):
         if self.stride >= room:
             raise spec.mistake("task_options.stride", f"it must be below {room}. Lower it.")
 
-    def preparations(self, binding: Binding) -> Mapping[str, str]:
-        groupings = [GROUPINGS.get(str(port.reading)) for port in binding.output_ports]
-        found = [each for each in groupings if each]
-        if not (self.text_limit and found and all(each.is_the_pipelines for each in found)):
+    def preparations(self, offered: Signature, name_map: Mapping[str, str]) -> Mapping[str, str]:
+        takes_text = self.input_ports(offered, name_map) is not self.inputs
+        if not (
+            self.text_limit and takes_text and any(i.datatype == "BYTES" for i in offered.outputs)
+        ):
             return {}
         return {
             "cut": f"cuts a text at {self.text_limit} tokens, as the pipeline does by default",
@@ -167,7 +168,8 @@ class TokenClassification(TextTask):
     def _windows(self, binding: Binding, row: Texts) -> list[tuple[Arrays, Any]]:
         text = row[0]
         limit = self.text_limit
-        splits = binding.preparation == _WINDOWS
+        groupings = [GROUPINGS[p.reading] for p in binding.output_ports if p.reading in GROUPINGS]
+        splits = binding.preparation == _WINDOWS and all(e.is_the_pipelines for e in groupings)
         [whole] = self.tokenizer(text, verbose=False).encodings
         options = {"return_overflowing_tokens": True, "stride": self.stride} if splits else {}
         encodings = self.tokenizer(

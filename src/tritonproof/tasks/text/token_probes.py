@@ -175,7 +175,8 @@ class TokenSpace(InputSpace):
         return self._layout.capacity.rows_for(rows)
 
     def _length(self, length: int) -> int:
-        return min(max(length, self._layout.min_length), self._layout.max_length)
+        layout = self._layout
+        return min(max(length, layout.min_length, layout.least_tokens), layout.max_length)
 
     def _padded(self, kind: str, width: int) -> Iterator[Arrays]:
         # Hidden tokens cover no vocabulary, so only short rows are mostly padding.
@@ -197,6 +198,8 @@ class TokenSpace(InputSpace):
         """With `decoys`, masked positions hold real ids, which only the mask can hide."""
         layout = self._layout
         absent = layout.capacity.absent
+        if layout.least_tokens > 1:
+            real = real | (real.sum(axis=1, keepdims=True) < layout.least_tokens)
         ids = np.full(real.shape, layout.pad_id, np.int64)
         if decoys and MASK not in absent:
             ids[:] = self._random.choice(self._deck, real.shape)

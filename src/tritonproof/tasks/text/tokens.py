@@ -35,6 +35,8 @@ class TokenLayout:
     type_count: int
     max_length: int
     min_length: int = 1
+    # No text has fewer real tokens than this, as where each starts with a prompt.
+    least_tokens: int = 1
     padding: tuple[str, ...] = ("right", "left", "holes")
     capacity: Capacity = Capacity(max_rows=8)  # noqa: RUF009 (frozen)
     # The id that must end each row, for a model that reads its answer there.
@@ -120,6 +122,10 @@ class TokenLayout:
         ids = np.random.default_rng(0).integers(self.vocabulary, size=(3, 7))
         example = {IDS: ids, MASK: np.ones_like(ids)}
         example[MASK][0, -2:] = 0
+        if self.end_id is not None:
+            # Such a model reads its answer at the end token, and insists on one in each row.
+            ids[ids == self.end_id] = (self.end_id + 1) % self.vocabulary
+            ids[np.arange(len(ids)), example[MASK].sum(axis=1) - 1] = self.end_id
         return example | ({TYPES: ids % self.type_count} if self.type_count else {})
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tritonproof.core.binding import BATCH, Port
 from tritonproof.tasks.codec import (
@@ -15,7 +15,7 @@ from tritonproof.tasks.vision import pixel_mistakes
 from tritonproof.tasks.vision.images import picture_of
 from tritonproof.tasks.vision.picture_probes import PictureSpace
 from tritonproof.tasks.vision.picture_requests import IMAGE, PictureRequests
-from tritonproof.tensors import Arrays, Signature
+from tritonproof.tensors import FLOAT_TYPES, Arrays, Signature, TensorInfo
 
 _CHANNELS = (3, 1)
 
@@ -28,11 +28,17 @@ def picture_ports(offered: Signature) -> list[Port]:
     [info] = required
     if info.datatype == "BYTES" or len(info.shape) < 3:
         return [file_port(IMAGE, info)]
+    return [decoded_port(info)]
+
+
+def decoded_port(info: TensorInfo) -> Port:
+    """Return the port of an input that takes a picture's levels, from 0 to 255."""
     first, _, last = info.shape[-3:]
     by_channel = first in _CHANNELS and last not in _CHANNELS
     channels = first if by_channel else last if last in _CHANNELS else 3
     axes = (channels, "height", "width") if by_channel else ("height", "width", channels)
-    return [Port(IMAGE, "integer", 255, axes=(BATCH, *axes), served=info.name)]
+    kind: Literal["float", "integer"] = "float" if info.datatype in FLOAT_TYPES else "integer"
+    return Port(IMAGE, kind, 255, axes=(BATCH, *axes), served=info.name)
 
 
 @dataclass

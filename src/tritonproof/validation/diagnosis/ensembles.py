@@ -16,6 +16,7 @@ from tritonproof.validation.diagnosis.inner_values import ModelRun, ModelValues,
 from tritonproof.validation.diagnosis.steps import StepSearch, WrongStep
 from tritonproof.validation.saved_case import CONCURRENT_TRIES
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
+from tritonproof.validation.tensors.declarations import as_declared
 from tritonproof.validation.tensors.outputs import compare_outputs
 from tritonproof.validation.tensors.session import TensorSession
 
@@ -30,6 +31,8 @@ class EnsembleDiagnosis:
     session: TensorSession
     comparator: TensorComparator
     ensemble: Ensemble
+    # Whether the fault is an error, and not a wrong answer.
+    is_error: bool
 
     def added_to(self, found: Diagnosis, round: Round) -> Diagnosis:
         """Return the diagnosis with its step, if the round fails in the same way step by step."""
@@ -53,10 +56,17 @@ class EnsembleDiagnosis:
         for _ in range(CONCURRENT_TRIES):
             waits = list(map(in_background, calls)) if round.concurrent else calls
             traces = [wait() for wait in waits]
-            outcomes = [each.error or binding.incoming(each.tensors) for each in traces]
+            outcomes = [each.error or self._outputs(each) for each in traces]
             for trace, seen in zip(traces, self.comparator.compare(round, outcomes), strict=True):
-                if not seen.passed and (wrong := self._search(trace, cast(TensorComparison, seen))):
+                is_same_kind = (
+                    not seen.passed and (seen.worst.cause.kind == "error") == self.is_error
+                )
+                if is_same_kind and (wrong := self._search(trace, cast(TensorComparison, seen))):
                     yield wrong
+
+    def _outputs(self, trace: Trace) -> Arrays:
+        binding = self.session.binding
+        return binding.incoming(as_declared(trace.tensors, binding.signature))
 
     def _search(self, trace: Trace, failed: TensorComparison) -> WrongStep | None:
         session = self.session
@@ -80,7 +90,7 @@ class EnsembleDiagnosis:
         return ensemble.trace(request).tensors if ensemble else {}
 
     def _wrong_outputs(self, failed: TensorComparison, trace: Trace) -> Iterator[str]:
-        served = self.session.binding.incoming(trace.tensors)
+        served = self._outputs(trace)
         expected = failed.expected
         for name in self.session.binding.outputs:
             own = {n: a for n, a in expected.outputs.items() if n.partition(" (")[0] == name}

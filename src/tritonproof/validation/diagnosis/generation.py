@@ -9,6 +9,7 @@ from tritonproof.core.check_names import CheckName
 from tritonproof.core.deployment import TextConnection
 from tritonproof.core.generation import Generation, GenerationRequest
 from tritonproof.core.results import Diagnosis
+from tritonproof.core.rounds import Round
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
 from tritonproof.validation.generation.probes import CROSSING, SHORT_PARTNER
 from tritonproof.validation.generation.reference import DECODE, PREFILL, PROMPT_IDS, TEXT
@@ -25,12 +26,26 @@ class GenerationInvestigation(Investigation):
     def __init__(self, log: RequestLog, session: GenerationSession) -> None:
         super().__init__(log, session.client, session.comparator, session.deployment.reset)
         self._session = session
+        self._seen = list(log.observations)
 
     def explain(self) -> Explanation:
+        self._try_prompts_alone()
         diagnosis, rounds = super().explain()
         prompts = [list(p) if isinstance(p, tuple) else p for p in self._request.prompts]
         shown = prompts[0] if len(prompts) == 1 else prompts
-        return diagnosis.hinting(f"Prompt: {shown!r:.160}"), rounds
+        return replace(diagnosis, input=f"{shown!r:.160}"), rounds
+
+    def _try_prompts_alone(self) -> None:
+        """Before a batch is blamed, see whether one of its prompts fails by itself."""
+        if len(self._request.prompts) < 2 and not self.failure.round.concurrent:
+            return
+        for prompt in self._request.prompts:
+            round = Round([replace(self._request, prompts=(prompt,))])
+            [comparison] = self.comparator.compare(round, self.client.send(round))
+            if comparison.fails_by(self.cause):
+                self._seen.append(Observation.of("alone", comparison))
+                self.failure = replace(self.failure, round=round, comparison=comparison)
+                return
 
     def blame_files(self) -> Explanation | None:
         local = self._session.in_process
@@ -44,6 +59,16 @@ class GenerationInvestigation(Investigation):
 
     def blame_server(self) -> Explanation:
         session = self._session
+        if not session.comparator.features.takes_settings:
+            if self.cause.kind == "error":
+                return self._explanation("serving", "The script fails on what the reference takes.")
+            settings = session.task.greedy
+            reason = (
+                "The script takes no settings, and the reference had "
+                f"max_new_tokens={settings.max_new_tokens} and num_beams={settings.num_beams}. "
+                "If the script means others, or sets a language, give them with --option."
+            )
+            return self._explanation("unknown", reason)
         told_everything = session.deployment.connect_text(session.task.defaults.stating_all)
         if self.passes(told_everything):
             reason = (
@@ -62,7 +87,10 @@ class GenerationInvestigation(Investigation):
         return self.failure.comparison.request
 
     def _explanation(self, stage: str, reason: str) -> Explanation:
-        trigger = _trigger(self.log.observations, self._session.probes.thresholds)
+        trigger = _trigger(self._seen, self._session.probes.thresholds)
+        whole = replace(self._request, settings=replace(self._request.settings, stream=False))
+        if whole != self._request and self.passes(self.client, Round([whole])):
+            trigger = "Only in a stream. If no client streams, give --ignore stream."
         return Diagnosis(stage, reason, trigger=trigger), [self.failure.alone]
 
     def _wrong_stage(self, local: TextConnection) -> tuple[int, str] | None:
@@ -113,6 +141,12 @@ def _trigger(seen: Sequence[Observation], thresholds: Sequence[int]) -> str:
         return f"Only past {threshold:,} tokens, where the model's config changes how it computes."
     if all(each.traits.rows > 1 or each.concurrent for each in failures):
         return "Only in a batch of unequal prompts. Each prompt alone is right."
+    passing = [each.traits.length for each in seen if each.passed]
+    shortest = min(each.traits.length for each in failures)
+    if passing and max(passing) < shortest and failures[0].traits.unit == "samples":
+        return (
+            f"Only on longer sounds: {max(passing):,} samples are right, and {shortest:,} are not."
+        )
     if {each.check for each in failures} <= _LONG_CHECKS:
         return "Only in long sequences."
     if parts == {TEXT} and DECODE in compared:

@@ -32,6 +32,7 @@ class Investigation(ABC):
         assert log.failure
         self.log = log
         self.failure = log.failure
+        self.cause = log.failure.comparison.worst.cause
         self.client = client
         self.comparator = comparator
         self._reset = reset
@@ -59,9 +60,10 @@ class Investigation(ABC):
         )
 
     def passes(self, sender: Sender, round: Round | None = None) -> bool:
-        """Say whether a round is answered rightly. By default it is the failed request alone."""
+        """Say whether a round is free of this fault. By default it is the failed request alone."""
         round = round or self.failure.alone
-        return all(each.passed for each in self.comparator.compare(round, sender.send(round)))
+        comparisons = self.comparator.compare(round, sender.send(round))
+        return not any(each.fails_by(self.cause) for each in comparisons)
 
     def requests_were_merged(self) -> bool:
         """Say whether the server is known to have merged some requests of the run."""

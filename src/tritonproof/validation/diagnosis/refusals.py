@@ -1,5 +1,7 @@
 """Name the stage when a model never got as far as answering."""
 
+import re
+
 from tritonproof.core.artifact import ModelFiles
 from tritonproof.core.binding import signature_for
 from tritonproof.core.results import Diagnosis
@@ -15,18 +17,22 @@ AUTO_COMPLETION = (
 )
 
 
-def explain_load(files: ModelFiles) -> Diagnosis:
+def explain_load(files: ModelFiles, refusal: str) -> Diagnosis:
     """Say why the server refused to load a model, from lint and from loading it in process."""
     if found := files.lint_error():
         return found
     artifacts = files.artifacts(files.version)
+    if failed := re.search(r"failed to load '([^']+)'", refusal):
+        # Another step's file is not what was refused.
+        artifacts = [artifact for artifact in artifacts if artifact.model == failed[1]]
     for artifact in artifacts:
         try:
             loaded = artifact.load(Signature((), ()))
         except LoadRefused:
             reason = f"{artifact.runtime} in process refuses {artifact.label} too."
             return Diagnosis("export", reason)
-        if name := artifact.frozen_output(loaded.signature):
+        name = artifact.frozen_output(loaded.signature)
+        if name and f"'{name}'" in refusal:
             reason = f"An axis of '{name}' is declared dynamic, but frozen in the graph."
             return Diagnosis("export", reason)
     if artifacts and artifacts[0].whole:

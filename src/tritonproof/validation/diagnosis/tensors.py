@@ -49,7 +49,9 @@ class TensorInvestigation(Investigation):
             return blamed
         diagnosis, rounds = super().explain()
         if ensemble := self._session.connection.ensemble():
-            steps = EnsembleDiagnosis(self._session, self.comparator, ensemble)
+            steps = EnsembleDiagnosis(
+                self._session, self.comparator, ensemble, self.cause.kind == "error"
+            )
             diagnosis = steps.added_to(diagnosis, rounds[-1])
         hints = [
             *value_hints(self._failed),
@@ -57,6 +59,8 @@ class TensorInvestigation(Investigation):
             *limit_hints(self.log.observations),
             *precision_hints(self._session, self.log, self._failed.tolerances),
         ]
+        if len(rounds) == len(rounds[0].requests) == 1:
+            diagnosis = replace(diagnosis, input=self._codec.described(rounds[0].requests[0]))
         return self._with_swap(diagnosis).hinting(*hints), rounds
 
     def requests_were_merged(self) -> bool:
@@ -107,6 +111,9 @@ class TensorInvestigation(Investigation):
         trigger, inputs = self._shrink(self._session.client)
         if artifact:
             reason = f"{artifact.file.label} is right in process; the error arises around it."
+            lowered = artifact.file.as_server_computes()
+            if lowered and not self._passes_in_process(lowered[0], artifact):
+                reason = lowered[1]
         elif self._session.connection.signature.has_steps:
             return self._blame_state(trigger, inputs)
         else:
@@ -149,7 +156,13 @@ class TensorInvestigation(Investigation):
         return Diagnosis("reference", reason), [self.failure.alone]
 
     def _is_wrong(self, runner: Runner) -> bool:
-        return not self.passes(RunnerSender(runner)) or self._varies(runner)
+        # In process, the same fault has other words.
+        round = self.failure.alone
+        comparisons = self.comparator.compare(round, RunnerSender(runner).send(round))
+        kinds = {each.worst.cause.kind for each in comparisons if not each.passed}
+        if self.cause.kind == "error":
+            return "error" in kinds or "shape" in kinds
+        return bool(kinds) or self._varies(runner)
 
     def _passes_in_process(self, file: Artifact, like: OpenArtifact) -> bool:
         with suppress(ModelError, InputError):
@@ -182,6 +195,9 @@ class TensorInvestigation(Investigation):
                 [comparison] = self.comparator.compare(round, RunnerSender(runner).send(round))
             except ReferenceFailed:
                 # The reference does not take this cut of the input, so it shows nothing.
+                return False
+            is_served = runner is self._session.client
+            if is_served and not (comparison.passed or comparison.fails_by(self.cause)):
                 return False
             # Every experiment is an observation too, which pins thresholds down exactly.
             seen.append(Observation.of("shrinking", comparison))

@@ -1,7 +1,7 @@
 """Find the simplest condition that tells failing requests from passing ones."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -47,7 +47,7 @@ def describe_trigger(observations: Sequence[Observation], culprit: str | None) -
         matching = sum(all(c.holds(seen.traits) for c in conditions) for seen in observations)
         return len(failing) / matching if matching < len(observations) else 0
 
-    necessary = [c for c in _conditions(failing) if all(map(c.holds, failing))]
+    necessary = [c for c in _conditions(failing, right_at) if all(map(c.holds, failing))]
     for size in (1, 2):
         best = max(combinations(necessary, size), key=precision, default=())
         if best and precision(best) >= max(_PRECISION, (1 + share) / 2):
@@ -98,7 +98,7 @@ def _failing_kinds(observations: Sequence[Observation]) -> list[str]:
     return sorted(kinds)
 
 
-def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:
+def _conditions(failing: Sequence[BatchTraits], right_at: Collection[int]) -> Iterator[_Condition]:
     shortest, longest = min(t.length for t in failing), max(t.length for t in failing)
     fewest, most = min(t.rows for t in failing), max(t.rows for t in failing)
     kinds = frozenset(
@@ -119,7 +119,12 @@ def _conditions(failing: Sequence[BatchTraits]) -> Iterator[_Condition]:
     for kind in sorted(frozenset.intersection(*(t.kinds for t in failing))):
         yield _Condition(f"with inputs of the kind '{kind}'", (), partial(_is_of_kind, kind))
     yield _Condition("with no padding", padding, lambda t: not t.padding)
-    yield _Condition(f"past {shortest - 1} {unit}", length, lambda t: t.length >= shortest)
+    # Nothing is said of the lengths between the two that were tried.
+    right = max((each for each in right_at if each < shortest), default=shortest - 1)
+    bound = f"past {right} {unit}"
+    if right < shortest - 1:
+        bound += f" (the shortest to fail has {shortest})"
+    yield _Condition(bound, length, lambda t: t.length >= shortest)
     yield _Condition(f"at a length of {longest} or less", length, lambda t: t.length <= longest)
     yield _Condition(f"in batches of {fewest} or more", rows, lambda t: t.rows >= fewest)
     yield _Condition(

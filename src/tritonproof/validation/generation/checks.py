@@ -37,6 +37,8 @@ class StopsCheck(GenerationCheck):
     name = CheckName.STOPS
 
     def run(self, context: CheckContext) -> CheckResult:
+        if not self.session.comparator.features.takes_settings:
+            return CheckResult(self.name, "skipped", "the script takes no settings")
         prompt = self.session.examples[0].prompt
         plain = _short(self.session.scored, 16)
         text = comparable(self.session.reference.generate(prompt, plain)[0].text)

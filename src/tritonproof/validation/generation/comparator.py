@@ -6,13 +6,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tritonproof.core.deployment import TextConnection, TextOutcome
-from tritonproof.core.generation import EngineFeatures, Generation, GenerationRequest, Prompt
+from tritonproof.core.generation import (
+    EngineFeatures,
+    Generation,
+    GenerationRequest,
+    Prompt,
+    comparable,
+)
 from tritonproof.core.rounds import Round
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
 from tritonproof.reports.wording import brief
 from tritonproof.tasks.codec import BatchTraits
-from tritonproof.validation.comparison import Comparator, Comparison, Difference, describe_failure
+from tritonproof.validation.comparison import (
+    Cause,
+    Comparator,
+    Comparison,
+    Difference,
+    describe_failure,
+)
 from tritonproof.validation.generation.reference import (
     DECODE,
     PREFILL,
@@ -27,13 +39,14 @@ from tritonproof.validation.generation.scoring import (
 )
 from tritonproof.validation.tolerances import Tolerances
 
+_SHARED_CHARACTERS = 16
 _OTHER_BEAM = "beam search gave other texts, which only their quality can judge"
 
 
 def refusal_difference(request: GenerationRequest, outcome: TextOutcome) -> Difference | None:
     """Judge a request that failed or should have. Return None if there is text to compare."""
     if isinstance(outcome, RequestFailed):
-        failed = Difference.fault(TEXT, describe_failure(outcome))
+        failed = Difference.fault(TEXT, describe_failure(outcome), Cause.of_error(outcome))
         return Difference(TEXT) if request.must_fail else failed
     answered = Difference.fault(TEXT, "a prompt past the context was answered")
     return answered if request.must_fail else None
@@ -110,6 +123,9 @@ class GenerationComparator(Comparator):
         if local:
             found += self._against_own_files(served, local)
         caveat = None
+        if not (self.features.takes_settings or all(each.passed for each in found)):
+            caveat = self._other_honest_way(prompt, settings, served.text)
+            found = [Difference(TEXT)] if caveat else found
         if precision.quantised:
             how = "held to its own files" if local else "so only seen to be well formed"
             caveat = f"{precision.name}, {how}"
@@ -121,6 +137,34 @@ class GenerationComparator(Comparator):
                 # At a coarse precision, a near-tie in pruning can lead to a clearly other text.
                 caveat = _OTHER_BEAM
         return found, caveat
+
+    def _other_honest_way(self, prompt: Prompt, settings: Settings, text: str) -> str | None:
+        """Explain a script's text by a setting that we had to guess, as the user gave none."""
+        task = self.reference.task
+        ways = {"": settings}
+        if task.facts.audio and "num_beams" not in task.stated and settings.num_beams == 1:
+            ways["some by the 5 beams of transformers' pipeline"] = replace(settings, num_beams=5)
+        text = comparable(text).strip()
+        for name, way in ways.items():
+            [own] = self.reference.generate(prompt, way)
+            wanted = comparable(own.text).strip()
+            if text == wanted and name:
+                return name
+            # On noise Whisper may repeat itself without end, until whichever limit it has.
+            is_endless = len(own.tokens or ()) >= way.max_new_tokens
+            shorter = min(text, wanted, key=len)
+            is_shared = (
+                len(shorter) >= _SHARED_CHARACTERS
+                and text[: len(shorter)] == wanted[: len(shorter)]
+            )
+            if (
+                task.facts.audio
+                and is_endless
+                and is_shared
+                and "max_new_tokens" not in task.stated
+            ):
+                return "an answer that never ends was compared as far as both sides went"
+        return None
 
     def _beam_difference(
         self, ids: list[int], own: list[int], served: list[int], settings: Settings

@@ -23,6 +23,7 @@ from tritonproof.validation.diagnosis.generation import GenerationInvestigation
 from tritonproof.validation.generation import checks
 from tritonproof.validation.generation.recording import GenerationRecording
 from tritonproof.validation.generation.reference import DECODE, PREFILL, GenerationReference
+from tritonproof.validation.generation.scripts import connect_generator
 from tritonproof.validation.generation.session import GenerationSession
 from tritonproof.validation.generation.text_only import TextFollower
 from tritonproof.validation.modality import Modality
@@ -65,7 +66,7 @@ class GenerationModality(Modality):
         return [reference.generate(each.prompt, self._task.greedy)[0] for each in examples]
 
     def connect(self, deployment: Deployment) -> TextConnection:
-        return deployment.connect_text(self._task.defaults)
+        return connect_generator(deployment, self._task.defaults, self.run.with_codec)
 
     def open_session(self, deployment: Deployment, client: TextConnection) -> GenerationSession:
         return GenerationSession(self.run, deployment, client, self._reference, self._calibrate())
@@ -84,8 +85,9 @@ class GenerationModality(Modality):
         self, session: GenerationSession, log: RequestLog
     ) -> tuple[Diagnosis, SavedCase]:
         assert log.failure
-        diagnosis, rounds = GenerationInvestigation(log, session).explain()
-        recording = GenerationRecording.of(log.failure, rounds, session.comparator)
+        investigation = GenerationInvestigation(log, session)
+        diagnosis, rounds = investigation.explain()
+        recording = GenerationRecording.of(investigation.failure, rounds, session.comparator)
         return diagnosis, SavedCase(self.run.name, diagnosis.stage, recording)
 
     def golden_answer(self, client: TextConnection, example: Any, tie: float) -> golden.Answer:

@@ -97,7 +97,17 @@ class GenerationProbes:
         for name, (about, prompts) in self.space.own_probes().items():
             requests = [GenerationRequest((prompt,), self._plain) for prompt in prompts]
             by_name[name] = _in_turn(name, about, requests)
-        return list(by_name.values())
+        if self._features.takes_settings:
+            return list(by_name.values())
+        return [self._with_own_settings(check) for check in by_name.values()]
+
+    def _with_own_settings(self, check: ProbeCheck) -> ProbeCheck:
+        """A script answers every prompt in full, whatever a probe would rather ask for."""
+        rounds = [
+            replace(each, requests=[replace(r, settings=self._task.greedy) for r in each.requests])
+            for each in check.rounds
+        ]
+        return replace(check, rounds=rounds)
 
     def _request(self, length: int, **changes: object) -> GenerationRequest:
         return GenerationRequest((self.space.prompt(length),), self._plain.changed(changes))

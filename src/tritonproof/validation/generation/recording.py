@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import Tokenizer
 
-from tritonproof.core.deployment import Deployment, TextConnection
+from tritonproof.core.deployment import Deployment, TextConnection, WithCodec
 from tritonproof.core.generation import (
     EngineFeatures,
     Generation,
@@ -26,11 +26,12 @@ from tritonproof.decoding.settings import Facts, Settings
 from tritonproof.reports.wording import brief
 from tritonproof.tasks.generation.prompts import PromptTask
 from tritonproof.tensors import Array
-from tritonproof.validation.comparison import Difference
+from tritonproof.validation.comparison import Difference, contrast
 from tritonproof.validation.generation.comparator import GenerationComparator, refusal_difference
 from tritonproof.validation.generation.reference import DECODE, PREFILL, TEXT
 from tritonproof.validation.generation.sampling import sampling_problems
 from tritonproof.validation.generation.scoring import prompt_differences
+from tritonproof.validation.generation.scripts import connect_generator
 from tritonproof.validation.generation.text_only import TextFollower
 from tritonproof.validation.request_log import Failure
 from tritonproof.validation.saved_case import Put
@@ -72,6 +73,8 @@ class _ExpectedAnswer(BaseModel):
         # An engine that decodes the continuation alone loses its leading space.
         if self.text and self.text[0] == " " != text[:1] and not served.tokens:
             text = f" {text}"
+        if not features.takes_settings and self.text and text.strip() == self.text.strip():
+            text = self.text
         if settings.temperature and not features.raw_logprobs:
             steps = []
         elif served.tokens:
@@ -91,7 +94,7 @@ class _ExpectedAnswer(BaseModel):
         if served.text == self.wrong_text:
             yield Difference.fault(TEXT, f"it gives {served.text!r:.80}, which was ruled out")
         elif self.text not in (None, text) and not text.startswith(tuple(self.near_ties)):
-            yield Difference.fault(TEXT, f"its text is {text!r:.80}, not {self.text!r:.80}")
+            yield Difference.fault(TEXT, f"its text {contrast(text, self.text or '')}")
 
 
 class _StoredRound(BaseModel):
@@ -170,8 +173,8 @@ class GenerationRecording:
         rounds = [Round(each.requests, each.mode) for each in stored.rounds]
         return cls(defaults, rounds, stored.expected, stored.allowed)
 
-    def connect(self, deployment: Deployment) -> TextConnection:
-        return deployment.connect_text(self.defaults)
+    def connect(self, deployment: Deployment, with_codec: WithCodec | None) -> TextConnection:
+        return connect_generator(deployment, self.defaults, with_codec)
 
     def replay(self, connection: TextConnection) -> Difference:
         for round in self.rounds:

@@ -33,22 +33,24 @@ class GenerationReference:
     scorer: TextScorer
     # False to follow an engine whose repetition penalty falls on generated tokens alone.
     penalises_prompt: bool = True
+    # False to follow a script, whose limit leaves out the tokens with which Whisper opens.
+    counts_opening: bool = True
 
     @property
     def uncached(self) -> "GenerationReference":
         """The same reference, computed anew for every prompt."""
         return replace(self, cached=self.cached.uncached)
 
-    def generate(
-        self, prompt: Prompt, settings: Settings, count: int = 1, begun: Sequence[int] = ()
-    ) -> list[Generation]:
-        """Return `count` continuations of the prompt, as transformers generates them.
+    def generate(self, prompt: Prompt, settings: Settings, count: int = 1) -> list[Generation]:
+        """Return `count` continuations of the prompt, as transformers generates them."""
+        return self.continuations(self.task.encode(prompt), settings, count)
 
-        With `begun`, each starts with those tokens.
-        """
+    def continuations(
+        self, ids: list[int], settings: Settings, count: int = 1, begun: Sequence[int] = ()
+    ) -> list[Generation]:
+        """Do the same for an encoded prompt. With `begun`, each starts with those tokens."""
         task = self.task
-        ids = task.encode(prompt)
-        settings = _as_decoded(settings)
+        settings = self._as_decoded(settings)
         rules = replace(self._rules(settings, ids), begun=tuple(begun))
         stops = partial(self.has_stopped, ids, settings=settings)
 
@@ -95,7 +97,7 @@ class GenerationReference:
 
         With `penalised`, the logprobs of the generated steps are those after the penalties.
         """
-        settings = replace(_as_decoded(settings), seed=None, stop=())
+        settings = replace(self._as_decoded(settings), seed=None, stop=())
         rules = replace(self._rules(settings, prompt), penalised_logprobs=penalised)
         run = partial(self.scorer.score, rules, precision, draw)
         inputs = self.task.source_inputs(prompt) | {"tokens": np.array(tokens), "wanted": wanted}
@@ -104,6 +106,15 @@ class GenerationReference:
         if precision == "fp32" and np.isnan(scores["top"]).any():
             raise ReferenceFailed("its logits hold NaN")
         return scores
+
+    def _as_decoded(self, settings: Settings) -> Settings:
+        """Return the settings without those that only change how a result is reported."""
+        most = settings.max_new_tokens
+        if not self.counts_opening:
+            most += len(self.task.facts.opening_ids)
+        return replace(
+            settings, max_new_tokens=most, logprobs=0, prompt_logprobs=False, stream=False
+        )
 
     def own_tokens(
         self, prompt: Sequence[int], tokens: Sequence[int], whole: bool = False
@@ -162,8 +173,3 @@ class GenerationReference:
         own = vars(task.settings)
         stated = [k for k, value in vars(settings).items() if k in task.stated or value != own[k]]
         return DecodingRules(task.facts, settings, tuple(stated), len(prompt) if spared else 0)
-
-
-def _as_decoded(settings: Settings) -> Settings:
-    """Return the settings without those that only change how a result is reported."""
-    return replace(settings, logprobs=0, prompt_logprobs=False, stream=False)

@@ -16,7 +16,7 @@ from tritonproof.core.generation import (
 from tritonproof.decoding.settings import Settings
 from tritonproof.reports.wording import brief
 from tritonproof.tensors import Array, Arrays
-from tritonproof.validation.comparison import Difference
+from tritonproof.validation.comparison import Difference, contrast
 from tritonproof.validation.generation.reference import (
     DECODE,
     PREFILL,
@@ -79,7 +79,8 @@ class TokenScorer:
         tokens: list[int] = []
         if not settings.temperature:
             tie = 2 * self.tolerances.allowed(DECODE)
-            follower = TextFollower(self.reference, ids, settings, tie)
+            is_script = not self.features.takes_settings
+            follower = TextFollower(self.reference, ids, settings, tie, is_script)
             text, path = follower.follow(served.text)
             texts.append(text)
             if path and (served.logprobs or served.chosen_logprobs):
@@ -182,7 +183,7 @@ class TokenScorer:
                 f"it stopped after {len(tokens)} of {settings.max_new_tokens} tokens, for no reason"
             )
         if not is_same_text(served.text, text):
-            return f"its text is {served.text!r:.80}, and its tokens spell {text!r:.80}"
+            return f"its text is not what its tokens spell: it {contrast(served.text, text)}"
         return None
 
     def _wanted(self, ids: list[int], tokens: list[int], served: Generation) -> tuple[Array, Steps]:

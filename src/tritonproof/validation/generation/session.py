@@ -56,7 +56,11 @@ class GenerationSession(Session):
         self.precision = tolerances.precision
         self.decoder = run.files.decoder() if run.files else None
         features = self._features_with_context()
-        self.reference = replace(reference, penalises_prompt=features.penalises_prompt)
+        self.reference = replace(
+            reference,
+            penalises_prompt=features.penalises_prompt,
+            counts_opening=features.takes_settings,
+        )
         self.probes = GenerationProbes(task.prompts(task, features, run.standard.random("probes")))
         self.fitting_examples = self._fitting_examples(features)
         self.examples = self.fitting_examples
@@ -132,7 +136,7 @@ class GenerationSession(Session):
     def _features_with_context(self) -> EngineFeatures:
         """An engine that does not list its limit names it when a prompt is too long."""
         features = self.client.generator.features
-        if features.whole_context or features.context:
+        if features.whole_context or features.context or not features.takes_settings:
             return features
         task = self.task
         space = task.prompts(task, features, self.run.standard.random("probes"))

@@ -7,7 +7,7 @@ from tritonproof.core.generation import comparable, cut_at_stop
 from tritonproof.decoding.settings import Settings
 from tritonproof.reports.wording import brief
 from tritonproof.tensors import Arrays
-from tritonproof.validation.comparison import Difference
+from tritonproof.validation.comparison import Difference, contrast
 from tritonproof.validation.generation.reference import TEXT, GenerationReference
 
 
@@ -20,13 +20,14 @@ class TextFollower:
     settings: Settings
     # Tokens whose logprobs are this close are a near-tie, of which either side is right.
     tie: float
+    # Whether the engine may have trimmed the space around its text.
+    is_trimmed: bool = False
 
     def follow(self, text: str) -> tuple[Difference, list[int]]:
         """Follow the reference's own text, taking the other side of a near-tie where `text` does.
 
         Return how the text compares, and its tokens if it passes.
         """
-        task = self.reference.task
         taken: list[int] = []
         found = Difference(TEXT)
         while found.passed:
@@ -35,10 +36,10 @@ class TextFollower:
             cut = cut_at_stop(own, self.settings.stop)
             if comparable(own if cut is None else cut) == self._aligned(text, tokens):
                 if "\ufffd" in text and "\ufffd" not in own:
-                    return Difference.fault(TEXT, f"its text is {text!r:.80}, not {own!r:.80}"), []
+                    return Difference.fault(TEXT, f"its text {contrast(text, own)}"), []
                 return found, tokens
             found, taken = self._other_side(tokens, len(taken), self._aligned(text, tokens))
-            if task.facts.has_encoder:
+            if self.settings.num_beams > 1:
                 return replace(found, error=math.inf), []
         return found, []
 
@@ -52,7 +53,7 @@ class TextFollower:
         return tokens
 
     def _finished(self, taken: list[int]) -> list[int]:
-        [whole] = self.reference.generate(tuple(self.ids), self.settings, begun=taken)
+        [whole] = self.reference.continuations(self.ids, self.settings, begun=taken)
         return whole.tokens or []
 
     def _spelt(self, tokens: list[int]) -> str:
@@ -60,6 +61,10 @@ class TextFollower:
 
     def _aligned(self, text: str, tokens: list[int]) -> str:
         """An engine that decodes the continuation alone loses its leading space."""
+        if self.is_trimmed:
+            own = comparable(self._spelt(tokens))
+            before = own[: len(own) - len(own.lstrip())]
+            return before + comparable(text).strip() + own.lstrip()[len(own.strip()) :]
         alone = self.reference.task.text_of([], tokens)
         lost = self._spelt(tokens)[:1] == " " != alone[:1] and text[:1] != " "
         return comparable(f" {text}" if lost else text)

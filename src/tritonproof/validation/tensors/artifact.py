@@ -56,6 +56,7 @@ def find_artifact(run: Run, version: int | None, interface: Interface) -> OpenAr
         return None
     binding = interface.binding
     is_finished = any(port.reading not in (None, LOGITS) for port in binding.output_ports)
+    is_finished |= any(port.to_wire for port in binding.input_ports)
     for artifact in run.files.artifacts(version):
         with suppress(ModelError, InputError):
             found = None

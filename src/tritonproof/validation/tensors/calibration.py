@@ -8,7 +8,7 @@ from functools import partial
 from tritonproof import progress
 from tritonproof.core.binding import Binding
 from tritonproof.core.check_names import CheckName
-from tritonproof.core.precisions import PRECISIONS, Precision
+from tritonproof.core.precisions import PRECISIONS, Precision, with_fp32_layers
 from tritonproof.core.rounds import attempt
 from tritonproof.core.standard import Standard
 from tritonproof.errors import RequestFailed, did_you_mean
@@ -23,6 +23,7 @@ from tritonproof.validation.tensors.data import batches_of
 from tritonproof.validation.tensors.directed import audit_of, directed_checks
 from tritonproof.validation.tensors.interface import Interface
 from tritonproof.validation.tensors.outputs import compare_outputs
+from tritonproof.validation.tensors.overflow import HalfRange
 from tritonproof.validation.tensors.probes import ProbePlan, make_plan
 from tritonproof.validation.tensors.quantised import NoiseComparators, quantisation_of
 from tritonproof.validation.tensors.reference import BoundReference, bound_reference
@@ -58,6 +59,7 @@ def calibrate(run: Run, interface: Interface) -> Calibration:
     plan = make_plan(codec, run.standard, has_steps, audit.intact_tables if audit else ())
 
     progress.log.info("Measuring the reference's own rounding")
+    precision = _without_overflow(run, interface, precision, [sample, *plan.calibration])
     meter = reference.meter(precision, False)
     unmeasured = _unmeasured_tolerances(run, interface.binding, precision)
     trial = TensorComparator(codec, reference.output_ports, reference.runner, unmeasured, meter)
@@ -109,6 +111,17 @@ def _unmeasured_tolerances(run: Run, binding: Binding, precision: Precision) -> 
     source = "the declared" if run.standard.declared_precision else "its output type,"
     origin = f"from the reference's own spread and {source} {precision.name}"
     return Tolerances(precision, overrides, origin=origin)
+
+
+def _without_overflow(
+    run: Run, interface: Interface, precision: Precision, requests: list[Arrays]
+) -> Precision:
+    """A reference that overflows measures no rounding, so it keeps the layers that do in fp32."""
+    if precision.name != "fp16" or run.reference.source.inspect_modules() is None:
+        return precision
+    half = HalfRange(run, interface)
+    layers = half.fp32_layers([each for each in half.overflows(requests) if each.is_infinite])
+    return replace(precision, rough=with_fp32_layers(precision.rough, layers))
 
 
 def _overrides(standard: Standard, binding: Binding) -> dict[str, float]:

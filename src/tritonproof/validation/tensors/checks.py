@@ -19,9 +19,11 @@ from tritonproof.validation.checks import Check, CheckContext
 from tritonproof.validation.comparison import Comparison, Difference
 from tritonproof.validation.diagnosis.triggers import describe_trigger
 from tritonproof.validation.request_log import RequestLog, Tally
+from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.tensors.comparator import output_errors
 from tritonproof.validation.tensors.data import predict_alone
 from tritonproof.validation.tensors.outputs import RESPONSE, Expectation
+from tritonproof.validation.tensors.recording import TensorRecording
 from tritonproof.validation.tensors.session import MergingGap, TensorSession
 
 _EXAMPLES_ALONE = 128
@@ -119,6 +121,40 @@ class StatesCheck(TensorCheck):
             return CheckResult(self.name, "fail", problem, config.states, diagnosis=diagnosis)
         detail = "every backend pairs them as the config does"
         return CheckResult(self.name, "pass", detail, config.states)
+
+
+class DeclarationsCheck(TensorCheck):
+    """Fails a config that misstates an output's type or shape, which clients go by."""
+
+    name = CheckName.DECLARATIONS
+
+    def applies(self, context: CheckContext) -> bool:
+        return bool(self.session.client.declarations.firsts)
+
+    def run(self, context: CheckContext) -> CheckResult:
+        log = self.session.client.declarations
+        problems = [
+            f"{problem} in {log.counts[name]} of {counted(log.responses, 'response')}"
+            for name, (problem, _) in log.firsts.items()
+        ]
+        detail = "; ".join(problems)
+        if self.name in context.run.standard.ignored:
+            return CheckResult(self.name, "skipped", f"ignored: {detail}")
+        output, (_, request) = next(iter(log.firsts.items()))
+        ensemble = self.session.connection.ensemble()
+        maker = ensemble.makers.get(output) if ensemble else None
+        recording = request and TensorRecording.of_declarations(
+            request, context.run.standard.ignored
+        )
+        diagnosis = Diagnosis(
+            "config",
+            f"Its values were compared too. Mend the config, or give --ignore {self.name}.",
+            step=maker.name if maker else None,
+            kind="declaration",
+            count=max(log.counts.values()),
+            case=SavedCase(context.run.name, "config", recording) if recording else None,
+        )
+        return CheckResult(self.name, "fail", detail, log.responses, diagnosis=diagnosis)
 
 
 class DataCheck(Check):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tritonproof.core.binding import Binding
 from tritonproof.core.deployment import TensorConnection, TensorOutcome
@@ -10,10 +11,12 @@ from tritonproof.core.rounds import Round, ask
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.codec import Codec
-from tritonproof.tensors import Arrays, Signature, row_count
+from tritonproof.tasks.finishing.json_answers import split_by_row
+from tritonproof.tensors import Array, Arrays, Signature, as_text, is_text, row_count, strings
 from tritonproof.validation.run import Run
-from tritonproof.validation.tensors.interface import Interface
-from tritonproof.validation.tensors.readings import ReadingChooser, with_preparation
+from tritonproof.validation.tensors.declarations import DeclarationLog, as_declared
+from tritonproof.validation.tensors.first_contact import settled_signature
+from tritonproof.validation.tensors.interface import Interface, without_ignored
 
 
 class WithInnerTensors(TensorConnection):
@@ -62,6 +65,9 @@ class TensorClient:
     # The sender's signature, with what each of a classifier's outputs was found to hold.
     signature: Signature
     interface: Interface
+    declarations: DeclarationLog
+    # Those of the task's ways to send an input that the model answers.
+    answered_ways: Sequence[str]
 
     @property
     def binding(self) -> Binding:
@@ -74,15 +80,30 @@ class TensorClient:
     def send(self, round: Round) -> list[TensorOutcome]:
         """Return one outcome for each request, in order."""
         requests = [self.binding.outgoing(request) for request in round.requests]
-        return [self.incoming(each) for each in self.sender.send(replace(round, requests=requests))]
+        outcomes = self.sender.send(replace(round, requests=requests))
+        return list(map(self.incoming, outcomes, requests))
 
     def run(self, inputs: Arrays) -> Arrays:
         """Send one request, and raise RequestFailed if it fails."""
         return ask(self, inputs)
 
-    def incoming(self, outcome: TensorOutcome) -> TensorOutcome:
-        """Put a response into the task's names."""
-        return outcome if isinstance(outcome, RequestFailed) else self.binding.incoming(outcome)
+    def incoming(self, outcome: TensorOutcome, request: Arrays | None = None) -> TensorOutcome:
+        """Put a response into the task's names, and note where it breaks a declaration."""
+        if isinstance(outcome, RequestFailed):
+            return outcome
+        if self.connection.on_response is None:
+            self.declarations.record(request, outcome)
+        if request and self.interface.task.raw_inputs:
+            outcome = {name: _by_row(array, row_count(request)) for name, array in outcome.items()}
+        return self.binding.incoming(as_declared(outcome, self.signature))
+
+
+def _by_row(array: Array, rows: int) -> Array:
+    """A script may answer a whole batch with one text in JSON."""
+    if rows < 2 or array.size != 1 or not is_text(array):
+        return array
+    parts = split_by_row(as_text(array).item(), rows)
+    return strings(parts, (rows, *array.shape[1:])) if parts else array
 
 
 def require_readable(connection: TensorConnection) -> None:
@@ -100,7 +121,9 @@ def open_client(run: Run, connection: TensorConnection) -> TensorClient:
     """
     task = run.task
     assert isinstance(task, TensorTask)
-    looks_inside = run.looks_inside and run.model_reference and not run.golden_only
+    looks_inside = (
+        run.looks_inside and run.model_reference and not (run.golden_only or run.with_codec)
+    )
     inner = _network_outputs(task, connection) if looks_inside else ()
     client = _client(run, connection, inner)
     if looks_inside and (scores := _inner_scores(run, client)):
@@ -109,15 +132,14 @@ def open_client(run: Run, connection: TensorConnection) -> TensorClient:
 
 
 def _client(run: Run, connection: TensorConnection, inner: tuple[str, ...]) -> TensorClient:
-    task = run.task
-    assert isinstance(task, TensorTask)
     sender = WithInnerTensors(connection, inner) if inner else connection
-    signature = sender.signature
-    if task.classes:
-        signature = ReadingChooser(run, sender, task, task.classes).signature()
-    if run.model_reference:
-        signature = with_preparation(run, sender, signature)
-    return TensorClient(connection, sender, inner, signature, Interface.of(run, signature))
+    signature, ways = settled_signature(run, sender)
+    declarations = DeclarationLog(without_ignored(connection.wire_signature, run).outputs)
+    if run.with_codec:
+        connection.on_response = partial(declarations.record, None)
+    return TensorClient(
+        connection, sender, inner, signature, Interface.of(run, signature), declarations, ways
+    )
 
 
 def _network_outputs(task: TensorTask, connection: TensorConnection) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from tritonproof.errors import RequestFailed
 from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Array, Arrays, is_text, take_rows
 from tritonproof.validation.comparison import (
+    Cause,
     Comparator,
     Comparison,
     Difference,
@@ -61,14 +62,14 @@ def output_errors(
 ) -> OutputErrors:
     """Measure one response. Unless `exact`, its rows may move as they do with their batch."""
     if isinstance(outcome, RequestFailed):
-        return OutputErrors(problem=describe_failure(outcome))
+        return OutputErrors(problem=describe_failure(outcome), cause=Cause.of_error(outcome))
     errors = compare_outputs(own, outcome, exact_text=exact)
     if exact:
         return errors
     problem = errors.problem
     if everyone and not problem:
         problem = stray_row(errors.served, own, everyone, drift) or drift_problem(errors, drift)
-    return OutputErrors(problem=problem, served=errors.served)
+    return OutputErrors(problem=problem, served=errors.served, cause=errors.cause)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from tritonproof.validation.tensors.client import TensorClient, open_client, req
 from tritonproof.validation.tensors.data import batches_of, predict_alone
 from tritonproof.validation.tensors.interface import Interface
 from tritonproof.validation.tensors.labels import LabelsCheck, OpaqueLabelsCheck
+from tritonproof.validation.tensors.range_check import RangeCheck
 from tritonproof.validation.tensors.recording import TensorRecording
 from tritonproof.validation.tensors.reference import model_runner
 from tritonproof.validation.tensors.session import TensorSession
@@ -86,7 +87,7 @@ class TensorModality(Modality):
         connection = deployment.connect_tensors(self.run.most_sequences)
         if self.run.model_reference:
             require_readable(connection)
-        return connection
+        return self.run.with_codec(connection) if self.run.with_codec else connection
 
     def client_for(self, connection: TensorConnection) -> TensorClient:
         return open_client(self.run, connection)
@@ -115,6 +116,9 @@ class TensorModality(Modality):
             checks.QualityCheck(session),
             StagesCheck(session),
         ]
+
+    def last_checks(self, session: TensorSession) -> list[Check]:
+        return [RangeCheck(session), checks.DeclarationsCheck(session)]
 
     def investigate(self, session: TensorSession, log: RequestLog) -> tuple[Diagnosis, SavedCase]:
         assert log.failure

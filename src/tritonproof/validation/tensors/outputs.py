@@ -20,7 +20,7 @@ from tritonproof.tensors import (
     is_text,
     take_rows,
 )
-from tritonproof.validation.comparison import Difference
+from tritonproof.validation.comparison import Cause, Difference, contrast
 from tritonproof.validation.tolerances import Tolerances
 
 # The part that a difference names when it is about a response as a whole.
@@ -66,6 +66,13 @@ class OutputErrors:
     served: Arrays = field(default_factory=dict)
     # The values in JSON under keys that we do not know, each with its output.
     unknown_fields: tuple[tuple[str, UnknownField], ...] = ()
+    # That of `problem`.
+    cause: Cause | None = None
+
+    @classmethod
+    def misshapen(cls, output: str, problem: str) -> "OutputErrors":
+        """Return the errors of a response whose values cannot be compared."""
+        return cls(problem=f"{output} {problem}", cause=Cause("shape", output))
 
     def shares(self, tolerances: Tolerances) -> Arrays:
         """Return each value's error as a share of its own tolerance."""
@@ -83,7 +90,7 @@ class OutputErrors:
 
     def differences(self, tolerances: Tolerances) -> tuple[Difference, ...]:
         """Apply the tolerances, and return each output's worst value, with the worst first."""
-        found = [Difference.fault(RESPONSE, self.problem)] if self.problem else []
+        found = [Difference.fault(RESPONSE, self.problem, self.cause)] if self.problem else []
         for name, shares in self.shares(tolerances).items():
             if shares.size:
                 # Where no error is allowed, all shares are infinite, and the largest error leads.
@@ -115,17 +122,16 @@ def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = Tr
         if name.endswith(ALTERNATIVES_SUFFIX):
             continue
         if name not in served:
-            return OutputErrors(problem=f"{name} is missing from the response")
+            return OutputErrors.misshapen(name, "is missing from the response")
         others = expected.outputs.get(alternatives_of(name))
         # An output for each token, beside others for each row, says itself what is padding.
         own_mask = others if others is not None and others.dtype == bool else None
         got = _aligned(served[name], want, expected.server_pads or own_mask is not None)
         if is_text(want) != is_text(got) or (want.dtype.kind == "f") != (got.dtype.kind == "f"):
-            return OutputErrors(problem=f"{name} has the type {got.dtype}, not {want.dtype}")
+            return OutputErrors.misshapen(name, f"has the type {got.dtype}, not {want.dtype}")
         if got.shape != want.shape:
-            return OutputErrors(
-                problem=f"{name} has shape {list(got.shape)}, not {list(want.shape)}"
-            )
+            shapes = f"{list(got.shape)}, not {list(want.shape)}"
+            return OutputErrors.misshapen(name, f"has shape {shapes}")
         usable[name] = got
         if not is_text(want):
             significant = expected.significant if own_mask is None else own_mask
@@ -248,7 +254,7 @@ def _judge_text(name: str, got: Array, expected: Expectation) -> ItemsVerdict:
         elif _is_also_right(text, own.decode(errors="replace"), right):
             unknown += [UnknownField(f".{key}", "", False) for key in keys_beside_answer(text)]
         else:
-            return ItemsVerdict(f"is {text!r:.60}, not {own.decode(errors='replace')!r:.60}")
+            return ItemsVerdict(contrast(text, own.decode(errors="replace")))
     return ItemsVerdict(None, tuple(unknown))
 
 

@@ -1,4 +1,4 @@
-"""Settle, from a sample of its answers, how a deployment reads its input and what it gives."""
+"""Settle what each output of a served classifier holds, from a sample of its answers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,12 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from tritonproof.core.check_names import CheckName
-from tritonproof.core.runner import DeclaredRunner, Runner
+from tritonproof.core.runner import DeclaredRunner
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.finishing.classes import IGNORED, ClassOutputs, Options, with_readings
 from tritonproof.tensors import DYNAMIC, Array, Arrays, Signature, TensorInfo, as_text
 from tritonproof.validation.run import Run
+from tritonproof.validation.tensors.codec_advice import codec_advice
 from tritonproof.validation.tensors.data import batches_of
 from tritonproof.validation.tensors.interface import Interface, without_ignored
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
@@ -21,7 +22,7 @@ from tritonproof.validation.tensors.reference import bound_reference
 
 _SAMPLE_EXAMPLES = 16
 _SAMPLE_LENGTHS = (24, 64)
-_TELLING_REQUESTS = 6
+_FORM = 1e6
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class ReadingChooser:
     def _distance(self, info: TensorInfo, offered: Signature) -> float:
         """Say how far the sample is from the reference, if this output is read in that way."""
         others = {each.name: replace(each, reading=IGNORED) for each in offered.outputs}
-        return _distance(self.run, with_readings(offered, others | {info.name: info}), self._sample)
+        return distance(self.run, with_readings(offered, others | {info.name: info}), self._sample)
 
     def _unreadable(self, info: TensorInfo, values: Array) -> InputError:
         shown = next(iter(as_text(values).ravel().tolist()), "")
@@ -124,35 +125,11 @@ class ReadingChooser:
             f"Cannot read the output '{info.name}': {shown!r:.60} is none of the model's labels "
             f"({', '.join(self.classes.names[:4]):.80}), and no list of them in JSON. Give the "
             "served names as 'id2label' under 'config_overrides' in a spec, or leave the output "
-            f"out with --reading {info.name}={IGNORED}."
+            f"out with --ignore {info.name}.\n{codec_advice(self.task, self.model.signature)}"
         )
 
 
-def with_preparation(run: Run, model: Runner, signature: Signature) -> Signature:
-    """Return the signature with the one of the task's ways to prepare an input that fits best."""
-    interface = Interface.of(run, signature)
-    ways = interface.task.preparations(interface.binding)
-    if len(ways) < 2 or run.golden_only or not run.model_reference:
-        return signature
-    options = [signature]
-    for way in list(ways)[1:]:
-        inputs = tuple(replace(info, reading=way) for info in signature.inputs)
-        options.append(replace(signature, inputs=inputs))
-    space = interface.codec.space(np.random.default_rng(0))
-    requests = [space.telling_batch() for _ in range(_TELLING_REQUESTS)]
-    requests += [
-        each.inputs for each in batches_of(interface.codec, run.examples[:_SAMPLE_EXAMPLES])
-    ]
-    for request in requests:
-        with suppress(RequestFailed):
-            sample = [(request, model.run(interface.binding.outgoing(request)))]
-            distances = [_distance(run, each, sample) for each in options]
-            if 2 * min(distances) < max(distances):
-                return options[int(np.argmin(distances))]
-    return signature
-
-
-def _distance(run: Run, signature: Signature, sample: Sequence[tuple[Arrays, Arrays]]) -> float:
+def distance(run: Run, signature: Signature, sample: Sequence[tuple[Arrays, Arrays]]) -> float:
     """Say how far some answers are from the reference's, under that reading of the signature."""
     interface = Interface.of(run, signature)
     binding = interface.binding
@@ -164,5 +141,7 @@ def _distance(run: Run, signature: Signature, sample: Sequence[tuple[Arrays, Arr
             own = Expectation(runner.run(inputs), codec.significant(inputs), codec.server_pads)
             errors = compare_outputs(own, binding.incoming(answer))
             total += sum(float(gaps.max(initial=0)) for gaps in errors.gaps.values())
+            # A problem of form counts for more than any one wrong value would.
+            total += _FORM * (not errors.served)
             total += bool(errors.problem)
     return total

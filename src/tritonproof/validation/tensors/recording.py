@@ -1,19 +1,21 @@
 """The requests and expected tensors of a saved case, in the server's own names and types."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, cast
 
+import numpy as np
 from pydantic import BaseModel, Field
 
 from tritonproof.core.binding import Binding
-from tritonproof.core.deployment import Deployment, TensorConnection, TensorOutcome
+from tritonproof.core.deployment import Deployment, TensorConnection, TensorOutcome, WithCodec
 from tritonproof.core.ignoring import without_fields
 from tritonproof.core.precisions import PRECISIONS
 from tritonproof.core.results import Json
 from tritonproof.core.rounds import Round
-from tritonproof.tensors import Array, Arrays, alternatives_of
-from tritonproof.validation.comparison import Difference
+from tritonproof.errors import RequestFailed
+from tritonproof.tensors import Array, Arrays, Signature, alternatives_of
+from tritonproof.validation.comparison import Difference, describe_failure
 from tritonproof.validation.request_log import Failure
 from tritonproof.validation.saved_case import Put
 from tritonproof.validation.tensors.client import WithInnerTensors
@@ -21,7 +23,8 @@ from tritonproof.validation.tensors.comparator import (
     TensorComparison,
     output_errors,
 )
-from tritonproof.validation.tensors.outputs import Expectation
+from tritonproof.validation.tensors.declarations import as_declared, misdeclared
+from tritonproof.validation.tensors.outputs import RESPONSE, Expectation
 from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 
@@ -39,9 +42,10 @@ class _TensorIndex(BaseModel):
     unfinished: list[int] = []
     unbatched: list[str] = Field([], alias="bare")
     inner_tensors: list[str] = Field([], alias="tapped")
-    # Versions 1 and 2 have neither of these.
+    # Versions 1 and 2 have none of these.
     drift: dict[str, float] = {}
     ignored: list[str] = []
+    shapes: dict[str, list[int]] = {}
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,13 @@ class TensorRecording:
     drift: Mapping[str, float] = field(default_factory=dict)
     # The fields of answers in JSON that are left out.
     ignored: frozenset[str] = frozenset()
+    # The shape that each output was taken to have, whatever the config declared.
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of_declarations(cls, request: Arrays, ignored: frozenset[str]) -> "TensorRecording":
+        """Record a request whose response breaks the config. It expects no value."""
+        return cls([[request]], [Expectation({}, np.ones(1, bool))], {}, True, ignored=ignored)
 
     @classmethod
     def of(
@@ -90,6 +101,7 @@ class TensorRecording:
             inner_tensors,
             {names[name]: size for name, size in comparison.standard.drift.items()},
             binding.ignored,
+            {info.name: info.shape for info in binding.signature.outputs},
         )
 
     def store(self, put: Put) -> Json:
@@ -109,6 +121,7 @@ class TensorRecording:
             tapped=list(self.inner_tensors),
             drift=dict(self.drift),
             ignored=sorted(self.ignored),
+            shapes={name: list(shape) for name, shape in self.shapes.items()},
         ).model_dump(by_alias=True)
 
     @classmethod
@@ -138,10 +151,12 @@ class TensorRecording:
             stored.inner_tensors,
             stored.drift,
             frozenset(stored.ignored),
+            stored.shapes,
         )
 
-    def connect(self, deployment: Deployment) -> TensorConnection:
-        return deployment.connect_tensors()
+    def connect(self, deployment: Deployment, with_codec: WithCodec | None) -> TensorConnection:
+        connection = deployment.connect_tensors()
+        return with_codec(connection) if with_codec else connection
 
     def replay(self, connection: TensorConnection) -> Difference:
         if self.inner_tensors:
@@ -149,7 +164,10 @@ class TensorRecording:
         for number, requests in enumerate(self.rounds):
             left_open = number in self.unfinished
             round = Round(requests, "unfinished") if left_open else Round.together(requests)
-            outcomes = list(map(self._as_expected, connection.send(round)))
+            given = connection.send(round)
+        if not self.expected[0].outputs:
+            return self._declarations(given[0], connection.signature)
+        outcomes = [self._as_expected(each, connection.signature) for each in given]
         tolerances = Tolerances(PRECISIONS["fp32"], self.curves)
         differences = (
             output_errors(own, outcome, self.expected, self.exact, self.drift).worst(tolerances)
@@ -157,8 +175,19 @@ class TensorRecording:
         )
         return max(differences, key=lambda each: each.ratio)
 
-    def _as_expected(self, outcome: TensorOutcome) -> TensorOutcome:
+    def _declarations(self, outcome: TensorOutcome, signature: Signature) -> Difference:
+        if isinstance(outcome, RequestFailed):
+            return Difference.fault(RESPONSE, describe_failure(outcome))
+        given = (i for i in signature.outputs if i.name in outcome and i.name not in self.ignored)
+        problem = next(filter(None, (misdeclared(outcome[i.name], i) for i in given)), None)
+        return Difference.fault(RESPONSE, problem) if problem else Difference(RESPONSE)
+
+    def _as_expected(self, outcome: TensorOutcome, signature: Signature) -> TensorOutcome:
         if not isinstance(outcome, dict):
             return outcome
-        kept = without_fields(outcome, self.ignored)
+        outputs = (
+            replace(i, shape=tuple(self.shapes.get(i.name, i.shape))) for i in signature.outputs
+        )
+        conformed = as_declared(outcome, replace(signature, outputs=tuple(outputs)))
+        kept = without_fields(conformed, self.ignored)
         return {name: a[None] if name in self.unbatched else a for name, a in kept.items()}

@@ -106,7 +106,11 @@ class TensorSession(Session):
     def settled_keys(self) -> Json:
         inner = self.client.inner_tensors
         own = {name: each for name, each in self._readings().items() if name not in inner}
-        return {"readings": own} if own.items() - {(LOGITS, LOGITS)} else {}
+        keys: Json = {"readings": own} if own.items() - {(LOGITS, LOGITS)} else {}
+        # With no reference, nothing would tell which of these ways is the right one.
+        if len(self.client.answered_ways) > 1:
+            keys["input_form"] = self.client.signature.inputs[0].reading
+        return keys
 
     def comparator_for(self, check: str) -> Comparator:
         noise = self.calibration.noise
@@ -171,8 +175,9 @@ class TensorSession(Session):
         for info in binding.signature.inputs:
             if info.name not in bound:
                 yield Unaccounted(info.name, "an optional input that the task does not have")
+        yield from self.connection.unaccounted
         yield from self.plan.unsent
-        yield from self.task.unaccounted(binding, self.run.examples)
+        yield from self.task.unaccounted(binding, self.run.examples, self.client.answered_ways)
         for name in sorted(self.run.recorded_parameters):
             if not self.comparator.codec.carries_parameter(name):
                 yield Unaccounted(name, "a recorded parameter that the reference cannot be given")
@@ -208,9 +213,9 @@ class TensorSession(Session):
         readings = self.settled_keys().get("readings", {})
         if taken := [f"'{name}' as {each}" for name, each in readings.items() if each != IGNORED]:
             notes += (f"Read {', '.join(taken)}. To pin that, give --reading NAME=READING.",)
-        ways = self.task.preparations(self.binding)
-        if len(ways) > 1:
-            notes += (f"It {ways[self.binding.preparation or next(iter(ways))]}.",)
+        ways = self.task.preparations(self.binding.signature, self.run.name_map)
+        if phrase := ways.get(self.binding.preparation or ""):
+            notes += (f"It {phrase}.",)
         if inner := " and ".join(f"'{name}'" for name in self.client.inner_tensors):
             notes += (f"Its answers hide small errors, so {inner} between the steps was compared.",)
         figures = {"readings": self._readings()} if readings else {}

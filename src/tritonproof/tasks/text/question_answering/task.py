@@ -67,6 +67,7 @@ class QuestionAnswering(TokenTask):
     architecture_suffixes = ("ForQuestionAnswering",)
     quality_metric = "f1"
     columns = COLUMNS
+    raw_inputs = (QUESTION, CONTEXT)
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
@@ -123,7 +124,7 @@ class QuestionAnswering(TokenTask):
         )
         layout = self.layout.within(self._spec.limits, binding.capacity)
         # With logits, each window's text is a row of its own, since a server's cut is its secret.
-        by_window = START in binding.outputs
+        by_window = START in binding.outputs or QUESTION not in binding.inputs
         # Where the deployment makes the windows, the limits do not change them.
         splitter = self.splitter(layout if by_window else self.layout)
 

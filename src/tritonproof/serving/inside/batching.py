@@ -1,16 +1,15 @@
-"""Merge requests into one run of an ONNX graph and split its outputs, as the native backend does.
+"""Merge requests into one run of a model and split its outputs, as the native backends do.
 
 This file runs inside the embedded Triton, under NumPy 1.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from tritonproof.triton.config_fields import Fields, backend_dims, is_batched, type_of
-from tritonproof.triton.graph_contract import GraphSignature
 
 Feed = dict[str, Any]
 Shapes = Sequence[tuple[int, ...]]
@@ -36,16 +35,12 @@ _BATCH_INPUTS: dict[str, Callable[[Shapes], Any]] = {
 
 
 class RequestMerger:
-    """Turns the requests of one batch into the graph's inputs, and its outputs into answers."""
+    """Turns the requests of one batch into the model's inputs, and its outputs into answers."""
 
-    def __init__(self, config: Fields, graph: GraphSignature) -> None:
+    def __init__(self, config: Fields, scalars: Collection[str]) -> None:
         self._batched = is_batched(config)
         self._ragged = {entry["name"] for entry in config["input"] if entry["allow_ragged_batch"]}
-        self._scalars = {
-            tensor.name
-            for tensor in (*graph.inputs, *graph.defaulted)
-            if tensor.shape is None and tensor.data_type != "STRING"
-        }
+        self._scalars = scalars
         self._batch_inputs = config["batch_input"]
         self._output_dims = {entry["name"]: backend_dims(entry) for entry in config["output"]}
         self._scatter_sources = {

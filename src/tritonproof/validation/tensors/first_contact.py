@@ -1,0 +1,170 @@
+"""Find out, with a few requests, how a deployment must be spoken to and what it really gives.
+
+Each step here is a guess of ours. So where none fits, that is no fault of the model.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from tritonproof.core.binding import bind_inputs
+from tritonproof.core.deployment import TensorConnection
+from tritonproof.core.rounds import patiently
+from tritonproof.core.runner import Runner
+from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
+from tritonproof.tasks.base import GivenRequest, TensorTask
+from tritonproof.tensors import Arrays, Signature
+from tritonproof.validation.comparison import describe_failure
+from tritonproof.validation.run import Run
+from tritonproof.validation.tensors.codec_advice import codec_advice
+from tritonproof.validation.tensors.data import batches_of
+from tritonproof.validation.tensors.declarations import as_declared, as_it_comes
+from tritonproof.validation.tensors.interface import Interface
+from tritonproof.validation.tensors.readings import ReadingChooser, distance
+
+_TRIAL_EXAMPLES = 3
+_TELLING_REQUESTS = 6
+
+
+@dataclass(frozen=True)
+class _AsDeclared:
+    """A model whose outputs have the form that this signature gives them."""
+
+    model: Runner
+    signature: Signature
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return as_declared(self.model.run(inputs), self.signature)
+
+
+def settled_signature(run: Run, model: TensorConnection) -> tuple[Signature, list[str]]:
+    """Return the signature with how its input is prepared, and what its outputs truly are.
+
+    The second result lists each of the task's ways to send an input that got an answer.
+    """
+    task = run.task
+    assert isinstance(task, TensorTask)
+    answered = _answers_by_way(run, task, model)
+    if not answered:
+        return model.signature, []
+
+    [(first, answer), *_] = answered.items()
+    # Behind a codec, the outputs are known only now.
+    signature = _prepared(as_it_comes(model.signature, answer), first)
+    if task.classes:
+        signature = ReadingChooser(
+            run, _AsDeclared(model, signature), task, task.classes
+        ).signature()
+    options = [_prepared(signature, way) for way in answered]
+    if len(options) > 1 and run.model_reference and not run.golden_only:
+        signature = _nearest(run, _AsDeclared(model, signature), options)
+    return signature, [way for way in answered if way]
+
+
+def _answers_by_way(
+    run: Run, task: TensorTask, model: TensorConnection
+) -> dict[str | None, Arrays]:
+    """Try each way to send an input. If all are refused and are our guess, raise `InputError`."""
+    declared = model.signature
+    ways: list[str | None] = []
+    if _may_guess(run):
+        ways += task.preparations(declared, run.name_map)
+    if run.input_form in ways:
+        ways = [run.input_form]
+    answered = {}
+    refusal = None
+    for way in ways or [None]:
+        try:
+            if answer := _first_answer(run, task, model, _prepared(declared, way)):
+                answered[way] = answer
+        except RequestFailed as error:
+            refusal = refusal or error
+        except SignatureMismatch:
+            continue
+    if refusal and not answered and _is_a_guess(run, task, declared):
+        advice = "Give real requests with --data."
+        if task.raw_inputs and not run.has_made_up_examples:
+            advice = codec_advice(task, declared)
+        problem = describe_failure(refusal)
+        raise InputError(f"'{model.name}' refuses its input as we sent it: {problem}.\n{advice}")
+    return answered
+
+
+def _may_guess(run: Run) -> bool:
+    """Recorded requests are in the deployment's own form already."""
+    return not isinstance(run.examples[0], GivenRequest)
+
+
+def _prepared(signature: Signature, way: str | None) -> Signature:
+    return replace(signature, inputs=tuple(replace(info, reading=way) for info in signature.inputs))
+
+
+def _first_answer(run: Run, task: TensorTask, model: Runner, signature: Signature) -> Arrays | None:
+    """Return the answer to one of the first examples, or raise the error that they all get."""
+    if signature.has_steps:
+        return None
+    if task.inputs and _may_guess(run):
+        # The config may be wrong about an output, which only an answer can show.
+        binding = bind_inputs(task.input_ports(signature, run.name_map), signature, run.name_map)
+        codec = task.codec(binding, run.examples)
+    else:
+        interface = Interface.of(run, signature)
+        binding = interface.binding
+        codec = interface.codec
+    trials = [[each] for each in run.examples[:_TRIAL_EXAMPLES]]
+    if binding.capacity.max_rows > 1:
+        # A model that takes two rows and not one was spoken to rightly, and is at fault.
+        trials.append([run.examples[0]] * 2)
+    refusals = []
+    for examples in trials:
+        request = codec.collate(codec.encode(examples)[: len(examples)])
+        try:
+            return patiently(partial(model.run, binding.outgoing(request)))
+        except RequestFailed as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _is_a_guess(run: Run, task: TensorTask, signature: Signature) -> bool:
+    """Say whether nothing but our own reading of the signature stands behind the requests."""
+    if run.files and run.files.hashes is not None:
+        return False
+    if run.with_codec:
+        return True
+    if not _may_guess(run):
+        return run.has_made_up_examples
+    own = {port.name for port in task.inputs}
+    return bool(task.raw_inputs) and not own & {info.name for info in signature.inputs}
+
+
+def _nearest(run: Run, model: Runner, options: list[Signature]) -> Signature:
+    """Return the first option whose answers stay about as near the reference's as any."""
+    left = {option: _distances(run, model, option) for option in options}
+    while len(left) > 1:
+        gaps = {option: next(distances, None) for option, distances in left.items()}
+        known = {o: np.nan_to_num(gap, nan=np.inf) for o, gap in gaps.items() if gap is not None}
+        if len(known) < len(left):
+            break
+        least = min(known.values())
+        left = {option: left[option] for option in left if known[option] / 2 <= least}
+    return next(iter(left))
+
+
+def _distances(run: Run, model: Runner, signature: Signature) -> Iterator[float]:
+    """Yield how far each of some telling requests is answered from the reference."""
+    interface = Interface.of(run, signature)
+    space = interface.codec.space(np.random.default_rng(0))
+    probes = (space.telling_batch() for _ in range(_TELLING_REQUESTS))
+    examples = (
+        each.inputs for each in batches_of(interface.codec, run.examples[:_TELLING_REQUESTS])
+    )
+    for request in chain(probes, examples):
+        try:
+            yield distance(
+                run, signature, [(request, model.run(interface.binding.outgoing(request)))]
+            )
+        except RequestFailed:
+            yield np.inf
