@@ -1,4 +1,5 @@
 import itertools
+import logging
 from collections import Counter
 from dataclasses import replace
 
@@ -127,3 +128,16 @@ def test_rouge_reads_any_script_and_is_the_usual_one_on_english():
     pair = ("The bees were dancing, in 1931's hive.", "A bee dances in the hives")
     usual = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True).score(*pair)
     assert rouge(*pair) == {name: score.fmeasure for name, score in usual.items()}
+
+
+def test_reference_does_not_warn_of_the_limits_that_a_request_overrides(workshop, caplog):
+    task = open_task(load_spec(workshop.tiny("bart"), {}))
+    runner = TorchRunner(task.load, None, "fp32", "cpu")
+    rules = torch_generator.DecodingRules(task.facts, task.settings, ("min_new_tokens",))
+    logger = logging.getLogger("transformers")
+    logger.addHandler(caplog.handler)
+    try:
+        torch_generator.generate(runner, rules, task.source_inputs([5, 6]), lambda _: False)
+    finally:
+        logger.removeHandler(caplog.handler)
+    assert "max_length" not in caplog.text

@@ -1,7 +1,8 @@
 """Call a model's own `generate`, or take from it the logits processors that it builds."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,21 @@ def generate_options(rules: DecodingRules, start: int) -> dict[str, Any]:
     return options | {"logits_processor": transformers.LogitsProcessorList(added)}
 
 
+@contextmanager
+def overriding_limits() -> Iterator[None]:
+    """Keep `generate` from warning, at every call, that a request overrides the config's limits."""
+    logger = logging.getLogger("transformers.generation.utils")
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "seem to have been set" not in record.getMessage()
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
 def _forcing(tokens: tuple[int, ...], start: int) -> Callable[[Any, Any], Any]:
     def apply(history: Any, scores: Any) -> Any:
         step = history.shape[1] - start
@@ -96,7 +112,7 @@ class LibraryRules:
         options = generate_options(rules, 0) | {"do_sample": False, "num_beams": 1}
         for key in (*_SAMPLING, *_BEAMS):
             options.pop(key, None)
-        with suppress(_Built):
+        with overriding_limits(), suppress(_Built):
             model.generate(**source, **options, use_cache=False, custom_generate=keep)
         return found[0]
 

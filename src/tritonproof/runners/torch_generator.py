@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tritonproof.core.generation import LEAST_LOGPROB, DecodingRules
-from tritonproof.runners.generation_rules import LibraryRules, generate_options
+from tritonproof.runners.generation_rules import LibraryRules, generate_options, overriding_limits
 from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.tensors import Arrays
 
@@ -36,7 +36,7 @@ def generate(
 
     options = generate_options(rules, start) | {"num_return_sequences": count}
     started = time.perf_counter()
-    with runner.running(), torch.random.fork_rng(devices=[]):
+    with runner.running(), overriding_limits(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed or 0)
         sequences = model.generate(
             **inputs, **options, stopping_criteria=transformers.StoppingCriteriaList([stopped])
