@@ -15,7 +15,7 @@ from tritonproof import InputError
 from tritonproof.decoding.audio import read_audio
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
-from tritonproof.tasks.audio import sounds
+from tritonproof.tasks.audio import sound_examples, sounds
 from tritonproof.tasks.audio.word_errors import word_accuracy, word_error_rate
 from tritonproof.tensors import alternatives_of
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
@@ -64,7 +64,7 @@ def test_unusable_file_is_named_with_its_cause(workshop, tmp_path, content, mess
     (tmp_path / "bad.wav").write_bytes(content)
     [example] = examples_in(workshop, tmp_path)
     with pytest.raises(InputError, match=rf"bad\.wav: .*{message}"):
-        sounds.samples_of(example, 16_000)
+        sound_examples.samples_of(example, 16_000)
 
 
 TRANSCRIPTS = {
@@ -80,7 +80,7 @@ def test_folder_gives_each_sound_its_transcript(workshop, tmp_path, name):
     (tmp_path / "a.WAV").write_bytes(sounds.saved(tone(8000), 8000))
     (tmp_path / name).write_bytes(TRANSCRIPTS[name])
     [example] = examples_in(workshop, tmp_path)
-    assert (example.label, len(sounds.samples_of(example, 16_000))) == ("Hello there", 8000)
+    assert (example.label, len(sound_examples.samples_of(example, 16_000))) == ("Hello there", 8000)
 
 
 def test_table_may_hold_the_sounds_or_their_paths(workshop, tmp_path):

@@ -13,8 +13,9 @@ from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
 from tritonproof.tasks.audio.extractor import MASK, Extractor
 from tritonproof.tasks.audio.raw_sound import SoundCodec, fitted, sound_ports
+from tritonproof.tasks.audio.sound_examples import AUDIO_COLUMNS, samples_of
 from tritonproof.tasks.audio.sound_probes import SoundSpace
-from tritonproof.tasks.audio.sounds import AUDIO, AUDIO_COLUMNS, made_up_sound, samples_of
+from tritonproof.tasks.audio.sounds import AUDIO, made_up_sound
 from tritonproof.tasks.codec import Codec, InputSpace, Random
 from tritonproof.tasks.media import MediaTask
 from tritonproof.tasks.media_codec import IN_BASE64, with_base64

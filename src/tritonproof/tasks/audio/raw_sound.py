@@ -8,7 +8,7 @@ import numpy as np
 
 from tritonproof.core.binding import BATCH, LENGTH, Port
 from tritonproof.errors import RequestFailed
-from tritonproof.tasks.audio import sounds
+from tritonproof.tasks.audio import sound_examples, sounds
 from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.audio.sound_probes import SoundSpace
 from tritonproof.tasks.audio.sounds import AUDIO
@@ -50,8 +50,8 @@ class SoundCodec(MediaCodec):
         rows = []
         for number, example in enumerate(examples):
             # It is read in any case, so that a broken file is named.
-            samples = sounds.samples_of(example, rate)
-            row = self._row(sounds.file_of(example, rate) if self.takes_files else samples)
+            samples = sound_examples.samples_of(example, rate)
+            row = self._row(sound_examples.file_of(example, rate) if self.takes_files else samples)
             rows.append(EncodedRow(number, len(samples), row))
         return rows
 

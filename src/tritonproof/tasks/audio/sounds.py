@@ -5,13 +5,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tritonproof.errors import InputError
 from tritonproof.tasks.codec import Random
-from tritonproof.tasks.media import Media, file_columns
 from tritonproof.tensors import Array
 
 AUDIO = "audio"
-AUDIO_COLUMNS = file_columns(AUDIO, "wav", "audio_filepath")
 # Attention needs memory with the square of a sound's length.
 MAX_SECONDS = 120
 # An hour of stereo at 32 kHz, and the values of 32-bit integers.
@@ -93,14 +90,6 @@ def describe_file(content: bytes, rate: int) -> tuple[int, set[str]]:
     return round(info.duration * rate), {kind for kind, holds in kinds.items() if holds}
 
 
-def file_of(example: Media, rate: int) -> bytes:
-    """Return an example's file, which is made up if the example is only a seed."""
-    if not isinstance(example.source, int):
-        return example.content() or b""
-    random = np.random.default_rng(example.source)
-    return saved(made_up_sound(random, int(random.uniform(0.4, 1) * rate), rate), rate)
-
-
 def read_sound(content: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Array:
     """Return a file's samples in one channel at `rate`, as librosa would. Raises ValueError."""
     import soundfile
@@ -126,13 +115,3 @@ def read_sound(content: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> A
     if not samples.size:
         raise ValueError("it holds no sound")
     return samples
-
-
-def samples_of(example: Media, rate: int, max_seconds: float = MAX_SECONDS) -> Array:
-    """Read or make up an example's sound, and return it as one channel at `rate`."""
-    try:
-        return read_sound(file_of(example, rate), rate, max_seconds)
-    except ValueError as error:
-        raise InputError(
-            f"{example.where}: cannot use the audio: {error}. Mend or remove it."
-        ) from error

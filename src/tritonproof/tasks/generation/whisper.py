@@ -13,7 +13,7 @@ from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.processors import feature_extractor
 from tritonproof.spec import Spec
-from tritonproof.tasks.audio import sounds, word_errors
+from tritonproof.tasks.audio import sound_examples, sounds, word_errors
 from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.generation.sound_prompts import SoundPrompts
@@ -43,7 +43,7 @@ class SpokenExample(Media):
 
     @property
     def prompt(self) -> Sound:
-        return Sound.of(sounds.file_of(self, self.rate))
+        return Sound.of(sound_examples.file_of(self, self.rate))
 
 
 class WhisperTranscription(GenerationTask):
@@ -56,7 +56,7 @@ class WhisperTranscription(GenerationTask):
     quality_metric = "word_accuracy"
     options_class = WhisperOptions
     options: WhisperOptions
-    columns = (*sounds.AUDIO_COLUMNS, *word_errors.TRANSCRIPT_COLUMNS, "id")
+    columns = (*sound_examples.AUDIO_COLUMNS, *word_errors.TRANSCRIPT_COLUMNS, "id")
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         self._extractor = Extractor(feature_extractor(checkpoint), masks=False)
@@ -83,12 +83,12 @@ class WhisperTranscription(GenerationTask):
         rate = self._extractor.rate
         examples = []
         for number, record in enumerate(records, 1):
-            source = file_in(record, sounds.AUDIO_COLUMNS, self._spec)
+            source = file_in(record, sound_examples.AUDIO_COLUMNS, self._spec)
             words = word_errors.transcript_in(record)
             examples.append(
                 SpokenExample(record.identifier(number), source, record.where, words, rate)
             )
-            sounds.samples_of(examples[-1], rate, self._extractor.own.n_samples / rate)
+            sound_examples.samples_of(examples[-1], rate, self._extractor.own.n_samples / rate)
         return examples
 
     def sample_examples(self) -> Sequence[Any]:
