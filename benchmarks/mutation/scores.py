@@ -56,7 +56,7 @@ class Scores:
                 [label, len(mutants), self._caught("tritonproof", mutants), *others, *peers]
             )
         columns = [heading, "Mutants", "Caught", "Inconclusive", "Error", "Passed", *PEERS.values()]
-        return _markdown_table(columns, rows)
+        return markdown_table(columns, rows)
 
     def _caught(self, tool, mutants):
         tried = [mutant for mutant in mutants if self._alarms[mutant.id][tool] is not None]
@@ -79,7 +79,7 @@ class Scores:
             + [words[self._alarms[control.id][peer]] for peer in PEERS]
             for key, control in self._controls.items()
         ]
-        return _markdown_table(["Unmutated model", "tritonproof", *PEERS.values()], rows)
+        return markdown_table(["Unmutated model", "tritonproof", *PEERS.values()], rows)
 
     def _misses(self):
         return [
@@ -91,6 +91,6 @@ class Scores:
         ]
 
 
-def _markdown_table(columns, rows):
+def markdown_table(columns, rows):
     lines = [f"| {' | '.join(map(str, cells))} |" for cells in (columns, *rows)]
     return "\n".join([lines[0], "|---" * len(columns) + "|", *lines[1:]])

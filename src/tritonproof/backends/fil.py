@@ -31,6 +31,7 @@ _FILES = {
 _SWITCHES = ("predict_proba", "is_classifier", "xgboost_allow_unknown_field")
 # Treelite's number for a task with more than two classes.
 _MULTI_CLASS = 2
+_READ_TREES = 100
 
 
 def file_name(config: Fields) -> str:
@@ -112,6 +113,14 @@ class Model:
                 f"{values.size // rows} for each row. Check the parameter predict_proba"
             )
         return {OUTPUT: values.astype(np.float32).reshape(rows, *shape)}
+
+    def thresholds(self) -> list[float]:
+        """Return the value at which each inner node of the first trees splits."""
+        found = []
+        for number in range(min(self._forest.num_tree, _READ_TREES)):
+            tree = self._forest.get_tree_accessor(number)
+            found += tree.get_field("threshold")[tree.get_field("cleft") >= 0].tolist()
+        return found
 
     def _finished(self, scores: Any, width: int) -> Any:
         is_binary = scores.shape[1] == 1

@@ -200,6 +200,7 @@ VALIDATION: Group = (
         ),
         Flag("margin", "margin", "The share of quality that must be kept (0.99).", "SHARE"),
         _switch("stop-early", "stop_early", "Stop the data check once its verdict is decided."),
+        Flag("explore", "explore", "Spend that long on further probes.", "SECONDS"),
         Flag("teacher", "teacher", "Another model, whose quality it must keep.", "MODEL"),
         Flag("golden", "golden", "Recorded outputs that it must give.", "FILE"),
         _switch("golden-only", "golden_only", "Load no reference: check the golden file alone."),

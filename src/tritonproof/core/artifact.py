@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
+from tritonproof.core.constants import Constant
 from tritonproof.core.generation import Generator
 from tritonproof.core.results import Diagnosis
 from tritonproof.core.runner import DeclaredRunner, Runner
@@ -85,6 +86,10 @@ class Artifact(ABC):
         """Return its matrices, kernels and tables."""
         return None
 
+    def constants(self) -> Iterable[Constant]:
+        """Return the numbers and strings that it holds inputs against. It is read, and not run."""
+        return ()
+
     def inner_values(self) -> InnerValues | None:
         """Return a way to look inside it while it runs."""
         return None
@@ -158,6 +163,12 @@ class ModelFiles(Protocol):
 
     def artifacts(self, version: int | None) -> list[Artifact]:
         """Return every file that this version of the model, or one of its steps, may be running."""
+
+    def has_scripts(self) -> bool:
+        """Say whether a script that we did not write has a part in the model's answers."""
+
+    def constants(self) -> list[Constant]:
+        """Return the numbers and strings in such scripts, in their settings and in the graphs."""
 
     def decoder(self) -> Decoder | None:
         """Return the version's files, if it is an export of ours that generates text."""

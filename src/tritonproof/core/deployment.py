@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from tritonproof.core.ensemble import Ensemble
 from tritonproof.core.generation import Generation, GenerationDefaults, GenerationRequest, Generator
@@ -140,6 +140,16 @@ Connection = TensorConnection | TextConnection
 WithCodec = Callable[[TensorConnection], TensorConnection]
 
 
+class ScriptLines(Protocol):
+    """The lines of a deployment's scripts that have run so far."""
+
+    def count_reached(self) -> int:
+        """Return how many have."""
+
+    def unreached(self) -> dict[str, list[int]]:
+        """Return the others, for each script that was imported, by its path in the repository."""
+
+
 class Deployment:
     """One model on one server. A subclass writes one or both ways to connect to it."""
 
@@ -161,6 +171,10 @@ class Deployment:
 
     def load(self) -> None:
         """Load the model or raise LoadRefused, if the server is ours to control."""
+
+    def counting_lines(self) -> AbstractContextManager[ScriptLines | None]:
+        """Count the lines that its scripts run, if it can be done. Load it inside the block."""
+        return nullcontext()
 
     def reset(self) -> bool:
         """Clear any state that the model has gathered, and say whether that could be done."""

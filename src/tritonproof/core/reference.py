@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from tritonproof.core.constants import Constant
 from tritonproof.core.deployment import TensorConnection
 from tritonproof.core.generation import DecodingRules
 from tritonproof.core.runner import Runner
@@ -125,6 +126,10 @@ class BaseReference(ABC):
     def inspect_modules(self) -> Modules | None:
         """Return the inside of the model."""
         return None
+
+    def constants(self) -> Sequence[Constant]:
+        """Return the numbers and strings in its source, if that is the user's own."""
+        return ()
 
     def text_scorer(self) -> TextScorer | None:
         """Return the model as one that scores generated text."""

@@ -28,6 +28,8 @@ class Round:
     mode: Mode = "sync"
     # True if nothing shows that the deployment must take these. They are dropped if it does not.
     optional: bool = False
+    # True for a guess at what the reference takes. Its refusal is no loss to the plan.
+    is_guess: bool = False
 
     @classmethod
     def together(cls, requests: Sequence[Any]) -> "Round":

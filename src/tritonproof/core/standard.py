@@ -9,7 +9,17 @@ import numpy as np
 from tritonproof.core.precisions import PRECISIONS, Precision
 from tritonproof.errors import InputError
 
-Stream = Literal["probes", "aimed", "steering", "boundaries", "order", "calibration"]
+Stream = Literal[
+    "probes",
+    "aimed",
+    "steering",
+    "boundaries",
+    "order",
+    "calibration",
+    "edits",
+    "spare",
+    "exploring",
+]
 # What is added to the seed, and what follows it. A change here changes every seed's probes.
 _STREAMS: Mapping[Stream, tuple[int, int]] = {
     "probes": (0, 0),
@@ -17,6 +27,9 @@ _STREAMS: Mapping[Stream, tuple[int, int]] = {
     "steering": (0, 2),
     "boundaries": (0, 3),
     "order": (0, 4),
+    "edits": (0, 5),
+    "spare": (0, 6),
+    "exploring": (0, 7),
     "calibration": (1, 0),
 }
 
@@ -53,6 +66,8 @@ class Standard:
     load: ProbeLimits
     seed: int
     stop_early: bool
+    # The seconds to spend on further probes, if the user has asked for that.
+    explore: float | None
     accept_inconclusive: bool
     # Makes the error for a setting that turns out wrong, from its key and the problem.
     mistake: Callable[[str, str], InputError]

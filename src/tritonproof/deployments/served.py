@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib.metadata import version as library_version
 
-from tritonproof.core.deployment import Deployment, TensorConnection
+from tritonproof.core.deployment import Deployment, ScriptLines, TensorConnection
 from tritonproof.serving.server import Server
 from tritonproof.tensors import Arrays
 from tritonproof.triton.model import TritonModel
@@ -30,6 +31,9 @@ class ServerDeployment(Deployment, ABC):
 
     def load(self) -> None:
         self.server.load(self.name, self.version)
+
+    def counting_lines(self) -> AbstractContextManager[ScriptLines | None]:
+        return self.server.counting_lines(self.name)
 
     def reset(self) -> bool:
         return self.server.reset(self.name)

@@ -1,12 +1,19 @@
 """Find the OpenVINO files behind a served model, and run them in process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
 
 from tritonproof.backends import openvino
 from tritonproof.core.artifact import Artifact
+from tritonproof.core.constants import Constant
 from tritonproof.formats.backend_runner import BackendRunner, loading_with
+from tritonproof.formats.graph_constants import MOST_VALUES, Operation, compared_constants
 from tritonproof.model_repository.backends import chosen_backend
 from tritonproof.model_repository.config import Config
 from tritonproof.model_repository.dependencies import members
@@ -16,6 +23,7 @@ from tritonproof.triton.model import signature_of
 from tritonproof.triton.onnx_completion import DEFAULT_MAX_BATCH_SIZE
 
 _PADDING = {"ENABLE_BATCH_PADDING": {"string_value": "YES"}}
+_NUMBER_TYPES = {"f16": "<f2", "f32": "<f4", "f64": "<f8", "i32": "<i4", "i64": "<i8"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,32 @@ class OpenVinoArtifact(Artifact):
         with loading_with(self.library):
             model, config = self._opened()
         return BackendRunner(model.run, signature_of(config))
+
+    def constants(self) -> Iterator[Constant]:
+        if self.path.suffix != ".xml":
+            return
+        net = ElementTree.parse(self.path).getroot()
+        layers = {layer.attrib["id"]: layer for layer in net.findall("layers/layer")}
+        sources: dict[str, list[str]] = {name: [] for name in layers}
+        for edge in sorted(net.findall("edges/edge"), key=lambda each: int(each.attrib["to-port"])):
+            sources[edge.attrib["to-layer"]].append(edge.attrib["from-layer"])
+        order = TopologicalSorter(sources).static_order()
+        operations = [Operation(layers[n].attrib["type"], sources[n], [n]) for n in order]
+        inputs = [each.outputs[0] for each in operations if each.kind == "Parameter"]
+        yield from compared_constants(
+            operations, inputs, lambda name: self._small_tensor(layers[name]), self.label
+        )
+
+    def _small_tensor(self, layer: ElementTree.Element) -> Sequence[Any]:
+        data = layer.find("data")
+        if layer.get("type") != "Const" or data is None:
+            return ()
+        kind = _NUMBER_TYPES.get(data.attrib["element_type"])
+        count = int(data.attrib["size"]) // np.dtype(kind).itemsize
+        if kind is None or count > MOST_VALUES:
+            return ()
+        weights = self.path.with_suffix(".bin")
+        return np.fromfile(weights, kind, count, offset=int(data.attrib["offset"])).tolist()
 
     def as_server_computes(self) -> tuple[Artifact, str] | None:
         lowered = replace(self, precision=None)

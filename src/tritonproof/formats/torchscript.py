@@ -1,5 +1,6 @@
 """Find the TorchScript files behind a served model, and run them in process."""
 
+import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,9 @@ import numpy as np
 
 from tritonproof.backends import pytorch
 from tritonproof.backends.refusal import Refusal, Unsupported
+from tritonproof.constants.python_source import MAX_SOURCE_BYTES, constants_in, parsed
 from tritonproof.core.artifact import Artifact
+from tritonproof.core.constants import Constant, Rank
 from tritonproof.errors import LoadRefused, RequestFailed, SignatureMismatch
 from tritonproof.model_repository.backends import chosen_backend
 from tritonproof.model_repository.dependencies import members
@@ -37,6 +40,20 @@ class TorchScriptArtifact(Artifact):
             raise LoadRefused(str(error)) from error
         runner = _ScriptRunner(script, like)
         return runner if self.whole or not like.inputs else runner.as_it_answers()
+
+    def constants(self) -> list[Constant]:
+        """The archive holds its code as Python source. Most numbers there are layers' sizes."""
+        with zipfile.ZipFile(self.path) as archive:
+            sources = [
+                archive.read(entry)
+                for entry in archive.infolist()
+                if entry.filename.endswith(".py")
+                and "/torch/nn/" not in entry.filename
+                and entry.file_size <= MAX_SOURCE_BYTES
+            ]
+        trees = {str(n): tree for n, tree in enumerate(map(parsed, sources)) if tree}
+        deciding = (each for each in constants_in(trees) if each.rank == Rank.DECIDING)
+        return [replace(each, file=self.label, line=None) for each in deciding]
 
 
 @dataclass(frozen=True)

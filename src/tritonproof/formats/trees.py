@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tritonproof.backends import fil
 from tritonproof.core.artifact import Artifact
+from tritonproof.core.constants import Constant
 from tritonproof.formats.backend_runner import BackendRunner, loading_with
+from tritonproof.formats.graph_constants import tree_thresholds
 from tritonproof.model_repository.config import Config
 from tritonproof.model_repository.dependencies import members
 from tritonproof.model_repository.layout import ModelFolder
@@ -37,6 +39,11 @@ class TreeArtifact(Artifact):
         with loading_with(self.library):
             model = fil.Model(self.path, self.config)
         return BackendRunner(model.run, signature_of(self.config))
+
+    def constants(self) -> Iterator[Constant]:
+        with loading_with(self.library):
+            thresholds = fil.Model(self.path, self.config).thresholds()
+        return tree_thresholds(thresholds, self.label)
 
     def rivals(self) -> list[Artifact]:
         own = parameters_of(self.config)

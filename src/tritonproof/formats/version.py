@@ -1,15 +1,18 @@
 """The version on trial in a repository. To add a format, write its module and list it here."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tritonproof.core.artifact import Artifact, Declaration, Decoder
+from tritonproof.core.constants import Constant
 from tritonproof.core.results import Diagnosis
 from tritonproof.decoding.settings import FACTS_FILE
 from tritonproof.formats.onnx.artifact import onnx_artifacts
 from tritonproof.formats.onnx.decoder import OnnxDecoder
 from tritonproof.formats.openvino import openvino_artifacts
+from tritonproof.formats.scripts import ScriptModel, script_models
 from tritonproof.formats.torchscript import torchscript_artifacts
 from tritonproof.formats.trees import tree_artifacts
 from tritonproof.model_repository import config as configs
@@ -87,6 +90,20 @@ class RepositoryVersion:
     def artifacts(self, version: int | None) -> list[Artifact]:
         found = (artifact for find in FORMATS for artifact in find(self.folder, version))
         return [artifact for artifact in found if self.is_trusted or not artifact.is_program]
+
+    def has_scripts(self) -> bool:
+        return bool(self._scripts())
+
+    def constants(self) -> list[Constant]:
+        found = [constant for each in self._scripts() for constant in each.constants()]
+        for artifact in (each for find in FORMATS for each in find(self.folder, self.version)):
+            # A file may be damaged in any way, and that is for the load check to report.
+            with suppress(Exception):
+                found += artifact.constants()
+        return found
+
+    def _scripts(self) -> list[ScriptModel]:
+        return [] if self.manifest else list(script_models(self.folder, self.version))
 
     def decoder(self) -> Decoder | None:
         path = self.path

@@ -103,6 +103,11 @@ class UserCode:
                     files.update(place.rglob("*.py") if place.is_dir() else [place])
             return files
 
+    def imported_files(self) -> set[Path]:
+        """Return only the files that it has imported itself, and none that it shares with us."""
+        with _LOCK:
+            return set(self._hashes)
+
     def _is_edited(self) -> bool:
         return any(_hash_of(path) != known for path, known in self._hashes.items())
 

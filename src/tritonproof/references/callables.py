@@ -1,12 +1,14 @@
 """Any Python callable, a scikit-learn estimator or a torch module as the reference."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tritonproof.constants.callables import constants_in_code
+from tritonproof.core.constants import Constant
 from tritonproof.core.reference import OpaqueReference
 from tritonproof.core.sequence_arrays import split_sequences, stack_sequences
 from tritonproof.errors import InputError, RequestFailed, did_you_mean, first_line
@@ -43,6 +45,9 @@ class CallableReference(OpaqueReference):
         return self.runtime == "callable" and bool(
             {name, "parameters"} & set(self._parameters() or ())
         )
+
+    def constants(self) -> list[Constant]:
+        return constants_in_code(self._function, self._code.imported_files() if self._code else ())
 
     def _call(self, inputs: Arrays) -> Any:
         tensors, given = split_parameters(inputs)
@@ -158,6 +163,9 @@ class StatefulReference(OpaqueReference):
 
     def run(self, inputs: Arrays) -> Arrays:
         return stack_sequences([self._played(steps) for steps in split_sequences(inputs)])
+
+    def constants(self) -> Sequence[Constant]:
+        return self._step.constants()
 
     def _played(self, steps: list[Arrays]) -> list[Arrays]:
         """Run one sequence alone, and feed each step's state outputs to the next."""

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import torch
 
+from tritonproof.constants.callables import constants_in_code
+from tritonproof.core.constants import Constant, Rank
 from tritonproof.core.generation import DecodingRules
 from tritonproof.core.precisions import split_fp32_layers
 from tritonproof.core.reference import Aim, Bounds, Weight
 from tritonproof.models.adapter import as_merged
+from tritonproof.models.module_source import ModuleSource
 from tritonproof.references.base import Reference
 from tritonproof.references.steering import steered_rows
 from tritonproof.runners.torch_runner import TorchRunner, require_device
@@ -52,6 +55,14 @@ class TorchReference(Reference):
 
     def inspect_modules(self) -> "TorchModules":
         return TorchModules(self.torch_runner)
+
+    def constants(self) -> list[Constant]:
+        """A trace keeps one side of each branch. The module's other numbers are layers' sizes."""
+        source = self.task.checkpoint
+        if not isinstance(source, ModuleSource):
+            return []
+        found = constants_in_code(source.module, source.code.imported_files() if source.code else ())
+        return [each for each in found if each.rank == Rank.DECIDING]
 
     def text_scorer(self) -> "TorchScorer":
         return TorchScorer(self.torch_runner)

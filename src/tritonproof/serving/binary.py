@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tritonproof.errors import EnvironmentProblem
 from tritonproof.installing import run_setup
-from tritonproof.serving import packages, poplar
+from tritonproof.serving import packages, poplar, script_lines
 from tritonproof.serving.launch import Command, Launch, Launcher, lacking_flags
 from tritonproof.spec import ServerSpec
 
@@ -35,7 +35,11 @@ def launcher(server: ServerSpec) -> Launcher:
         words = [str(binary), *([f"--backend-directory={backends}"] if backends else [])]
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
         if path_file:
-            programs = _python_with(path_file, launch.folder / "python")
+            programs = _python_with(
+                path_file + script_lines.PATH_FILE_TEXT, launch.folder / "python"
+            )
+            counter = script_lines.write_counter(launch.folder)
+            environment[script_lines.FOLDER_VARIABLE] = str(counter)
             environment["PATH"] = os.pathsep.join([str(programs), *os.get_exec_path()])
         return Command([*words, *launch.native_arguments(lacking)], environment)
 

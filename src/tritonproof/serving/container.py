@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,7 @@ import docker
 
 from tritonproof.errors import EnvironmentProblem, InputError, first_line
 from tritonproof.progress import log
-from tritonproof.serving import packages, poplar
+from tritonproof.serving import packages, poplar, script_lines
 from tritonproof.serving.launch import LOOPBACK, Command, Launch, Launcher, lacking_flags
 from tritonproof.serving.process import ServerProcess, is_supervised
 from tritonproof.spec import ServerSpec
@@ -27,6 +27,7 @@ _REMOVAL_SECONDS = 30
 _MODELS = Path("/models")
 _BACKENDS = Path("/opt/tritonserver/backends")
 _PACKAGES = Path("/opt/tritonproof-packages")
+_COUNTER = Path("/opt/tritonproof-lines")
 _HOST_LABEL = "tritonproof.host"
 _FOLDER_LABEL = "tritonproof.folder"
 
@@ -49,7 +50,12 @@ def launcher(server: ServerSpec) -> Launcher:
             "that you may use it, and the image's name; or use --launcher embedded."
         ) from error
 
-    package_files = _install_packages(server, image) if server.packages else None
+    @cache
+    def python() -> packages.ServerPython:
+        answer = _output_of(image, ["python3", "-I", "-c", packages.QUESTION], server.start_timeout)
+        return packages.ServerPython.from_answer(answer, image)
+
+    installed = packages.install(server.packages, python()) if server.packages else None
 
     @cache
     def flags_lacking() -> set[str]:
@@ -62,8 +68,8 @@ def launcher(server: ServerSpec) -> Launcher:
             mounts[launch.polled_links] = launch.polled_links
             # The links hold this machine's paths.
             mounts[launch.repository.absolute()] = launch.repository
-        if package_files:
-            site, installed = package_files
+        if installed:
+            site = Path(python().site_folders[0])
             (launch.folder / packages.PATH_FILE).write_text(packages.path_file_text(_PACKAGES))
             mounts[site / packages.PATH_FILE] = launch.folder / packages.PATH_FILE
             mounts[_PACKAGES] = installed
@@ -74,6 +80,12 @@ def launcher(server: ServerSpec) -> Launcher:
         else:
             settings = _isolated(server, inside)
         settings["device_requests"] = gpus
+        if any(launch.repository.glob("*/*/*.py")):
+            # An image need have no python3. The report then says that no lines were counted.
+            with suppress(EnvironmentProblem):
+                mounts |= _counter_mounts(Path(python().site_folders[0]), launch.folder)
+                variable = {script_lines.FOLDER_VARIABLE: str(_COUNTER)}
+                settings["environment"] = settings.get("environment", {}) | variable
         settings["mounts"] = [
             docker.types.Mount(str(target), str(source.absolute()), "bind", read_only=True)
             for target, source in mounts.items()
@@ -138,11 +150,14 @@ def _output_of(image: str, words: list[str], timeout: float) -> str:
         process.stop()
 
 
-def _install_packages(server: ServerSpec, image: str) -> tuple[Path, Path]:
-    """Return the image's site-packages folder, and the folder here that holds the packages."""
-    answer = _output_of(image, ["python3", "-I", "-c", packages.QUESTION], server.start_timeout)
-    python = packages.ServerPython.from_answer(answer, image)
-    return Path(python.site_folders[0]), packages.install(server.packages, python)
+def _counter_mounts(site: Path, folder: Path) -> dict[Path, Path]:
+    """Return the mounts with which the image's Python counts the lines that its scripts run."""
+    (folder / script_lines.PATH_FILE).write_text(script_lines.PATH_FILE_TEXT)
+    return {
+        site / script_lines.PATH_FILE: folder / script_lines.PATH_FILE,
+        _COUNTER: script_lines.write_counter(folder, link_package=False),
+        _COUNTER / "coverage": script_lines.coverage_package(),
+    }
 
 
 def _device_requests(gpus: str | None) -> list[Any]:

@@ -11,6 +11,7 @@ from tritonproof.backends import libraries
 from tritonproof.errors import EnvironmentProblem, TritonproofError
 from tritonproof.files import scratch_folder
 from tritonproof.model_repository import config as configs
+from tritonproof.serving import script_lines
 from tritonproof.serving.launch import Command, Launch, Launcher
 from tritonproof.serving.loading import SHELL_SYNTAX
 from tritonproof.serving.managed import ManagedServer
@@ -96,6 +97,7 @@ def _launcher_of(runtime: Runtime) -> Launcher:
         words = [str(runtime.binary), f"--backend-directory={backends}"]
         words.append(f"--cache-directory={runtime.triton_home / 'caches'}")
         environment = runtime.environment()
+        environment[script_lines.FOLDER_VARIABLE] = str(script_lines.write_counter(launch.folder))
         # The native backend reads this setting, and Triton shows it to no Python backend.
         for size in _DEFAULT_BATCH_FLAG.findall(" ".join(launch.arguments)):
             environment["TRITONPROOF_DEFAULT_MAX_BATCH_SIZE"] = size

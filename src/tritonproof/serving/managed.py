@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from tritonproof import progress
+from tritonproof.core.deployment import ScriptLines
 from tritonproof.errors import EnvironmentProblem, InputError, RequestFailed, ServerError
-from tritonproof.serving import access
+from tritonproof.serving import access, script_lines
 from tritonproof.serving.access import EXPLICIT
 from tritonproof.serving.control import Calls, mark_environments
 from tritonproof.serving.inside.supervisor import socket_folder
@@ -71,6 +72,15 @@ class ManagedServer(InferenceServer):
 
     def load(self, name: str, version: int | None = None) -> None:
         self._loader.load(name, version)
+
+    @contextmanager
+    def counting_lines(self, name: str) -> Iterator[ScriptLines | None]:
+        assert self.repository
+        with script_lines.listening(self.log.folder, self.repository) as lines:
+            # Counting starts when a script is imported.
+            if lines and self.ready_versions(name):
+                self.unload(name)
+            yield lines
 
     def unload(self, name: str) -> None:
         """Unload a model, with its steps if it is an ensemble."""

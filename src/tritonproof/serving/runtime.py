@@ -13,6 +13,7 @@ from tritonproof.errors import EnvironmentProblem
 from tritonproof.files import cache_folder, fingerprint, replace_text
 from tritonproof.installing import run_setup
 from tritonproof.progress import log
+from tritonproof.serving import script_lines
 from tritonproof.serving.interpreter import Interpreter, find_interpreter, require_platform
 from tritonproof.serving.packages import (
     REQUIREMENTS,
@@ -22,6 +23,7 @@ from tritonproof.serving.packages import (
 
 _LOCK_SECONDS = 1800
 _BYTECODE_RULE = Path(__file__).parent / "inside/bytecode.py"
+_PATH_FILE_TEXT = f"import tritonproof_bytecode\n{script_lines.PATH_FILE_TEXT}"
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Runtime:
                     self._install(wheels)
                 if not self._is_proved():
                     shutil.copyfile(_BYTECODE_RULE, self.site_packages / "tritonproof_bytecode.py")
-                    self._path_file.write_text("import tritonproof_bytecode\n")
+                    self._path_file.write_text(_PATH_FILE_TEXT)
                     prove(self)
                     replace_text(self._proof, self._contents(), self.folder / "proof.new")
         except Timeout as error:
@@ -115,8 +117,10 @@ class Runtime:
         return self.site_packages / "tritonproof-bytecode.pth"
 
     def _is_proved(self) -> bool:
-        is_whole = self.is_installed and self._path_file.exists()
-        return is_whole and self._proof.read_text() == self._contents()
+        if not (self.is_installed and self._path_file.exists()):
+            return False
+        is_current = self._path_file.read_text() == _PATH_FILE_TEXT
+        return is_current and self._proof.read_text() == self._contents()
 
     def _contents(self) -> str:
         return "\n".join(sorted(path.name for path in self.site_packages.glob("*.dist-info")))

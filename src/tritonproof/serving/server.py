@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 
+from tritonproof.core.deployment import ScriptLines
 from tritonproof.errors import RequestFailed
 from tritonproof.spec.servers import ConnectionSpec
 from tritonproof.triton import connect
@@ -35,6 +36,10 @@ class Server(ABC):
 
     def load(self, name: str, version: int | None = None) -> None:  # noqa: B027 (optional)
         """Load a model or raise LoadRefused, if the server is ours to control."""
+
+    def counting_lines(self, name: str) -> AbstractContextManager[ScriptLines | None]:
+        """Count the lines that a model's scripts run, if the server is ours to look into."""
+        return nullcontext()
 
     def reset(self, name: str) -> bool:
         """Clear any state that the model has gathered, and say whether that could be done."""

@@ -137,6 +137,7 @@ class Spec(Section):
     tolerances: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     margin: Annotated[float, Field(gt=0, le=1)] = 0.99
     stop_early: bool = False
+    explore: Annotated[float, Field(ge=0, le=86_400)] | None = None
     teacher: Text | None = None
     golden: Path | None = None
     golden_only: bool = False

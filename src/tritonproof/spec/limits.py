@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from tritonproof.spec.section import CommaList, Section
 
 Padding = Literal["right", "left", "holes"]
-# The kinds of raw text, pictures and sound that probes send, and that a deployment may be spared.
+# The kinds of input that probes send, and that a deployment may be spared.
 InputKind = Literal[
     "empty",
     "upper-case",
@@ -30,6 +30,8 @@ InputKind = Literal[
     "stereo",
     "resampled",
     "wide-samples",
+    "missing-values",
+    "unseen-values",
 ]
 
 
@@ -41,3 +43,7 @@ class Limits(Section):
     max_length: PositiveInt | None = None
     max_batch_size: PositiveInt | None = None
     exclude: Annotated[tuple[InputKind, ...], CommaList] = ()
+
+    def allow(self, *sizes: int) -> bool:
+        """Say whether all of these are between the least and the greatest length."""
+        return self.min_length <= min(sizes) and max(sizes) <= (self.max_length or max(sizes))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
+from tritonproof.tasks.edits.base import Ask, Editor
 from tritonproof.tensors import Arrays, Capacity, row_count
 
 
@@ -22,6 +23,7 @@ class ArrayCodec(Codec):
     unit: str
     # The axis along which each input can be cut, if it is free.
     free_axis: int | None = None
+    make_editors: Callable[[Sequence[Arrays], Ask, Random], Sequence[Editor]] | None = None
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         rows = [self.encode_one(example) for example in examples]
@@ -37,6 +39,9 @@ class ArrayCodec(Codec):
 
     def space(self, random: Random) -> InputSpace:
         return self.make_space(random)
+
+    def editors(self, requests: Sequence[Arrays], ask: Ask, random: Random) -> Sequence[Editor]:
+        return self.make_editors(requests, ask, random) if self.make_editors else ()
 
     def traits(self, inputs: Arrays) -> BatchTraits:
         return BatchTraits(row_count(inputs), self.length_of(inputs), unit=self.unit)

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from tritonproof.core.check_names import CheckName
 from tritonproof.core.reference import Bounds
 from tritonproof.core.results import Unaccounted
 from tritonproof.core.runner import EachRowAlone, Runner
+from tritonproof.tasks.edits.base import Ask, Editor
 from tritonproof.tensors import Array, Arrays, Capacity, describe_array, row_count
 
 Random = np.random.Generator
 # Whatever the task scores. Its str() is what a report shows and a golden file holds.
 Prediction = Any
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,14 @@ class Codec(ABC):
     def space(self, random: Random) -> InputSpace:
         """Return the space that probes are drawn from."""
 
+    def space_like(self, requests: Sequence[Arrays], random: Random) -> InputSpace:
+        """Return a space that draws on these, for a model that finds nothing in made-up input."""
+        return self.space(random)
+
+    def editors(self, requests: Sequence[Arrays], ask: Ask, random: Random) -> Sequence[Editor]:
+        """Return what changes these plain requests, each of one example, into further probes."""
+        return ()
+
     def option_probes(self, space: InputSpace) -> OptionProbes:
         """Return the requests that vary optional inputs and parameters."""
         return OptionProbes()
@@ -253,6 +263,8 @@ class CodecWrapper(Codec):
     predict = _from_inner("predict")
     adapt = _from_inner("adapt")
     space = _from_inner("space")
+    space_like = _from_inner("space_like")
+    editors = _from_inner("editors")
     traits = _from_inner("traits")
     shrink = _from_inner("shrink")
     described = _from_inner("described")
@@ -265,3 +277,8 @@ class CodecWrapper(Codec):
 def stacked(rows: Sequence[Arrays]) -> Arrays:
     """Join rows of equal shapes into a batch."""
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def one_of(items: Sequence[Item], random: Random) -> Item:
+    """Return any one of the items. NumPy's own choice would turn them into an array."""
+    return items[int(random.integers(len(items)))]

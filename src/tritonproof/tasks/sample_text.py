@@ -31,3 +31,9 @@ def random_text(words: int, random: Random) -> str:
 def random_texts(count: int, random: Random, longest: int = 256) -> list[str]:
     """Return that many texts of random words, most of them short."""
     return [random_text(int(longest ** random.uniform(0.25, 1)), random) for _ in range(count)]
+
+
+def shuffled_words(random: Random) -> list[str]:
+    """Return all the plain words of the sample, in a random order."""
+    words = [word.lower() for word in sample_text().split() if word.isascii() and word.isalpha()]
+    return random.permutation(words).tolist()

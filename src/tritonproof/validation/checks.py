@@ -2,14 +2,14 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tritonproof import progress, registry
 from tritonproof.core.check_names import CHECKS_GROUP, CheckName
-from tritonproof.core.deployment import Connection, Deployment
-from tritonproof.core.results import CheckResult
+from tritonproof.core.deployment import Connection, Deployment, ScriptLines
+from tritonproof.core.results import CheckResult, Unaccounted
 from tritonproof.core.rounds import Round, Sender, ask, in_turn
 from tritonproof.errors import EnvironmentProblem, RequestFailed, did_you_mean
 from tritonproof.tasks.base import Example
@@ -20,6 +20,12 @@ from tritonproof.validation.run import Run
 from tritonproof.validation.session import DataComparison, Session
 
 EARLIER_FAILURE = "an earlier check failed"
+_EMPTY_ANSWERS = "empty-answers"
+# These go where no example does, so the reference may rightly find nothing there.
+_MAY_BE_BLANK = {
+    *(CheckName.VALUES, CheckName.VOCABULARY, CheckName.CONSTANTS, CheckName.ABSENCES),
+    *(CheckName.EXPLORE, CheckName.EXTREMES, CheckName.WEIGHTS, CheckName.BOUNDARIES),
+}
 
 # Sends all of a session's examples to both sides.
 DataPass = Callable[[Session, RequestLog], DataComparison]
@@ -39,6 +45,9 @@ class CheckContext:
     client: Sender | None = None
     # None with no reference, and once a check has shown that nothing can be compared.
     open_session: Session | None = None
+    # The lines of the deployment's scripts that have run, while those are counted.
+    lines: ScriptLines | None = None
+    unreached_lines: Mapping[str, list[int]] = field(default_factory=dict)
     log: RequestLog = field(default_factory=RequestLog)
     results: tuple[CheckResult, ...] = ()
     _data: DataComparison | None = None
@@ -103,7 +112,36 @@ class CheckContext:
         elif len(comparisons) < total:
             side = "one side" if any(round.optional for round in rounds) else "the reference"
             about += f"; {total - len(comparisons)} more were dropped, as {side} refuses them"
-        return Tally.of(comparisons).result(name, about, self.session.unit)
+        tally = Tally.of(comparisons)
+        sent = tally.compared
+        if tally.says_too_little(sent) and name not in _MAY_BE_BLANK:
+            for spare in self.session.spare_rounds(name):
+                tally += Tally.of(self.session.exchange(name, spare, self.log, lambda _: None))
+                if not tally.says_too_little(sent):
+                    break
+        return self.result_of(name, about, tally, sent)
+
+    def result_of(self, name: str, about: str, tally: Tally, planned: int = 0) -> CheckResult:
+        """Return a check's result, in which only the answers that hold something count."""
+        result = tally.result(name, about, self.session.unit)
+        if result.status != "pass" or not tally.blank:
+            return result
+        result = replace(
+            result,
+            detail=f"{result.detail}; in {tally.blank:,} of them, neither side found anything",
+            compared=tally.compared - tally.blank or tally.compared,
+            figures={**result.figures, "empty": tally.blank},
+        )
+        is_excused = name in _MAY_BE_BLANK or _EMPTY_ANSWERS in self.run.standard.ignored
+        if is_excused or not tally.says_too_little(planned or tally.compared):
+            return result
+        why = (
+            f"the reference finds nothing in {tally.blank:,} of the {tally.compared:,} requests of "
+            f"'{name}', so give --data in which it finds more"
+        )
+        return replace(
+            result, status="inconclusive", unaccounted=(Unaccounted(_EMPTY_ANSWERS, why),)
+        )
 
 
 class Check(ABC):
@@ -158,6 +196,10 @@ def _lacks_manifest(context: CheckContext) -> str | None:
     files = context.run.files
     return None if files and files.hashes is not None else "the version has no manifest"
 
+def _plain_requests_fail(context: CheckContext) -> str | None:
+    edited = sum(map(len, context.log.failed_edits.values()))
+    return EARLIER_FAILURE if context.log.total.failed > edited else None
+
 
 # For each need of the run as a whole, a function that says why it is not met, or None if it is.
 CONDITIONS: dict[str, Callable[[CheckContext], str | None]] = {
@@ -165,6 +207,7 @@ CONDITIONS: dict[str, Callable[[CheckContext], str | None]] = {
     "reference": _lacks_reference,
     "manifest": _lacks_manifest,
     "managed-server": lambda c: None if c.deployment.managed else "the server is not ours to upset",
+    "plain-requests-pass": _plain_requests_fail,
     "no-failure": lambda c: EARLIER_FAILURE if c.has_failed else None,
 }
 

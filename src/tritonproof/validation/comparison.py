@@ -138,6 +138,8 @@ class Comparison:
     undefined_rows: int = 0
     # The values in JSON under keys that we do not know, each with its output.
     unknown_fields: tuple[tuple[str, UnknownField], ...] = ()
+    # Whether the reference found nothing, such as no box. Agreeing on that proves little.
+    is_blank: bool = False
 
     @property
     def is_empty(self) -> bool:

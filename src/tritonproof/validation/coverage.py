@@ -10,6 +10,7 @@ from tritonproof.validation.request_log import Observation
 from tritonproof.validation.session import Accepted
 
 _ALWAYS = "values and shapes between those that were sampled"
+_SHOWN_LINES = 8
 
 
 def coverage_of(context: CheckContext) -> Json:
@@ -19,10 +20,12 @@ def coverage_of(context: CheckContext) -> Json:
         untested = "everything"
         if context.run.golden_only:
             untested = "any input but the examples in the golden file"
-        return {"exercised": {}, "accepted": {}, "untested": [untested], "unaccounted": []}
+        nothing: Json = {"exercised": {}, "accepted": {}, "scripts": {}}
+        return nothing | {"untested": [untested], "unaccounted": []}
     accepted = context.session.accepted(context.log)
     lengths = sorted({each.traits.length for each in seen})
     sizes = sorted({each.traits.rows for each in seen})
+    gaps = [*_shapes(seen, accepted), *_contents(context, accepted)]
     return {
         "exercised": {
             "lengths": {"min": lengths[0], "max": lengths[-1], "distinct": len(lengths)},
@@ -36,7 +39,8 @@ def coverage_of(context: CheckContext) -> Json:
             "ids": {name: total for name, (_, total) in accepted.ids.items()},
             "outputs": list(accepted.outputs),
         },
-        "untested": [*_shapes(seen, accepted), *_contents(context, accepted)] or [_ALWAYS],
+        "scripts": dict(context.unreached_lines),
+        "untested": [*gaps, *_lines(context)] or [_ALWAYS],
         "unaccounted": [each.name for each in unaccounted_in(context, accepted)],
     }
 
@@ -65,9 +69,21 @@ def _contents(context: CheckContext, accepted: Accepted) -> Iterator[str]:
     if log.dropped:
         yield f"{counted(len(log.dropped), 'probe')} that the reference refuses"
     if log.declined:
-        yield f"{counted(log.declined, 'probe')} of sizes or keys that only the reference takes"
+        probes = counted(log.declined, "probe")
+        yield f"{probes} of sizes, keys or values that only the reference takes"
     if log.undefined_rows:
         rows = counted(log.undefined_rows, "row")
         yield f"{rows} on which {accepted.why_undefined}, and so are undefined"
     yield from accepted.gaps
     yield from (gap for result in context.results for gap in result.untested)
+
+
+def _lines(context: CheckContext) -> Iterator[str]:
+    files = context.run.files
+    if not context.unreached_lines and files and files.has_scripts():
+        yield "which lines of its scripts ran"
+    for script, lines in context.unreached_lines.items():
+        if lines:
+            shown = ", ".join(map(str, lines[:_SHOWN_LINES]))
+            more = f" and {len(lines) - _SHOWN_LINES} more" if lines[_SHOWN_LINES:] else ""
+            yield f"{'lines' if lines[1:] else 'line'} {shown}{more} of {script}"

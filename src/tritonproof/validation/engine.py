@@ -1,6 +1,7 @@
 """One validation from start to end, the same for every kind of model, server and reference."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,13 +49,26 @@ class Validation:
         context = CheckContext(run, deployment, spec, data_pass or own_pass)
         _run(context, [IntegrityCheck()])
         try:
-            self._connect(context)
-            if not run.golden_only:
-                self._compare(context)
+            with self._counting_lines(context):
+                self._connect(context)
+                if not run.golden_only:
+                    self._compare(context)
             _run(context, self.closing_checks)
         except (LoadRefused, SignatureMismatch, ReferenceFailed) as error:
             self._stop(context, self._explain(context, error))
         return self._conclude(context)
+
+    @contextmanager
+    def _counting_lines(self, context: CheckContext) -> Iterator[None]:
+        """Counting slows a script down, so it is left out of a benchmark, and ends before one."""
+        run = context.run
+        if self.choose_checks or run.golden_only or not (run.files and run.files.has_scripts()):
+            yield
+            return
+        with context.deployment.counting_lines() as context.lines:
+            yield
+            context.unreached_lines = context.lines.unreached() if context.lines else {}
+        context.lines = None
 
     def _connect(self, context: CheckContext) -> None:
         loaded = in_background(context.deployment.load)

@@ -14,6 +14,7 @@ from tritonproof.reports.wording import counted
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.tasks.finishing.items import UnknownField
 from tritonproof.validation.comparison import Cause, Comparison, Difference
+from tritonproof.validation.edit_plan import Edited
 from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 _HISTORY_ROUNDS = 400
@@ -25,6 +26,9 @@ _KEPT_VALUES = 8
 _MAX_ALIKE = 8000
 # Past this, an error is clearly no accident of rounding, and a smaller input matters more.
 _CLEAR_RATIO = 4
+# A check needs this share of its answers to hold something, or else this many.
+_ENOUGH_SHARE = 0.25
+_ENOUGH_ANSWERS = 8
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,24 @@ class Tally:
     worst: Difference | None = None
     caveat: str | None = None
     needs_quality: bool = False
+    # How many of the answers held nothing on either side.
+    blank: int = 0
 
     @classmethod
     def of(cls, comparisons: Iterable[Comparison]) -> "Tally":
         """Count the comparisons in which something was compared."""
         useful = (each for each in comparisons if not each.is_empty)
-        counts = (cls(1, int(not c.passed), c.worst, c.caveat, c.needs_quality) for c in useful)
+        counts = (
+            cls(
+                1,
+                int(not c.passed),
+                c.worst,
+                c.caveat,
+                c.needs_quality,
+                int(c.is_blank and c.passed),
+            )
+            for c in useful
+        )
         return sum(counts, cls())
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -52,7 +68,13 @@ class Tally:
             max(candidates, key=lambda each: each.ratio, default=None),
             self.caveat or other.caveat,
             self.needs_quality or other.needs_quality,
+            self.blank + other.blank,
         )
+
+    def says_too_little(self, planned: int) -> bool:
+        """Say whether too few answers held anything, for a check of that many requests."""
+        enough = min(_ENOUGH_ANSWERS, math.ceil(planned * _ENOUGH_SHARE))
+        return bool(self.blank) and not self.failed and self.compared - self.blank < enough
 
     def describe_failures(self, unit: str) -> str:
         """Return the worst difference, and how many of the answers failed."""
@@ -158,6 +180,7 @@ class RequestLog:
         # For each cause, the failure that will be easiest to explain, and a count of them all.
         self.failures: dict[Cause, Failure] = {}
         self._failed: dict[Cause, Tally] = {}
+        self._first: dict[Cause, Failure] = {}
         self.history: deque[Round] = deque(history, maxlen=_HISTORY_ROUNDS)
         # Probes that the reference refuses, and rows on which honest references disagree.
         self.dropped: list[Any] = []
@@ -169,6 +192,8 @@ class RequestLog:
         self.lost_probes = 0
         # By output and path.
         self.unknown_fields: dict[tuple[str, str], FieldTally] = {}
+        # For each cause, the failed probes that are edits of a plain request.
+        self.failed_edits: dict[Cause, list[Edited]] = {}
         self._kinds_seen: set[tuple[BatchTraits, Cause | None]] = set()
         self._closest: dict[str, Difference] = {}
         self._largest: dict[str, Difference] = {}
@@ -189,6 +214,12 @@ class RequestLog:
             logs.append(log)
         return logs
 
+    def at_first_failure(self) -> "RequestLog":
+        """Return a log of one cause with its earliest failure, which has the shortest past."""
+        log = copy.copy(self)
+        log.failures = {cause: self._first[cause] for cause in self.failures}
+        return log
+
     def record(self, check: str, round: Round, comparisons: Sequence[Comparison]) -> None:
         """Add a round that a check has sent, with what became of it."""
         self.total += Tally.of(comparisons)
@@ -202,6 +233,12 @@ class RequestLog:
                 failure = Failure(tuple(self.history), round, comparison)
                 self._note_failure(comparison.worst.cause, failure, Tally.of([comparison]))
         self.history.append(round)
+
+    def note_edited(self, probe: Edited, comparisons: Sequence[Comparison]) -> None:
+        """Keep how a recorded probe was made, if it failed."""
+        for each in comparisons:
+            if not each.passed:
+                self.failed_edits.setdefault(each.worst.cause, []).append(probe)
 
     def merge(self, later: "RequestLog") -> None:
         """Take in the log of a chunk, which was started from this one's history."""
@@ -269,6 +306,7 @@ class RequestLog:
         # An error may quote its input in a way that makes every one look new.
         if cause not in self.failures and len(self.failures) >= _MAX_CAUSES:
             cause = next((known for known in self.failures if known.kind == cause.kind), cause)
+        self._first.setdefault(cause, failure)
         known = self.failures.get(cause, failure)
         self.failures[cause] = min(known, failure, key=lambda each: each.difficulty)
         self._failed[cause] = self._failed.get(cause, Tally()) + tally

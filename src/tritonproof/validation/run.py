@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tritonproof.core.artifact import ModelFiles
 from tritonproof.core.binding import Binding
+from tritonproof.core.constants import Constant
 from tritonproof.core.deployment import WithCodec
 from tritonproof.core.reference import ModelReference, RecordedAnswer
 from tritonproof.core.reference_cache import CachedReference
@@ -45,6 +47,11 @@ class Run:
     input_form: str | None = None
     # What the verdict's own line must add.
     caveat: str | None = None
+
+    @cached_property
+    def constants(self) -> list[Constant]:
+        """The numbers and strings in the deployment's files and in the reference's source."""
+        return [*(self.files.constants() if self.files else ()), *self.reference.source.constants()]
 
     @property
     def model_reference(self) -> ModelReference | None:

@@ -16,6 +16,7 @@ from tritonproof.errors import RequestFailed
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Prediction
 from tritonproof.validation.comparison import Comparator, Comparison
+from tritonproof.validation.edit_plan import EditPlan
 from tritonproof.validation.quality.statistics import Parity
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.run import Run
@@ -95,6 +96,11 @@ class Session(ABC):
     # The examples that the data check sends.
     examples: Sequence[Example]
 
+    @property
+    @abstractmethod
+    def edit_plan(self) -> EditPlan:
+        """The edits that this deployment's requests allow."""
+
     @abstractmethod
     def offers(self) -> Mapping[str, Callable[[], object]]:
         """Return a test for each of `checks.OFFERS` that a run of this modality may have."""
@@ -127,8 +133,9 @@ class Session(ABC):
         for whole in rounds:
             kept = [each for each in whole.requests if is_data or comparator.accepts(each)]
             refused = [each for each in whole.requests if not any(each is k for k in kept)]
-            log.dropped += refused
-            if not (is_data or whole.optional):
+            if not whole.is_guess:
+                log.dropped += refused
+            if not (is_data or whole.optional or whole.is_guess):
                 log.planned_probes += len(whole.requests)
                 log.lost_probes += len(refused)
             if kept:
@@ -143,6 +150,10 @@ class Session(ABC):
                     found += comparisons
             advance(len(whole.requests))
         return found
+
+    def spare_rounds(self, check: str) -> Iterable[Sequence[Round]]:
+        """Yield other draws of a check's probes, made from the examples that say something."""
+        return ()
 
     def settled_keys(self) -> Json:
         """Return the keys of a spec that this session worked out, which a golden file must keep."""

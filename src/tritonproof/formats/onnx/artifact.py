@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from tritonproof.core.artifact import Artifact, Quantisation, UnknownScheme
+from tritonproof.core.constants import Constant
 from tritonproof.core.weight_matching import by_shape
 from tritonproof.errors import LoadRefused
+from tritonproof.formats.onnx.constants import onnx_constants
 from tritonproof.formats.onnx.inner_values import OnnxValues
 from tritonproof.formats.onnx.quantisation import dequantised_graph, quantisation_of
 from tritonproof.formats.onnx.runner import OnnxChain, OnnxRunner
@@ -91,6 +93,10 @@ class OnnxArtifact(Artifact):
             for tensor in (*graph.initializer, *constants):
                 if np.prod(tensor.dims) >= _FEWEST_VALUES and len(tensor.dims) > 1:
                     yield tensor_values(tensor, path.parent)
+
+    def constants(self) -> Iterator[Constant]:
+        for path in self.paths:
+            yield from onnx_constants(path, path.relative_to(self.folder.root).as_posix())
 
     def inner_values(self) -> OnnxValues:
         return OnnxValues([load_graph(path) for path in self.paths], self._chain)

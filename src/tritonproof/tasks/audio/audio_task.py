@@ -17,6 +17,8 @@ from tritonproof.tasks.audio.sound_examples import AUDIO_COLUMNS, samples_of
 from tritonproof.tasks.audio.sound_probes import SoundSpace
 from tritonproof.tasks.audio.sounds import AUDIO, made_up_sound
 from tritonproof.tasks.codec import Codec, InputSpace, Random
+from tritonproof.tasks.edits.base import Ask, Editor
+from tritonproof.tasks.edits.sounds import SoundEditor
 from tritonproof.tasks.media import MediaTask
 from tritonproof.tasks.media_codec import IN_BASE64, with_base64
 from tritonproof.tensors import Array, Arrays, Signature
@@ -93,6 +95,17 @@ class AudioTask(MediaTask):
 
         unit = "samples" if len(axes) == 2 else "frames"
         free = axis if LENGTH in axes and not capacity.fixed_length else None
-        return ArrayCodec(
-            capacity, row, self.predict, space, lambda x: x[extractor.name].shape[axis], unit, free
-        )
+
+        def editors(_requests: Sequence[Arrays], _ask: Ask, random: Random) -> list[Editor]:
+            # The model's own input cannot be turned back into a sound.
+            sound = made_up_sound(random, rate // 2, rate)
+
+            def write(_: Arrays, samples: Array) -> Arrays | None:
+                return request([samples]) if limits.allow(len(samples)) else None
+
+            return [SoundEditor(lambda _: sound, write, rate, has_free_length=free is not None)]
+
+        def length_of(inputs: Arrays) -> int:
+            return inputs[extractor.name].shape[axis]
+
+        return ArrayCodec(capacity, row, self.predict, space, length_of, unit, free, editors)

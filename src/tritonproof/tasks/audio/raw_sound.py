@@ -18,9 +18,15 @@ from tritonproof.tasks.codec import (
     InputSpace,
     Probe,
     Random,
+    one_of,
 )
+from tritonproof.tasks.edits.base import Ask, Editor
+from tritonproof.tasks.edits.sounds import SoundEditor
 from tritonproof.tasks.media_codec import MediaCodec, file_port
 from tritonproof.tensors import FLOAT_TYPES, Array, Arrays, Signature
+
+# In seconds, for the probes of each form of file that are made from an example.
+_LONGEST_FILE = 4
 
 
 def sound_ports(offered: Signature, extractor: Extractor) -> list[Port]:
@@ -56,15 +62,47 @@ class SoundCodec(MediaCodec):
         return rows
 
     def space(self, random: Random) -> InputSpace:
+        return self.space_like((), random)
+
+    def space_like(self, requests: Sequence[Arrays], random: Random) -> InputSpace:
         rate = self.extractor.rate
-        files = sounds.files_of_every_form(random, 0.3, rate) if self.takes_files else {}
+        heard = list(map(self._first_sound, requests))
+        files = {}
+        if self.takes_files:
+            own = one_of(heard, random)[: _LONGEST_FILE * rate] if heard else None
+            files = sounds.files_of_every_form(random, 0.3, rate, own)
         probes = [
             Probe(label, self.request([content]))
             for label, content in files.items()
             if not sounds.describe_file(content, rate)[1] & set(self.limits.exclude)
         ]
         fixed = self.capacity.fixed_length
-        return SoundSpace(self.request, rate, self.capacity, self.limits, random, fixed, probes)
+        return SoundSpace(
+            self.request, rate, self.capacity, self.limits, random, fixed, probes, heard=heard
+        )
+
+    def editors(self, requests: Sequence[Arrays], ask: Ask, random: Random) -> Sequence[Editor]:
+        rate = self.extractor.rate
+
+        def write(_: Arrays, samples: Array) -> Arrays | None:
+            return self.request([samples]) if self.limits.allow(len(samples)) else None
+
+        def write_at_rate(other: int, request: Arrays) -> Arrays:
+            samples = sounds.resampled(self._first_sound(request), rate, other)
+            return self.request([sounds.saved(samples, other)])
+
+        may_resample = self.takes_files and "resampled" not in self.limits.exclude
+        is_free = not self.capacity.fixed_length
+        return [
+            SoundEditor(
+                self._first_sound, write, rate, is_free, write_at_rate if may_resample else None
+            )
+        ]
+
+    def _first_sound(self, request: Arrays) -> Array:
+        if not self.takes_files:
+            return request[AUDIO][0]
+        return sounds.read_sound(self._files_in(request)[0], self.extractor.rate)
 
     def traits(self, inputs: Arrays) -> BatchTraits:
         rows = inputs[AUDIO]

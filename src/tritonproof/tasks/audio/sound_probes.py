@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.reference import Bounds
 from tritonproof.spec import Limits
-from tritonproof.tasks.audio.sounds import EXTREMES, made_up_sound
-from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
+from tritonproof.tasks.audio.sounds import EXTREMES, LONG_SECONDS, lengthened, made_up_sound
+from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs, one_of
 from tritonproof.tensors import Array, Arrays, Capacity
 
 _LONGEST_SECONDS = 10
@@ -18,7 +20,7 @@ _USUAL_LENGTH = 24
 
 @dataclass(frozen=True)
 class SoundSpace(InputSpace):
-    """Most probes last a fifth of a second, to save time. A few go up to ten seconds."""
+    """Most probes last a fifth of a second, to save time. A few go past a minute."""
 
     # From sounds at the model's rate to the request that carries them.
     request: Callable[[Sequence[Array]], Arrays]
@@ -32,6 +34,8 @@ class SoundSpace(InputSpace):
     # Whether sounds of unlike length may share a request.
     mixes_lengths: bool = False
     steerable: Bounds | None = None
+    # The user's sounds, which are cut up in place of made-up ones.
+    heard: Sequence[Array] = ()
 
     @property
     def max_length(self) -> int:
@@ -53,12 +57,14 @@ class SoundSpace(InputSpace):
         return 1
 
     def batch(self, rows: int, length: int) -> Arrays:
-        count = self._longest if length >= self.max_length else _samples_for(length)
+        count = self._longest if length >= self.max_length else self._samples_for(length)
         return self.request([self._sound(count) for _ in range(self.capacity.rows_for(rows))])
 
     def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         counts = sorted({self._within_limits(count) for count in _EDGES})
-        first = self._sound(_samples_for(_USUAL_LENGTH))
+        if not self.fixed_length:
+            counts += [n * self.rate for n in LONG_SECONDS if self.limits.allow(n * self.rate)]
+        first = self._sound(self._samples_for(_USUAL_LENGTH))
         other_end = first.copy()
         other_end[len(first) * 3 // 4 :] *= -0.3
         alike = {"a plain sound": first, "another ending": other_end, "backwards": first[::-1]}
@@ -71,7 +77,9 @@ class SoundSpace(InputSpace):
             ],
         }
         if self.mixes_lengths and self.capacity.max_rows > 1:
-            unlike = [self._sound(count) for count in (5003, 9000, 2100)][: self.capacity.max_rows]
+            unlike = [self._sound(count) for count in map(self._samples_for, (60, 140, 2))][
+                : self.capacity.max_rows
+            ]
             probes[CheckName.PADDING] = [Probe("sounds of unlike length", self.request(unlike))]
         return probes | ({CheckName.PREPROCESSING: list(self.files)} if self.files else {})
 
@@ -85,12 +93,19 @@ class SoundSpace(InputSpace):
         return self.limits.max_length or _LONGEST_SECONDS * self.rate
 
     def _within_limits(self, count: int) -> int:
-        return min(max(count, self.limits.min_length), self._longest)
+        count = max(count, self.limits.min_length)
+        return min(count, self.limits.max_length or count)
 
     def _sound(self, count: int) -> Array:
-        return made_up_sound(self.random, self._within_limits(count), self.rate)
+        count = self._within_limits(count)
+        if not self.heard:
+            return made_up_sound(self.random, count, self.rate)
+        own = one_of(self.heard, self.random)
+        starts = self.random.integers(max(len(own) - count, 0) + 1, size=4)
+        loudest = max((own[start : start + count] for start in starts), key=np.std)
+        return lengthened(loudest, count) * self.random.uniform(0.7, 1)
 
-
-def _samples_for(length: int) -> int:
-    """Turn the length of a probe for text, which counts tokens, into about as many frames."""
-    return 2000 + 50 * length
+    def _samples_for(self, length: int) -> int:
+        """Turn the length of a probe for text, which counts tokens, into about as many frames."""
+        # A word takes longer than a few frames to say.
+        return (self.rate if self.heard else 2000) + 50 * length

@@ -11,9 +11,13 @@ from tritonproof.tensors import Array
 AUDIO = "audio"
 # Attention needs memory with the square of a sound's length.
 MAX_SECONDS = 120
+# Past the 30 and 60 seconds at which scripts and services often cut.
+LONG_SECONDS = (33, 64)
 # An hour of stereo at 32 kHz, and the values of 32-bit integers.
 _MAX_VALUES = 230_400_000
 _LOUDEST = 2.0**32
+# Drawing takes 200 bytes for each sample.
+_LONGEST_DRAWN = 160_000
 _HARMONICS = np.arange(1, 25)[:, None]
 
 EXTREMES: Mapping[str, Callable[[Array], Array]] = {
@@ -41,6 +45,8 @@ _FORMS = {
 
 def made_up_sound(random: Random, count: int, rate: int) -> Array:
     """Return `count` samples of a babbling voice, since a trained model hears little in noise."""
+    if count > _LONGEST_DRAWN:
+        return lengthened(made_up_sound(random, _LONGEST_DRAWN, rate), count)
 
     def wandering(low: float, high: float) -> Array:
         turns = random.uniform(low, high, 2 + 6 * count // rate)
@@ -52,6 +58,20 @@ def made_up_sound(random: Random, count: int, rate: int) -> Array:
     voice = (strengths * np.sin(2 * np.pi * _HARMONICS * np.cumsum(pitch) / rate)).sum(axis=0)
     samples = voice * wandering(0, 1) ** 2 + random.normal(0, 0.02, count)
     return (random.uniform(0.2, 0.8) * samples / np.abs(samples).max()).astype(np.float32)
+
+
+def lengthened(samples: Array, count: int) -> Array:
+    """Cut a sound, or repeat it. Each repeat has its own loudness, so that no two are alike."""
+    repeats = count // len(samples) + 1
+    gains = 1 - 0.5 * (np.arange(repeats) * 0.618 % 1)
+    return np.outer(gains, samples).ravel()[:count].astype(np.float32)
+
+
+def rate_of(content: bytes) -> int:
+    """Return the rate of a sound's file. Raises RuntimeError if it is none."""
+    import soundfile
+
+    return int(soundfile.info(io.BytesIO(content)).samplerate)
 
 
 def saved(samples: Array, rate: int, kind: str = "WAV", subtype: str = "PCM_16") -> bytes:
@@ -66,14 +86,26 @@ def saved(samples: Array, rate: int, kind: str = "WAV", subtype: str = "PCM_16")
     return content[:stamp] + bytes(4) + content[stamp + 4 :] if subtype == "FLOAT" else content
 
 
-def files_of_every_form(random: Random, seconds: float, rate: int) -> dict[str, bytes]:
-    """Return a made-up sound in each of the ways that files hold one."""
+def files_of_every_form(
+    random: Random, seconds: float, rate: int, heard: Array | None = None
+) -> dict[str, bytes]:
+    """Return a made-up sound, or one `heard` at `rate`, in each way that files hold one."""
     files = {}
     for label, (kind, subtype, channels, other_rate) in _FORMS.items():
         own = other_rate or rate
-        samples = [made_up_sound(random, int(seconds * own), own) for _ in range(channels)]
+        if heard is None:
+            samples = [made_up_sound(random, int(seconds * own), own) for _ in range(channels)]
+        else:
+            samples = [resampled(heard, rate, own) * gain for gain in (0.9, 0.4)[:channels]]
         files[label] = saved(np.stack(samples, axis=1), own, kind, subtype)
     return files
+
+
+def resampled(samples: Array, rate: int, other_rate: int) -> Array:
+    """Return the same sound at another rate."""
+    import soxr
+
+    return samples if rate == other_rate else soxr.resample(samples, rate, other_rate)
 
 
 def describe_file(content: bytes, rate: int) -> tuple[int, set[str]]:
@@ -93,7 +125,6 @@ def describe_file(content: bytes, rate: int) -> tuple[int, set[str]]:
 def read_sound(content: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> Array:
     """Return a file's samples in one channel at `rate`, as librosa would. Raises ValueError."""
     import soundfile
-    import soxr
 
     try:
         info = soundfile.info(io.BytesIO(content))
@@ -110,8 +141,7 @@ def read_sound(content: bytes, rate: int, max_seconds: float = MAX_SECONDS) -> A
     if not np.abs(frames).max(initial=0) <= _LOUDEST:
         raise ValueError("it holds NaN, an infinity or a value that is too large for a sound")
     samples = np.mean(frames, axis=1)
-    if own_rate != rate:
-        samples = soxr.resample(samples, own_rate, rate)[: int(max_seconds * rate)]
+    samples = resampled(samples, own_rate, rate)[: int(max_seconds * rate)]
     if not samples.size:
         raise ValueError("it holds no sound")
     return samples

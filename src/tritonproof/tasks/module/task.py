@@ -17,6 +17,8 @@ from tritonproof.runners.torch_runner import TorchRunner
 from tritonproof.spec import Spec
 from tritonproof.tasks.array_codec import ArrayCodec
 from tritonproof.tasks.codec import Codec, Random
+from tritonproof.tasks.edits.arrays import ArrayEditors
+from tritonproof.tasks.edits.base import Ask, Editor
 from tritonproof.tasks.model_task import ExportableTask
 from tritonproof.tasks.module import probes
 from tritonproof.tasks.module.domains import Domain, Interval, Unchanged
@@ -125,6 +127,21 @@ class ModuleTask(ExportableTask):
         widen = binding.precision.is_full
         domains = {port.name: self._probed_domain(port, widen) for port in ports}
         open_ended = bool(sizes.keys() - fixed.keys())
+        free = [
+            [(p.name, n) for p in ports for n, each in enumerate(p.axes) if each == axis]
+            for axis in sizes
+            if axis not in fixed
+        ]
+
+        def editors(requests: Sequence[Arrays], ask: Ask, random: Random) -> list[Editor]:
+            arrays = ArrayEditors(requests, [self._examples], free, capacity, limits, ask, random)
+            found: list[Editor] = [arrays.sizes()]
+            for port in ports:
+                if isinstance(domains[port.name], Interval):
+                    # The `tables` check sends the ids, and a GPU does not survive one too large.
+                    found += arrays.numbers(port.name, widen and port.kind == "float")
+            return found
+
         return ArrayCodec(
             capacity,
             lambda row: row.arrays,
@@ -134,6 +151,7 @@ class ModuleTask(ExportableTask):
             ),
             lambda inputs: max(probes.axis_sizes(ports, inputs).values(), default=1),
             "elements",
+            make_editors=editors,
         )
 
     def agreement(

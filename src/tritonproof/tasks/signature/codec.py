@@ -16,11 +16,13 @@ from tritonproof.data.recordings.requests import RecordedRequest, RecordedTensor
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, OptionProbes, Random
+from tritonproof.tasks.edits.arrays import ArrayEditors
+from tritonproof.tasks.edits.base import Ask, Editor
 from tritonproof.tasks.module.probes import Axis, resized
 from tritonproof.tasks.recorded import Outputs, decoded, recorded_arrays, rows_of
 from tritonproof.tasks.signature.made_up import INTEGER_RANGES, MadeUpRequest
 from tritonproof.tasks.signature.options import OptionSearch
-from tritonproof.tasks.signature.probes import RowSpace
+from tritonproof.tasks.signature.probes import RowSpace, tied_axes
 from tritonproof.tensors import (
     DYNAMIC,
     PARAMETERS,
@@ -82,11 +84,9 @@ class SignatureCodec(Codec):
         whole = {name: np.stack([row[name] for row in outputs]) for name in outputs[0]}
         return Outputs.of({n: a for n, a in whole.items() if SHAPES_SUFFIX not in n}, exact=True)
 
-    def space(self, random: Random) -> InputSpace:
-        if not self._pool:
-            self._pool = self._encode_pool()
+    def space(self, random: Random) -> RowSpace:
         return RowSpace(
-            self._pool,
+            self._rows(),
             self._free_axes,
             self.capacity,
             self.limits,
@@ -97,6 +97,35 @@ class SignatureCodec(Codec):
             are_sequences=self.takes_sequences,
             random=random,
         )
+
+    def space_like(self, requests: Sequence[Arrays], random: Random) -> InputSpace:
+        rows = [take_rows(request, [0]) for request in requests]
+        return replace(self.space(random), pool=rows, keeps_rows=True)
+
+    def editors(self, requests: Sequence[Arrays], ask: Ask, random: Random) -> Sequence[Editor]:
+        pool = self._rows()
+        is_robust = not self.box.is_fragile
+        free = tied_axes(pool, self._free_axes) if is_robust else []
+        arrays = ArrayEditors(requests, pool, free, self.capacity, self.limits, ask, random, True)
+        may_exceed = is_robust and self.binding.precision.is_full and not self.takes_sequences
+        found: list[Editor] = []
+        media = []
+        for name, like in split_parameters(pool[0])[0].items():
+            if SHAPES_SUFFIX in name or name + SHAPES_SUFFIX in pool[0]:
+                continue
+            if not self.takes_sequences and (editor := arrays.media(name)):
+                found.append(editor)
+                media += [name] if editor.measures() else []
+            elif not is_text(like):
+                found += arrays.numbers(name, may_exceed)
+            elif like.dtype.kind == "U" and is_robust:
+                found += arrays.texts(name, optional=not self.box.in_process)
+        return [*found, arrays.sizes(without=media)]
+
+    def _rows(self) -> list[Arrays]:
+        if not self._pool:
+            self._pool = self._encode_pool()
+        return self._pool
 
     def option_probes(self, space: InputSpace) -> OptionProbes:
         has_options = any(info.optional for info in self.binding.inputs.values())

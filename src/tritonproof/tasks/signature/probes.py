@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import cycle
 
 import numpy as np
@@ -14,13 +13,13 @@ from tritonproof.spec import Limits
 from tritonproof.tasks.codec import InputSpace, Probe, Random
 from tritonproof.tasks.module import domains
 from tritonproof.tasks.module.probes import Axis, look_alikes, resized
-from tritonproof.tasks.text.text_kinds import ODDITIES, kinds_of
+from tritonproof.tasks.text.text_kinds import ODDITIES, is_key, kinds_of
 from tritonproof.tensors import (
     Array,
     Arrays,
     Capacity,
+    as_text,
     batch_kind,
-    bytes_of,
     is_text,
     joined,
     split_parameters,
@@ -32,7 +31,6 @@ _MAX_SIZES = 12
 # With fewer rows of a shape than this, probes would repeat one another.
 _FEW_ROWS = 16
 _LONGEST_SEQUENCE = 257
-_LONGEST_KEY = 128
 
 
 @dataclass
@@ -52,6 +50,8 @@ class RowSpace(InputSpace):
     may_invent_text: bool
     are_sequences: bool
     random: Random
+    # Whether rows are drawn as they are, since a mixed one holds nothing to find.
+    keeps_rows: bool = False
 
     def __post_init__(self) -> None:
         order = self.random.permutation(len(self.pool))
@@ -83,7 +83,7 @@ class RowSpace(InputSpace):
     def shape_probes(self) -> Mapping[CheckName, list[Probe]]:
         first, other = (self.batch(1, 1) for _ in range(2))
         probes = {CheckName.LOOK_ALIKES: look_alikes(first, other, self._varied(first))}
-        sizes = [probe for axes in self._tied_axes for probe in self._sizes(axes)]
+        sizes = [probe for axes in tied_axes(self.pool, self.free) for probe in self._sizes(axes)]
         return ({CheckName.LENGTHS: sizes} if self.free else {}) | probes
 
     def coverage_probes(self) -> tuple[list[Probe], str]:
@@ -104,10 +104,8 @@ class RowSpace(InputSpace):
             yield from self._changed_texts([key], are_keys=True)
 
     def _is_key(self, name: str) -> bool:
-        """A model's name or a language comes again and again, and has no space in it."""
-        values = [text for row in self.pool if name in row for text in bytes_of(row[name])]
-        is_word = all(len(text) <= _LONGEST_KEY and len(text.split()) <= 1 for text in values)
-        return is_word and len(set(values)) <= max(len(values) // 2, 1)
+        arrays = (as_text(row[name]) for row in self.pool if name in row)
+        return is_key([text for array in arrays for text in array.ravel().tolist()])
 
     def _changed_texts(self, names: Sequence[str], are_keys: bool) -> Iterator[Probe]:
         """A deployment may refuse a key that the data lacks, but may not answer it wrongly."""
@@ -138,18 +136,10 @@ class RowSpace(InputSpace):
             if others and self.takes(self.capacity.fill(others[0])):
                 rows += others
         yield from rows
-        may_disturb = self.takes(self.capacity.fill(self._disturbed(rows[0], 0.4)))
+        disturbed = self.capacity.fill(self._disturbed(rows[0], 0.4))
+        may_disturb = not self.keeps_rows and self.takes(disturbed)
         for row in cycle(rows):
             yield self._disturbed(row, 0.4) if may_disturb and len(rows) < 4 * _FEW_ROWS else row
-
-    @cached_property
-    def _tied_axes(self) -> list[list[Axis]]:
-        """Group the free axes that have one size in every row, as a mask's and its ids' have."""
-        groups = defaultdict(list)
-        for name, axis in self.free:
-            sizes = tuple(row[name].shape[axis] if name in row else None for row in self.pool)
-            groups[sizes].append((name, axis))
-        return [axes for sizes, axes in groups.items() if any(sizes)]
 
     def _sizes(self, axes: Sequence[Axis]) -> Iterator[Probe]:
         name, axis = axes[0]
@@ -163,7 +153,7 @@ class RowSpace(InputSpace):
         for size in sorted(sizes)[:: len(sizes) // (2 * _MAX_SIZES) + 1]:
             source = next((row for row in rows if row[name].shape[axis] >= size), rows[-1])
             inputs = resized(source, dict.fromkeys(axes, size))
-            inputs = self._disturbed(inputs, 0.4) if size > most else inputs
+            inputs = self._disturbed(inputs, 0.4) if size > most and not self.keeps_rows else inputs
             # Nothing shows that a deployment must take a size which no client sent.
             unseen = not (least <= size <= most or self.are_sequences or self.limits.max_length)
             label = f"{size} steps" if self.are_sequences else f"{name}[{axis}] {size}"
@@ -201,3 +191,12 @@ class RowSpace(InputSpace):
         is_table = width <= domains.MAX_COLUMNS and (name, like.ndim - 1) not in self.free
         is_table = is_table and like.ndim > 1 and all(a.shape[-1] == width for a in arrays)
         return np.concatenate([a.reshape(-1, width if is_table else 1)[:4096] for a in arrays])
+
+
+def tied_axes(pool: Sequence[Arrays], free: Sequence[Axis]) -> list[list[Axis]]:
+    """Group the free axes that have one size in every row, as a mask's and its ids' have."""
+    groups = defaultdict(list)
+    for name, axis in free:
+        sizes = tuple(row[name].shape[axis] if name in row else None for row in pool)
+        groups[sizes].append((name, axis))
+    return [axes for sizes, axes in groups.items() if any(sizes)]

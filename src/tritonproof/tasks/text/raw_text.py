@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,16 @@ import numpy as np
 from tritonproof.core.binding import BATCH, Port
 from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.tasks.codec import EncodedRow, InputSpace, Prediction, Random
+from tritonproof.tasks.edits.base import Ask, Editor
+from tritonproof.tasks.edits.texts import TextEditor, Tokens, spelling
+from tritonproof.tasks.sample_text import shuffled_words
 from tritonproof.tasks.text import token_mistakes, tokens
 from tritonproof.tasks.text.text_probes import TextSpace
 from tritonproof.tasks.text.text_requests import TextRequests, Texts
 from tritonproof.tensors import Array, Arrays, Signature, TensorInfo
 
 _SECOND_WORDS = ("pair", "hypothesis", "passage", "context", "doc", "second", "answer", "paragraph")
+_MOST_WINDOWS = 32
 _FIRST_WORDS = ("quer", "question", "premise", "first")
 
 
@@ -90,6 +95,48 @@ class TextCodec(TextRequests):
 
     def space(self, random: Random) -> InputSpace:
         return TextSpace(self, random)
+
+    def space_like(self, requests: Sequence[Arrays], random: Random) -> InputSpace:
+        return TextSpace(self, random, [self.rows_in(each)[0] for each in requests])
+
+    def editors(self, requests: Sequence[Arrays], ask: Ask, random: Random) -> Sequence[Editor]:
+        places = (" in the first text", " in the second text") if self.pairs else ("",)
+        return [
+            TextEditor(
+                partial(self._text_at, side),
+                partial(self._with_text, side),
+                shuffled_words(random),
+                place,
+                Tokens(partial(self._tokens_with, side), partial(spelling, self.tokenizer)),
+            )
+            for side, place in enumerate(places)
+        ]
+
+    def _text_at(self, side: int, request: Arrays) -> str:
+        return self.rows_in(request)[0][side] or ""
+
+    def _row_with(self, side: int, request: Arrays, text: str) -> Texts:
+        first, second = self.rows_in(request)[0]
+        return (first, text) if side else (text, second)
+
+    def _tokens_with(self, side: int, request: Arrays, text: str) -> int:
+        return self.count_tokens(self._row_with(side, request, text))
+
+    def _with_text(self, side: int, request: Arrays, text: str) -> Arrays | None:
+        # Whether a text may spell a special token is a matter of taste.
+        marks = set(self.tokenizer.all_special_tokens) - {self.tokenizer.mask_token}
+        if not text.strip() or any(mark in text for mark in marks):
+            return None
+        row = self.within_limits(self._row_with(side, request, text))
+        changed = self.request([row])
+        traits = self.traits(changed)
+        ruled_out = set(self.limits.exclude)
+        ruled_out |= set() if self.cuts_long_text else {"too-long"}
+        ruled_out |= set() if self.cuts_both else {"long-pairs"}
+        if text not in (row[side] or "") or traits.kinds & ruled_out:
+            return None
+        is_affordable = len(self.tokenise(row)) <= _MOST_WINDOWS
+        return changed if is_affordable and self.limits.allow(traits.length) else None
 
     def shrink(self, inputs: Arrays, fails: Callable[[Arrays], bool]) -> Arrays:
         rows = self.rows_in(inputs)

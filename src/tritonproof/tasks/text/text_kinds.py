@@ -1,8 +1,9 @@
 """The kinds of raw text on which tokenizer scripts go wrong, and how to make and tell each."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+_LONGEST_KEY = 128
 _EMOJI = "\u2600-\u27bf\U0001f000-\U0001faff\u200d\ufe0f"
 _ACCENTS = "\u00a1-\u036f\u1e00-\u1eff"
 _SPACES = "\t\u00a0\u2000-\u200a\u3000"
@@ -49,3 +50,9 @@ def without(text: str, kinds: Collection[str]) -> str:
     if "white-space" in kinds:
         text = " ".join(filter(None, text.split(" ")))
     return text if text.strip() or "empty" not in kinds else "a"
+
+
+def is_key(values: Sequence[str]) -> bool:
+    """Say whether a column holds keys. A language comes again and again, and has no space in it."""
+    is_word = all(len(text) <= _LONGEST_KEY and len(text.split()) <= 1 for text in values)
+    return is_word and len(set(values)) <= max(len(values) // 2, 1)

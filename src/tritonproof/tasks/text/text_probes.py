@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tritonproof.core.check_names import CheckName
-from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
+from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs, one_of
 from tritonproof.tasks.sample_text import random_text
 from tritonproof.tasks.text.text_kinds import ODDITIES
 from tritonproof.tasks.text.text_requests import TextRequests, Texts
@@ -23,7 +23,9 @@ class TextSpace(InputSpace):
 
     coverage_check = CheckName.VOCABULARY
 
-    def __init__(self, codec: TextRequests, random: Random) -> None:
+    def __init__(self, codec: TextRequests, random: Random, rows: Sequence[Texts] = ()) -> None:
+        """With `rows` of the user's, each probe is one of those with more words after it."""
+        self._given = rows
         self._codec = codec
         self._random = random
         self._excluded = set(codec.limits.exclude)
@@ -110,6 +112,9 @@ class TextSpace(InputSpace):
             return f"{random_text(4, self._random)} {self._spelt(4)}"
 
         def changed(change: Callable[[str], str]) -> Texts:
+            if self._given:
+                text, pair = self._texts(0)
+                return self._fitted((change(text), pair and change(pair)))
             return self._fitted((change(words()), change(words()) if self._codec.pairs else None))
 
         # A tokenizer takes an empty second text for none in some calls and not in others.
@@ -138,6 +143,8 @@ class TextSpace(InputSpace):
     def _texts(self, length: int, cut: bool = True) -> Texts:
         """Return one row of about `length` tokens. The first text of a pair is the short one."""
         length = max(min(length, self.max_length) if cut else length, _FEWEST_TOKENS)
+        if self._given:
+            return self._extended(length, cut)
         # Where the second text is optional, most clients send one.
         pairs = self._codec.pairs and not (
             self._codec.pair_is_optional and self._random.integers(3)
@@ -149,6 +156,12 @@ class TextSpace(InputSpace):
             first = min(max(own // 4, 1), 12)
             row = (self._spelt(first, sample=True), self._spelt(own - first))
         return self._fitted(row, length) if cut else row
+
+    def _extended(self, length: int, cut: bool) -> Texts:
+        text, pair = one_of(self._given, self._random)
+        more = self._spelt(length - self._codec.count_tokens((text, pair)))
+        row = (text, f"{pair} {more}") if pair else (f"{text} {more}", pair)
+        return self._fitted(row) if cut else row
 
     def _fitted(self, row: Texts, length: int | None = None) -> Texts:
         return self._codec.cut(row, max(length or self.max_length, self._codec.limits.min_length))

@@ -9,6 +9,8 @@ import numpy as np
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
 from tritonproof.tasks.codec import BatchTraits, Codec, EncodedRow, InputSpace, Prediction, Random
+from tritonproof.tasks.edits.base import Ask, Editor
+from tritonproof.tasks.edits.tokens import TokenEditor
 from tritonproof.tasks.model_task import ExportableTask, PretrainedTask
 from tritonproof.tasks.text import tokens
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
@@ -72,6 +74,9 @@ class TokenCodec(Codec):
 
     def space(self, random: Random) -> InputSpace:
         return TokenSpace(self.layout, random)
+
+    def editors(self, requests: Sequence[Arrays], ask: Ask, random: Random) -> Sequence[Editor]:
+        return [TokenEditor(self.layout, TokenSpace(self.layout, random))]
 
     def traits(self, inputs: Arrays) -> BatchTraits:
         return tokens.traits(inputs)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from tritonproof.core.check_names import CheckName
-from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs
+from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs, one_of
 from tritonproof.tasks.vision.images import EXTREMES, made_up_picture
 from tritonproof.tasks.vision.picture_requests import PictureRequests, saved
 from tritonproof.tensors import Arrays
@@ -46,6 +46,8 @@ class PictureSpace(InputSpace):
 
     codec: PictureRequests
     random: Random
+    # The user's pictures, which are cut up in place of made-up ones.
+    seen: Sequence[Any] = ()
 
     @property
     def max_length(self) -> int:
@@ -96,7 +98,11 @@ class PictureSpace(InputSpace):
         return self._probes(pictures), ", ".join(pictures)
 
     def _picture(self, size: tuple[int, int]) -> Any:
-        return made_up_picture(self.random, *size)
+        if not self.seen:
+            return made_up_picture(self.random, *size)
+        own = one_of(self.seen, self.random)
+        margins = self.random.uniform(0, 0.1, (2, 2)) * own.size
+        return own.resize(size, box=(*margins[0], *(own.size - margins[1])))
 
     def _sizes(self) -> dict[str, list[Any]]:
         side = self.max_length

@@ -4,18 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+from PIL import Image
+
 from tritonproof.core.binding import BATCH, Port
 from tritonproof.tasks.codec import (
     EncodedRow,
     InputSpace,
     Random,
 )
+from tritonproof.tasks.edits.base import Ask, Editor
+from tritonproof.tasks.edits.pictures import PictureEditor
 from tritonproof.tasks.media_codec import file_port
 from tritonproof.tasks.vision import pixel_mistakes
 from tritonproof.tasks.vision.images import picture_of
 from tritonproof.tasks.vision.picture_probes import PictureSpace
 from tritonproof.tasks.vision.picture_requests import IMAGE, PictureRequests
-from tritonproof.tensors import FLOAT_TYPES, Arrays, Signature, TensorInfo
+from tritonproof.tensors import FLOAT_TYPES, Array, Arrays, Signature, TensorInfo
 
 _CHANNELS = (3, 1)
 
@@ -56,6 +61,25 @@ class PictureCodec(PictureRequests):
 
     def space(self, random: Random) -> InputSpace:
         return PictureSpace(self, random)
+
+    def space_like(self, requests: Sequence[Arrays], random: Random) -> InputSpace:
+        return PictureSpace(self, random, [self.pictures_in(each)[0] for each in requests])
+
+    def editors(self, requests: Sequence[Arrays], ask: Ask, random: Random) -> Sequence[Editor]:
+        def read(request: Arrays) -> Array:
+            return np.asarray(self.pictures_in(request)[0])
+
+        def write(_: Arrays, levels: Array) -> Arrays | None:
+            picture = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+            request = self.request([picture])
+            is_excluded = self.traits(request).kinds & set(self.limits.exclude)
+            return request if self.limits.allow(*picture.size) and not is_excluded else None
+
+        def pad_file(request: Arrays, count: int) -> Arrays:
+            return self.request([self._files_in(request)[0].ljust(count, b"\0")])
+
+        padding = pad_file if self.takes_files else None
+        return [PictureEditor(read, write, requests, random, not self.fixed_size, pad_file=padding)]
 
     def compare_prepared(self, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
         is_ragged = self.keeps_shape and len(inputs[IMAGE]) > 1

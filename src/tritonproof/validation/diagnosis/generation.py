@@ -10,6 +10,7 @@ from tritonproof.core.deployment import TextConnection
 from tritonproof.core.generation import Generation, GenerationRequest
 from tritonproof.core.results import Diagnosis
 from tritonproof.core.rounds import Round
+from tritonproof.validation.diagnosis.edits import EditDiagnosis
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
 from tritonproof.validation.generation.probes import CROSSING, SHORT_PARTNER
 from tritonproof.validation.generation.reference import DECODE, PREFILL, PROMPT_IDS, TEXT
@@ -87,11 +88,37 @@ class GenerationInvestigation(Investigation):
         return self.failure.comparison.request
 
     def _explanation(self, stage: str, reason: str) -> Explanation:
-        trigger = _trigger(self._seen, self._session.probes.thresholds)
+        edits = EditDiagnosis(
+            self.log,
+            self._session.run.constants,
+            lambda request: not self.passes(self.client, Round([request])),
+        )
+        trigger = edits.trigger() or self._end_token_trigger()
+        trigger = trigger or _trigger(self._seen, self._session.probes.thresholds)
         whole = replace(self._request, settings=replace(self._request.settings, stream=False))
         if whole != self._request and self.passes(self.client, Round([whole])):
             trigger = "Only in a stream. If no client streams, give --ignore stream."
         return Diagnosis(stage, reason, trigger=trigger), [self.failure.alone]
+
+    def _end_token_trigger(self) -> str | None:
+        """Name the end token at which the reference stops and the engine goes on."""
+        served = self.failure.comparison.answer
+        request = self._request
+        if served is None or request.settings.temperature or request.settings.forced_token_ids:
+            return None
+        reference = self._session.reference
+        for prompt in request.prompts:
+            [own] = reference.generate(prompt, request.settings)
+            tokens = own.tokens or []
+            if served.tokens:
+                goes_on = served.tokens[: len(tokens)] == tokens != served.tokens
+            else:
+                goes_on = served.text.startswith(own.text) and served.text != own.text
+            if goes_on and set(tokens[-1:]) & set(reference.task.facts.end_ids):
+                return (
+                    f"Only where the answer ends on {reference.spelt(tokens[-1])}, which it passes."
+                )
+        return None
 
     def _wrong_stage(self, local: TextConnection) -> tuple[int, str] | None:
         """Only wrong logprobs come from a graph, and not wrong prompt ids or stops."""
@@ -139,6 +166,8 @@ def _trigger(seen: Sequence[Observation], thresholds: Sequence[int]) -> str:
         threshold := _first_threshold(failures, thresholds)
     ):
         return f"Only past {threshold:,} tokens, where the model's config changes how it computes."
+    if {each.check for each in failures} == {CheckName.PREFIXES}:
+        return "Only for a prompt that shares a long part with an earlier one."
     if all(each.traits.rows > 1 or each.concurrent for each in failures):
         return "Only in a batch of unequal prompts. Each prompt alone is right."
     passing = [each.traits.length for each in seen if each.passed]

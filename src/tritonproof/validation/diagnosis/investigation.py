@@ -69,6 +69,10 @@ class Investigation(ABC):
         """Say whether the server is known to have merged some requests of the run."""
         return False
 
+    def describe_past(self, earlier: Sequence[Round]) -> str:
+        """Return a remark on the requests after which the fault shows, if there is one to make."""
+        return ""
+
     def _blame_concurrency(self) -> Explanation | None:
         if not (self.failure.round.concurrent and self.passes(self.client)):
             return None
@@ -96,7 +100,7 @@ class Investigation(ABC):
         if not earlier:
             return None
         count = counted(sum(len(round.requests) for round in earlier), "earlier request")
-        trigger = f"Only after {count}. The same input passes alone."
+        trigger = f"Only after {count}{self.describe_past(earlier)}. The same input passes alone."
         return Diagnosis("serving", _STATEFUL, trigger=trigger), [*earlier, failure.alone]
 
     def _needed_history(self) -> Sequence[Round] | None:

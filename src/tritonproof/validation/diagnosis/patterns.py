@@ -101,10 +101,11 @@ def precision_hints(
     """Yield a hint for each sign that the deployment computes at a lower precision."""
     if not session.precision.is_full:
         return
+    is_about_values = all(cause.kind == "values" for cause in log.failures)
     stored = session.artifact.file.stored_precision() if session.artifact else "fp32"
     if stored != "fp32":
         yield f"The graph holds {stored} weights. If so meant, pass --precision {stored}."
-    elif not session.run.model_reference and _are_small(log, tolerances):
+    elif not session.run.model_reference and is_about_values and _are_small(log, tolerances):
         yield "The error is of the size that fp16 makes. If so meant, pass --precision fp16."
     if session.connection.description.get("tf32", "off") != "off":
         yield "The server may be using TF32. If that is meant, pass --precision tf32."

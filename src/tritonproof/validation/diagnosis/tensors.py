@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import cast
@@ -12,10 +12,12 @@ from tritonproof.core.results import Diagnosis
 from tritonproof.core.rounds import Round, RunnerSender
 from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.errors import InputError, ModelError, RequestFailed
+from tritonproof.reports.wording import counted
 from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Arrays, row_count, take_rows
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.diagnosis import modules
+from tritonproof.validation.diagnosis.edits import EditDiagnosis, exclusion_hints
 from tritonproof.validation.diagnosis.ensembles import EnsembleDiagnosis
 from tritonproof.validation.diagnosis.finishing import finishing_hints
 from tritonproof.validation.diagnosis.inner_values import ModelRun
@@ -30,6 +32,7 @@ from tritonproof.validation.tensors.outputs import compare_outputs
 from tritonproof.validation.tensors.session import TensorSession
 
 _TRIES_FOR_EACH_INSTANCE = 6
+_SHOWN_REQUESTS = 3
 
 
 class TensorInvestigation(Investigation):
@@ -56,7 +59,7 @@ class TensorInvestigation(Investigation):
         hints = [
             *value_hints(self._failed),
             *finishing_hints(self._failed, self._session),
-            *limit_hints(self.log.observations),
+            *(list(exclusion_hints(self.log)) or limit_hints(self.log.observations)),
             *precision_hints(self._session, self.log, self._failed.tolerances),
         ]
         if len(rounds) == len(rounds[0].requests) == 1:
@@ -65,6 +68,18 @@ class TensorInvestigation(Investigation):
 
     def requests_were_merged(self) -> bool:
         return bool(self._session.connection.merged_requests())
+
+    def describe_past(self, earlier: Sequence[Round]) -> str:
+        past = [self._codec.traits(each) for round in earlier for each in round.requests]
+        own = self._failed.traits
+        is_alike = all((each.rows, each.length) == (own.rows, own.length) for each in past)
+        if is_alike or len(past) > _SHOWN_REQUESTS:
+            return ""
+        if any(each.rows != own.rows for each in past):
+            sizes = [counted(each.rows, "row") for each in (*past, own)]
+        else:
+            sizes = [f"{each.length:,} {each.unit}" for each in (*past, own)]
+        return f" of other sizes ({', then '.join(sizes[:-1])}, before this one of {sizes[-1]})"
 
     def blame_files(self) -> Explanation | None:
         artifact = self._session.artifact
@@ -204,7 +219,9 @@ class TensorInvestigation(Investigation):
             return comparison.worst.ratio > clear
 
         inputs = _smallest_failing(self._failed.request, self._codec, fails)
-        return describe_trigger(seen, self._codec.culprit(inputs)), inputs
+        constants = self._session.run.constants
+        of_edits = EditDiagnosis(self.log, constants, fails).trigger()
+        return of_edits or describe_trigger(seen, self._codec.culprit(inputs), constants), inputs
 
     def _with_layers(self, found: Diagnosis, artifact: OpenArtifact, inputs: Arrays) -> Diagnosis:
         session = self._session

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 
+from tritonproof.core.constants import Constant, bound_near
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.validation.request_log import Observation
 
@@ -22,9 +23,13 @@ class _Condition:
     text: str
     subjects: tuple[str, ...]
     holds: Callable[[BatchTraits], bool]
+    # Where its bound is written.
+    constant: Constant | None = None
 
 
-def describe_trigger(observations: Sequence[Observation], culprit: str | None) -> str:
+def describe_trigger(
+    observations: Sequence[Observation], culprit: str | None, constants: Sequence[Constant] = ()
+) -> str:
     """Say in a sentence which requests fail.
 
     `culprit` is the one value that is left in the shrunk input, if only one is.
@@ -47,12 +52,13 @@ def describe_trigger(observations: Sequence[Observation], culprit: str | None) -
         matching = sum(all(c.holds(seen.traits) for c in conditions) for seen in observations)
         return len(failing) / matching if matching < len(observations) else 0
 
-    necessary = [c for c in _conditions(failing, right_at) if all(map(c.holds, failing))]
+    necessary = [c for c in _conditions(failing, right_at, constants) if all(map(c.holds, failing))]
     for size in (1, 2):
         best = max(combinations(necessary, size), key=precision, default=())
         if best and precision(best) >= max(_PRECISION, (1 + share) / 2):
             trigger = f"Only {' and '.join(c.text for c in best)}."
-            return " ".join([trigger, *_what_makes_no_difference(best)])
+            origins = (c.constant.origin for c in best if c.constant)
+            return " ".join([trigger, *_what_makes_no_difference(best), *origins])
     if kinds := _failing_kinds(observations):
         *others, last = (f"'{kind}'" for kind in kinds)
         listed = f"{', '.join(others)} or {last}" if others else last
@@ -98,7 +104,9 @@ def _failing_kinds(observations: Sequence[Observation]) -> list[str]:
     return sorted(kinds)
 
 
-def _conditions(failing: Sequence[BatchTraits], right_at: Collection[int]) -> Iterator[_Condition]:
+def _conditions(
+    failing: Sequence[BatchTraits], right_at: Collection[int], constants: Sequence[Constant]
+) -> Iterator[_Condition]:
     shortest, longest = min(t.length for t in failing), max(t.length for t in failing)
     fewest, most = min(t.rows for t in failing), max(t.rows for t in failing)
     kinds = frozenset(
@@ -121,10 +129,12 @@ def _conditions(failing: Sequence[BatchTraits], right_at: Collection[int]) -> It
     yield _Condition("with no padding", padding, lambda t: not t.padding)
     # Nothing is said of the lengths between the two that were tried.
     right = max((each for each in right_at if each < shortest), default=shortest - 1)
-    bound = f"past {right} {unit}"
+    constant = bound_near(right, constants)
+    right = int(constant.value) if constant else right
+    bound = f"past {right:,} {unit}"
     if right < shortest - 1:
-        bound += f" (the shortest to fail has {shortest})"
-    yield _Condition(bound, length, lambda t: t.length >= shortest)
+        bound += f" (the shortest to fail has {shortest:,})"
+    yield _Condition(bound, length, lambda t: t.length >= shortest, constant)
     yield _Condition(f"at a length of {longest} or less", length, lambda t: t.length <= longest)
     yield _Condition(f"in batches of {fewest} or more", rows, lambda t: t.rows >= fewest)
     yield _Condition(

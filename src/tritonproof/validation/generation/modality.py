@@ -20,7 +20,9 @@ from tritonproof.validation import golden
 from tritonproof.validation.checks import Check
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.diagnosis.generation import GenerationInvestigation
+from tritonproof.validation.edit_checks import edit_checks
 from tritonproof.validation.generation import checks
+from tritonproof.validation.generation.end_tokens import EndTokensCheck
 from tritonproof.validation.generation.recording import GenerationRecording
 from tritonproof.validation.generation.reference import DECODE, PREFILL, GenerationReference
 from tritonproof.validation.generation.scripts import connect_generator
@@ -72,13 +74,17 @@ class GenerationModality(Modality):
         return GenerationSession(self.run, deployment, client, self._reference, self._calibrate())
 
     def checks(self, session: GenerationSession) -> list[Check]:
+        edits, exploring = edit_checks(session)
         return [
             *session.probes.checks(self.run.standard.load.in_flight),
+            *edits,
             checks.StopsCheck(session),
             checks.BadRequestCheck(session),
             checks.PromptsCheck(session),
+            EndTokensCheck(session),
             checks.RougeCheck(session),
             checks.TextQualityCheck(session),
+            exploring,
         ]
 
     def investigate(

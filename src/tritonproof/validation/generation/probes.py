@@ -1,10 +1,13 @@
 """Draws seeded requests that go beyond any data. Nothing here runs a model."""
 
+from bisect import bisect_right
 from dataclasses import replace
+from typing import cast
 
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.generation import GenerationRequest
 from tritonproof.core.rounds import Round, in_turn
+from tritonproof.decoding.settings import Settings
 from tritonproof.tasks.generation.prompts import PromptSpace
 from tritonproof.validation.checks import ProbeCheck
 
@@ -21,6 +24,9 @@ _FARTHEST_THRESHOLD = 8704
 CROSSING = 4
 # The length of the prompt that shares a request with one past a threshold.
 SHORT_PARTNER = 9
+# Caches of prompts keep blocks of 16 to 256 tokens. These end on and just past one.
+_SHARED_LENGTHS = (16, 33, 64, 129, 256)
+_OWN_ENDING = 12
 
 
 class GenerationProbes:
@@ -49,6 +55,13 @@ class GenerationProbes:
         # The lengths at which the model computes differently: those probed, and those out of reach.
         self.thresholds = [n for n in named if n < self._farthest]
         self.unprobed_thresholds = [n for n in named if n >= self._farthest]
+
+    @property
+    def short_settings(self) -> Settings:
+        """The settings for a few greedy tokens. A script has only its own."""
+        if not self._features.takes_settings:
+            return self._task.greedy
+        return replace(self._plain, prompt_logprobs=False)
 
     @property
     def longest(self) -> int:
@@ -91,6 +104,10 @@ class GenerationProbes:
             self._vocabulary(),
             self._sampling(),
         ]
+        if self._task.prompts.has_token_ids:
+            checks.append(self._prefixes())
+        # What an engine keeps of earlier prompts is at its stalest before it has met many.
+        checks.sort(key=lambda check: check.name not in (CheckName.REPEATS, CheckName.PREFIXES))
         if self.thresholds:
             checks.append(self._across_thresholds())
         by_name = {check.name: check for check in checks}
@@ -131,6 +148,34 @@ class GenerationProbes:
         bounds = " and ".join(key.replace("_", "-") for key in ("top_k", "top_p") if key in warm)
         about = f"samples vary, and stay inside {bounds}" if bounds else "samples vary"
         return ProbeCheck(CheckName.SAMPLING, about, [Round(seeded)])
+
+    def _prefixes(self) -> ProbeCheck:
+        """A cache may take a block for one that only starts or ends alike, or keep a stale one."""
+        # A user who leaves long prompts out still gets past the smallest blocks.
+        length = min(_SHARED_LENGTHS[-1] + _OWN_ENDING, self._longest)
+        # Ids are cut and joined as text is.
+        first, other = (cast(str, self.space.prompt(length)) for _ in range(2))
+
+        def start(tokens: int) -> str:
+            sizes = range(len(first))
+            return first[
+                : bisect_right(sizes, tokens, lo=2, key=lambda n: len(self._task.encode(first[:n])))
+                - 1
+            ]
+
+        shared = [start(tokens) for tokens in _SHARED_LENGTHS if tokens + _OWN_ENDING <= length]
+        ending = other[-len(other) * _OWN_ENDING // length :]
+        prompts = [first, *(each + ending for each in shared), *shared[-1:]]
+        prompts += [ending + first[len(ending) :], first, *(each + ending for each in shared[-1:])]
+        # Engines pass their cache by when they are asked to score the prompt.
+        settings = replace(
+            self._plain, prompt_logprobs=False, max_new_tokens=min(4, self._plain.max_new_tokens)
+        )
+        fitting = (each for each in prompts if len(self._task.encode(each)) <= self.space.room)
+        about = f"prompts of up to {length} tokens that start or end alike, and are sent again"
+        return _in_turn(
+            CheckName.PREFIXES, about, [GenerationRequest((each,), settings) for each in fitting]
+        )
 
     def _long_decode(self) -> ProbeCheck:
         count = _LONG_DECODE if self._features.forced_tokens else _TEXT_DECODE

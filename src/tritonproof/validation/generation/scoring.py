@@ -146,7 +146,12 @@ class TokenScorer:
         ends = self.reference.task.facts.end_ids
         stopped = self.reference.has_stopped(ids, tokens, settings)
         short = len(tokens) < settings.max_new_tokens and not (stopped or settings.forced_token_ids)
-        return [*tokens, ends[0]] if short and ends and tokens[-1] not in ends else tokens
+        if not (short and ends) or tokens[-1] in ends:
+            return tokens
+        # It does not say which one it met, so the likeliest stands for that.
+        wanted = np.tile(ends, (len(tokens) + 1, 1))
+        scores = self.reference.score(ids, [*tokens, ends[0]], wanted, settings)
+        return [*tokens, ends[int(scores["wanted"][-1].argmax())]]
 
     def _foreign_ids(self, tokens: list[int], served: Generation) -> str | None:
         steps = [*(served.logprobs or ()), *(served.prompt_logprobs or ())]

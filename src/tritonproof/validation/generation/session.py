@@ -17,7 +17,9 @@ from tritonproof.core.generation import (
 from tritonproof.core.results import CheckResult, Unaccounted
 from tritonproof.core.rounds import Round, in_turn
 from tritonproof.errors import LoadRefused
+from tritonproof.validation.edit_plan import EditPlan
 from tritonproof.validation.generation.comparator import GenerationComparator, of_part
+from tritonproof.validation.generation.edits import prompt_editors
 from tritonproof.validation.generation.probes import GenerationProbes
 from tritonproof.validation.generation.reference import (
     DECODE,
@@ -30,6 +32,9 @@ from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.run import Run
 from tritonproof.validation.session import Accepted, Advance, DataComparison, Session
 from tritonproof.validation.tolerances import Tolerances
+
+_EDITED_PROMPTS = 4
+_EDITED_LENGTH = 12
 
 
 class GenerationSession(Session):
@@ -82,6 +87,15 @@ class GenerationSession(Session):
             if self.decoder:
                 return TextConnection(self.decoder.load())
         return None
+
+    @cached_property
+    def edit_plan(self) -> EditPlan:
+        task = self.task
+        space = task.prompts(task, self.comparator.features, self.run.standard.random("edits"))
+        prompts = (space.filler(_EDITED_LENGTH) for _ in range(_EDITED_PROMPTS))
+        plain = [GenerationRequest((each,), self.probes.short_settings) for each in prompts]
+        editors = prompt_editors(space, min(self.probes.longest, space.room))
+        return EditPlan(editors, plain, self.run.constants, self.run.standard)
 
     @property
     def parts(self) -> list[CheckName]:

@@ -203,6 +203,7 @@ def _noise(
     spared = {CheckName.DATA}
     if may_clip:
         spared |= {CheckName.VALUES, CheckName.EXTREMES, CheckName.WEIGHTS}
+        spared |= {CheckName.CONSTANTS, CheckName.ABSENCES, CheckName.EXPLORE}
     return NoiseComparators(
         noisy=at(precision, whole_batch=True),
         # Whoever quantises a model may approximate its activations too, as fp16 would hide.

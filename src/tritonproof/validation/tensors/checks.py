@@ -167,7 +167,7 @@ class DataCheck(Check):
         tally = data.tallies[self.name]
         examples = counted(len(context.session.examples), "example")
         ways = "sync and async" if tally.compared > 1 else "sync"
-        result = tally.result(self.name, f"{examples}, sent {ways}", context.session.unit)
+        result = context.result_of(self.name, f"{examples}, sent {ways}", tally)
         probes = context.log.total.compared - tally.compared
         headline = f"{examples} and {probes} probes match the reference"
         gaps = tuple(context.run.task.gaps_in(data.reference))

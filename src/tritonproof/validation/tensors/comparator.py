@@ -22,6 +22,7 @@ from tritonproof.validation.comparison import (
     ReferenceFailed,
     describe_failure,
 )
+from tritonproof.validation.tensors.blank import is_blank
 from tritonproof.validation.tensors.outputs import (
     RESPONSE,
     Expectation,
@@ -176,6 +177,7 @@ class TensorComparator(Comparator):
             None if exact else _DRIFTING if self.drift else _LOOSE,
             undefined_rows=len(rows) - len(defined),
             unknown_fields=errors.unknown_fields,
+            is_blank=is_blank(own.outputs),
             expected=own,
             standard=replace(self, tolerances=tolerances, meter=None, known={}),
         )

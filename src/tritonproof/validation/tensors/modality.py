@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tritonproof.validation.checks import Check
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.diagnosis import refusals
 from tritonproof.validation.diagnosis.tensors import TensorInvestigation
+from tritonproof.validation.edit_checks import edit_checks
 from tritonproof.validation.modality import Modality
 from tritonproof.validation.request_log import RequestLog
 from tritonproof.validation.run import Run
@@ -29,6 +31,7 @@ from tritonproof.validation.tensors.calibration import Calibration, calibrate
 from tritonproof.validation.tensors.checks import RecordedOutputsCheck
 from tritonproof.validation.tensors.client import TensorClient, open_client, require_readable
 from tritonproof.validation.tensors.data import batches_of, predict_alone
+from tritonproof.validation.tensors.examples import ExampleProbes
 from tritonproof.validation.tensors.interface import Interface
 from tritonproof.validation.tensors.labels import LabelsCheck, OpaqueLabelsCheck
 from tritonproof.validation.tensors.range_check import RangeCheck
@@ -36,6 +39,9 @@ from tritonproof.validation.tensors.recording import TensorRecording
 from tritonproof.validation.tensors.reference import model_runner
 from tritonproof.validation.tensors.session import TensorSession
 from tritonproof.validation.tensors.stages import StagesCheck, reference_boundaries
+
+# A fault that needs more rounds than this to show may need fewer where it first showed.
+_SHORT_PAST = 3
 
 
 class TensorModality(Modality):
@@ -66,7 +72,8 @@ class TensorModality(Modality):
             if declared.stage_boundaries and not precision.quantised:
                 typical = calibration.plan.together
                 reference_boundaries(run.reference, precision, declared.stage_boundaries, typical)
-            for inputs in calibration.plan.requests():
+            edited = ExampleProbes(run, calibration).edit_plan.requests()
+            for inputs in chain(calibration.plan.requests(), edited):
                 comparator.accepts(inputs)
             with progress.counting(
                 "Running the reference", len(run.examples), "examples"
@@ -105,8 +112,10 @@ class TensorModality(Modality):
     def checks(self, session: TensorSession) -> list[Check]:
         plan = session.plan
         concurrency = checks.ConcurrencyCheck(session)
+        edits, exploring = edit_checks(session)
         return [
             *(concurrency if check is plan.concurrency else check for check in plan.checks),
+            *edits,
             checks.DequantisedCheck(session),
             checks.StatesCheck(session),
             checks.DataCheck(),
@@ -115,14 +124,23 @@ class TensorModality(Modality):
             OpaqueLabelsCheck(session),
             checks.QualityCheck(session),
             StagesCheck(session),
+            exploring,
         ]
 
     def last_checks(self, session: TensorSession) -> list[Check]:
         return [RangeCheck(session), checks.DeclarationsCheck(session)]
 
     def investigate(self, session: TensorSession, log: RequestLog) -> tuple[Diagnosis, SavedCase]:
-        assert log.failure
         diagnosis, rounds = TensorInvestigation(log, session).explain()
+        if (
+            len(rounds) > _SHORT_PAST
+            and (first := log.at_first_failure()).failure is not log.failure
+        ):
+            explained = TensorInvestigation(first, session).explain()
+            if len(explained[1]) < len(rounds):
+                log = first
+                diagnosis, rounds = explained
+        assert log.failure
         inner = session.client.inner_tensors
         recording = TensorRecording.of(log.failure, rounds, session.binding, inner)
         return diagnosis, SavedCase(self.run.name, diagnosis.stage, recording)

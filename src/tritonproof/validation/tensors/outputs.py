@@ -32,6 +32,7 @@ _NEARER = 0.8
 _TELLING_VALUES = 16
 _NEAR_DRIFTS = 3
 _FAR_DRIFTS = 16
+_LOST_ZEROS = "lacks the zero bytes at its end (np.bytes_ drops them, and dtype=object does not)"
 
 
 @dataclass(frozen=True)
@@ -244,6 +245,8 @@ def _judge_text(name: str, got: Array, expected: Expectation) -> ItemsVerdict:
     for served, own, listed in zip(*sides, lists, strict=True):
         if served == own:
             continue
+        if served == own.rstrip(b"\0"):
+            return ItemsVerdict(_LOST_ZEROS)
         text = served.decode(errors="replace")
         right = json.loads(listed or "[]")
         if isinstance(right, dict) and "edits" not in right:

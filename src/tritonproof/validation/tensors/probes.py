@@ -44,14 +44,15 @@ def make_plan(
     standard: Standard,
     has_steps: bool = False,
     audited_tables: Collection[int] = (),
+    space: InputSpace | None = None,
 ) -> ProbePlan:
-    """Draw the probes from the codec's input space. The same seed gives the same probes.
+    """Draw the probes from `space`, or else the codec's own. The same seed gives the same probes.
 
     `audited_tables` are the sizes of the tables that are known to be served with the right values.
     """
     load = standard.load
     random = standard.random("probes")
-    space = codec.space(random)
+    space = space or codec.space(random)
     space.rely_on_audit(audited_tables)
     capacity = codec.capacity
     shapes = space.shape_probes()
@@ -65,6 +66,8 @@ def make_plan(
         _batch_order(space, capacity),
         concurrency := _concurrency(space, capacity, load, random),
     ]
+    # What a model keeps for each size is stale only until it has met them all.
+    checks.sort(key=lambda check: check.name != CheckName.BATCH_ORDER)
     if has_steps:
         checks.append(_unfinished(space))
     options = codec.option_probes(space)
@@ -159,7 +162,9 @@ def _options(groups: Sequence[Sequence[Arrays]], load: ProbeLimits) -> ProbeChec
 
 def _batch_order(space: InputSpace, capacity: Capacity) -> ProbeCheck:
     large = min(capacity.max_rows, 8 if capacity.fixed_length else 32)
-    shapes = [(large, _SHORT), (1, _SHORT), (large, _SHORT), (2, 96), (2, _SHORT), (2, 96)]
+    # The first requests of a run have had one row.
+    shapes = [(rows, _SHORT) for rows in (large, max(large // 2 - 1, 1), large, 1, large)]
+    shapes += [(2, 96), (2, _SHORT), (2, 96)]
     rounds = in_turn([space.batch(rows, length) for rows, length in shapes])
     return ProbeCheck(CheckName.BATCH_ORDER, "large, small, large; long, short, long", rounds)
 

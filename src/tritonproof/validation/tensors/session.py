@@ -1,6 +1,6 @@
 """A model that takes and gives tensors, once it is bound and its tolerances are measured."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from functools import cached_property
@@ -9,12 +9,14 @@ from typing import cast
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.deployment import Deployment
 from tritonproof.core.results import CheckResult, Json, Unaccounted
+from tritonproof.core.rounds import Round
 from tritonproof.core.sequence_arrays import SHAPES_SUFFIX
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.finishing.classes import IGNORED
 from tritonproof.tasks.finishing.codec import LOGITS
 from tritonproof.tensors import Arrays
 from tritonproof.validation.comparison import Comparator
+from tritonproof.validation.edit_plan import EditPlan
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.run import Run
 from tritonproof.validation.session import Accepted, Advance, DataComparison, Session
@@ -24,6 +26,7 @@ from tritonproof.validation.tensors.calibration import Calibration, naming_refus
 from tritonproof.validation.tensors.client import TensorClient
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
 from tritonproof.validation.tensors.drift import batch_drift
+from tritonproof.validation.tensors.examples import ExampleProbes
 from tritonproof.validation.tensors.quantised import QuantisedComparator, serving_comparator
 
 _SCORE_READINGS = (None, LOGITS, "probabilities", "log-probabilities")
@@ -57,6 +60,7 @@ class TensorSession(Session):
         self.task = calibration.interface.task
         self.binding = calibration.interface.binding
         self.plan = calibration.plan
+        self._from_examples = ExampleProbes(run, calibration)
         self.examples = run.examples
         self.precision = calibration.comparator.tolerances.precision
         self.comparator = calibration.comparator
@@ -77,6 +81,13 @@ class TensorSession(Session):
     def artifact(self) -> OpenArtifact | None:
         """The file behind the model, if one is at hand. It is loaded when it is first needed."""
         return find_artifact(self.run, self.connection.version, self.calibration.interface)
+
+    @property
+    def edit_plan(self) -> EditPlan:
+        return self._from_examples.edit_plan
+
+    def spare_rounds(self, check: str) -> Iterable[Sequence[Round]]:
+        return self._from_examples.spare_rounds(check)
 
     @property
     def class_scores(self) -> str | None:
