@@ -15,6 +15,7 @@ from tests.support import deployments as deployed
 from tests.support import stranger
 from tests.support.podman import running_podman, write_small_system
 from tests.support.stock import wait_until
+from tests.support.upgrade import script, vectors
 from tritonproof.serving.packages import embedded_pins
 
 IMAGE = "localhost/triton:1"
@@ -170,3 +171,13 @@ def test_container_for_ipus_shares_the_network_but_listens_on_loopback(podman, r
             assert inside.samefile(f"/proc/{podman.service.pid}/ns/{kind}")
     assert addresses
     assert all("127.0.0.1" in address for address in addresses)
+
+
+def test_lines_of_a_script_are_counted_in_a_container(podman, root):
+    script("m", "x", "def unused(self):\n    return 'never'")(root)
+    Path("judge.py").write_text("def build():\n    return lambda x: x")
+    flags = ("--reference", "judge.py:build", "--data", vectors("x.npz"), "--image", IMAGE)
+    code, text = finish(podman, "validate", "m", *flags)
+    line = (root / "m/1/model.py").read_text().splitlines().index("        return 'never'") + 1
+    assert code == 0, text
+    assert f"{line} of m/1/model.py" in text

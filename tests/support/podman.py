@@ -114,7 +114,9 @@ def add_triton(root, runtime, packages):
     shutil.copytree(runtime.triton_home / "bin", home / "bin")
     with tempfile.TemporaryDirectory() as folder:
         embedded.write_backends(runtime, Path(folder, "backends"))
-        shutil.copytree(Path(folder, "backends"), home / "backends")
+        # The other backends' libraries are large, and are installed only when first used.
+        without = shutil.ignore_patterns("library")
+        shutil.copytree(Path(folder, "backends"), home / "backends", ignore=without)
     site = runtime.site_packages
     shutil.copytree(site / "onnxruntime", home / "backends/onnxruntime/onnxruntime")
     # The programs look for their libraries three folders above `bin`.

@@ -141,13 +141,13 @@ WithCodec = Callable[[TensorConnection], TensorConnection]
 
 
 class ScriptLines(Protocol):
-    """The lines of a deployment's scripts that have run so far."""
+    """Tells which lines of a deployment's scripts run."""
 
-    def count_reached(self) -> int:
-        """Return how many have."""
+    def newly_run(self) -> set[tuple[str, int]]:
+        """Return the script and the number of each line that has run since the last question."""
 
     def unreached(self) -> dict[str, list[int]]:
-        """Return the others, for each script that was imported, by its path in the repository."""
+        """Return those that never ran, for each imported script, by its path in the repository."""
 
 
 class Deployment:

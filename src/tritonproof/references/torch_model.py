@@ -61,7 +61,9 @@ class TorchReference(Reference):
         source = self.task.checkpoint
         if not isinstance(source, ModuleSource):
             return []
-        found = constants_in_code(source.module, source.code.imported_files() if source.code else ())
+        found = constants_in_code(
+            source.module, source.code.imported_files() if source.code else ()
+        )
         return [each for each in found if each.rank == Rank.DECIDING]
 
     def text_scorer(self) -> "TorchScorer":

@@ -60,20 +60,26 @@ class CountedLines:
         self._processes: list[tuple[socket.socket, BinaryIO]] = []
         self._reached: dict[str, set[int]] = defaultdict(set)
 
-    def count_reached(self) -> int:
+    def newly_run(self) -> set[tuple[str, int]]:
         with suppress(BlockingIOError):
             while True:
                 process = self._closing.enter_context(self._listener.accept()[0])
                 process.settimeout(_ANSWER_SECONDS)
                 answers = self._closing.enter_context(process.makefile("rb"))
                 self._processes.append((process, answers))
-        self._processes = [each for each in self._processes if self._has_answered(*each)]
-        return sum(map(len, self._reached.values()))
+        answers_of = {each: _answer_of(*each) for each in self._processes}
+        self._processes = [each for each, answer in answers_of.items() if answer is not None]
+        run = set()
+        for answer in filter(None, answers_of.values()):
+            for name, lines in answer.items():
+                self._reached[name].update(lines)
+                run |= {(name, line) for line in lines}
+        return run
 
     def unreached(self) -> dict[str, list[int]]:
         from coverage import Coverage, CoverageException
 
-        self.count_reached()
+        self.newly_run()
         analyser = Coverage(None, config_file=False)
         analyser.set_option("report:exclude_lines", list(_NOT_FOR_REQUESTS))
         missing = {}
@@ -84,15 +90,14 @@ class CountedLines:
                 missing[name] = analyser.analysis2(str(path))[3]
         return missing
 
-    def _has_answered(self, process: socket.socket, answers: BinaryIO) -> bool:
-        """A process ends when its model is unloaded, or once it has completed a config."""
-        try:
-            process.sendall(b"?")
-            for name, lines in json.loads(answers.readline()).items():
-                self._reached[name].update(lines)
-        except (OSError, ValueError):
-            return False
-        return True
+
+def _answer_of(process: socket.socket, answers: BinaryIO) -> dict[str, list[int]] | None:
+    """A process ends when its model is unloaded, or once it has completed a config."""
+    try:
+        process.sendall(b"?")
+        return json.loads(answers.readline())
+    except (OSError, ValueError):
+        return None
 
 
 @contextmanager

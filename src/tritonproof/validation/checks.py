@@ -196,6 +196,7 @@ def _lacks_manifest(context: CheckContext) -> str | None:
     files = context.run.files
     return None if files and files.hashes is not None else "the version has no manifest"
 
+
 def _plain_requests_fail(context: CheckContext) -> str | None:
     edited = sum(map(len, context.log.failed_edits.values()))
     return EARLIER_FAILURE if context.log.total.failed > edited else None

@@ -24,7 +24,7 @@ _MOST_SECONDS = 30
 _MOST_BYTES = 256 << 20
 # What exploring gets unless the user gives it longer.
 _BRIEF_PROBES = 96
-_BRIEF_SECONDS = 4
+_BRIEF_SECONDS = 3
 _SPARE_DRAWS = 2
 _ENOUGH_FAILURES = 12
 # The condition for a line is nearly always within this many lines above it.
@@ -41,7 +41,7 @@ class EditSender:
     kept: list[Edited] = field(default_factory=list)
     # The edits for constants that no check has had time for.
     untried: list[Aimed] = field(default_factory=list)
-    _reached: int = 0
+    _reached: set[tuple[str, int]] = field(default_factory=set)
     _bytes: int = 0
 
     @property
@@ -55,7 +55,7 @@ class EditSender:
         deadline = time.monotonic() + seconds
         tally = Tally()
         left = []
-        self._reaches_new_lines(context)
+        self.forget_lines(context)
         with progress.counting(
             f"Probing {check}", len(edits), "requests", announce=False
         ) as advance:
@@ -80,10 +80,16 @@ class EditSender:
             self.kept.append(probe)
         return Tally.of(comparisons)
 
+    def forget_lines(self, context: CheckContext) -> None:
+        """Keep the lines that other requests have run from being put down to the next probe."""
+        if context.lines:
+            context.lines.newly_run()
+
     def _reaches_new_lines(self, context: CheckContext) -> bool:
-        before = self._reached
-        self._reached = context.lines.count_reached() if context.lines else 0
-        return self._reached > before
+        """Say whether the last probe ran a line that no edit before it did."""
+        new = context.lines.newly_run() - self._reached if context.lines else set()
+        self._reached |= new
+        return bool(new)
 
 
 @dataclass
@@ -158,15 +164,15 @@ class ExploreCheck(EditCheck):
     def run(self, context: CheckContext) -> CheckResult:
         seconds = context.run.standard.explore
         tally = Tally()
-        about = "no constant leads to a line that has not run"
+        about = "no probe or constant leads to further lines"
         if context.run.reference_first:
             about = "the reference has finished before the server started"
         elif seconds is not None:
             tally = self._explore(context, seconds, math.inf)
             about = f"edits at random, for {seconds:g} s"
-        elif any(self._towards(self._unreached(context))):
+        elif self.sender.kept[1:] or any(self._towards(self._unreached(context))):
             tally = self._explore(context, _BRIEF_SECONDS, _BRIEF_PROBES)
-            about = "edits at random, towards lines that had not run"
+            about = "edits at random of the probes that took a script to new lines"
         result = context.result_of(self.name, about, tally)
         if untried := len({constant for _, constant in self.sender.untried}):
             gap = f"some probes of {counted(untried, 'constant')} (give --explore SECONDS)"
@@ -215,12 +221,13 @@ class ExploreCheck(EditCheck):
         kept = [each for each in self.sender.kept if len(each.edits) < _MOST_STACKED]
         plain = one_of(plan.plain, random)
         probe: Edited | None = Edited(plain, plain, ())
-        if kept and random.random() < 0.6:
+        if kept and random.random() < 0.7:
             probe = one_of(kept, random)
         chosen: list[Aimed] = []
         for _ in range(random.integers(1, 4)):
-            sources = (promising, promising, promising, anywhere, plan.unaimed(random))
-            if source := one_of(sources, random) or sources[-1]:
+            unaimed = plan.unaimed(random)
+            sources = (promising, promising, promising, anywhere, unaimed, unaimed)
+            if source := one_of(sources, random) or unaimed:
                 chosen.append(one_of(source, random))
         # A new size could cut off what another edit has put in.
         for edit, constant in sorted(chosen, key=lambda aimed: aimed[0].measure is None):

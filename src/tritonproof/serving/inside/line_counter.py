@@ -70,13 +70,14 @@ def _connected() -> socket.socket:
 
 
 def _answer(listener: socket.socket, counter: Any, names: "dict[str, str]") -> None:
-    """Reply to each byte with the lines that have run, and stop counting when nobody listens."""
+    """Reply to each byte with the lines that have run since the last, while anyone listens."""
     with listener, contextlib.suppress(Exception):
         try:
             while listener.recv(1):
                 data = counter.get_data()
                 measured = data.measured_files() & names.keys()
                 lines = {names[path]: data.lines(path) for path in measured}
+                data.erase()
                 listener.sendall(json.dumps(lines).encode() + b"\n")
         finally:
             counter.stop()

@@ -103,7 +103,9 @@ class AudioTask(MediaTask):
             def write(_: Arrays, samples: Array) -> Arrays | None:
                 return request([samples]) if limits.allow(len(samples)) else None
 
-            return [SoundEditor(lambda _: sound, write, rate, has_free_length=free is not None)]
+            return [
+                SoundEditor(lambda _: sound, write, rate, random, has_free_length=free is not None)
+            ]
 
         def length_of(inputs: Arrays) -> int:
             return inputs[extractor.name].shape[axis]

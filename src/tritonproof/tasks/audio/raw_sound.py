@@ -95,7 +95,12 @@ class SoundCodec(MediaCodec):
         is_free = not self.capacity.fixed_length
         return [
             SoundEditor(
-                self._first_sound, write, rate, is_free, write_at_rate if may_resample else None
+                self._first_sound,
+                write,
+                rate,
+                random,
+                is_free,
+                write_at_rate if may_resample else None,
             )
         ]
 

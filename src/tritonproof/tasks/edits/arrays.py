@@ -186,7 +186,9 @@ class ArrayEditors:
             row = samples.astype(like.dtype).reshape(*like.shape[1:-1], -1)
             return self._with_row(request, name, row)
 
-        return SoundEditor(lambda r: r[name][0].ravel(), write, _USUAL_RATE, True, is_guess=True)
+        return SoundEditor(
+            lambda r: r[name][0].ravel(), write, _USUAL_RATE, self.random, True, is_guess=True
+        )
 
     def _picture_files(self, name: str) -> Editor | None:
         def read(request: Arrays) -> Array:
@@ -220,7 +222,7 @@ class ArrayEditors:
             rate = sounds.rate_of(self.requests[0][name].flat[0])
             for request in self.requests:
                 read(request)
-            return SoundEditor(read, write, rate, True, is_guess=True)
+            return SoundEditor(read, write, rate, self.random, True, is_guess=True)
         return None
 
     def _with_file(self, request: Arrays, name: str, content: bytes) -> Arrays | None:

@@ -108,6 +108,10 @@ class PictureEditor(Editor):
             yield self._edit("a picture of another size", change, optional=True)
         yield self._edit("fainter objects", partial(collage.faded, self.random.uniform(0.4, 0.95)))
         yield self._edit("a crowd of objects", partial(collage.crowded, self._pictures))
+        # A margin, a clip and a least size show only on objects that the frame cuts through.
+        for _ in range(2):
+            change = partial(_cut_crowd, self._pictures, self.has_free_size)
+            yield self._edit("a crowd of objects", change, optional=self.has_free_size)
         for overlaps in (False, False, False, False, True, True):
             phrase = "objects beside or over one another"
             yield self._edit(phrase, partial(collage.pasted, self._pictures, overlaps))
@@ -174,6 +178,13 @@ def _cropped(has_free_size: bool, picture: Array, random: Random) -> Array:
     top, left = random.integers(sides - (height, width) + 1)
     crop = picture[top : top + height, left : left + width]
     return crop if has_free_size else resized(crop, sides[1], sides[0])
+
+
+def _cut_crowd(
+    others: Sequence[Array], has_free_size: bool, picture: Array, random: Random
+) -> Array:
+    crop = _cropped(has_free_size, collage.crowded(others, picture, random), random)
+    return _at_odd_size(1, crop, random) if has_free_size else crop
 
 
 def _at_odd_size(multiple: int, picture: Array, random: Random) -> Array:

@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from tritonproof.core.constants import shown_number
-from tritonproof.tasks.audio.sounds import LONG_SECONDS, MAX_SECONDS, lengthened
+from tritonproof.tasks.audio.sounds import EXTREMES, LONG_SECONDS, MAX_SECONDS, lengthened
+from tritonproof.tasks.codec import Random, one_of
 from tritonproof.tasks.edits.base import Edit, Editor, Measure, Request
 from tritonproof.tensors import Array
 
@@ -16,6 +17,10 @@ _FEWEST_SAMPLES = 400
 _RATES = range(4000, 192_001)
 _QUIETEST = 1e-4
 _BYTES_IN_A_SAMPLE = 2
+_CHANGES = {
+    label: EXTREMES[label]
+    for label in ("clipping", "an offset from zero", "silence after the sound")
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class SoundEditor(Editor):
     read: Callable[[Request], Array]
     write: Callable[[Request, Array], Request | None]
     rate: int
+    random: Random
     has_free_length: bool
     # Gives a request whose file has another rate, where files are sent.
     write_at_rate: Callable[[int, Request], Request | None] | None = None
@@ -62,6 +68,8 @@ class SoundEditor(Editor):
             yield Edit("silence", partial(self._with_peak, 0), optional=True, kind="empty")
 
     def variations(self) -> Iterator[Edit]:
+        label, change = one_of(list(_CHANGES.items()), self.random)
+        yield Edit(label, lambda request: self.write(request, change(self.read(request))))
         if self.is_guess:
             for samples in self.measures():
                 yield from (samples.at(seconds * self.rate) for seconds in LONG_SECONDS)

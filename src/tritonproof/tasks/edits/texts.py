@@ -69,8 +69,8 @@ class TextEditor(Editor):
             return
         yield self._edit(phrase, lambda own: _inserted(own, f" {text} "), 0)
         yield self._edit(phrase, lambda _: text, 1)
-        yield self._edit(phrase, lambda own: f"{text} {own}", 1)
-        yield self._edit(phrase, lambda own: f"{own} {text}", 1)
+        yield self._edit(phrase, lambda own: f"{text.rstrip()} {own}", 1)
+        yield self._edit(phrase, lambda own: f"{own} {text.lstrip()}", 1)
         yield self._edit(phrase, lambda own: _inserted(own, text), 2)
         if text.swapcase() != text:
             other = text.swapcase()

@@ -122,7 +122,13 @@ class TextSpace(InputSpace):
         rows = {label: [changed(change), changed(change)] for label, change in ODDITIES.items()}
         rows |= {"the empty string": [("", second)], "only white space": [(" \n", second)]}
         rows["an empty string among others"] = [changed(str), ("", second)]
-        return [Probe(label, self._request(each[: self._rows(2)])) for label, each in rows.items()]
+        probes = [
+            Probe(label, self._request(each[: self._rows(2)])) for label, each in rows.items()
+        ]
+        if self._codec.pairs and not self._codec.cuts_both:
+            # A reader may refuse a passage with nothing in it, but may not find an answer there.
+            probes.append(Probe("a blank passage", self._request([(words(), " ")]), optional=True))
+        return probes
 
     def _look_alikes(self) -> list[Probe]:
         """Each differs from the one before in one way, which a careless cache would overlook."""
@@ -131,6 +137,8 @@ class TextSpace(InputSpace):
             "a plain text": (first, second),
             "another last word": (f"{first} {self._spelt(1)}", second),
             "the same words in another order": (" ".join(first.split()[::-1]), second),
+            "another first letter": (_other_letter(first[0]) + first[1:], second),
+            "another last letter": (first[:-1] + _other_letter(first[-1]), second),
             "another case": (first.swapcase(), second),
         }
         if second:
@@ -175,3 +183,7 @@ class TextSpace(InputSpace):
         return (
             " ".join("".join(c for c in text if c.isprintable() and c != "\ufffd").split()) or "a"
         )
+
+
+def _other_letter(letter: str) -> str:
+    return "k" if letter.lower() != "k" else "m"

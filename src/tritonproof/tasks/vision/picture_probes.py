@@ -14,6 +14,7 @@ from tritonproof.tasks.vision.picture_requests import PictureRequests, saved
 from tritonproof.tensors import Arrays
 
 _LARGEST_SIDE = 1280
+_LEAST_FILE_SIDE = 160
 
 
 def _turned(orientation: int) -> Callable[[Any], bytes]:
@@ -35,8 +36,7 @@ _FILES: Mapping[str, Callable[[Any], bytes]] = {
     "a palette": lambda picture: saved(picture.quantize(64)),
     "an alpha channel": lambda picture: saved(_with_alpha(picture)),
     "CMYK": lambda picture: saved(picture.convert("CMYK"), "JPEG"),
-    "turned half round by EXIF": _turned(3),
-    "turned on its side by EXIF": _turned(6),
+    **{f"the EXIF orientation {number}": _turned(number) for number in range(2, 9)},
 }
 
 
@@ -122,7 +122,10 @@ class PictureSpace(InputSpace):
     def _files(self) -> list[Probe]:
         width, height = self.codec.usual_size
         may_resize = not (self.codec.resampling_is_free or "resized" in self.codec.limits.exclude)
-        size = (width + 9 if may_resize else width, height)
+        size = (width + 9, height) if may_resize else (width, height)
+        if may_resize and self.codec.limits.allow(_LEAST_FILE_SIDE + 9):
+            # In a tiny picture, a small turn or shift moves no pixel.
+            size = (max(size[0], _LEAST_FILE_SIDE + 9), max(height, _LEAST_FILE_SIDE))
         files = {label: [save(self._picture(size))] for label, save in _FILES.items()}
         mixed = [files["a JPEG"][0], saved(self._picture((width, height))), files["a palette"][0]]
         return self._probes(

@@ -66,7 +66,11 @@ class EditDiagnosis:
             rest = [each for each in edits if each is not edit]
             if rest and self._fails_with(rest, probe.plain):
                 edits = rest
-        return edits
+        # A size is exact only if no later edit adds to it.
+        size_last = sorted(edits, key=lambda edit: edit.measure is not None)
+        return (
+            size_last if size_last != edits and self._fails_with(size_last, probe.plain) else edits
+        )
 
     def _condition(
         self, edit: Edit, edits: Sequence[Edit], plain: Request

@@ -4,6 +4,7 @@ Each step here is a guess of ours. So where none fits, that is no fault of the m
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -11,11 +12,13 @@ from itertools import chain
 import numpy as np
 
 from tritonproof.core.binding import bind_inputs
+from tritonproof.core.check_names import CheckName
 from tritonproof.core.deployment import TensorConnection
 from tritonproof.core.rounds import patiently
 from tritonproof.core.runner import Runner
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.tasks.base import GivenRequest, TensorTask
+from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Arrays, Signature
 from tritonproof.validation.comparison import describe_failure
 from tritonproof.validation.run import Run
@@ -75,22 +78,24 @@ def _answers_by_way(
     if run.input_form in ways:
         ways = [run.input_form]
     answered = {}
-    refusal = None
     for way in ways or [None]:
-        try:
-            if answer := _first_answer(run, task, model, _prepared(declared, way)):
+        with suppress(RequestFailed, SignatureMismatch):
+            if answer := _first_answer(run, task, model, _prepared(declared, way), False):
                 answered[way] = answer
-        except RequestFailed as error:
-            refusal = refusal or error
-        except SignatureMismatch:
-            continue
-    if refusal and not answered and _is_a_guess(run, task, declared):
+    if answered or not _is_a_guess(run, task, declared):
+        return answered
+    usual = ways[0] if ways else None
+    try:
+        answer = _first_answer(run, task, model, _prepared(declared, usual), True)
+    except SignatureMismatch:
+        return {}
+    except RequestFailed as error:
         advice = "Give real requests with --data."
         if task.raw_inputs and not run.has_made_up_examples:
             advice = codec_advice(task, declared)
-        problem = describe_failure(refusal)
-        raise InputError(f"'{model.name}' refuses its input as we sent it: {problem}.\n{advice}")
-    return answered
+        problem = f"'{model.name}' refuses its input as we sent it: {describe_failure(error)}"
+        raise InputError(f"{problem}.\n{advice}") from error
+    return {usual: answer} if answer else {}
 
 
 def _may_guess(run: Run) -> bool:
@@ -102,8 +107,13 @@ def _prepared(signature: Signature, way: str | None) -> Signature:
     return replace(signature, inputs=tuple(replace(info, reading=way) for info in signature.inputs))
 
 
-def _first_answer(run: Run, task: TensorTask, model: Runner, signature: Signature) -> Arrays | None:
-    """Return the answer to one of the first examples, or raise the error that they all get."""
+def _first_answer(
+    run: Run, task: TensorTask, model: TensorConnection, signature: Signature, tries_hard: bool
+) -> Arrays | None:
+    """Return the answer to one of the first requests, or raise the error that they all get.
+
+    Return None if there is no answer, though the model was spoken to rightly.
+    """
     if signature.has_steps:
         return None
     if task.inputs and _may_guess(run):
@@ -114,18 +124,37 @@ def _first_answer(run: Run, task: TensorTask, model: Runner, signature: Signatur
         interface = Interface.of(run, signature)
         binding = interface.binding
         codec = interface.codec
-    trials = [[each] for each in run.examples[:_TRIAL_EXAMPLES]]
-    if binding.capacity.max_rows > 1:
-        # A model that takes two rows and not one was spoken to rightly, and is at fault.
-        trials.append([run.examples[0]] * 2)
     refusals = []
-    for examples in trials:
-        request = codec.collate(codec.encode(examples)[: len(examples)])
+    for request in map(binding.outgoing, _trials(run, codec, tries_hard)):
         try:
-            return patiently(partial(model.run, binding.outgoing(request)))
+            return patiently(partial(model.run, request))
         except RequestFailed as error:
-            refusals.append(error)
-    raise refusals[0]
+            refusals.append((request, error))
+    request, refusal = refusals[0]
+    if tries_hard and _gets_through_a_network(model, request):
+        return None
+    raise refusal
+
+
+def _trials(run: Run, codec: Codec, tries_hard: bool) -> Iterator[Arrays]:
+    """A model that answers any of these was spoken to rightly, and is at fault for the others."""
+    groups = [[each] for each in run.examples[:_TRIAL_EXAMPLES]]
+    if codec.capacity.max_rows > 1:
+        groups.append([run.examples[0]] * 2)
+    for examples in groups:
+        yield codec.collate(codec.encode(examples)[: len(examples)])
+    if tries_hard:
+        lengths = codec.space(np.random.default_rng(0)).shape_probes().get(CheckName.LENGTHS, ())
+        yield from (probe.inputs for probe in lengths)
+
+
+def _gets_through_a_network(model: TensorConnection, request: Arrays) -> bool:
+    """Say whether the step of an ensemble that fails comes after a network that took the input."""
+    ensemble = model.ensemble()
+    if ensemble is None:
+        return False
+    made = ensemble.trace(request).tensors.keys() - request.keys()
+    return any(not ensemble.makers[name].is_script for name in made)
 
 
 def _is_a_guess(run: Run, task: TensorTask, signature: Signature) -> bool:
