@@ -17,6 +17,7 @@ from tests.support.podman import running_podman, write_small_system
 from tests.support.stock import wait_until
 from tests.support.upgrade import script, vectors
 from tritonproof.serving.packages import embedded_pins
+from tritonproof.serving.script_lines import PATH_FILE
 
 IMAGE = "localhost/triton:1"
 # Lifting that limit takes a capability that CI machines lack. test_container.py sees it asked for.
@@ -117,7 +118,7 @@ def test_container_is_confined_and_ctrl_c_removes_it(podman, root):
         assert "Traceback" not in process.communicate(timeout=60)[1]
     host = container["HostConfig"]
     mounts = {Path(each["Source"]).name: each["RW"] for each in container["Mounts"]}
-    assert mounts == {root.name: False, "polled": False}
+    assert mounts == dict.fromkeys([root.name, "polled", "lines", "coverage", PATH_FILE], False)
     assert {binding["HostIp"] for [binding] in host["PortBindings"].values()} == {"127.0.0.1"}
     assert host["ShmSize"] == 1 << 30
 
@@ -180,4 +181,5 @@ def test_lines_of_a_script_are_counted_in_a_container(podman, root):
     code, text = finish(podman, "validate", "m", *flags)
     line = (root / "m/1/model.py").read_text().splitlines().index("        return 'never'") + 1
     assert code == 0, text
-    assert f"{line} of m/1/model.py" in text
+    report = json.loads(Path("tritonproof-reports/m/report.json").read_text())
+    assert report["coverage"]["scripts"]["m/1/model.py"][-1] == line

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -85,14 +86,22 @@ def test_estimator_is_the_reference_for_its_onnx_conversion(triton, classifier):
     rows = normal(200, 6)
     forest = RandomForestClassifier(11, random_state=0).fit(rows, rows.argmax(axis=1) % 3)
     np.savez("rows.npz", X=normal(100, 6, seed=2))
+    whole_rows = {"data": "rows.npz", "limits": {"exclude": ["missing-values"]}}
     for name, model in {"linear": classifier, "forest": forest}.items():
         graph = to_onnx(model, rows[:1], options={"zipmap": False}, target_opset=17)
         deploy.onnx_model(triton.root, graph, name, max_batch_size=0)
-        report = triton.validate(name, reference=model, data="rows.npz")
-        assert report.verdict == "pass", report
+        report = triton.validate(name, reference=model, **whole_rows)
+        assert report.verdict == "pass", str(report)
         assert report.tolerances.keys() == {"label", "probabilities"}
     onnx.save(graph, "forest.onnx")
-    assert tritonproof.check("forest.onnx", reference=forest, data="rows.npz").published
+    assert tritonproof.check("forest.onnx", reference=forest, **whole_rows).published
+
+    # scikit-learn sends a gap to the larger child, and this conversion always to one side.
+    rows[:, 0] = np.nan
+    served = onnxruntime.InferenceSession("forest.onnx").run(["probabilities"], {"X": rows})[0]
+    assert not np.allclose(served, forest.predict_proba(rows), atol=0.01)
+    report = triton.validate("forest", reference=forest, data="rows.npz")
+    assert report.findings[0]["trigger"] == "Only with a missing cell (NaN) in 'X'.", str(report)
 
 
 @pytest.mark.parametrize(("threshold", "checks"), [(0.5, set()), (0.505, {"boundaries"})])

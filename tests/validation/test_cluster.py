@@ -81,6 +81,9 @@ def comparable(report):
     data["observations"] = [(o["check"], o["rows"], o["length"]) for o in data["observations"]]
     data["diagnosis"] = data["diagnosis"] and data["diagnosis"] | {"replay": None}
     data["findings"] = [finding | {"replay": None} for finding in data["findings"]]
+    # The lines that ran on the workers' own servers are not counted.
+    gaps = [gap for gap in data["coverage"]["untested"] if not gap.startswith("line")]
+    data["coverage"] |= {"scripts": None, "untested": gaps}
     return data | dict.fromkeys(["server", "report_dir", "tolerances"])
 
 

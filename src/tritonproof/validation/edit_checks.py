@@ -19,17 +19,18 @@ from tritonproof.validation.edit_plan import Aimed, Edited, EditPlan
 from tritonproof.validation.request_log import Tally
 from tritonproof.validation.session import Session
 
-# No check starts an edit after this long, and no large one after this many bytes.
+# No check starts an edit after this long.
 _MOST_SECONDS = 30
-_MOST_BYTES = 256 << 20
-# What exploring gets unless the user gives it longer.
-_BRIEF_PROBES = 96
+# The log keeps the latest few hundred requests, but none of these that is larger.
+_MOST_REMEMBERED_BYTES = 1 << 19
+# What exploring gets unless the user gives it longer. The share is of the constants' probes.
+_BRIEF_SHARE = 0.15
 _BRIEF_SECONDS = 3
 _SPARE_DRAWS = 2
 _ENOUGH_FAILURES = 12
 # The condition for a line is nearly always within this many lines above it.
 _LINES_ABOVE = 8
-_MOST_KEPT = 32
+_MOST_KEPT = 16
 _MOST_STACKED = 6
 
 
@@ -42,7 +43,6 @@ class EditSender:
     # The edits for constants that no check has had time for.
     untried: list[Aimed] = field(default_factory=list)
     _reached: set[tuple[str, int]] = field(default_factory=set)
-    _bytes: int = 0
 
     @property
     def plan(self) -> EditPlan:
@@ -56,13 +56,12 @@ class EditSender:
         tally = Tally()
         left = []
         self.forget_lines(context)
-        with progress.counting(
-            f"Probing {check}", len(edits), "requests", announce=False
-        ) as advance:
+        title = f"Probing {check}"
+        with progress.counting(title, len(edits), "requests", announce=False) as advance:
             for number, aimed in enumerate(edits):
                 if tally.failed >= _ENOUGH_FAILURES:
                     break
-                if time.monotonic() > deadline or (aimed[0].is_large and self._bytes > _MOST_BYTES):
+                if time.monotonic() > deadline:
                     left.append(aimed)
                 elif probe := self.plan.applied(aimed, number):
                     tally += self.send(context, check, probe)
@@ -74,8 +73,8 @@ class EditSender:
         log = context.log
         comparisons = context.session.exchange(check, [probe.round], log, lambda _: None)
         log.note_edited(probe, comparisons)
-        if any(edit.is_large for edit in probe.edits):
-            self._bytes += _bytes_in(probe.request)
+        if comparisons and _bytes_in(probe.request) > _MOST_REMEMBERED_BYTES:
+            log.history.pop()
         if self._reaches_new_lines(context) and len(self.kept) < _MOST_KEPT:
             self.kept.append(probe)
         return Tally.of(comparisons)
@@ -146,9 +145,8 @@ class VariationsCheck(EditCheck):
         sent = tally.compared
         for _ in range(_SPARE_DRAWS):
             if tally.says_too_little(sent):
-                tally += self.sender.send_all(context, self.name, plan.variations(), _MOST_SECONDS)[
-                    0
-                ]
+                more, _ = self.sender.send_all(context, self.name, plan.variations(), _MOST_SECONDS)
+                tally += more
         return context.result_of(self.name, _phrases(plan.first_variations), tally, sent)
 
 
@@ -171,7 +169,8 @@ class ExploreCheck(EditCheck):
             tally = self._explore(context, seconds, math.inf)
             about = f"edits at random, for {seconds:g} s"
         elif self.sender.kept[1:] or any(self._towards(self._unreached(context))):
-            tally = self._explore(context, _BRIEF_SECONDS, _BRIEF_PROBES)
+            most = self.sender.plan.most_edits * _BRIEF_SHARE
+            tally = self._explore(context, _BRIEF_SECONDS, most)
             about = "edits at random of the probes that took a script to new lines"
         result = context.result_of(self.name, about, tally)
         if untried := len({constant for _, constant in self.sender.untried}):
@@ -189,6 +188,8 @@ class ExploreCheck(EditCheck):
         if math.isinf(most):
             tally, sender.untried = sender.send_all(context, self.name, sender.untried, seconds)
         random = context.run.standard.random("exploring")
+        if seconds > _BRIEF_SECONDS:
+            progress.log.info("Exploring for %g s", seconds)
         anywhere = [*sender.plan.for_constants, *sender.plan.absences]
         promising: list[Aimed] = []
         kept = None
@@ -247,6 +248,5 @@ def _phrases(edits: Sequence[Aimed]) -> str:
 
 
 def _bytes_in(request: Request) -> int:
-    """Only arrays can be large, and the log keeps the latest few hundred requests."""
     arrays = request.values() if isinstance(request, dict) else ()
     return sum(sum(map(len, a.flat)) if a.dtype.kind == "O" else a.nbytes for a in arrays)

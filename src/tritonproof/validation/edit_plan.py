@@ -12,7 +12,6 @@ from tritonproof.core.standard import FULL_LOAD, Standard
 from tritonproof.tasks.edits.base import Edit, Editor, Request
 
 _MOST_CONSTANTS = 2000
-_MOST_EDITS = 640
 # How many times the editors are asked for variations.
 _VARIATION_DRAWS = 4
 
@@ -57,6 +56,8 @@ class EditPlan:
     plain: Sequence[Request]
     constants: Sequence[Constant]
     standard: Standard
+    # How many edits for constants are sent unless the user asks to explore.
+    most_edits: int = 640
 
     @cached_property
     def for_constants(self) -> list[Aimed]:
@@ -79,7 +80,7 @@ class EditPlan:
     @property
     def first_constants(self) -> list[Aimed]:
         """Those that a run sends without being asked to explore."""
-        return self.for_constants[:_MOST_EDITS]
+        return self.for_constants[: self.most_edits]
 
     def edits_for(self, constant: Constant) -> Iterator[Edit]:
         """Yield the edits that a constant is worth."""

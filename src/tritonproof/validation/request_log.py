@@ -283,7 +283,7 @@ class RequestLog:
         return curves
 
     def observation_table(self) -> list[Json]:
-        """List every probe, and an even share of a long data check."""
+        """List every probe, and an even share of a long data check or exploration."""
         stride = len(self.observations) // _MAX_REPORTED + 1
         return [
             {
@@ -294,7 +294,7 @@ class RequestLog:
                 "passed": seen.passed,
             }
             for number, seen in enumerate(self.observations)
-            if seen.check != CheckName.DATA or number % stride == 0
+            if seen.check not in (CheckName.DATA, CheckName.EXPLORE) or number % stride == 0
         ]
 
     def _note_field(self, key: tuple[str, str], tally: FieldTally) -> None:

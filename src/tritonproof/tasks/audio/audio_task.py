@@ -104,7 +104,7 @@ class AudioTask(MediaTask):
                 return request([samples]) if limits.allow(len(samples)) else None
 
             return [
-                SoundEditor(lambda _: sound, write, rate, random, has_free_length=free is not None)
+                SoundEditor(lambda _: sound, write, rate, None, has_free_length=free is not None)
             ]
 
         def length_of(inputs: Arrays) -> int:

@@ -30,7 +30,8 @@ class SoundEditor(Editor):
     read: Callable[[Request], Array]
     write: Callable[[Request, Array], Request | None]
     rate: int
-    random: Random
+    # None where the plain requests are made up, and so are not worth varying.
+    random: Random | None
     has_free_length: bool
     # Gives a request whose file has another rate, where files are sent.
     write_at_rate: Callable[[int, Request], Request | None] | None = None
@@ -68,6 +69,8 @@ class SoundEditor(Editor):
             yield Edit("silence", partial(self._with_peak, 0), optional=True, kind="empty")
 
     def variations(self) -> Iterator[Edit]:
+        if self.random is None:
+            return
         label, change = one_of(list(_CHANGES.items()), self.random)
         yield Edit(label, lambda request: self.write(request, change(self.read(request))))
         if self.is_guess:

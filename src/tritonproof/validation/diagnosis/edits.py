@@ -66,11 +66,14 @@ class EditDiagnosis:
             rest = [each for each in edits if each is not edit]
             if rest and self._fails_with(rest, probe.plain):
                 edits = rest
-        # A size is exact only if no later edit adds to it.
-        size_last = sorted(edits, key=lambda edit: edit.measure is not None)
-        return (
-            size_last if size_last != edits and self._fails_with(size_last, probe.plain) else edits
-        )
+        sizes = [edit for edit in edits if edit.measure]
+        others = [edit for edit in edits if not edit.measure]
+        if sizes and others:
+            # A size is exact only if no later edit adds to it, which it may have needed.
+            larger = [e.measure.at(e.size + e.size // 4) for e in sizes if e.measure]
+            orders = ([*others, *sizes], [*others, *larger])
+            return next((each for each in orders if self._fails_with(each, probe.plain)), edits)
+        return edits
 
     def _condition(
         self, edit: Edit, edits: Sequence[Edit], plain: Request

@@ -18,7 +18,7 @@ from tritonproof.validation.generation.session import GenerationSession
 from tritonproof.validation.request_log import Observation, RequestLog
 from tritonproof.validation.tensors.stages import reference_boundaries
 
-_LONG_CHECKS = {CheckName.LENGTHS, CheckName.LONG_DECODE, CheckName.THRESHOLDS}
+_LONG_CHECKS = {CheckName.LENGTHS, CheckName.LONG_DECODE, CheckName.THRESHOLDS, CheckName.PREFIXES}
 
 
 class GenerationInvestigation(Investigation):
@@ -166,8 +166,6 @@ def _trigger(seen: Sequence[Observation], thresholds: Sequence[int]) -> str:
         threshold := _first_threshold(failures, thresholds)
     ):
         return f"Only past {threshold:,} tokens, where the model's config changes how it computes."
-    if {each.check for each in failures} == {CheckName.PREFIXES}:
-        return "Only for a prompt that shares a long part with an earlier one."
     if all(each.traits.rows > 1 or each.concurrent for each in failures):
         return "Only in a batch of unequal prompts. Each prompt alone is right."
     passing = [each.traits.length for each in seen if each.passed]

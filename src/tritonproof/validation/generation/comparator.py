@@ -117,7 +117,10 @@ class GenerationComparator(Comparator):
         found = list(prompt_differences(ids, served))
         if all(each.passed for each in found):
             scorer = TokenScorer(self.reference, self.tolerances, self.features)
-            found += scorer.compare(ids, settings, served)
+            judged = [scorer.compare(ids, settings, served)]
+            if not all(each.passed for each in judged[0]):
+                judged += (scorer.compare(ids, settings, s) for s in self._without_end(served))
+            found += next((each for each in judged if all(d.passed for d in each)), judged[0])
         if self.features.promises_logprobs:
             found += self._missing(settings, served)
         if local:
@@ -137,6 +140,15 @@ class GenerationComparator(Comparator):
                 # At a coarse precision, a near-tie in pruning can lead to a clearly other text.
                 caveat = _OTHER_BEAM
         return found, caveat
+
+    def _without_end(self, served: Generation) -> Iterator[Generation]:
+        """An end token that is not special may be spelt out, as transformers' `decode` does."""
+        task = self.reference.task
+        for token in task.facts.end_ids:
+            spelt = task.tokenizer.decode([token], skip_special_tokens=True)
+            for ending in (spelt, f" {spelt}"):
+                if spelt and served.text.endswith(ending):
+                    yield replace(served, text=served.text.removesuffix(ending))
 
     def _other_honest_way(self, prompt: Prompt, settings: Settings, text: str) -> str | None:
         """Explain a script's text by a setting that we had to guess, as the user gave none."""

@@ -6,7 +6,6 @@ from functools import partial
 
 from tritonproof.core.generation import GenerationRequest, Sound
 from tritonproof.tasks.audio import sounds
-from tritonproof.tasks.codec import Random
 from tritonproof.tasks.edits.base import Editor
 from tritonproof.tasks.edits.sounds import SoundEditor
 from tritonproof.tasks.edits.texts import TextEditor, Tokens, spelling
@@ -19,7 +18,7 @@ def prompt_editors(space: PromptSpace, longest: int) -> Sequence[Editor]:
     """Return the editor of the space's kind of prompt, which makes none over `longest` tokens."""
     task = space.task
     if task.facts.audio:
-        return [_sound_editor(task.facts.audio.rate, space.room, space.random)]
+        return [_sound_editor(task.facts.audio.rate, space.room)]
 
     def count(_: GenerationRequest, text: str) -> int:
         return len(task.encode(text))
@@ -35,7 +34,7 @@ def prompt_editors(space: PromptSpace, longest: int) -> Sequence[Editor]:
     ]
 
 
-def _sound_editor(rate: int, room: int, random: Random) -> SoundEditor:
+def _sound_editor(rate: int, room: int) -> SoundEditor:
     def read(request: GenerationRequest) -> Array:
         [sound] = request.prompts
         assert isinstance(sound, Sound)
@@ -45,4 +44,4 @@ def _sound_editor(rate: int, room: int, random: Random) -> SoundEditor:
         prompt = Sound.of(sounds.saved(samples, rate))
         return replace(request, prompts=(prompt,)) if len(samples) <= room else None
 
-    return SoundEditor(read, write, rate, random, has_free_length=True)
+    return SoundEditor(read, write, rate, None, has_free_length=True)

@@ -16,7 +16,7 @@ from tritonproof.validation.generation.checks import GenerationCheck
 
 _MOST_END_TOKENS = 8
 _SEARCHED_LENGTH = 128
-_RANDOM_SEQUENCES = 8
+_RANDOM_SEQUENCES = 6
 _TRIED_PLACES = 3
 _LESSONS = 8
 _TURNS = [

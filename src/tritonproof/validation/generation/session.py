@@ -35,6 +35,8 @@ from tritonproof.validation.tolerances import Tolerances
 
 _EDITED_PROMPTS = 4
 _EDITED_LENGTH = 12
+# Each costs a decode and a scoring pass of a language model.
+_MOST_EDITS = 48
 
 
 class GenerationSession(Session):
@@ -95,7 +97,7 @@ class GenerationSession(Session):
         prompts = (space.filler(_EDITED_LENGTH) for _ in range(_EDITED_PROMPTS))
         plain = [GenerationRequest((each,), self.probes.short_settings) for each in prompts]
         editors = prompt_editors(space, min(self.probes.longest, space.room))
-        return EditPlan(editors, plain, self.run.constants, self.run.standard)
+        return EditPlan(editors, plain, self.run.constants, self.run.standard, _MOST_EDITS)
 
     @property
     def parts(self) -> list[CheckName]:

@@ -26,7 +26,8 @@ def is_blank(outputs: Arrays) -> bool:
 def _holds_nothing(array: Array) -> bool:
     if is_text(array):
         return all(map(_is_blank_text, bytes_of(array)))
-    return bool(np.all((array == 0) | (array == -1)))
+    # Its first value nearly always settles it, and an output may have millions.
+    return all(np.isin(part, (0, -1)).all() for part in (array.flat[:1], array))
 
 
 def _is_blank_text(text: bytes) -> bool:
