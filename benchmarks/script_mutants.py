@@ -14,11 +14,14 @@ from pathlib import Path
 from benchmarks.mutation.scores import markdown_table, verdict_of
 from tritonproof import TritonproofError
 from tritonproof.serving.launchers import open_server
+from tritonproof.spec import ServerSpec
 from tritonproof.spec.loading import load_spec
 from tritonproof.workflows.validate import run_validate
 
 # The configs are whole. To complete one, Triton would start its script a second time.
-SERVER = {"unrestricted": True, "arguments": ["--disable-auto-complete-config"]}
+_WANTED = {"unrestricted": True, "arguments": ["--disable-auto-complete-config"]}
+# A release that lacks the first key is always unrestricted.
+SERVER = {key: value for key, value in _WANTED.items() if key in ServerSpec.model_fields}
 
 
 def validate(entry, repository, server, seed):
