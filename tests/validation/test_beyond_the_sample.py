@@ -6,6 +6,7 @@ import pytest
 import tritonproof
 from tests.support import deployments as deploy
 from tests.support.upgrade import script, vectors
+from tritonproof.tasks.edits.sounds import SoundEditor
 from tritonproof.validation.tensors.blank import is_blank
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -163,3 +164,14 @@ def test_bytes_that_lose_their_last_zeros_are_named_so(root):
     script("m", strings, output=deploy.entries("y", "STRING", [1]), **TABLE)(root)
     report = tritonproof.validate("m", reference=packed, data=vectors("x.npz"))
     assert "lacks the zero bytes at its end" in report.summary
+
+
+def test_variations_of_variations_never_leave_a_constant_sound():
+    random = np.random.default_rng(0)
+    editor = SoundEditor(lambda sound: sound, lambda _, sound: sound, 16_000, random, True)
+    sound = random.normal(0, 0.1, 800)
+    for _ in range(40):
+        [edit] = editor.variations()
+        changed = edit.apply(sound)
+        sound = sound if changed is None else changed
+        assert sound.std() > 0.01

@@ -16,6 +16,7 @@ from tritonproof.tensors import Array
 _FEWEST_SAMPLES = 400
 _RATES = range(4000, 192_001)
 _QUIETEST = 1e-4
+_LEAST_SWING = 0.05
 _BYTES_IN_A_SAMPLE = 2
 _CHANGES = {
     label: EXTREMES[label]
@@ -72,13 +73,19 @@ class SoundEditor(Editor):
         if self.random is None:
             return
         label, change = one_of(list(_CHANGES.items()), self.random)
-        yield Edit(label, lambda request: self.write(request, change(self.read(request))))
+        yield Edit(label, partial(self._changed, change))
         if self.is_guess:
             for samples in self.measures():
                 yield from (samples.at(seconds * self.rate) for seconds in LONG_SECONDS)
 
     def _with_samples(self, count: int, request: Request) -> Request | None:
         return self.write(request, lengthened(self.read(request), count))
+
+    def _changed(self, change: Callable[[Array], Array], request: Request) -> Request | None:
+        samples = change(self.read(request))
+        # Once a nearly constant sound is normalised, little but rounding is left of it.
+        is_flat = samples.std() < _LEAST_SWING * abs(samples.mean())
+        return None if is_flat else self.write(request, samples)
 
     def _with_peak(self, peak: float, request: Request) -> Request | None:
         samples = self.read(request)
