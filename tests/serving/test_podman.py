@@ -178,8 +178,8 @@ def test_lines_of_a_script_are_counted_in_a_container(podman, root):
     script("m", "x", "def unused(self):\n    return 'never'")(root)
     Path("judge.py").write_text("def build():\n    return lambda x: x")
     flags = ("--reference", "judge.py:build", "--data", vectors("x.npz"), "--image", IMAGE)
-    code, text = finish(podman, "validate", "m", *flags)
+    code, text = finish(podman, "validate", "m", *flags, "--report-dir", "out")
     line = (root / "m/1/model.py").read_text().splitlines().index("        return 'never'") + 1
     assert code == 0, text
-    report = json.loads(Path("tritonproof-reports/m/report.json").read_text())
+    report = json.loads(Path("out/report.json").read_text())
     assert report["coverage"]["scripts"]["m/1/model.py"][-1] == line
