@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from tests.support import deployments as deploy
+from tritonproof.backends import libraries
 from tritonproof.constants.patterns import examples_of
 from tritonproof.constants.python_source import constants_in, parsed
 from tritonproof.core.constants import Rank
 from tritonproof.formats.onnx.constants import onnx_constants
+from tritonproof.formats.openvino import OpenVinoArtifact
 from tritonproof.formats.scripts import script_models
 from tritonproof.formats.torchscript import TorchScriptArtifact
+from tritonproof.formats.trees import TreeArtifact
 from tritonproof.model_repository.layout import ModelFolder
 
 
@@ -128,3 +131,29 @@ def test_torchscript_is_read_from_its_archive(tmp_path):
     torch.jit.save(torch.jit.script(Cutting()), "model.pt")
     artifact = TorchScriptArtifact("model.pt", "m", True, tmp_path / "model.pt")
     assert 1234 in {each.value for each in artifact.constants()}
+
+
+@pytest.mark.slow
+def test_openvino_file_gives_what_it_compares_its_input_with(tmp_path):
+    openvino = libraries.imported("openvino")
+    ops = openvino.opset13
+    x = ops.parameter([1, 4], np.int64, name="x")
+    is_odd = ops.equal(x, ops.constant(np.array(20_000)))
+    openvino.save_model(openvino.Model([is_odd], [x]), "model.xml")
+    artifact = OpenVinoArtifact("model.xml", "m", True, tmp_path / "model.xml", {})
+    assert [(each.value, each.use) for each in artifact.constants()] == [(20_000, "value")]
+
+
+@pytest.mark.slow
+def test_forest_gives_the_round_thresholds_that_a_cell_can_equal(tmp_path):
+    xgboost = pytest.importorskip("xgboost")
+    ages = np.arange(60, dtype=np.float32)[:, None]
+    xgboost.XGBRegressor(n_estimators=1, max_depth=1).fit(ages, ages >= 18).save_model("m.json")
+    words = {"model_type": "xgboost_json", "is_classifier": "false"}
+    config = {
+        "parameters": {name: {"string_value": text} for name, text in words.items()},
+        "input": deploy.entries(["input__0"], "FP32", [1]),
+        "output": deploy.entries(["output__0"], "FP32", [1]),
+    }
+    artifact = TreeArtifact("m.json", "m", True, tmp_path / "m.json", config)
+    assert [each.value for each in artifact.constants()] == [18]
