@@ -26,8 +26,10 @@ def test_check_publishes_a_pass_with_its_report(workshop, root, cli):
     report = json.loads(Path("out/report.json").read_text())
     assert (report["schema_version"], report["verdict"], report["examples"]) == (1, "pass", 12)
     assert report["metrics"]["served"].keys() == {"exact_match", "f1"}
-    names = [*list(CheckName)[:12], "vocabulary", "extremes", "weights", "data", "coverage"]
-    assert {check["name"] for check in report["checks"]} == {*names, "constants"}
+    names = [name for name in list(CheckName)[:12] if name != "batch-order"]
+    names.insert(4, "batch-order")
+    names += ["vocabulary", "extremes", "weights", "constants", "data", "coverage"]
+    assert [check["name"] for check in report["checks"]] == names
     assert json.loads((root / "bert-0/1/manifest.json").read_text())["verdict"] == "pass"
 
 

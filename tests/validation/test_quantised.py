@@ -49,7 +49,7 @@ def test_positions_frozen_past_the_data_fail_and_the_honest_file_passes(root, gr
     deploy.onnx_model(root, surgery.change_tensor(graph, "position_embeddings.weight", frozen), "m")
     report = judge(limit=2)
     assert (failed(report), report.diagnosis["stage"]) == ({"dequantised"}, "export")
-    assert report.diagnosis["trigger"].startswith(("Only past 39", "Only past 4"))
+    assert report.diagnosis["trigger"].startswith("Only past 39 tokens")
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class ScriptModel:
         parameters = parameters_of(self.folder.config())
         texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
         named = {text.rpartition("/")[2] for text in (*texts, *parameters.values())}
-        for path in self._files():
+        for path in self._files:
             is_settings = path.suffix in settings.SUFFIXES and path.name in named
             if is_settings and not path.name.startswith(_VOCABULARIES):
                 found += settings.constants_in_file(path, self._label(path))
@@ -47,6 +48,7 @@ class ScriptModel:
     def _label(self, path: Path) -> str:
         return path.relative_to(self.folder.root).as_posix()
 
+    @cached_property
     def _files(self) -> list[Path]:
         others = {str(each) for each in self.folder.versions() if each != self.version}
         tops = (path for path in sorted(self.folder.path.glob("*")) if path.name not in others)
@@ -56,7 +58,7 @@ class ScriptModel:
     def _sources(self) -> dict[Path, ast.Module]:
         """Follow imports by name from the script. A client or a converter beside it is left out."""
         name = self.folder.config().get("default_model_filename") or "model.py"
-        candidates = [path for path in self._files() if path.suffix == ".py"]
+        candidates = [path for path in self._files if path.suffix == ".py"]
         waiting = [self.folder.version_path(self.version) / name]
         trees = {}
         for path in islice(waiting, _MOST_SCRIPTS):

@@ -77,9 +77,8 @@ class SoundSpace(InputSpace):
             ],
         }
         if self.mixes_lengths and self.capacity.max_rows > 1:
-            unlike = [self._sound(count) for count in map(self._samples_for, (60, 140, 2))][
-                : self.capacity.max_rows
-            ]
+            sounds = [self._sound(self._samples_for(length)) for length in (60, 140, 2)]
+            unlike = sounds[: self.capacity.max_rows]
             probes[CheckName.PADDING] = [Probe("sounds of unlike length", self.request(unlike))]
         return probes | ({CheckName.PREPROCESSING: list(self.files)} if self.files else {})
 

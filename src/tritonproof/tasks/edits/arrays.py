@@ -15,7 +15,7 @@ from tritonproof.tasks.audio import sounds
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.edits.base import Ask, Editor, Measure, SizeEditor
 from tritonproof.tasks.edits.numbers import NumberEditor
-from tritonproof.tasks.edits.pictures import PictureEditor
+from tritonproof.tasks.edits.pictures import PictureEditor, as_image
 from tritonproof.tasks.edits.sounds import SoundEditor
 from tritonproof.tasks.edits.texts import TextEditor
 from tritonproof.tasks.module import domains
@@ -197,8 +197,7 @@ class ArrayEditors:
         def write(request: Arrays, picture: Array) -> Arrays | None:
             with Image.open(io.BytesIO(request[name].flat[0])) as own:
                 kind = "JPEG" if own.format == "JPEG" else "PNG"
-            levels = picture.round().clip(0, 255).astype(np.uint8)
-            return self._with_file(request, name, saved(Image.fromarray(levels), kind))
+            return self._with_file(request, name, saved(as_image(picture), kind))
 
         def pad_file(request: Arrays, count: int) -> Arrays | None:
             return self._with_file(request, name, request[name].flat[0].ljust(count, b"\0"))

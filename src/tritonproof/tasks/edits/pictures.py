@@ -36,6 +36,11 @@ def resized(picture: Array, width: int, height: int) -> Array:
     return np.stack(list(map(np.asarray, sampled)), axis=2)
 
 
+def as_image(levels: Array) -> Image.Image:
+    """Round an edited picture's levels into an image that can be saved."""
+    return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+
+
 @dataclass(frozen=True)
 class PictureEditor(Editor):
     """Edits the picture in a request's first row."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
 
 from tritonproof.core.binding import BATCH, Port
 from tritonproof.tasks.codec import (
@@ -14,7 +13,7 @@ from tritonproof.tasks.codec import (
     Random,
 )
 from tritonproof.tasks.edits.base import Ask, Editor
-from tritonproof.tasks.edits.pictures import PictureEditor
+from tritonproof.tasks.edits.pictures import PictureEditor, as_image
 from tritonproof.tasks.media_codec import file_port
 from tritonproof.tasks.vision import pixel_mistakes
 from tritonproof.tasks.vision.images import picture_of
@@ -70,7 +69,7 @@ class PictureCodec(PictureRequests):
             return np.asarray(self.pictures_in(request)[0])
 
         def write(_: Arrays, levels: Array) -> Arrays | None:
-            picture = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+            picture = as_image(levels)
             request = self.request([picture])
             is_excluded = self.traits(request).kinds & set(self.limits.exclude)
             return request if self.limits.allow(*picture.size) and not is_excluded else None

@@ -151,17 +151,16 @@ class GenerationProbes:
 
     def _prefixes(self) -> ProbeCheck:
         """A cache may take a block for one that only starts or ends alike, or keep a stale one."""
-        # A user who leaves long prompts out still gets past the smallest blocks.
         length = min(_SHARED_LENGTHS[-1] + _OWN_ENDING, self._longest)
         # Ids are cut and joined as text is.
         first, other = (cast(str, self.space.prompt(length)) for _ in range(2))
 
+        def tokens_before(end: int) -> int:
+            return len(self._task.encode(first[:end]))
+
         def start(tokens: int) -> str:
-            sizes = range(len(first))
-            return first[
-                : bisect_right(sizes, tokens, lo=2, key=lambda n: len(self._task.encode(first[:n])))
-                - 1
-            ]
+            too_far = bisect_right(range(len(first)), tokens, lo=2, key=tokens_before)
+            return first[: too_far - 1]
 
         shared = [start(tokens) for tokens in _SHARED_LENGTHS if tokens + _OWN_ENDING <= length]
         ending = other[-len(other) * _OWN_ENDING // length :]

@@ -148,6 +148,8 @@ class TokenScorer:
         short = len(tokens) < settings.max_new_tokens and not (stopped or settings.forced_token_ids)
         if not (short and ends) or tokens[-1] in ends:
             return tokens
+        if len(ends) == 1:
+            return [*tokens, ends[0]]
         # It does not say which one it met, so the likeliest stands for that.
         wanted = np.tile(ends, (len(tokens) + 1, 1))
         scores = self.reference.score(ids, [*tokens, ends[0]], wanted, settings)
