@@ -107,13 +107,13 @@ def joined(batches: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
-def stacked_padded(arrays: Sequence[Array]) -> Array:
-    """Stack arrays of unlike shapes, each filled up at its ends."""
+def stacked_padded(arrays: Sequence[Array], text: str = "null") -> Array:
+    """Stack arrays of unlike shapes, each filled up at its ends with zeros or with that text."""
     if not arrays[0].ndim:
         return np.array(arrays)
     shape = np.max([array.shape for array in arrays], axis=0)
     # Beside padding, a table of near-ties allows anything.
-    fill = np.array("null") if arrays[0].dtype.kind == "U" else np.zeros((), arrays[0].dtype)
+    fill = np.array(text) if arrays[0].dtype.kind == "U" else np.zeros((), arrays[0].dtype)
     padded = np.full((len(arrays), *shape), fill, np.result_type(fill, *arrays))
     for row, array in zip(padded, arrays, strict=True):
         row[tuple(map(slice, array.shape))] = array
@@ -123,6 +123,12 @@ def stacked_padded(arrays: Sequence[Array]) -> Array:
 def row_count(arrays: Arrays) -> int:
     """Return the size of the batch axis, which all the arrays share."""
     return len(next(iter(arrays.values())))
+
+
+def request_bytes(request: object) -> int:
+    """Return the size of a request's arrays. One that is a prompt counts as nothing."""
+    arrays = request.values() if isinstance(request, dict) else ()
+    return sum(sum(map(len, a.flat)) if a.dtype.kind == "O" else a.nbytes for a in arrays)
 
 
 def with_parameters(inputs: Arrays, parameters: Mapping[str, Any]) -> Arrays:
@@ -180,6 +186,10 @@ class Signature:
     max_batch_size: int = 0
     # Whether each row is a whole sequence, with its steps on the second axis.
     has_steps: bool = False
+    # For a detector: what each output that lists boxes was found to hold, such as "xyxy+score".
+    box_readings: tuple[tuple[str, str], ...] = ()
+    # The fields of its answers in JSON that are no part of a box.
+    unread_fields: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ import tritonproof
 from tests.support import deployments as deploy
 from tritonproof import InputError
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.tasks.vision.images import made_up_picture, open_picture
-from tritonproof.tasks.vision.picture_requests import describe_file, saved
+from tritonproof.tasks.vision.images import made_up_picture
+from tritonproof.tasks.vision.picture_files import open_picture, saved
+from tritonproof.tasks.vision.picture_requests import describe_file
 
 PICTURE = made_up_picture(np.random.default_rng(0), 24, 16)
 _TEXT, _SHORT, _LONG = 2, 3, 4

@@ -23,7 +23,7 @@ from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.vision.image_processor import ImageProcessor
 from tritonproof.tasks.vision.images import made_up_picture
-from tritonproof.tasks.vision.picture_requests import saved
+from tritonproof.tasks.vision.picture_files import saved
 from tritonproof.tensors import Signature, TensorInfo
 
 

@@ -143,6 +143,7 @@ DATA: Group = (
         SOURCE,
         Flag("data-config", "data.config", "The data set's config.", "NAME"),
         Flag("data-split", "data.split", "The data set's split (validation).", "NAME"),
+        Flag("data-root", "data.root", "Where the data's paths of files start.", "FOLDER"),
         Flag("data-encoding", "data.encoding", "For a file that is not Unicode.", "NAME"),
         Flag(
             "column",

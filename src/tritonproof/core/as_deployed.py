@@ -37,7 +37,7 @@ class AsDeployed:
         given = self.run_whole(inputs)
         rows = len(next(iter(inputs.values()))) if self.served.max_batch_size else None
         pairs = self.output_names(given).items()
-        return {info.name: _fitted(given[own], info, rows) for own, info in pairs}
+        return {info.name: fitted(given[own], info, rows) for own, info in pairs}
 
     def run_whole(self, inputs: Arrays) -> Arrays:
         """Return all of the reference's outputs, under its own names."""
@@ -51,7 +51,7 @@ class AsDeployed:
         own = {info.name: info for info in self.reference.signature.inputs}
         pairs = self._pairs(list(own), self.served.inputs).items()
         feed = {
-            name: _fitted(inputs[i.name], own[name], None) for name, i in pairs if i.name in inputs
+            name: fitted(inputs[i.name], own[name], None) for name, i in pairs if i.name in inputs
         }
         return {n: _cast(a, own[n]) for n, a in feed.items()} | parameters_in(inputs)
 
@@ -185,7 +185,7 @@ def with_declared_rank(array: Array, declared: tuple[int, ...], rows: int | None
     return array
 
 
-def _fitted(array: Array, info: TensorInfo, rows: int | None) -> Array:
+def fitted(array: Array, info: TensorInfo, rows: int | None) -> Array:
     """Give an array the declared rank, and its values the declared kind."""
     if info.shape and array.ndim != len(info.shape):
         array = with_declared_rank(array, info.shape, rows)

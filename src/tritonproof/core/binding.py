@@ -9,6 +9,7 @@ import numpy as np
 from tritonproof.core.ignoring import without_fields
 from tritonproof.core.names import ambiguous, pair_by_name
 from tritonproof.core.precisions import PRECISIONS, Precision
+from tritonproof.core.results import Unaccounted
 from tritonproof.core.runner import Runner
 from tritonproof.errors import InputError, SignatureMismatch, did_you_mean
 from tritonproof.tensors import (
@@ -76,6 +77,11 @@ class Binding:
     precision: Precision = PRECISIONS["fp32"]
     # What the user has said need not be compared, in the deployment's names.
     ignored: frozenset[str] = frozenset()
+    # Makes outputs of the task's from a whole response, where no one tensor is one of them.
+    derive: Callable[[Arrays], Arrays] | None = None
+    derived: frozenset[str] = frozenset()
+    # What binding has shown cannot be compared.
+    unaccounted: tuple[Unaccounted, ...] = ()
 
     @property
     def implied_precision(self) -> str:
@@ -107,7 +113,9 @@ class Binding:
 
     def incoming(self, arrays: Arrays) -> Arrays:
         """Put a response into the task's names."""
-        return self._renamed(without_fields(arrays, self.ignored), self.outputs)
+        kept = without_fields(arrays, self.ignored)
+        plain = {name: info for name, info in self.outputs.items() if name not in self.derived}
+        return self._renamed(kept, plain) | (self.derive(kept) if self.derive else {})
 
     def recorded(self, arrays: Arrays) -> Arrays:
         """Put a request that was recorded in the deployment's names into the task's."""

@@ -1,5 +1,6 @@
 """Tell which of a deployment's tensors a name of the task or the reference stands for."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from tritonproof.errors import InputError
@@ -32,3 +33,8 @@ def ambiguous(side: str, names: Sequence[str], candidates: Sequence[str]) -> Inp
     return InputError(
         f"Cannot tell which {side} is which: the deployment has {listed}. Say so with {flags}."
     )
+
+
+def loose_name(name: object) -> str:
+    """Return what is left of a column's name once a converter has made an input's name of it."""
+    return re.sub(r"[\W_]+", "_", str(name).strip().lower()).strip("_")

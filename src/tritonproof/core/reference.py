@@ -184,6 +184,10 @@ class OpaqueReference(BaseReference):
     # Whether a deployment may give only some of its outputs.
     offers_choice = False
     takes_sequences = False
+    # The columns of the table that it was fitted on, if it knows them.
+    feature_names: Sequence[str] = ()
+    # Its classes in order. They are empty if it predicts numbers, and None if that is unknown.
+    class_names: Sequence[Any] | None = None
     # The outputs that are fed back as state. A deployment need not give them.
     state_outputs: frozenset[str] = frozenset()
     in_process = True

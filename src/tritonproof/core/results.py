@@ -39,6 +39,8 @@ class Diagnosis:
     # The smallest input that was found to show it, and what the server said below its error.
     input: str | None = None
     traceback: str | None = None
+    # The picture in a request that shows it, as an entry of the report's `pictures`.
+    picture: Json | None = field(default=None, compare=False, repr=False)
     # A `SavedCase` that shows it again.
     case: Any = field(default=None, compare=False, repr=False)
 

@@ -1,31 +1,28 @@
 """Read folders of images or sounds, and folders of parallel `.source` and `.target` line files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tritonproof.data.json_files import read_data_text
+from tritonproof.data.paths import files_under
 from tritonproof.data.records import ReadOptions, Record
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.progress import log
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 SUFFIXES = {"image": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES}
 _SPLIT_ORDER = ("val", "test", "train")
 
 
-def read_files(folder: Path, column: str, options: ReadOptions) -> list[Record]:
+def read_files(folder: Path, options: ReadOptions) -> list[Record]:
     """Return a record for each image or sound under a folder, in order of path.
 
     A file in a subfolder has that subfolder's name as its `folder` field. A sound has the text of
     the .txt file of its name as its `text`, or its line of a LibriSpeech .trans.txt.
     """
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    ]
+    files = list(files_under(folder))
+    column = media_column(files, options)
     wanted = [path for path in files if path.suffix.lower() in SUFFIXES[column]]
     notes = [path for path in files if column == "audio" and path.suffix.lower() == ".txt"]
     kind = "images" if column == "image" else column
@@ -41,6 +38,12 @@ def read_files(folder: Path, column: str, options: ReadOptions) -> list[Record]:
         )
         for path in wanted
     ]
+
+
+def media_column(files: Sequence[Path], options: ReadOptions) -> str:
+    """Return "image" or "audio": of those that the task reads, the one that most files are."""
+    kinds = sorted(options.columns & SUFFIXES.keys())
+    return max(kinds, key=lambda kind: sum(each.suffix.lower() in SUFFIXES[kind] for each in files))
 
 
 def _transcripts(path: Path, options: ReadOptions) -> list[tuple[Path, str]]:

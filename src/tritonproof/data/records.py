@@ -3,12 +3,16 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError
+
+# Among a task's columns, this says that it reads whichever columns the data has.
+ANY_COLUMN = "*"
 
 _ITEM = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[-+\d.e]*)"""
 # NumPy prints no commas, and Python would glue such texts together.
@@ -27,6 +31,8 @@ class ReadOptions:
     # Plain column names. They tell a table's header from a title above it.
     columns: frozenset[str] = frozenset()
     encoding: str | None = None
+    # The folder that the paths of pictures and sounds start from, if the user has named it.
+    root: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Record:
     untyped: bool = False
     # A data set's own names for the numbers in a column.
     class_names: Mapping[str, list[str]] = field(default_factory=dict)
+    # All of a table's columns in order, with those that are empty in this row.
+    header: Sequence[str] = ()
 
     @classmethod
     def of(cls, value: object, where: str) -> "Record":

@@ -4,17 +4,21 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from tritonproof.data.conll import conll_records, is_conll
 from tritonproof.data.json_files import json_records, read_data_text
-from tritonproof.data.records import ReadOptions, Record, plain_name
+from tritonproof.data.records import ANY_COLUMN, ReadOptions, Record, plain_name
 from tritonproof.errors import InputError
 
 MAX_TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
+_LONGEST_LINE = 65536
+_SAMPLED_ROWS = 60
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 _WHOLLY_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 # GLUE's files are never quoted. These are the columns of those whose names no task would know.
 _GLUE_NAMES = {"#1_string": "sentence1", "#2_string": "sentence2", "quality": "label"}
@@ -37,11 +41,18 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
     """Yield a record for each row of a CSV or TSV file, finding its header and delimiter."""
     lines = _lines(read_data_text(path, options))
     usual = "\t" if ".tsv" in path.name.lower() else ","
+    if ANY_COLUMN in options.columns and (header := _header_by_form(lines, usual + _DELIMITERS)):
+        return _table_records(path, lines, header)
     header = _find_header(lines, options, usual + _DELIMITERS)
     if is_conll(lines, options, bool(header and not header.line)):
         return conll_records(path, lines, options)
     if header is None and any(map(str.strip, lines)):
         first = next(line for line in lines if line.strip())
+        if ANY_COLUMN in options.columns:
+            raise InputError(
+                f"{path}: no line names the columns. The file starts with {first!r:.80}. "
+                "Add a header."
+            )
         raise InputError(
             f"{path}: no header names a column that the task reads "
             f"({', '.join(sorted(options.columns))}). The file starts with {first!r:.80}. "
@@ -56,7 +67,8 @@ def read_plain(path: Path, options: ReadOptions) -> Iterator[Record]:
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_records(path, text)
     lines = _lines(text)
-    header = _find_header(lines, options, "\t")
+    header = _header_by_form(lines, "\t") if ANY_COLUMN in options.columns else None
+    header = header or _find_header(lines, options, "\t")
     if is_conll(lines, options, bool(header and not header.line and len(header.names) > 1)):
         return conll_records(path, lines, options)
     if header and len(header.names) > 1:
@@ -86,7 +98,9 @@ def _find_header(lines: list[str], options: ReadOptions, delimiters: str) -> _He
     for delimiter in delimiters:
         widths: list[int] = []
         for number, line in filled:
-            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
+            cells = next(
+                csv.reader([line[:_LONGEST_LINE]], delimiter=delimiter, skipinitialspace=True)
+            )
             names = _column_names(cells, options)
             known = len(options.columns & set(names))
             width = sum(map(bool, names))
@@ -103,6 +117,43 @@ def _find_header(lines: list[str], options: ReadOptions, delimiters: str) -> _He
     return best
 
 
+def _header_by_form(lines: list[str], delimiters: str) -> _Header | None:
+    """Find a header of unknown names: the first line that is as wide as the rows under it."""
+    filled = list(islice((n for n, line in enumerate(lines) if line.strip()), MAX_TITLE_LINES + 1))
+    found = []
+    for delimiter in delimiters:
+        for number in filled:
+            sample = (
+                line[:_LONGEST_LINE] + "\n" for line in lines[number : number + _SAMPLED_ROWS]
+            )
+            with suppress(csv.Error):
+                rows = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
+                if header := _as_header(number, delimiter, list(rows)):
+                    found.append(header)
+                    break
+    return max(found, key=lambda each: (sum(map(bool, each.names)), -each.line), default=None)
+
+
+def _as_header(line: int, delimiter: str, rows: list[list[str]]) -> _Header | None:
+    cells, *below = rows
+    below = [row for row in below if any(map(str.strip, row))]
+    names = [plain_name(cell) for cell in cells]
+    named = sum(map(bool, names))
+    as_wide = [row for row in below if len(row) == len(cells)]
+    # A title has fewer words than the rows have cells. pandas gives its index no name.
+    has_names = all(any(names[n : n + 1]) for row in as_wide for n in _filled(row) if n)
+    if not (named and has_names and 2 * len(as_wide) > len(below)):
+        return None
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell.strip())]
+    if len(numbers) == named and numbers != [str(n) for n in range(named)]:
+        return _Header(line - 1, delimiter, [f"column_{n}" for n in range(1, len(cells) + 1)])
+    return _Header(line, delimiter, names)
+
+
+def _filled(cells: list[str]) -> list[int]:
+    return [number for number, cell in enumerate(cells) if cell.strip()]
+
+
 def _column_names(cells: list[str], options: ReadOptions) -> list[str]:
     names = [plain_name(cell) for cell in cells]
     is_glue = {"#1_string", "sentence1", "question1"} & set(names) and "label" not in names
@@ -116,6 +167,7 @@ def _table_records(path: Path, lines: list[str], header: _Header) -> Iterator[Re
         raise InputError(f"{path}:{header.line + 1}: two columns are named '{twice}'. Keep one.")
     width = max(index for index, name in enumerate(names) if name) + 1
     heading = lines[header.line] if header.line >= 0 else ""
+    columns = tuple(filter(None, names))
     for line, cells in _rows(path, lines, header):
         repeats = [plain_name(cell) for cell in cells] == names or lines[line - 1] == heading
         if repeats or not any(map(str.strip, cells)):
@@ -127,7 +179,7 @@ def _table_records(path: Path, lines: list[str], header: _Header) -> Iterator[Re
             )
         pairs = zip(names, cells, strict=False)
         fields = {name: cell.strip() for name, cell in pairs if name and cell.strip()}
-        yield Record(fields, f"{path}:{line}", untyped=True)
+        yield Record(fields, f"{path}:{line}", untyped=True, header=columns)
 
 
 def _rows(path: Path, lines: list[str], header: _Header) -> Rows:

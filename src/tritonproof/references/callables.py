@@ -13,9 +13,9 @@ from tritonproof.core.reference import OpaqueReference
 from tritonproof.core.sequence_arrays import split_sequences, stack_sequences
 from tritonproof.errors import InputError, RequestFailed, did_you_mean, first_line
 from tritonproof.models.user_code import UserCode, running
-from tritonproof.tensors import Array, Arrays, is_text, split_parameters, strings, take_rows
+from tritonproof.tensors import Array, Arrays, split_parameters, strings, take_rows
 
-_LONE_OUTPUT = "output"
+LONE_OUTPUT = "output"
 
 
 class CallableReference(OpaqueReference):
@@ -37,7 +37,7 @@ class CallableReference(OpaqueReference):
             copies = {name: array.copy() for name, array in inputs.items()}
             with running(self._code):
                 given = self._call(copies)
-            return _named(given, _LONE_OUTPUT)
+            return _named(given, LONE_OUTPUT)
         except Exception as error:  # It is the user's code.
             raise RequestFailed(f"{type(error).__name__}: {first_line(error)}") from error
 
@@ -71,35 +71,6 @@ def _call_by_name(function: Callable[..., Any], names: list[str] | None, inputs:
     if names is None or inputs.keys() & set(names):
         return function(**inputs)
     return function(*inputs.values())
-
-
-class EstimatorReference(CallableReference):
-    """A scikit-learn estimator, which offers its prediction and, if it has any, probabilities."""
-
-    runtime = "scikit-learn"
-    offers_choice = True
-
-    def _call(self, inputs: Arrays) -> Any:
-        model: Any = self._function
-        columns = [
-            array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1) for array in inputs.values()
-        ]
-        table: Any = np.hstack(columns)
-        if len(columns) > 1 and set(getattr(model, "feature_names_in_", ())) == inputs.keys():
-            import pandas
-
-            table = pandas.DataFrame(
-                {name: inputs[name].ravel() for name in model.feature_names_in_}
-            )
-        elif is_text(table) and table.shape[1] == 1 and not hasattr(model, "n_features_in_"):
-            # A vectoriser takes a list of documents.
-            table = table.ravel()
-        if not hasattr(model, "predict"):
-            return model.transform(table)
-        outputs = {"label" if hasattr(model, "classes_") else _LONE_OUTPUT: model.predict(table)}
-        if hasattr(model, "predict_proba"):
-            outputs["probabilities"] = model.predict_proba(table)
-        return outputs
 
 
 class CalledModule(CallableReference):
@@ -180,7 +151,7 @@ class StatefulReference(OpaqueReference):
 
 def state_output(name: str, output: str, given: Arrays) -> str:
     """Return the name under which the model gives the next value of the state `name`."""
-    for spelling in (output, f"{output}_out", f"{_LONE_OUTPUT}_{output}"):
+    for spelling in (output, f"{output}_out", f"{LONE_OUTPUT}_{output}"):
         if spelling in given:
             return spelling
     raise InputError(
@@ -192,10 +163,15 @@ def _named(value: Any, stem: str) -> Arrays:
     """Name the arrays in a result, as those of a torch module's are named."""
     if isinstance(value, Mapping):
         return {str(name): _as_array(each) for name, each in value.items()}
+    if isinstance(value, list) and value and all(isinstance(each, Mapping) for each in value):
+        # One object for each row, as torchvision's detectors give, or for each thing found.
+        return {
+            str(name): _as_array([_as_array(each[name]) for each in value]) for name in value[0]
+        }
     if isinstance(value, tuple):
         names = getattr(value, "_fields", None) or [f"{stem}_{n}" for n in range(len(value))]
         return dict(zip(names, map(_as_array, value), strict=True))
-    return {stem if stem == _LONE_OUTPUT else f"{stem}_0": _as_array(value)}
+    return {stem if stem == LONE_OUTPUT else f"{stem}_0": _as_array(value)}
 
 
 def _as_array(value: Any) -> Array:

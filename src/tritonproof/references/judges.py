@@ -20,13 +20,14 @@ from tritonproof.references.base import Reference
 from tritonproof.references.callables import (
     CallableReference,
     CalledModule,
-    EstimatorReference,
     StatefulReference,
 )
+from tritonproof.references.estimators import EstimatorReference
 from tritonproof.references.onnx_file import OnnxReference
 from tritonproof.spec import Spec
 from tritonproof.tasks import open_task, task_class
 from tritonproof.tasks.base import Task
+from tritonproof.tasks.detection.black_box import BlackBoxDetection
 from tritonproof.tasks.model_task import ModelTask
 from tritonproof.tasks.signature.task import SignatureTask
 from tritonproof.tensors import FLOAT_TYPES
@@ -97,6 +98,8 @@ def open_judge(spec: Spec, given: Any = None) -> Judge:
         opaque = StatefulReference(opaque, spec.state)
     if spec.task in (None, "module", SignatureTask.name):
         return Judge(SignatureTask(opaque, spec), opaque)
+    if spec.task == BlackBoxDetection.name and not spec.tokenizer:
+        return Judge(BlackBoxDetection(opaque, spec), opaque)
     kind = task_class(spec, spec.task)
     if kind.modality != "tensors":
         raise spec.mistake(

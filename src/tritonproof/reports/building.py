@@ -101,6 +101,9 @@ class Draft:
         if self.caveat:
             summary += f" ({self.caveat})"
         own_notes = (note for result in results for note in result.notes)
+        sections = _sections(results)
+        failing = (each.picture for each in self.findings if each.picture)
+        sections["pictures"] = [*sections.get("pictures", ()), *failing]
         return Report(
             self.name,
             self.verdict,
@@ -111,7 +114,7 @@ class Draft:
             findings=findings,
             quality=_quality(results),
             notes=[*self.opening_notes, *own_notes, *self.closing_notes],
-            **_plain({**self.facts, **_sections(results)}),
+            **_plain({**self.facts, **sections}),
         )
 
 

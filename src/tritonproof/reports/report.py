@@ -63,6 +63,8 @@ class Report:
     best: Json | None = None
     # Each distinct fault. `diagnosis` describes the first.
     findings: list[Json] = field(default_factory=list)
+    # Some pictures on which the two sides differ, with the answer of each.
+    pictures: list[Json] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:

@@ -53,6 +53,8 @@ class DataSpec(Section):
     split: Text | None = None
     columns: dict[str, Text] = Field(default_factory=dict)
     encoding: Text | None = None
+    # The folder that the paths of pictures and sounds start from.
+    root: Path | None = None
     # For recorded requests that leave a shape unsaid.
     shapes: dict[str, Annotated[tuple[PositiveInt, ...], CommaList]] = Field(default_factory=dict)
 

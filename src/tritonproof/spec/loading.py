@@ -26,6 +26,7 @@ _PATH_KEYS: tuple[KeyPath, ...] = (
     ("example_inputs",),
     ("golden",),
     ("codec",),
+    ("data", "root"),
     ("poplar_python",),
     ("pipeline", "executable_cache"),
     ("server", "poplar_sdk"),

@@ -2,12 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
+from tritonproof.core.as_deployed import AsDeployed
 from tritonproof.core.binding import Binding, Port, bind, signature_for
 from tritonproof.core.results import Unaccounted
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.tasks.codec import Codec, Prediction, Random
@@ -68,7 +70,9 @@ class Task(ABC):
     # How it is spoken to: "tensors" in and out, or "generation" from prompts.
     modality: ClassVar[str]
     # The metric that a margin applies to.
-    quality_metric: ClassVar[str]
+    quality_metric: str
+    # These are shown as they are, and all other metrics as percentages.
+    metrics_in_own_units: ClassVar[tuple[str, ...]] = ()
     # The fields of a record that it reads.
     columns: tuple[str, ...] = ()
 
@@ -100,6 +104,12 @@ class Task(ABC):
     ) -> dict[str, float]:
         """Return those metrics that are not the mean of the examples' scores."""
         return {}
+
+    def weighted_quality(
+        self, examples: Sequence[Any], predictions: Sequence[Prediction | None]
+    ) -> Callable[[Array], float] | None:
+        """Return a pooled quality metric as a function of the examples' weights."""
+        return None
 
     def gaps_in(self, predictions: Sequence[Prediction]) -> Sequence[str]:
         """Say what data leaves untested, when the reference answers it with these predictions."""
@@ -190,6 +200,12 @@ class TensorTask(Task):
         own = [replace(port, served=None) for port in binding.output_ports if port.kind != "text"]
         is_finished = self.classes or any(port.reading for port in binding.output_ports)
         return self.inputs, own if own and not is_finished else self.outputs
+
+    def reference_runner(self, deployed: AsDeployed, binding: Binding) -> Runner:
+        """Return a runner of an opaque reference that takes and gives the task's tensors."""
+        return FunctionRunner(
+            lambda inputs: binding.incoming(deployed.run(binding.outgoing(inputs)))
+        )
 
     def reference_names(self, name_map: Mapping[str, str]) -> Mapping[str, str]:
         """Return the map between an opaque reference's names and the deployment's.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -196,6 +196,17 @@ class Codec(ABC):
         """Return the requests that vary optional inputs and parameters."""
         return OptionProbes()
 
+    def column_names(self) -> Mapping[str, Sequence[str]]:
+        """Return the columns of each input that holds several of a table's."""
+        return {}
+
+    def neighbours(self, inputs: Arrays) -> Iterator[tuple[Arrays, Arrays]]:
+        """Yield pairs of requests that lie barely to either side of this one, the nearest first.
+
+        A box that the reference gives for only one of a pair is at a near-tie.
+        """
+        return iter(())
+
     def carries_parameter(self, name: str) -> bool:
         """Say whether a recorded request's parameter goes to both sides."""
         return False
@@ -265,6 +276,9 @@ class CodecWrapper(Codec):
     space = _from_inner("space")
     space_like = _from_inner("space_like")
     editors = _from_inner("editors")
+    option_probes = _from_inner("option_probes")
+    neighbours = _from_inner("neighbours")
+    carries_parameter = _from_inner("carries_parameter")
     traits = _from_inner("traits")
     shrink = _from_inner("shrink")
     described = _from_inner("described")

@@ -1,44 +1,42 @@
 """What the tasks share whose examples are files: pictures and sounds."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from tritonproof.core.binding import Binding, Port
-from tritonproof.data.records import PlainExample, Record
+from tritonproof.data.paths import located
+from tritonproof.data.records import Record
 from tritonproof.spec import Spec
+from tritonproof.tasks.audio.segments import Segment
 from tritonproof.tasks.codec import Prediction, Random
 from tritonproof.tasks.media_codec import Finish
+from tritonproof.tasks.media_example import Media
 from tritonproof.tasks.model_task import ExportableTask, PretrainedTask
 from tritonproof.tensors import ALTERNATIVES_SUFFIX, Arrays, Signature
 
-_PATH_COLUMNS = ("path", "file", "file_name")
+_PATH_COLUMNS = ("path", "file", "file_name", "filename")
 
-
-@dataclass(frozen=True)
-class Media(PlainExample):
-    """One example: where its picture or sound comes from, and its label if that is known."""
-
-    # A path, a file's bytes, or the seed of a made-up one. It is opened when its turn comes.
-    source: str | bytes | int
-    where: str = ""
-    label: Any = None
-
-    @property
-    def labelled(self) -> bool:
-        return self.label is not None
-
-    def content(self) -> bytes | None:
-        """Return the bytes of its file, if it has one."""
-        if isinstance(self.source, int):
-            return None
-        return self.source if isinstance(self.source, bytes) else Path(self.source).read_bytes()
+AnyMedia = TypeVar("AnyMedia", bound=Media)
 
 
 def file_columns(*names: str) -> tuple[str, ...]:
     """Return the columns that may hold a file: these, and the usual names for a path."""
     return (*names, *_PATH_COLUMNS)
+
+
+def media_in(
+    make: type[AnyMedia],
+    record: Record,
+    number: int,
+    columns: Sequence[str],
+    spec: Spec,
+    **more: Any,
+) -> AnyMedia:
+    """Return the example whose file is in one of these columns. The first says what that holds."""
+    segment = Segment.in_record(record) if columns[0] == "audio" else None
+    source = file_in(record, columns, spec)
+    return make(record.identifier(number), source, record.where, segment=segment, **more)
 
 
 def file_in(record: Record, columns: Sequence[str], spec: Spec) -> str | bytes:
@@ -49,10 +47,16 @@ def file_in(record: Record, columns: Sequence[str], spec: Spec) -> str | bytes:
         return source
     given = source if isinstance(source, str) else record.text(*columns)
     data = Path(spec.data.source or "")
-    path = (data if data.is_dir() else data.parent) / given.strip()
-    if not path.is_file():
-        raise record.mistake(f"the {columns[0]} {path} does not exist. Check the path.")
-    return str(path)
+    folder = data if data.is_dir() else data.parent
+    # Common Voice keeps its files in `clips`, and NeMo also looks in the working directory.
+    folders = [
+        folder,
+        folder / "clips",
+        *([Path.cwd()] if "audio_filepath" in record.fields else []),
+    ]
+    return str(
+        located(given, [spec.data.root] if spec.data.root else folders, columns[0], record.where)
+    )
 
 
 def made_up_examples(count: int, random: Random | None = None) -> list[Media]:
@@ -81,11 +85,8 @@ class MediaTask(PretrainedTask, ExportableTask):
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Media]:
         return [
-            Media(
-                record.identifier(number),
-                file_in(record, self.file_columns, self._spec),
-                record.where,
-                self._label(record),
+            media_in(
+                Media, record, number, self.file_columns, self._spec, label=self._label(record)
             )
             for number, record in enumerate(records, 1)
         ]

@@ -10,7 +10,8 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
 from tritonproof.tasks.classifying import ClassOptions, class_outputs, is_regression
 from tritonproof.tasks.labels import Labels, Ranking
-from tritonproof.tasks.media import Media, MediaTask
+from tritonproof.tasks.media import MediaTask
+from tritonproof.tasks.media_example import Media
 from tritonproof.tasks.recorded import Outputs, closeness
 from tritonproof.tasks.text.text_task import LABEL
 from tritonproof.tensors import Arrays

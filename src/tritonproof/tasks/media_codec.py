@@ -12,6 +12,7 @@ from tritonproof.core.binding import BATCH, Port
 from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.spec import Limits
 from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, stacked
+from tritonproof.tasks.detection.boxes import CLASS
 from tritonproof.tensors import Array, Arrays, Capacity, TensorInfo, bytes_of, stacked_padded
 
 _FILE_BYTES = "bytes"
@@ -74,7 +75,10 @@ class MediaCodec(Codec):
             items, rows = self._prepared(inputs)
             finished = list(map(self.finish, items, _outputs_by_row(runner, rows)))
             return {
-                n: stacked_padded([np.asarray(row[n]) for row in finished]) for n in finished[0]
+                n: stacked_padded(
+                    [np.asarray(row[n]) for row in finished], "" if n == CLASS else "null"
+                )
+                for n in finished[0]
             }
 
         return FunctionRunner(run)

@@ -13,7 +13,7 @@ from tritonproof.core.constants import Constant, Rank
 from tritonproof.core.results import CheckResult
 from tritonproof.reports.wording import counted
 from tritonproof.tasks.codec import one_of
-from tritonproof.tasks.edits.base import Request
+from tritonproof.tensors import request_bytes
 from tritonproof.validation.checks import Check, CheckContext
 from tritonproof.validation.edit_plan import Aimed, Edited, EditPlan
 from tritonproof.validation.request_log import Tally
@@ -73,7 +73,7 @@ class EditSender:
         log = context.log
         comparisons = context.session.exchange(check, [probe.round], log, lambda _: None)
         log.note_edited(probe, comparisons)
-        if comparisons and _bytes_in(probe.request) > _MOST_REMEMBERED_BYTES:
+        if comparisons and request_bytes(probe.request) > _MOST_REMEMBERED_BYTES:
             log.history.pop()
         if self._reaches_new_lines(context) and len(self.kept) < _MOST_KEPT:
             self.kept.append(probe)
@@ -245,8 +245,3 @@ def edit_checks(session: Session) -> tuple[list[Check], Check]:
 
 def _phrases(edits: Sequence[Aimed]) -> str:
     return ", ".join(list(dict.fromkeys(edit.phrase for edit, _ in edits))[:6])
-
-
-def _bytes_in(request: Request) -> int:
-    arrays = request.values() if isinstance(request, dict) else ()
-    return sum(sum(map(len, a.flat)) if a.dtype.kind == "O" else a.nbytes for a in arrays)

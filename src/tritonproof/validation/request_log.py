@@ -13,11 +13,15 @@ from tritonproof.core.rounds import Round
 from tritonproof.reports.wording import counted
 from tritonproof.tasks.codec import BatchTraits
 from tritonproof.tasks.finishing.items import UnknownField
+from tritonproof.tensors import request_bytes
 from tritonproof.validation.comparison import Cause, Comparison, Difference
 from tritonproof.validation.edit_plan import Edited
 from tritonproof.validation.tolerances import ToleranceCurve, Tolerances
 
 _HISTORY_ROUNDS = 400
+# Pictures and sounds would fill the memory long before that.
+_HISTORY_BYTES = 32 << 20
+_LEAST_HISTORY = 8
 _MAX_REPORTED = 1500
 _MAX_CAUSES = 5
 _MAX_FIELDS = 256
@@ -233,6 +237,13 @@ class RequestLog:
                 failure = Failure(tuple(self.history), round, comparison)
                 self._note_failure(comparison.worst.cause, failure, Tally.of([comparison]))
         self.history.append(round)
+        if _bytes_in(round) > _HISTORY_BYTES / _HISTORY_ROUNDS:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        size = sum(map(_bytes_in, self.history))
+        while size > _HISTORY_BYTES and len(self.history) > _LEAST_HISTORY:
+            size -= _bytes_in(self.history.popleft())
 
     def note_edited(self, probe: Edited, comparisons: Sequence[Comparison]) -> None:
         """Keep how a recorded probe was made, if it failed."""
@@ -317,3 +328,7 @@ class RequestLog:
             largest = self._largest.get(new.part, new)
             self._closest[new.part] = max(closest, new, key=lambda each: each.ratio)
             self._largest[new.part] = max(largest, new, key=lambda each: each.error)
+
+
+def _bytes_in(round: Round) -> int:
+    return sum(map(request_bytes, round.requests))

@@ -17,7 +17,7 @@ from tritonproof.errors import InputError, first_line
 from tritonproof.tensors import Array, Arrays, restored, storable
 from tritonproof.validation.comparison import Difference
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # A race does not show every time.
 CONCURRENT_TRIES = 5
 # Quick requests are merged only by luck on a busy machine, so a quick case gets further tries.

@@ -15,6 +15,7 @@ from tritonproof.disk_lists import Spool
 from tritonproof.errors import RequestFailed
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Prediction
+from tritonproof.tasks.media_example import Media
 from tritonproof.validation.comparison import Comparator, Comparison
 from tritonproof.validation.edit_plan import EditPlan
 from tritonproof.validation.quality.statistics import Parity
@@ -24,6 +25,7 @@ from tritonproof.validation.turns import giving_way
 
 # Only one chunk's tensors are in memory at a time.
 CHUNK_EXAMPLES = 256
+_CHUNK_FILES = 32
 # With more examples than this, their predictions are kept on disk.
 _MOST_IN_MEMORY = 8192
 
@@ -32,7 +34,8 @@ Advance = Callable[[int], object]
 
 def chunks_of(examples: Sequence[Example]) -> Iterable[Sequence[Example]]:
     """Cut the examples into the chunks that the data check works on."""
-    return (examples[at : at + CHUNK_EXAMPLES] for at in range(0, len(examples), CHUNK_EXAMPLES))
+    size = _CHUNK_FILES if examples and isinstance(examples[0], Media) else CHUNK_EXAMPLES
+    return (examples[at : at + size] for at in range(0, len(examples), size))
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,9 @@ def _list_of_tensors(stream: JsonStream) -> str | None:
     try:
         in_list = stream.peek() == "[" and next(stream.items(), None) == 0
         for key in stream.keys():  # noqa: SIM118
+            if key == "images":
+                # This is COCO's file, whose annotations may be too large to look past.
+                return None
             if key not in _LISTS or stream.peek() != "[":
                 stream.value()
                 continue

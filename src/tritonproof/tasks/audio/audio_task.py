@@ -69,6 +69,7 @@ class AudioTask(MediaTask):
                 predict_one=self.predict,
                 finish=self._finisher(binding),
                 in_base64=(binding.preparation or "").endswith(IN_BASE64),
+                rate=extractor.rate,
                 extractor=extractor,
             )
         axes, rate = extractor.axes, extractor.rate

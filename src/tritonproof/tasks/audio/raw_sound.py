@@ -49,10 +49,12 @@ def sound_ports(offered: Signature, extractor: Extractor) -> list[Port]:
 class SoundCodec(MediaCodec):
     """Sends each example's file as it is, or its samples at the model's rate."""
 
-    extractor: Extractor
+    rate: int
+    # None for a reference that prepares sounds itself.
+    extractor: Extractor | None
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
-        rate = self.extractor.rate
+        rate = self.rate
         rows = []
         for number, example in enumerate(examples):
             # It is read in any case, so that a broken file is named.
@@ -65,7 +67,7 @@ class SoundCodec(MediaCodec):
         return self.space_like((), random)
 
     def space_like(self, requests: Sequence[Arrays], random: Random) -> InputSpace:
-        rate = self.extractor.rate
+        rate = self.rate
         heard = list(map(self._first_sound, requests))
         files = {}
         if self.takes_files:
@@ -82,7 +84,7 @@ class SoundCodec(MediaCodec):
         )
 
     def editors(self, requests: Sequence[Arrays], ask: Ask, random: Random) -> Sequence[Editor]:
-        rate = self.extractor.rate
+        rate = self.rate
 
         def write(_: Arrays, samples: Array) -> Arrays | None:
             return self.request([samples]) if self.limits.allow(len(samples)) else None
@@ -107,7 +109,7 @@ class SoundCodec(MediaCodec):
     def _first_sound(self, request: Arrays) -> Array:
         if not self.takes_files:
             return request[AUDIO][0]
-        return sounds.read_sound(self._files_in(request)[0], self.extractor.rate)
+        return sounds.read_sound(self._files_in(request)[0], self.rate)
 
     def traits(self, inputs: Arrays) -> BatchTraits:
         rows = inputs[AUDIO]
@@ -115,7 +117,7 @@ class SoundCodec(MediaCodec):
             return BatchTraits(len(rows), rows.shape[1], unit="samples")
         files = self._files_in(inputs)
         try:
-            described = [sounds.describe_file(file, self.extractor.rate) for file in files]
+            described = [sounds.describe_file(file, self.rate) for file in files]
         except RuntimeError:
             return BatchTraits(len(rows), 1, unit="samples")
         lengths, kinds = zip(*described, strict=True)
@@ -124,12 +126,13 @@ class SoundCodec(MediaCodec):
     def shortened(self, inputs: Arrays, length: int) -> Arrays | None:
         if self.capacity.fixed_length:
             return None
-        return self.request([samples[:length] for samples in self._prepared(inputs)[0]])
+        return self.request([samples[:length] for samples in self._sounds_in(inputs)])
 
     def is_approximate(self, inputs: Arrays) -> bool:
         return self.resampling_is_free and "resampled" in self.traits(inputs).kinds
 
     def compare_prepared(self, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
+        assert self.extractor
         heard, rows = self._prepared(inputs)
         right = rows[0][self.extractor.name]
         mistakes = {
@@ -149,20 +152,25 @@ class SoundCodec(MediaCodec):
                 found[name] = f"gives {array.shape[1]} samples, and not {len(right)}"
         return found
 
-    def _prepared(self, inputs: Arrays) -> tuple[list[Array], list[Arrays]]:
-        extractor = self.extractor
+    def _sounds_in(self, inputs: Arrays) -> list[Array]:
+        if not self.takes_files:
+            return list(inputs[AUDIO])
         try:
-            heard = list(inputs[AUDIO])
-            if self.takes_files:
-                files = self._files_in(inputs)
-                heard = [sounds.read_sound(file, extractor.rate) for file in files]
-            batches = [extractor.inputs([samples]) for samples in heard]
+            return [sounds.read_sound(file, self.rate) for file in self._files_in(inputs)]
+        except ValueError as error:
+            raise RequestFailed(str(error)) from error
+
+    def _prepared(self, inputs: Arrays) -> tuple[list[Array], list[Arrays]]:
+        assert self.extractor
+        heard = self._sounds_in(inputs)
+        try:
+            batches = [self.extractor.inputs([samples]) for samples in heard]
         except ValueError as error:
             raise RequestFailed(str(error)) from error
         return heard, [{name: array[0] for name, array in each.items()} for each in batches]
 
     def _as_file(self, item: Any) -> bytes:
-        return sounds.saved(item, self.extractor.rate)
+        return sounds.saved(item, self.rate)
 
     def _as_array(self, item: Any) -> Array:
         return fitted(item, self.capacity.fixed_length).astype(np.float32)

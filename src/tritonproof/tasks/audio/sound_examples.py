@@ -4,7 +4,8 @@ import numpy as np
 
 from tritonproof.errors import InputError
 from tritonproof.tasks.audio.sounds import AUDIO, MAX_SECONDS, made_up_sound, read_sound, saved
-from tritonproof.tasks.media import Media, file_columns
+from tritonproof.tasks.media import file_columns
+from tritonproof.tasks.media_example import Media
 from tritonproof.tensors import Array
 
 AUDIO_COLUMNS = file_columns(AUDIO, "wav", "audio_filepath")

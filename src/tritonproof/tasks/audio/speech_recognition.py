@@ -12,7 +12,7 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
 from tritonproof.tasks.audio import word_errors
 from tritonproof.tasks.audio.audio_task import AudioTask
-from tritonproof.tasks.media import Media
+from tritonproof.tasks.media_example import Media
 from tritonproof.tasks.model_task import ModelTask
 from tritonproof.tensors import Array, Arrays, alternatives_of, as_text
 

@@ -15,14 +15,13 @@ from tritonproof.tasks.audio import sounds
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.edits.base import Ask, Editor, Measure, SizeEditor
 from tritonproof.tasks.edits.numbers import NumberEditor
-from tritonproof.tasks.edits.pictures import PictureEditor, as_image
+from tritonproof.tasks.edits.pictures import PictureEditor, as_image, has_no_tie
 from tritonproof.tasks.edits.sounds import SoundEditor
 from tritonproof.tasks.edits.texts import TextEditor
 from tritonproof.tasks.module import domains
 from tritonproof.tasks.module.probes import Axis, resized
 from tritonproof.tasks.text.text_kinds import is_key, kinds_of
-from tritonproof.tasks.vision.images import open_picture
-from tritonproof.tasks.vision.picture_requests import saved
+from tritonproof.tasks.vision.picture_files import open_picture, saved
 from tritonproof.tensors import Array, Arrays, Capacity, bytes_of, row_count, strings, take_rows
 
 _CHANNELS = (1, 3, 4)
@@ -171,7 +170,13 @@ class ArrayEditors:
             return self._with_row(request, name, picture.reshape(*like.shape[1:-3], *picture.shape))
 
         return PictureEditor(
-            read, write, self.requests, self.random, is_free, self._is_untied, optional=True
+            read,
+            write,
+            self.requests,
+            self.random,
+            is_free,
+            partial(has_no_tie, self.ask),
+            optional=True,
         )
 
     def _sounds(self, name: str, like: Array) -> Editor | None:
@@ -206,7 +211,14 @@ class ArrayEditors:
             for request in self.requests:
                 read(request)
             return PictureEditor(
-                read, write, self.requests, self.random, True, self._is_untied, pad_file, True
+                read,
+                write,
+                self.requests,
+                self.random,
+                True,
+                partial(has_no_tie, self.ask),
+                pad_file,
+                True,
             )
         return None
 
@@ -233,11 +245,6 @@ class ArrayEditors:
 
     def _with_row(self, request: Arrays, name: str, row: Array) -> Arrays:
         return self.capacity.fill(take_rows(request, [0]) | {name: row[None]})
-
-    def _is_untied(self, request: Arrays) -> bool:
-        answer = self.ask(request) or {}
-        scores = (a[0][a[0] != 0] for a in answer.values() if a.dtype.kind == "f" and a.ndim > 1)
-        return all(len(np.unique(each)) == len(each) for each in scores)
 
 
 def _text_at(name: str, column: int, request: Arrays) -> str:

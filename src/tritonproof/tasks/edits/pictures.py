@@ -11,8 +11,8 @@ from PIL import Image
 from tritonproof.core.constants import shown_number
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.edits import collage
-from tritonproof.tasks.edits.base import Edit, Editor, Measure, Request
-from tritonproof.tensors import Array
+from tritonproof.tasks.edits.base import Ask, Edit, Editor, Measure, Request
+from tritonproof.tensors import Array, Arrays
 
 # Image processors take a side of 1 or 3 for the channels.
 _LEAST_SIDE = 5
@@ -39,6 +39,13 @@ def resized(picture: Array, width: int, height: int) -> Array:
 def as_image(levels: Array) -> Image.Image:
     """Round an edited picture's levels into an image that can be saved."""
     return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+
+
+def has_no_tie(ask: Ask, request: Arrays) -> bool:
+    """Say whether no two of the numbers in the reference's answer are equal."""
+    answer = ask(request) or {}
+    scores = (a[0][a[0] != 0] for a in answer.values() if a.dtype.kind == "f" and a.ndim > 1)
+    return all(len(np.unique(each)) == len(each) for each in scores)
 
 
 @dataclass(frozen=True)

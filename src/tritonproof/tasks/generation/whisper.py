@@ -18,7 +18,8 @@ from tritonproof.tasks.audio.extractor import Extractor
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.generation.sound_prompts import SoundPrompts
 from tritonproof.tasks.generation.task import GenerationOptions, GenerationTask
-from tritonproof.tasks.media import Media, file_in, made_up_examples
+from tritonproof.tasks.media import made_up_examples, media_in
+from tritonproof.tasks.media_example import Media
 from tritonproof.tensors import Arrays
 
 _SAMPLE_SIZE = 4
@@ -83,11 +84,9 @@ class WhisperTranscription(GenerationTask):
         rate = self._extractor.rate
         examples = []
         for number, record in enumerate(records, 1):
-            source = file_in(record, sound_examples.AUDIO_COLUMNS, self._spec)
-            words = word_errors.transcript_in(record)
-            examples.append(
-                SpokenExample(record.identifier(number), source, record.where, words, rate)
-            )
+            more = {"label": word_errors.transcript_in(record), "rate": rate}
+            columns = sound_examples.AUDIO_COLUMNS
+            examples.append(media_in(SpokenExample, record, number, columns, self._spec, **more))
             sound_examples.samples_of(examples[-1], rate, self._extractor.own.n_samples / rate)
         return examples
 

@@ -20,9 +20,11 @@ from tritonproof.tasks.edits.arrays import ArrayEditors
 from tritonproof.tasks.edits.base import Ask, Editor
 from tritonproof.tasks.module.probes import Axis, resized
 from tritonproof.tasks.recorded import Outputs, decoded, recorded_arrays, rows_of
+from tritonproof.tasks.signature.answers import Answer
 from tritonproof.tasks.signature.made_up import INTEGER_RANGES, MadeUpRequest
-from tritonproof.tasks.signature.options import OptionSearch
+from tritonproof.tasks.signature.optional_inputs import OptionSearch
 from tritonproof.tasks.signature.probes import RowSpace, tied_axes
+from tritonproof.tasks.signature.tables import ColumnBinding
 from tritonproof.tensors import (
     DYNAMIC,
     PARAMETERS,
@@ -58,6 +60,8 @@ class SignatureCodec(Codec):
     renames: Mapping[str, str]
     # The inputs that only one side declares.
     unshared: Sequence[str]
+    # For examples that are the rows of a table.
+    columns: ColumnBinding | None = None
 
     def __post_init__(self) -> None:
         self.capacity = self.binding.capacity.within(self.limits.max_batch_size)
@@ -66,7 +70,10 @@ class SignatureCodec(Codec):
         self._pool: list[Arrays] = []
 
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
-        examples = list(map(self._renamed, examples)) if self.renames else examples
+        if self.columns:
+            examples = list(map(self.columns.request, examples))
+        elif self.renames:
+            examples = list(map(self._renamed, examples))
         if not self.takes_sequences:
             return rows_of([self._batch(each) for each in examples], examples, self)
         sequences = []
@@ -82,7 +89,15 @@ class SignatureCodec(Codec):
 
     def predict(self, example: Any, rows: Sequence[EncodedRow], outputs: Sequence[Arrays]) -> Any:
         whole = {name: np.stack([row[name] for row in outputs]) for name in outputs[0]}
-        return Outputs.of({n: a for n, a in whole.items() if SHAPES_SUFFIX not in n}, exact=True)
+        summary = Outputs.of({n: a for n, a in whole.items() if SHAPES_SUFFIX not in n}, exact=True)
+        return Answer.read(outputs[0], summary) if example.labelled else summary
+
+    def column_names(self) -> Mapping[str, Sequence[str]]:
+        if self.columns:
+            return self.columns.matrices
+        names = self.box.feature_names
+        fitting = (n for n, info in self.binding.inputs.items() if info.shape[-1] == len(names) > 1)
+        return dict.fromkeys(fitting, names)
 
     def space(self, random: Random) -> RowSpace:
         return RowSpace(

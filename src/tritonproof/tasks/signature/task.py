@@ -1,6 +1,7 @@
 """Take a deployment's signature as it is, for a reference that has no task of its own."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,77 +10,106 @@ from tritonproof.core.binding import BATCH, Binding, Port
 from tritonproof.core.reference import NEEDS_STATE, NoReference, OpaqueReference
 from tritonproof.core.runner import FunctionRunner
 from tritonproof.data.recordings.reading import recording_of
-from tritonproof.data.records import Record
+from tritonproof.data.records import ANY_COLUMN, Record
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.spec import Spec
 from tritonproof.spec.resolution import ignored_names
+from tritonproof.spec.section import parse_section
+from tritonproof.tasks.audio.word_errors import transcript_agreement
 from tritonproof.tasks.base import TensorTask
-from tritonproof.tasks.codec import Random
+from tritonproof.tasks.codec import Codec, Random
 from tritonproof.tasks.recorded import Outputs, closeness
-from tritonproof.tasks.signature.codec import SignatureCodec
+from tritonproof.tasks.signature.answers import Answer, Scoring
+from tritonproof.tasks.signature.codec import SignatureCodec, step_tensors
+from tritonproof.tasks.signature.examples import FILE_COLUMNS, read_examples
+from tritonproof.tasks.signature.files import FileInputs, GivenFile
 from tritonproof.tasks.signature.made_up import MadeUpRequest
-from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Capacity, Signature, TensorInfo
+from tritonproof.tasks.signature.options import DataOptions
+from tritonproof.tasks.signature.tables import ColumnBinding, Row
+from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Capacity, Signature, TensorInfo
 
 _SAMPLE_SIZE = 32
+_TRIAL_ROWS = 3
 
 
 class SignatureTask(TensorTask):
     """Sends requests in the deployment's own names, and compares every output that both give."""
 
     name = "signature"
-    quality_metric = "closeness"
+    columns = (ANY_COLUMN, *FILE_COLUMNS, "text", "label")
+    metrics_in_own_units = ("mae", "rmse")
     inputs = ()
     outputs = ()
+    options_class = DataOptions
 
     checkpoint: OpaqueReference
 
     def __init__(self, checkpoint: OpaqueReference, spec: Spec) -> None:
         self.checkpoint = checkpoint
         self._spec = spec
-        if spec.task_options:
-            raise spec.mistake("task_options", "only a task has options. Add --task, or drop them.")
+        self.options = parse_section(
+            self.options_class, spec.task_options, spec.origin, ("task_options",)
+        )
+        if self.options.columns and checkpoint.feature_names:
+            raise spec.mistake(
+                "task_options.columns",
+                f"{checkpoint.label} knows its own columns. Leave these out.",
+            )
+        self._scoring = Scoring("classes")
+        self.quality_metric = self._scoring.quality_metric
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Any]:
-        raise self._spec.mistake(
-            "data",
-            f"{self._spec.data.source} holds no recorded requests, and with {self.checkpoint.label}"
-            " nothing says how to encode examples. Give perf_analyzer's JSON, KServe request bodies"
-            " or an .npz file; or add --task and --tokenizer.",
+        box = self.checkpoint
+        features = self.options.columns or box.feature_names
+        examples, self._scoring = read_examples(
+            list(records), self._spec, features, self.options.classes or box.class_names
         )
+        self.quality_metric = self._scoring.quality_metric
+        return examples
 
     def sample_examples(self) -> Sequence[Any]:
         if self.checkpoint.examples:
             return recording_of(self.checkpoint.examples, "the example inputs")
         return [MadeUpRequest(f"made-up-{seed}", seed) for seed in range(1, _SAMPLE_SIZE + 1)]
 
-    def generated_examples(self, count: int, random: Random) -> Sequence[MadeUpRequest]:
+    def generated_examples(self, count: int, random: Random) -> Sequence[Any]:
         seeds = enumerate(random.integers(2**32, size=count).tolist(), 1)
         return [MadeUpRequest(f"made-up-{number}", seed) for number, seed in seeds]
 
+    def score(self, example: Any, prediction: Any) -> dict[str, float]:
+        return self._scoring.score(example.label, prediction)
+
+    def pooled_metrics(
+        self, examples: Sequence[Any], predictions: Sequence[Any]
+    ) -> dict[str, float]:
+        return self._scoring.pooled([each.label for each in examples], predictions)
+
     def agreement(
-        self, examples: Sequence[Any], ours: Sequence[Outputs], theirs: Sequence[Outputs]
+        self, examples: Sequence[Any], ours: Sequence[Any], theirs: Sequence[Any]
     ) -> dict[str, list[float]]:
+        if self._scoring.kind == "transcripts" and ours[0].choice is not None:
+            return transcript_agreement(
+                *([each.choice for each in side] for side in (ours, theirs))
+            )
         return closeness(ours, theirs)
 
     def bind(
         self, offered: Signature, name_map: Mapping[str, str], examples: Sequence[Any]
     ) -> Binding:
-        whole = replace(_as_it_is(offered, offered.outputs), ignored=ignored_names(self._spec))
         self._require_same_kind(offered)
         if isinstance(self.checkpoint, NoReference):
-            return whole
+            return self._binding(offered, offered.outputs, examples)
         reference = AsDeployed(self.checkpoint, offered, name_map)
         reference.require_inputs()
-        codec = self.codec(whole, examples)
-        first = whole.outgoing(codec.collate(codec.encode(examples[:1])[:1]))
         try:
-            given = reference.run_whole(first)
+            given = reference.run_whole(self._first_request(offered, examples, rows=1))
         except RequestFailed as error:
             raise examples[0].refusal(error) from error
         ignored = ignored_names(self._spec)
         ignored |= {name for pair in name_map.items() if ignored & set(pair) for name in pair}
         wanted = {name: array for name, array in given.items() if name not in ignored}
-        return _as_it_is(offered, reference.compared_outputs(wanted))
+        outputs = reference.compared_outputs(wanted)
+        return self._binding(offered, outputs, examples, self._answers_by_row(reference, examples))
 
     def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
         return binding.input_ports, binding.output_ports
@@ -87,23 +117,72 @@ class SignatureTask(TensorTask):
     def reference_names(self, name_map: Mapping[str, str]) -> Mapping[str, str]:
         return name_map
 
-    def whole_codec(self, binding: Binding, examples: Sequence[Any]) -> SignatureCodec:
+    def whole_codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
         return self.codec(binding, examples)
 
-    def codec(self, binding: Binding, examples: Sequence[Any]) -> SignatureCodec:
-        deployed = AsDeployed(self.checkpoint, binding.signature, self._spec.name_map)
-        reference = FunctionRunner(lambda inputs: deployed.run_whole(binding.outgoing(inputs)))
-        limits = self._spec.limits
+    def codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
+        offered = binding.signature
+        if isinstance(examples[0], GivenFile):
+            files = FileInputs(offered, examples[0].kind, self.options)
+            return files.codec(binding, examples, self._spec, _answer_to_file)
+        deployed = AsDeployed(self.checkpoint, offered, self._spec.name_map)
         return SignatureCodec(
             binding,
             examples,
             self.checkpoint,
-            reference,
-            limits,
-            binding.signature.has_steps,
+            FunctionRunner(lambda inputs: deployed.run_whole(binding.outgoing(inputs))),
+            self._spec.limits,
+            offered.has_steps,
             deployed.input_names(),
             deployed.unshared_inputs(),
+            self._columns(offered, examples),
         )
+
+    def _binding(
+        self,
+        offered: Signature,
+        outputs: Sequence[TensorInfo],
+        examples: Sequence[Any],
+        by_row: bool = False,
+    ) -> Binding:
+        """Bind the examples to the deployment's inputs, and those outputs to themselves."""
+        binding = replace(_as_it_is(offered, outputs), ignored=ignored_names(self._spec))
+        if isinstance(examples[0], GivenFile):
+            if offered.has_steps:
+                raise InputError("The deployment takes sequences. Give recorded ones as --data.")
+            return FileInputs(offered, examples[0].kind, self.options).applied_to(binding, by_row)
+        columns = self._columns(offered, examples)
+        return replace(binding, notes=tuple(columns.notes())) if columns else binding
+
+    def _columns(self, offered: Signature, examples: Sequence[Any]) -> ColumnBinding | None:
+        if not isinstance(examples[0], Row):
+            return None
+        wanted, order = self.options.columns, "in the order that the options give"
+        if not wanted and (wanted := tuple(self.checkpoint.feature_names)):
+            order = "in the order that the estimator was fitted on"
+        inputs = step_tensors(offered.inputs) if offered.has_steps else offered.inputs
+        return ColumnBinding.of(
+            examples[0].table, inputs, wanted, order if wanted else "in the data's order"
+        )
+
+    def _first_request(self, offered: Signature, examples: Sequence[Any], rows: int) -> Arrays:
+        binding = self._binding(offered, offered.outputs, examples, by_row=rows > 1)
+        codec = self.codec(binding, examples)
+        return binding.outgoing(codec.collate(codec.encode(examples[:1])[:1] * rows))
+
+    def _answers_by_row(self, reference: AsDeployed, examples: Sequence[Any]) -> bool:
+        """Say whether a model that Triton does not batch gives a row for each of several files."""
+        offered = reference.served
+        is_free = all(info.shape[:1] == (DYNAMIC,) for info in (*offered.inputs, *offered.outputs))
+        if offered.max_batch_size or not (is_free and isinstance(examples[0], GivenFile)):
+            return False
+        with suppress(RequestFailed, ValueError):
+            request = self._first_request(offered, examples, _TRIAL_ROWS)
+            sizes = {
+                array.shape[:1] for array in (*request.values(), *reference.run(request).values())
+            }
+            return sizes == {(_TRIAL_ROWS,)}
+        return False
 
     def _require_same_kind(self, offered: Signature) -> None:
         reference = self.checkpoint
@@ -114,6 +193,10 @@ class SignatureTask(TensorTask):
         sides = ("the deployment", "the reference")
         has, lacks = sides if offered.has_steps else sides[::-1]
         raise SignatureMismatch(f"{has} keeps state between requests, and {lacks} none", "config")
+
+
+def _answer_to_file(outputs: Arrays) -> Answer:
+    return Answer.read(outputs, Outputs.of(outputs, exact=True))
 
 
 def _as_it_is(offered: Signature, outputs: Sequence[TensorInfo]) -> Binding:

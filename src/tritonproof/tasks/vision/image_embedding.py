@@ -9,7 +9,7 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.image_encoder import EMBEDDING, HIDDEN, POOLED, ImageEncoder
 from tritonproof.spec import Spec
 from tritonproof.tasks.embeddings import Embedding, embedding_agreement, names_an_embedding
-from tritonproof.tasks.media import Media
+from tritonproof.tasks.media_example import Media
 from tritonproof.tasks.vision.image_task import ImageTask
 from tritonproof.tensors import Arrays, Signature
 

@@ -1,46 +1,21 @@
 """Pictures from files, and made-up ones for probes."""
 
-import io
-import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.reference import Bounds
-from tritonproof.errors import InputError, first_line
 from tritonproof.tasks.codec import InputSpace, Probe, Random, stacked
-from tritonproof.tasks.media import Media
+from tritonproof.tasks.media_example import Media
+from tritonproof.tasks.vision.picture_files import open_picture
 from tritonproof.tensors import Array, Arrays, Capacity
 
 PIXELS = "pixel_values"
 PIXEL_MASK = "pixel_mask"
-_MAX_PIXELS = 120_000_000
-
-
-def open_picture(source: str | bytes, where: str, upright: bool = True) -> Any:
-    """Open a file or its bytes in RGB, as transformers does. By default it is turned upright."""
-    try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file,
-        ):
-            if file.width * file.height > _MAX_PIXELS:
-                raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels, which is the limit")
-            file.load()
-            # Pillow turns the picture first, and may then fail to write damaged EXIF anew.
-            with suppress(Exception):
-                if upright:
-                    ImageOps.exif_transpose(file, in_place=True)
-            return file.convert("RGB")
-    except Exception as error:  # Each decoder has errors of its own.
-        is_unknown = isinstance(error, UnidentifiedImageError)
-        reason = "it is in no known image format" if is_unknown else first_line(error)
-        raise InputError(f"{where}: cannot read the image: {reason}. Mend or remove it.") from error
 
 
 def picture_of(example: Media) -> Any:

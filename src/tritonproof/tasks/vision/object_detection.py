@@ -1,7 +1,8 @@
 """Find objects in pictures. The detections are a set, so their order is no fault."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -9,20 +10,28 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from tritonproof.core.binding import BATCH, Port
+from tritonproof.core.binding import BATCH, Binding, Port, bind_inputs
+from tritonproof.core.results import Unaccounted
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
+from tritonproof.models.preprocessor_files import PreprocessorFiles
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
+from tritonproof.tasks.codec import Codec
+from tritonproof.tasks.detection.annotations import Annotation
+from tritonproof.tasks.detection.base import DetectionTask
+from tritonproof.tasks.detection.boxes import ONLY_CLASS, Boxes, as_outputs
+from tritonproof.tasks.detection.codec import BoxCodec, with_boxes
+from tritonproof.tasks.detection.layouts import BoxLayout
 from tritonproof.tasks.finishing.items import BOX_FIELDS, expected_items
+from tritonproof.tasks.finishing.json_answers import parse_items, score_of
 from tritonproof.tasks.finishing.readings import softmax
 from tritonproof.tasks.labels import Labels
-from tritonproof.tasks.media import Media
-from tritonproof.tasks.vision.boxes import Boxes
+from tritonproof.tasks.media_codec import Finish
 from tritonproof.tasks.vision.image_task import ImageTask
-from tritonproof.tasks.vision.images import picture_of
-from tritonproof.tensors import Arrays, alternatives_of, as_text
+from tritonproof.tasks.vision.picture_requests import IMAGE
+from tritonproof.tensors import Arrays, Signature, alternatives_of, as_text
 
 DETECTIONS = "detections"
 
@@ -34,13 +43,12 @@ class DetectionOptions(Section):
     threshold: Annotated[float, Field(ge=0, lt=1)] = 0.5
 
 
-class ObjectDetection(ImageTask):
+class ObjectDetection(DetectionTask, ImageTask):
     """This is the task of a detector, such as DETR, that gives a class and a box for each query."""
 
     name = "object-detection"
     auto_class = "AutoModelForObjectDetection"
     architecture_suffixes = ("ForObjectDetection",)
-    quality_metric = "f1"
     finished_output = Port(DETECTIONS, "text", axes=(BATCH,), reading="detect|object|box|result")
     unordered_outputs = ("logits", "pred_boxes")
 
@@ -52,6 +60,8 @@ class ObjectDetection(ImageTask):
                 "Save the processor beside the model."
             )
         self.columns = (*self.columns, "objects")
+        self._readings = spec.readings
+        self._mistake = spec.mistake
         self.threshold = self._options(DetectionOptions).threshold
         self.labels = Labels.of(checkpoint.config)
         self.outputs = (
@@ -59,14 +69,54 @@ class ObjectDetection(ImageTask):
             Port("pred_boxes", "float", axes=(BATCH, "queries", 4)),
         )
 
+    def gives_box_tensors(self, offered: Signature) -> bool:
+        if self.input_ports(offered, self._spec.name_map)[0].name != IMAGE:
+            return False
+        numeric = [info for info in offered.outputs if info.datatype != "BYTES"]
+        widths = {info.shape[-1] for info in numeric if len(info.shape) > 1}
+        names = {*self._spec.name_map, *self._spec.name_map.values(), *(i.name for i in numeric)}
+        class_counts = {len(self.labels.names), len(self.labels.names) + 1}
+        is_own = "logits" in names or (len(numeric) == 2 and widths & class_counts and 4 in widths)
+        has_layout = bool(widths & {4, 5, 6, 7}) and not is_own
+        return not isinstance(self.checkpoint, PreprocessorFiles) and (
+            has_layout or bool(self.pinned_layout())
+        )
+
+    def request_codec(self, offered: Signature, examples: Sequence[Any]) -> tuple[Binding, Codec]:
+        name_map = self._spec.name_map
+        binding = bind_inputs(self.input_ports(offered, name_map), offered, name_map)
+        return binding, self.codec(binding, examples)
+
+    def bind(
+        self, offered: Signature, name_map: Mapping[str, str], examples: Sequence[Any]
+    ) -> Binding:
+        if not offered.box_readings:
+            return super().bind(offered, name_map, examples)
+        layout = BoxLayout(offered.box_readings)
+        binding = with_boxes(self.request_codec(offered, examples)[0], layout, has_extra=False)
+        unknown = Unaccounted("box-extra", "the reference gives none for its boxes")
+        return replace(binding, unaccounted=(unknown,) if layout.holder_of("extra") else ())
+
+    def whole_codec(self, binding: Binding, examples: Sequence[Any]) -> Codec:
+        codec = super().whole_codec(binding, examples)
+        if not binding.signature.box_readings:
+            return codec
+        layout = BoxLayout(binding.signature.box_readings)
+        if layout.holder_of("class"):
+            self.class_names = {str(n): name for n, name in enumerate(self.labels.names)}
+        return BoxCodec(codec, binding, layout)
+
+    def model_ports(self, binding: Binding) -> tuple[Sequence[Port], Sequence[Port]]:
+        return (self.inputs, self.outputs) if binding.derived else super().model_ports(binding)
+
     def predict(self, outputs: Arrays) -> Boxes:
         if DETECTIONS in outputs:
-            return Boxes.from_json(as_text(np.asarray(outputs[DETECTIONS])).item())
-        found = self._found(outputs, (1, 1), self.threshold)
-        return Boxes(
-            tuple(self.labels.names[number] for number, _, _ in found),
-            tuple(tuple(box) for _, _, box in found),
-        )
+            return _in_json(as_text(np.asarray(outputs[DETECTIONS])).item())
+        # COCO's metrics count the candidates under the threshold too.
+        found = self._found(outputs, (1, 1), 0)
+        numbers, scores, corners = zip(*found, strict=True) if found else ((), (), ())
+        names = [self.labels.names[number] for number in numbers]
+        return Boxes.of(names, corners, scores, threshold=self.threshold)
 
     def finish(self, item: Any, outputs: Arrays, tie: float) -> Arrays:
         # A logit that is off by `tie` moves a score, or a corner, by a quarter of that.
@@ -95,21 +145,28 @@ class ObjectDetection(ImageTask):
             alternatives_of(DETECTIONS): np.array(answers),
         }
 
-    def score(self, example: Media, prediction: Boxes) -> dict[str, float]:
-        size = picture_of(example).size
-        return {"f1": example.label.in_shares(size).f1(prediction.in_shares(size))}
+    def _label(self, record: Record) -> Annotation | None:
+        return Annotation.in_record(record, self.labels)
 
-    def gaps_in(self, predictions: Sequence[Boxes]) -> Sequence[str]:
-        is_empty = not any(each.labels for each in predictions)
-        return ["pictures with an object in them, since the data has none"] if is_empty else []
+    def _finisher(self, binding: Binding) -> Finish:
+        if not binding.signature.box_readings:
+            return super()._finisher(binding)
+        layout = BoxLayout(binding.signature.box_readings)
 
-    def agreement(
-        self, examples: Sequence[Media], ours: Sequence[Boxes], theirs: Sequence[Boxes]
-    ) -> dict[str, list[float]]:
-        return {"box_agreement": [a.f1(b) for a, b in zip(ours, theirs, strict=True)]}
+        def finish(picture: Any, outputs: Arrays) -> Arrays:
+            found = self._found(
+                outputs, picture.size if layout.in_pixels else (1, 1), self.threshold
+            )
+            numbers, scores, corners = zip(*found, strict=True) if found else ((), (), ())
+            classes: Sequence[Any] = (
+                numbers if layout.holder_of("class") else [ONLY_CLASS] * len(found)
+            )
+            if layout.holder_of("name"):
+                classes = [self.labels.names[number] for number in numbers]
+            made = as_outputs([Boxes.of(classes, corners, scores)])
+            return {name: array[0] for name, array in made.items() if name in binding.outputs}
 
-    def _label(self, record: Record) -> Boxes | None:
-        return Boxes.from_record(record, self.labels)
+        return finish
 
     @cached_property
     def top_k(self) -> int | None:
@@ -137,3 +194,17 @@ class ObjectDetection(ImageTask):
         )
         columns = (found[key].tolist() for key in ("labels", "scores", "boxes"))
         return list(zip(*columns, strict=True))
+
+
+def _in_json(text: str) -> Boxes:
+    """Read a deployment's list of detections, whatever its keys."""
+    classes, boxes, scores = [], [], []
+    for item in parse_items(text) or ():
+        fields = {each.field: each.value for each in item}
+        unnamed = [each.value for each in item if each.field is None]
+        corners = [fields.get(field) for field in BOX_FIELDS] if "xmin" in fields else unnamed
+        if len(corners) == 4 and not any(isinstance(each, str | None) for each in corners):
+            classes.append(fields.get("label"))
+            boxes.append(corners)
+            scores.append(score_of(item, 1))
+    return Boxes.of(classes, boxes, scores, in_pixels=True)

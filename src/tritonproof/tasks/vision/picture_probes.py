@@ -10,7 +10,8 @@ from PIL import ExifTags, Image
 from tritonproof.core.check_names import CheckName
 from tritonproof.tasks.codec import InputSpace, Probe, Random, excluded_inputs, one_of
 from tritonproof.tasks.vision.images import EXTREMES, made_up_picture
-from tritonproof.tasks.vision.picture_requests import PictureRequests, saved
+from tritonproof.tasks.vision.picture_files import saved
+from tritonproof.tasks.vision.picture_requests import PictureRequests
 from tritonproof.tensors import Arrays
 
 _LARGEST_SIDE = 1280

@@ -16,7 +16,8 @@ from tritonproof.tasks.codec import (
     stacked,
 )
 from tritonproof.tasks.media_codec import MediaCodec
-from tritonproof.tasks.vision.images import PIXEL_MASK, PIXELS, open_picture
+from tritonproof.tasks.vision.images import PIXEL_MASK, PIXELS
+from tritonproof.tasks.vision.picture_files import open_picture, saved
 from tritonproof.tensors import DYNAMIC, Array, Arrays
 
 IMAGE = "image"
@@ -24,14 +25,6 @@ IMAGE = "image"
 _STRIPS = ((400, 40), (400, 100), (320, 240))
 _LEAST_SIDE = 16
 _KIND_OF_MODE = {"L": "grey", "LA": "alpha", "P": "palette", "RGBA": "alpha", "CMYK": "cmyk"}
-
-
-def saved(picture: Any, kind: str = "PNG", **options: Any) -> bytes:
-    """Return a picture as the bytes of a file."""
-    file = io.BytesIO()
-    # The default level takes several times as long as a small model does.
-    picture.save(file, kind, **({"compress_level": 1} if kind == "PNG" else {}) | options)
-    return file.getvalue()
 
 
 def describe_file(content: bytes) -> tuple[tuple[int, int], set[str]]:

@@ -1,7 +1,8 @@
 """A deployment that takes image files or decoded pictures, where the reference prepares them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from tritonproof.tasks.codec import (
     Random,
 )
 from tritonproof.tasks.edits.base import Ask, Editor
-from tritonproof.tasks.edits.pictures import PictureEditor, as_image
+from tritonproof.tasks.edits.pictures import PictureEditor, as_image, has_no_tie
 from tritonproof.tasks.media_codec import file_port
 from tritonproof.tasks.vision import pixel_mistakes
 from tritonproof.tasks.vision.images import picture_of
@@ -49,6 +50,9 @@ def decoded_port(info: TensorInfo) -> Port:
 class PictureCodec(PictureRequests):
     """Sends each example's file as it is, or its decoded pixels."""
 
+    # Whether scenes are made for it from the objects in the examples.
+    may_find_objects: bool = field(default=False, kw_only=True)
+
     def encode(self, examples: Sequence[Any]) -> list[EncodedRow]:
         def row(example: Any) -> Arrays:
             # It is opened in any case, so that a broken file is named.
@@ -78,7 +82,9 @@ class PictureCodec(PictureRequests):
             return self.request([self._files_in(request)[0].ljust(count, b"\0")])
 
         padding = pad_file if self.takes_files else None
-        return [PictureEditor(read, write, requests, random, not self.fixed_size, pad_file=padding)]
+        is_untied = partial(has_no_tie, ask) if self.may_find_objects else None
+        is_free = not self.fixed_size
+        return [PictureEditor(read, write, requests, random, is_free, is_untied, padding)]
 
     def compare_prepared(self, inputs: Arrays, tensors: Arrays) -> dict[str, str | None]:
         is_ragged = self.keeps_shape and len(inputs[IMAGE]) > 1

@@ -15,7 +15,8 @@ from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
 from tritonproof.tasks.finishing.readings import sigmoid, softmax
 from tritonproof.tasks.labels import Labels
-from tritonproof.tasks.media import Media, file_in
+from tritonproof.tasks.media import file_in
+from tritonproof.tasks.media_example import Media
 from tritonproof.tasks.vision.image_task import ImageTask
 from tritonproof.tensors import Array, Arrays, alternatives_of
 

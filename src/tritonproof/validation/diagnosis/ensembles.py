@@ -92,8 +92,10 @@ class EnsembleDiagnosis:
     def _wrong_outputs(self, failed: TensorComparison, trace: Trace) -> Iterator[str]:
         served = self._outputs(trace)
         expected = failed.expected
-        for name in self.session.binding.outputs:
-            own = {n: a for n, a in expected.outputs.items() if n.partition(" (")[0] == name}
+        binding = self.session.binding
+        for name in binding.outputs:
+            names = binding.derived if name in binding.derived else {name}
+            own = {n: a for n, a in expected.outputs.items() if n.partition(" (")[0] in names}
             if compare_outputs(replace(expected, outputs=own), served).ratio(failed.tolerances) > 1:
                 yield name
 

@@ -27,7 +27,7 @@ def finishing_hints(failed: TensorComparison, session: TensorSession) -> Iterato
     binding = session.binding
     for port in binding.output_ports:
         want, got = failed.expected.outputs.get(port.name), failed.answer.get(port.name)
-        if want is None or got is None:
+        if want is None or got is None or port.name in binding.derived:
             continue
         words = None
         if port.reading in ("labels", "class-ids") and not np.array_equal(want, got):

@@ -8,6 +8,7 @@ import numpy as np
 
 from tritonproof.core.runner import Runner
 from tritonproof.errors import RequestFailed
+from tritonproof.tasks.detection.boxes import BOX_OUTPUTS
 from tritonproof.tensors import Array, Arrays, is_text
 from tritonproof.validation.request_log import RequestLog
 from tritonproof.validation.tensors.comparator import TensorComparison
@@ -27,7 +28,7 @@ def value_hints(failed: TensorComparison) -> Iterator[str]:
     real = failed.expected.significant
     for difference in failed.differences:
         name = difference.part
-        if difference.passed or name not in failed.expected.outputs:
+        if difference.passed or name not in failed.expected.outputs or name in BOX_OUTPUTS:
             continue
         want, got = (
             side[name][real].astype(float) for side in (failed.expected.outputs, failed.answer)
@@ -114,7 +115,8 @@ def precision_hints(
 def _are_small(log: RequestLog, tolerances: Tolerances) -> bool:
     table = log.tolerance_table(tolerances)
     errors = {part: row["largest_error"] for part, row in table.items() if row["largest_error"]}
-    return bool(errors) and all(
+    is_over = any((row["margin"] or 1) < 1 for row in table.values())
+    return is_over and all(
         error <= _HALF_PRECISION_ERROR * tolerances.rounding[part].scale
         for part, error in errors.items()
     )

@@ -17,6 +17,8 @@ from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Arrays, row_count, take_rows
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.diagnosis import modules
+from tritonproof.validation.diagnosis.boxes import with_box_mistakes
+from tritonproof.validation.diagnosis.columns import column_hints
 from tritonproof.validation.diagnosis.edits import EditDiagnosis, exclusion_hints
 from tritonproof.validation.diagnosis.ensembles import EnsembleDiagnosis
 from tritonproof.validation.diagnosis.finishing import finishing_hints
@@ -29,6 +31,7 @@ from tritonproof.validation.saved_case import CONCURRENT_TRIES
 from tritonproof.validation.tensors.artifact import OpenArtifact
 from tritonproof.validation.tensors.comparator import TensorComparator, TensorComparison
 from tritonproof.validation.tensors.outputs import compare_outputs
+from tritonproof.validation.tensors.pictures import failing_picture
 from tritonproof.validation.tensors.session import TensorSession
 
 _TRIES_FOR_EACH_INSTANCE = 6
@@ -56,14 +59,17 @@ class TensorInvestigation(Investigation):
                 self._session, self.comparator, ensemble, self.cause.kind == "error"
             )
             diagnosis = steps.added_to(diagnosis, rounds[-1])
+        diagnosis = with_box_mistakes(diagnosis, self._failed, self.log, self._session)
         hints = [
             *value_hints(self._failed),
+            *column_hints(self._failed, self._session),
             *finishing_hints(self._failed, self._session),
             *(list(exclusion_hints(self.log)) or limit_hints(self.log.observations)),
             *precision_hints(self._session, self.log, self._failed.tolerances),
         ]
         if len(rounds) == len(rounds[0].requests) == 1:
             diagnosis = replace(diagnosis, input=self._codec.described(rounds[0].requests[0]))
+        diagnosis = replace(diagnosis, picture=failing_picture(self._failed, self._session))
         return self._with_swap(diagnosis).hinting(*hints), rounds
 
     def requests_were_merged(self) -> bool:

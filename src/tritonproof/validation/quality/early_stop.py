@@ -122,6 +122,9 @@ def compare_until_decided(session: Session, log: RequestLog) -> DataComparison:
             if not any(counts[n] for n in numbers):
                 continue
             paired = Scores(task, examples, chunk.reference, chunk.served).paired()
+            if paired.weighted:
+                # Only a mean can be bet on.
+                continue
             ours += paired.reference
             theirs += paired.served
             clusters += paired.clusters

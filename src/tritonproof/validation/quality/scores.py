@@ -14,7 +14,13 @@ from tritonproof.disk_lists import Selection
 from tritonproof.reports.wording import counted, metric_label
 from tritonproof.tasks.base import Example, Task
 from tritonproof.tasks.codec import Prediction
-from tritonproof.validation.quality.statistics import CONFIDENCE, PairedScores, Parity
+from tritonproof.validation.quality.statistics import (
+    CONFIDENCE,
+    PairedScores,
+    Parity,
+    PooledScores,
+    Weighted,
+)
 from tritonproof.validation.run import Run
 
 _MAX_DIFFERENCES = 100
@@ -30,6 +36,8 @@ class ScorePairs:
     reference: Sequence[float]
     served: Sequence[float]
     clusters: Sequence[Hashable]
+    # For a metric that is no mean of scores: each side's, from the examples' weights.
+    weighted: tuple[Weighted, Weighted] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class Scores:
     @property
     def agreement(self) -> dict[str, float]:
         """Return how far the two sides agree on all examples, from 0 to 100."""
-        return {name: 100 * fmean(values) for name, values in self._agreement.items()}
+        return {name: 100 * fmean(values) for name, values in self.agreements.items()}
 
     @property
     def _of_reference(self) -> "Scores":
@@ -91,11 +99,12 @@ class Scores:
         if not self._labelled:
             return {}
         scores = self._scored(predictions)
-        means = {name: fmean(each[name] for each in scores) for name in scores[0]}
+        means = {name: fmean(each.get(name, 0) for each in scores) for name in scores[0]}
         means |= self.task.pooled_metrics(
             Selection(self.examples, self._labelled), Selection(predictions, self._labelled)
         )
-        return {name: 100 * value for name, value in means.items()}
+        unscaled = self.task.metrics_in_own_units
+        return {name: value if name in unscaled else 100 * value for name, value in means.items()}
 
     def quality_check(
         self, margin: float, name: str = CheckName.QUALITY, whose: str = "reference"
@@ -104,26 +113,35 @@ class Scores:
         return parity_check(name, whose, self.paired(), margin, self.decided)
 
     def paired(self) -> ScorePairs:
-        """Return both sides' scores by the metric that quality is judged by."""
-        if self._labelled:
-            metric, indices = self.task.quality_metric, self._labelled
-            reference, served = (
-                [scores[metric] for scores in side]
-                for side in (self._of_reference._scored(self.reference), self._scored(self.served))
-            )
-        else:
-            metric, served = next(iter(self._agreement.items()))
-            indices, reference = list(range(len(served))), [1.0] * len(served)
+        """Return both sides' scores by the task's metric, or their agreement if it has none."""
+        metric = self.task.quality_metric
+        indices = self._labelled
         clusters = [self.examples[index].cluster for index in indices]
-        return ScorePairs(metric, reference, served, clusters)
+        ours = self._of_reference._weighted(self.reference)
+        theirs = self._weighted(self.served)
+        if ours and theirs:
+            return ScorePairs(metric, (), (), clusters, (ours, theirs))
+        sides = (self._of_reference._scored(self.reference), self._scored(self.served))
+        if indices and metric in sides[0][0]:
+            reference, served = ([scores.get(metric, 0) for scores in side] for side in sides)
+            return ScorePairs(metric, reference, served, clusters)
+        metric, served = next(iter(self.agreements.items()))
+        clusters = [example.cluster for example in self.examples]
+        return ScorePairs(metric, [1.0] * len(served), served, clusters)
+
+    def _weighted(self, predictions: Sequence[Prediction | None]) -> Weighted | None:
+        if not self._labelled:
+            return None
+        sides = (Selection(side, self._labelled) for side in (self.examples, predictions))
+        return self.task.weighted_quality(*sides)
 
     @cached_property
     def _labelled(self) -> list[int]:
         return [index for index, example in enumerate(self.examples) if example.labelled]
 
     @cached_property
-    def _agreement(self) -> dict[str, list[float]]:
-        """A failed request agrees with nothing."""
+    def agreements(self) -> dict[str, list[float]]:
+        """Each measure of agreement by example. A failed request agrees with nothing."""
         answered = array("q", (index for index, each in enumerate(self.served) if each is not None))
         if not answered:
             return {"agreement": [0.0] * len(self.examples)}
@@ -151,7 +169,11 @@ def parity_check(
     """Judge whether the served scores keep `margin` of those of the model that `whose` names."""
     metric = scores.metric
     clusters = scores.clusters
-    paired = PairedScores(scores.reference, scores.served, clusters)
+    paired = (
+        PooledScores(*scores.weighted, len(clusters))
+        if scores.weighted
+        else PairedScores(scores.reference, scores.served, clusters)
+    )
     parity = decided or paired.parity(margin)
     label = metric_label(metric)
     high = parity.high if parity.high <= _OPEN_ENDED else None

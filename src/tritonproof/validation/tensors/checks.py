@@ -14,6 +14,7 @@ from tritonproof.core.results import CheckResult, Diagnosis
 from tritonproof.core.rounds import Round, RunnerSender, in_turn
 from tritonproof.errors import RequestFailed
 from tritonproof.reports.wording import counted
+from tritonproof.tasks.detection.base import DetectionTask
 from tritonproof.tensors import row_count, take_rows
 from tritonproof.validation.checks import Check, CheckContext
 from tritonproof.validation.comparison import Comparison, Difference
@@ -23,6 +24,7 @@ from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.tensors.comparator import output_errors
 from tritonproof.validation.tensors.data import predict_alone
 from tritonproof.validation.tensors.outputs import RESPONSE, Expectation
+from tritonproof.validation.tensors.pictures import differing_pictures
 from tritonproof.validation.tensors.recording import TensorRecording
 from tritonproof.validation.tensors.session import MergingGap, TensorSession
 
@@ -157,7 +159,7 @@ class DeclarationsCheck(TensorCheck):
         return CheckResult(self.name, "fail", detail, log.responses, diagnosis=diagnosis)
 
 
-class DataCheck(Check):
+class DataCheck(TensorCheck):
     """Sends the user's examples, and adds both sides' metrics to the report."""
 
     name = CheckName.DATA
@@ -171,7 +173,10 @@ class DataCheck(Check):
         probes = context.log.total.compared - tally.compared
         headline = f"{examples} and {probes} probes match the reference"
         gaps = tuple(context.run.task.gaps_in(data.reference))
-        return context.score_data().added_to(replace(result, headline=headline, untested=gaps))
+        scores = context.score_data()
+        result = scores.added_to(replace(result, headline=headline, untested=gaps))
+        pictures = differing_pictures(scores, self.session)
+        return replace(result, sections={**result.sections, "pictures": pictures})
 
 
 class QualityCheck(TensorCheck):
@@ -182,11 +187,25 @@ class QualityCheck(TensorCheck):
     def applies(self, context: CheckContext) -> bool:
         if not context.has_compared_data:
             return False
+        return self._is_needed(context) or self._is_rough_detector()
+
+    def _is_needed(self, context: CheckContext) -> bool:
         return self.session.judges_by_scores(context.compare_data(), has_labels=True)
+
+    def _is_rough_detector(self) -> bool:
+        """At a lower precision many boxes are at near-ties, and only mAP shows what those cost."""
+        session = self.session
+        is_rough = isinstance(session.task, DetectionTask) and not session.precision.is_full
+        return is_rough and any(example.labelled for example in session.examples)
 
     def run(self, context: CheckContext) -> CheckResult:
         session = self.session
         result = context.score_data().quality_check(context.run.standard.margin)
+        if not self._is_needed(context):
+            # Each answer was held to the reference too, so too few examples leave no doubt.
+            status = "skipped" if result.status == "inconclusive" else result.status
+            reason = f"The {session.precision.name} model lost more quality than the margin allows."
+            return replace(result, status=status, diagnosis=Diagnosis("unknown", reason))
         result = replace(result, headline=result.detail)
         if not session.precision.quantised:
             reason = "Its way of resampling costs more quality than the margin allows."

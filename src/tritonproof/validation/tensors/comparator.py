@@ -1,7 +1,7 @@
 """Hold tensor responses to the reference, within tolerances that are measured on it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -13,6 +13,8 @@ from tritonproof.core.rounds import Round
 from tritonproof.core.runner import Runner
 from tritonproof.errors import RequestFailed
 from tritonproof.tasks.codec import Codec
+from tritonproof.tasks.detection.boxes import POSITION
+from tritonproof.tasks.detection.matching import with_neighbours
 from tritonproof.tensors import Array, Arrays, is_text, take_rows
 from tritonproof.validation.comparison import (
     Cause,
@@ -105,6 +107,7 @@ class TensorComparator(Comparator):
     def defined_part(self, inputs: Arrays) -> Expectation:
         """Return what the baseline gives, with its undefined rows marked as not significant."""
         own = self.expect(inputs)
+        *_, own = own, *self._with_near_ties(inputs, own)
         significant = np.zeros_like(own.significant)
         defined = self._defined_rows(inputs, own)
         significant[defined] = own.significant[defined]
@@ -130,6 +133,15 @@ class TensorComparator(Comparator):
                 comparisons.append(replace(loose, caveat=_APPROXIMATE, needs_quality=True))
             else:
                 errors = output_errors(own, outcome, expected, exact, self.drift)
+                # More of the reference's near-ties are looked for only while they could help.
+                wider = self._with_near_ties(inputs, own)
+                while (
+                    errors.served
+                    and errors.ratio(self.tolerances) > 1
+                    and (more := next(wider, None))
+                ):
+                    own = more
+                    errors = output_errors(own, outcome, expected, exact, self.drift)
                 comparisons.append(self._compare(inputs, own, errors, exact))
         return comparisons
 
@@ -142,7 +154,7 @@ class TensorComparator(Comparator):
         pads = self.codec.server_pads
         # The baseline may be the model under test, so its outputs must have the right form too.
         blank = {port.name: _blank(port, significant, outputs) for port in self.outputs or ()}
-        if self.outputs is None:
+        if self.outputs is None or POSITION in outputs:
             if any(array.shape[:1] != significant.shape[:1] for array in outputs.values()):
                 return ReferenceFailed("its outputs do not have one row for each row of its inputs")
             # Held to itself, only a NaN is amiss. An infinity may be a mask.
@@ -151,6 +163,15 @@ class TensorComparator(Comparator):
         if form.problem and not (form.served and _only_under_padding(form.served, significant)):
             return ReferenceFailed(form.problem)
         return Expectation(outputs | form.served, significant, pads)
+
+    def _with_near_ties(self, inputs: Arrays, own: Expectation) -> Iterator[Expectation]:
+        """Yield the expectation with the baseline's boxes for ever more neighbouring requests."""
+        answers: list[Arrays] = []
+        with suppress(RequestFailed):
+            for pair in self.codec.neighbours(inputs):
+                answers += map(self.baseline.run, pair)
+                if all(POSITION in each for each in answers):
+                    yield replace(own, outputs=with_neighbours(own.outputs, answers))
 
     def _compare(
         self, inputs: Arrays, own: Expectation, errors: OutputErrors, exact: bool
@@ -173,9 +194,9 @@ class TensorComparator(Comparator):
             inputs,
             answer,
             self.codec.traits(inputs),
-            (described or (Difference(RESPONSE),)) if defined else (),
+            (described or (Difference(RESPONSE),)) if len(defined) > errors.undefined_rows else (),
             None if exact else _DRIFTING if self.drift else _LOOSE,
-            undefined_rows=len(rows) - len(defined),
+            undefined_rows=len(rows) - len(defined) + errors.undefined_rows,
             unknown_fields=errors.unknown_fields,
             is_blank=is_blank(own.outputs),
             expected=own,

@@ -19,9 +19,11 @@ from tritonproof.core.runner import Runner
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.tasks.base import GivenRequest, TensorTask
 from tritonproof.tasks.codec import Codec
+from tritonproof.tasks.detection.base import DetectionTask
 from tritonproof.tensors import Arrays, Signature
 from tritonproof.validation.comparison import describe_failure
 from tritonproof.validation.run import Run
+from tritonproof.validation.tensors.box_layouts import with_box_readings
 from tritonproof.validation.tensors.codec_advice import codec_advice
 from tritonproof.validation.tensors.data import batches_of
 from tritonproof.validation.tensors.declarations import as_declared, as_it_comes
@@ -51,6 +53,8 @@ def settled_signature(run: Run, model: TensorConnection) -> tuple[Signature, lis
     task = run.task
     assert isinstance(task, TensorTask)
     answered = _answers_by_way(run, task, model)
+    if isinstance(task, DetectionTask) and task.gives_box_tensors(model.signature):
+        return _with_boxes(run, task, model, answered), [way for way in answered if way]
     if not answered:
         return model.signature, []
 
@@ -65,6 +69,18 @@ def settled_signature(run: Run, model: TensorConnection) -> tuple[Signature, lis
     if len(options) > 1 and run.model_reference and not run.golden_only:
         signature = _nearest(run, _AsDeclared(model, signature), options)
     return signature, [way for way in answered if way]
+
+
+def _with_boxes(
+    run: Run, task: DetectionTask, model: TensorConnection, answered: dict[str | None, Arrays]
+) -> Signature:
+    first = next(iter(answered), None)
+    signature = _prepared(as_it_comes(model.signature, answered.get(first, {})), first)
+    signature = with_box_readings(run, task, _AsDeclared(model, signature), signature)
+    options = [_prepared(signature, way) for way in answered]
+    if len(options) > 1 and not run.golden_only:
+        return _nearest(run, _AsDeclared(model, signature), options)
+    return signature
 
 
 def _answers_by_way(

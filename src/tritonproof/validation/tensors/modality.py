@@ -118,7 +118,7 @@ class TensorModality(Modality):
             *edits,
             checks.DequantisedCheck(session),
             checks.StatesCheck(session),
-            checks.DataCheck(),
+            checks.DataCheck(session),
             RecordedOutputsCheck(session),
             LabelsCheck(session),
             OpaqueLabelsCheck(session),

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from tritonproof.reports.wording import brief
+from tritonproof.tasks.detection.boxes import BOX_OUTPUTS, POSITION
+from tritonproof.tasks.detection.matching import compare_boxes
 from tritonproof.tasks.finishing.items import ItemsVerdict, UnknownField, judge_items
 from tritonproof.tasks.finishing.json_answers import answer_in, keys_beside_answer
 from tritonproof.tasks.finishing.unordered import in_expected_order
@@ -47,7 +49,9 @@ class Expectation:
 
     def renamed(self, names: Mapping[str, str]) -> "Expectation":
         """Return the same outputs under other names."""
-        return replace(self, outputs={names[name]: array for name, array in self.outputs.items()})
+        return replace(
+            self, outputs={names.get(name, name): array for name, array in self.outputs.items()}
+        )
 
     def rows(self, rows: list[int]) -> "Expectation":
         """Return what is expected of those rows alone."""
@@ -69,6 +73,8 @@ class OutputErrors:
     unknown_fields: tuple[tuple[str, UnknownField], ...] = ()
     # That of `problem`.
     cause: Cause | None = None
+    # How many rows were left out, since the reference's boxes there are all at near-ties.
+    undefined_rows: int = 0
 
     @classmethod
     def misshapen(cls, output: str, problem: str) -> "OutputErrors":
@@ -114,6 +120,26 @@ class OutputErrors:
 
 def compare_outputs(expected: Expectation, served: Arrays, exact_text: bool = True) -> OutputErrors:
     """Check each output's presence, type, shape and finiteness, and measure its errors."""
+    if POSITION not in expected.outputs:
+        return _compare_arrays(expected, served, exact_text)
+    boxes = compare_boxes(expected.outputs, served, expected.significant, exact_text)
+    if not boxes.gaps:
+        return OutputErrors(problem=boxes.problem, cause=Cause("shape", POSITION))
+    others = {name: array for name, array in expected.outputs.items() if name not in BOX_OUTPUTS}
+    errors = _compare_arrays(replace(expected, outputs=others), served, exact_text)
+    if errors.cause:
+        return errors
+    return OutputErrors(
+        boxes.gaps | errors.gaps,
+        expected.outputs,
+        boxes.problem or errors.problem,
+        {name: served[name] for name in BOX_OUTPUTS if name in served} | errors.served,
+        errors.unknown_fields,
+        undefined_rows=boxes.undefined_rows,
+    )
+
+
+def _compare_arrays(expected: Expectation, served: Arrays, exact_text: bool) -> OutputErrors:
     usable = {}
     gaps = {}
     problems = []
@@ -165,7 +191,7 @@ def stray_row(
 
     This is the test for outputs that rightly move with their batch, by up to about `drift`.
     """
-    names = [name for name, array in served.items() if array.dtype.kind == "f"]
+    names = [n for n, array in served.items() if array.dtype.kind == "f" and n not in BOX_OUTPUTS]
     names = [name for name in names if alternatives_of(name) not in own.outputs] or names
     if not names:
         return None

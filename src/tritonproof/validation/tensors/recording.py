@@ -14,6 +14,8 @@ from tritonproof.core.precisions import PRECISIONS
 from tritonproof.core.results import Json
 from tritonproof.core.rounds import Round
 from tritonproof.errors import RequestFailed
+from tritonproof.tasks.detection.codec import ResponseReader
+from tritonproof.tasks.detection.layouts import BoxLayout
 from tritonproof.tensors import Array, Arrays, Signature, alternatives_of
 from tritonproof.validation.comparison import Difference, describe_failure
 from tritonproof.validation.request_log import Failure
@@ -46,6 +48,9 @@ class _TensorIndex(BaseModel):
     drift: dict[str, float] = {}
     ignored: list[str] = []
     shapes: dict[str, list[int]] = {}
+    # Only version 4 has these.
+    box_readings: dict[str, str] = {}
+    boxes_have_rows: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ class TensorRecording:
     ignored: frozenset[str] = frozenset()
     # The shape that each output was taken to have, whatever the config declared.
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # For a detector, whose expected outputs are its boxes.
+    boxes: ResponseReader | None = None
 
     @classmethod
     def of_declarations(cls, request: Arrays, ignored: frozenset[str]) -> "TensorRecording":
@@ -86,7 +93,7 @@ class TensorRecording:
     ) -> "TensorRecording":
         """Record rounds that show the failure, at the tolerances that it was judged by."""
         comparison = cast(TensorComparison, failure.comparison)
-        names = {name: info.name for name, info in binding.outputs.items()}
+        names = {n: info.name for n, info in binding.outputs.items() if n not in binding.derived}
         names |= {alternatives_of(ours): alternatives_of(theirs) for ours, theirs in names.items()}
         return cls(
             [[binding.outgoing(inputs) for inputs in round.requests] for round in rounds],
@@ -94,14 +101,15 @@ class TensorRecording:
                 comparison.standard.defined_part(inputs).renamed(names)
                 for inputs in rounds[-1].requests
             ],
-            {names[name]: curve for name, curve in comparison.tolerances.curves.items()},
+            {names.get(name, name): curve for name, curve in comparison.tolerances.curves.items()},
             comparison.caveat is None,
             [number for number, round in enumerate(rounds) if round.mode == "unfinished"],
             [info.name for name, info in binding.outputs.items() if name in binding.unbatched],
             inner_tensors,
-            {names[name]: size for name, size in comparison.standard.drift.items()},
+            {names.get(name, name): size for name, size in comparison.standard.drift.items()},
             binding.ignored,
             {info.name: info.shape for info in binding.signature.outputs},
+            binding.derive if isinstance(binding.derive, ResponseReader) else None,
         )
 
     def store(self, put: Put) -> Json:
@@ -122,6 +130,8 @@ class TensorRecording:
             drift=dict(self.drift),
             ignored=sorted(self.ignored),
             shapes={name: list(shape) for name, shape in self.shapes.items()},
+            box_readings=dict(self.boxes.layout.readings) if self.boxes else {},
+            boxes_have_rows=bool(self.boxes and self.boxes.has_rows),
         ).model_dump(by_alias=True)
 
     @classmethod
@@ -141,6 +151,7 @@ class TensorRecording:
             name: ToleranceCurve((*stored.allowed_below.get(name, ()), (0, allowed)))
             for name, allowed in stored.allowed.items()
         }
+        layout = BoxLayout.parse(stored.box_readings) if stored.box_readings else None
         return cls(
             rounds,
             expected,
@@ -152,6 +163,7 @@ class TensorRecording:
             stored.drift,
             frozenset(stored.ignored),
             stored.shapes,
+            ResponseReader(layout, stored.boxes_have_rows) if layout else None,
         )
 
     def connect(self, deployment: Deployment, with_codec: WithCodec | None) -> TensorConnection:
@@ -190,4 +202,5 @@ class TensorRecording:
         )
         conformed = as_declared(outcome, replace(signature, outputs=tuple(outputs)))
         kept = without_fields(conformed, self.ignored)
-        return {name: a[None] if name in self.unbatched else a for name, a in kept.items()}
+        plain = {name: a[None] if name in self.unbatched else a for name, a in kept.items()}
+        return plain | (self.boxes(kept) if self.boxes else {})

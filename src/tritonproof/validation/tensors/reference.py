@@ -46,10 +46,9 @@ def bound_reference(run: Run, task: TensorTask, binding: Binding, codec: Codec) 
     """Return the run's reference, as it answers requests in this codec."""
     source = run.reference.source
     if isinstance(source, OpaqueReference):
-        names = task.reference_names(run.name_map)
-        return _as_deployed(
-            run.reference, AsDeployed(source, binding.signature, names), binding, codec
-        )
+        deployed = AsDeployed(source, binding.signature, task.reference_names(run.name_map))
+        runner = task.reference_runner(deployed, binding)
+        return _as_deployed(run.reference, runner, binding, codec)
     outputs = [port.name for port in task.model_ports(binding)[1]]
     return _through_codec(run.reference, outputs, binding, codec)
 
@@ -105,12 +104,12 @@ def _through_codec(
 
 
 def _as_deployed(
-    reference: CachedReference, deployed: AsDeployed, binding: Binding, codec: Codec
+    reference: CachedReference, runner: Runner, binding: Binding, codec: Codec
 ) -> BoundReference:
     """Give an opaque reference the deployment's own tensors."""
 
     def answer(inputs: Arrays) -> Arrays:
-        outputs = binding.incoming(deployed.run(binding.outgoing(inputs)))
+        outputs = runner.run(inputs)
         if not codec.server_pads:
             return outputs
         length = codec.significant(inputs).shape[1]
@@ -121,7 +120,7 @@ def _as_deployed(
 
     def implied_precision(sample: Arrays) -> str:
         given = attempt(partial(once.run, sample))
-        declared = deployed.reference.signature
+        declared = getattr(reference.source, "signature", None)
         if declared and any(info.datatype == "BF16" for info in declared.outputs):
             return "bf16"
         is_half = isinstance(given, dict) and any(a.dtype == np.float16 for a in given.values())

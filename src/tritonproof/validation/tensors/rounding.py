@@ -9,6 +9,7 @@ import numpy as np
 from tritonproof.core.precisions import Precision
 from tritonproof.core.runner import Runner
 from tritonproof.tasks.codec import Codec
+from tritonproof.tasks.detection.boxes import CLASS
 from tritonproof.tasks.finishing.unordered import unordered_in
 from tritonproof.tensors import ALTERNATIVES_SUFFIX, Arrays, alternatives_of, is_text, take_rows
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
@@ -47,9 +48,13 @@ class RoundingMeter(Meter):
 
     def _run(self, inputs: Arrays, precision: str, draw: int) -> Arrays:
         adapt = self.codec.adapt if self.whole_batch else self.codec.as_reference
-        outputs = adapt(self.runner_at(precision, draw)).run(inputs)
-        marks = set(map(alternatives_of, unordered_in(outputs)))
-        return {name: a for name, a in outputs.items() if not is_text(a) or name in marks}
+        return measured_outputs(adapt(self.runner_at(precision, draw)).run(inputs))
+
+
+def measured_outputs(outputs: Arrays) -> Arrays:
+    """Return the outputs that are numbers, and those that say how a set's members are paired."""
+    marks = {CLASS, *map(alternatives_of, unordered_in(outputs))}
+    return {name: array for name, array in outputs.items() if not is_text(array) or name in marks}
 
 
 def rounding_between(rough: Sequence[Arrays], fine: Expectation) -> dict[str, Rounding]:

@@ -118,6 +118,8 @@ class TensorSession(Session):
         inner = self.client.inner_tensors
         own = {name: each for name, each in self._readings().items() if name not in inner}
         keys: Json = {"readings": own} if own.items() - {(LOGITS, LOGITS)} else {}
+        if readings := self.client.signature.box_readings:
+            keys["readings"] = dict(readings)
         # With no reference, nothing would tell which of these ways is the right one.
         if len(self.client.answered_ways) > 1:
             keys["input_form"] = self.client.signature.inputs[0].reading
@@ -186,6 +188,9 @@ class TensorSession(Session):
         for info in binding.signature.inputs:
             if info.name not in bound:
                 yield Unaccounted(info.name, "an optional input that the task does not have")
+        for name in binding.signature.unread_fields:
+            yield Unaccounted(name, "a field that is no part of a box")
+        yield from binding.unaccounted
         yield from self.connection.unaccounted
         yield from self.plan.unsent
         yield from self.task.unaccounted(binding, self.run.examples, self.client.answered_ways)
@@ -220,7 +225,7 @@ class TensorSession(Session):
 
     def _signature_result(self, notes: tuple[str, ...]) -> CheckResult:
         tensors = [*self.binding.inputs.values(), *self.binding.outputs.values()]
-        detail = ", ".join(f"{tensor.name} {tensor.datatype}" for tensor in tensors)
+        detail = ", ".join(dict.fromkeys(f"{tensor.name} {tensor.datatype}" for tensor in tensors))
         readings = self.settled_keys().get("readings", {})
         if taken := [f"'{name}' as {each}" for name, each in readings.items() if each != IGNORED]:
             notes += (f"Read {', '.join(taken)}. To pin that, give --reading NAME=READING.",)
@@ -229,7 +234,7 @@ class TensorSession(Session):
             notes += (f"It {phrase}.",)
         if inner := " and ".join(f"'{name}'" for name in self.client.inner_tensors):
             notes += (f"Its answers hide small errors, so {inner} between the steps was compared.",)
-        figures = {"readings": self._readings()} if readings else {}
+        figures = {"readings": self._readings() or readings} if readings else {}
         return CheckResult(
             CheckName.SIGNATURE, "pass", detail, len(tensors), figures=figures, notes=notes
         )

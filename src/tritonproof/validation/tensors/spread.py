@@ -8,9 +8,18 @@ import numpy as np
 from tritonproof.core.precisions import Precision
 from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.errors import RequestFailed
-from tritonproof.tensors import Array, Arrays, is_text, joined, row_count, take_rows
+from tritonproof.tasks.detection.boxes import POSITION, SCORE
+from tritonproof.tensors import (
+    ALTERNATIVES_SUFFIX,
+    Array,
+    Arrays,
+    is_text,
+    joined,
+    row_count,
+    take_rows,
+)
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
-from tritonproof.validation.tensors.rounding import Meter
+from tritonproof.validation.tensors.rounding import Meter, measured_outputs
 from tritonproof.validation.tolerances import Rounding
 
 # What a network of ordinary depth loses at each precision, as a share of a value's magnitude.
@@ -18,6 +27,8 @@ _USUAL_ROUNDING = {"fp32": 1e-6, "tf32": 5e-4, "fp16": 1.5e-3, "bf16": 1.2e-2}
 # A small output is a sum of terms that are as large as its neighbours, up to about this.
 _USUAL_TERMS = 16
 _ROWS_ALONE = 4
+# A detector is deeper than most networks, and whole levels of pixels cannot be nudged to show it.
+_DETECTOR_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -29,16 +40,18 @@ class SpreadMeter(Meter):
     again: Runner
 
     def measure(self, inputs: Arrays, draws: int) -> dict[str, Rounding]:
-        outputs = {n: a for n, a in self.runner.run(inputs).items() if not is_text(a)}
+        outputs = measured_outputs(self.runner.run(inputs))
         own = Expectation(outputs, self.codec.significant(inputs))
         others = [self.again.run(inputs)]
         with suppress(RequestFailed, ValueError):
-            others.append(self._with_rows_alone(inputs, outputs))
+            if POSITION not in outputs:
+                others.append(self._with_rows_alone(inputs, outputs))
             others += map(self.runner.run, nudged(inputs, self.precision, draws))
         gaps = [compare_outputs(own, each).gaps for each in others]
         return {
-            name: self._rounding(array, [each[name] for each in gaps if name in each], own)
+            name: self._rounding(name, [each[name] for each in gaps if name in each], own)
             for name, array in outputs.items()
+            if not (is_text(array) or name.endswith(ALTERNATIVES_SUFFIX))
         }
 
     def _with_rows_alone(self, inputs: Arrays, outputs: Arrays) -> Arrays:
@@ -48,7 +61,8 @@ class SpreadMeter(Meter):
         firsts = [take_rows({name: each[name] for name in outputs}, [0]) for each in alone]
         return joined([*firsts, take_rows(outputs, rows[_ROWS_ALONE:])])
 
-    def _rounding(self, array: Array, gaps: list[Array], own: Expectation) -> Rounding:
+    def _rounding(self, name: str, gaps: list[Array], own: Expectation) -> Rounding:
+        array = own.outputs[name]
         if array.dtype.kind != "f":
             return Rounding()
         counts = np.zeros(array.shape, bool)
@@ -57,6 +71,9 @@ class SpreadMeter(Meter):
         sizes = np.abs(array[counts].astype(float))
         scale = sizes.max(initial=0)
         terms = np.where(_among_shares(array)[counts], min(scale, 1), min(scale, _USUAL_TERMS))
+        if name in (POSITION, SCORE):
+            # A corner near 0 is a centre less half a size, and is as rough as those.
+            terms = np.full(sizes.shape, scale * (_DETECTOR_DEPTH if self.precision.is_full else 1))
         errors = _USUAL_ROUNDING[self.precision.rough] * np.maximum(sizes, terms)
         for spread in (each[counts] for each in gaps):
             # A jump, as between the leaves of a tree, is no rounding.
@@ -78,11 +95,11 @@ def _among_shares(array: Array) -> Array:
 def nudged(inputs: Arrays, precision: Precision, draws: int) -> list[Arrays]:
     """Return copies whose floats have moved as far as rounding would, in pairs of directions."""
     # A round number may be a category or a count, and loses nothing at any precision.
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         movable = {
-            name: (array % 1 != 0) & (array.astype(np.float16).astype(float) != array)
+            name: (array % 1 > 0) & (array.astype(np.float16).astype(float) != array)
             for name, array in inputs.items()
-            if array.dtype.kind == "f" and np.isfinite(array).all()
+            if array.dtype.kind == "f"
         }
     if not any(each.any() for each in movable.values()):
         return []

@@ -1,0 +1,96 @@
+"""Detectors against any reference, on a real Triton."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import tritonproof
+from tests.support import detectors
+from tests.support.detectors import LAYOUTS, MISTAKES, REFERENCE, SUPPRESS
+
+pytestmark = pytest.mark.slow
+
+# Large pictures show nothing more of these scripts, and take most of the time.
+SETTINGS = {"task": "object-detection", "limits": {"max_length": 260}, "concurrency": 2}
+
+
+@pytest.fixture
+def validate(workshop, root):
+    folder = detectors.built(workshop)
+    shutil.copytree(folder / "models", root)
+    data = folder / "data/instances.json"
+    settings = SETTINGS | {"reference": REFERENCE, "data": data}
+    return lambda **more: tritonproof.validate("detector", **settings | more)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_right_detector_passes_in_each_layout(validate, root, layout):
+    body, outputs, reading = LAYOUTS[layout]
+    detectors.set_layout(root, body, outputs)
+    report = validate()
+    report.assert_passed()
+    [signature] = (each for each in report.checks if each["name"] == "signature")
+    assert next(iter(signature["readings"].values())) == reading
+    assert report.metrics["served"]["map50"] == report.metrics["reference"]["map50"] > 90
+    assert report.pictures == []
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_mistake_in_a_script_is_named(validate, root, mistake):
+    script, old, new, words = MISTAKES[mistake]
+    detectors.edit(root / script, old, new)
+    report = validate()
+    assert report.verdict == "fail"
+    assert words in " ".join(report.diagnosis["hints"]), str(report)
+    assert report.pictures
+
+
+def test_failing_case_replays_until_the_script_is_mended(validate, root, tmp_path, cli):
+    detectors.edit(root / SUPPRESS, "MAX_OVERLAP = 0.35", "MAX_OVERLAP = 0.95")
+    assert validate(report_dir=tmp_path / "report").verdict == "fail"
+    page = (tmp_path / "report/report.html").read_text()
+    assert "data:image/jpeg;base64," in page
+    assert len(page) < 1_000_000
+    assert cli("replay", "report/case-1.npz").code == 1
+    detectors.edit(root / SUPPRESS, "MAX_OVERLAP = 0.95", "MAX_OVERLAP = 0.35")
+    assert cli("replay", "report/case-1.npz").code == 0
+
+
+def test_namesake_in_another_format_does_not_pass_unless_that_is_said(validate, root):
+    body, outputs, _ = LAYOUTS["centres and sizes in shares"]
+    renamed = {name.replace("det_", ""): each for name, each in outputs.items()}
+    detectors.set_layout(root, body.replace("det_", ""), renamed)
+    report = validate()
+    assert report.verdict == "inconclusive"
+    assert "'boxes' holds cxcywh-shares, and the reference's xyxy" in report.summary
+
+
+def test_golden_file_keeps_the_layout(validate, root, tmp_path):
+    detectors.set_layout(root, *LAYOUTS["centres and sizes in shares"][:2])
+    golden = tmp_path / "golden.json"
+    validate(golden=golden, update_golden=True).assert_passed()
+    assert json.loads(golden.read_text())["spec"]["readings"]["det_boxes"] == "cxcywh-shares"
+    validate(golden=golden, reference=None).assert_passed()
+    detectors.edit(root / SUPPRESS, ") / scale", ") / scale * 1.01")
+    assert validate(golden=golden, reference=None).verdict == "fail"
+
+
+def test_half_precision_passes_through_its_near_ties_and_is_judged_by_map(validate, root):
+    rounded = "(best(rows.astype(np.float16).astype(np.float32)), *each)"
+    detectors.edit(root / SUPPRESS, "(best(rows), *each)", rounded)
+    report = validate(precision="fp16")
+    report.assert_passed()
+    assert report.quality["metric"] == "map"
+
+
+@pytest.mark.big
+def test_example_fails_and_then_passes():
+    path = f"{sys.prefix}/bin:/usr/bin:/bin"
+    run = subprocess.run(
+        ["env", f"PATH={path}", detectors.EXAMPLE / "run.sh"], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    assert "look at the letterbox's margin" in run.stdout.partition("Mended:")[0]
