@@ -16,7 +16,7 @@ WIDTH = 64
 _PORTS = (("input", "x"), ("output", "y"))
 _ANSWER = "def answer(self, feed): return {'y': np.tanh(feed['x'])}"
 # The kernel gives a child its parent's peak to start from, so a small process stands in between.
-_MEASURING = """
+MEASURING = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
@@ -49,7 +49,7 @@ def peak_megabytes(urls, folder, suffix, count):
     """Of the validating process alone, since the servers' share would only hide its growth."""
     path = folder / f"requests.{suffix}"
     FORMATS[suffix](path, np.random.default_rng(0).normal(size=(count, WIDTH)).astype(np.float32))
-    command = [sys.executable, "-c", _MEASURING, sys.executable, "-m", "tritonproof", "validate"]
+    command = [sys.executable, "-c", MEASURING, sys.executable, "-m", "tritonproof", "validate"]
     command += ["m", "--url", urls[0], "--reference", urls[1], "--data", path, "--json"]
     run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -21,7 +21,7 @@ from tritonproof.spec.loading import load_spec
 from tritonproof.spec.schema import json_schema
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 EXAMPLES = sorted(PROJECT.glob("examples/*.yaml"))
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 

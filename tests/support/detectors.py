@@ -132,13 +132,19 @@ MISTAKES = {
 }
 
 
+def mended(root):
+    """Write the example's scripts and configs, without its planted mistake."""
+    shutil.copytree(EXAMPLE / "models", root)
+    (root / "detector/1").mkdir()
+    edit(root / SUPPRESS, _PLANTED, _MENDED)
+    return root
+
+
 def built(workshop):
     """Return a folder with the mended example's `models`, and its data at a smaller size."""
 
     def build(folder):
-        shutil.copytree(EXAMPLE / "models", folder / "models")
-        (folder / "models/detector/1").mkdir()
-        edit(folder / "models" / SUPPRESS, _PLANTED, _MENDED)
+        mended(folder / "models")
         command = [sys.executable, EXAMPLE / "build.py", folder / "models", folder / "data", "12"]
         subprocess.run(command, check=True, capture_output=True)
         _shrink(folder / "data")

@@ -11,7 +11,7 @@ from tritonproof.core.runner import FunctionRunner
 from tritonproof.exporters.raw.pictures import pixel_script
 from tritonproof.spec.loading import load_spec
 from tritonproof.tasks import load_examples, open_task
-from tritonproof.tasks.vision.boxes import Boxes
+from tritonproof.tasks.detection.boxes import Boxes
 from tritonproof.tasks.vision.images import made_up_picture
 from tritonproof.tensors import alternatives_of
 from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
@@ -65,9 +65,9 @@ def test_objects_are_scored_by_class_and_overlap(workshop, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"image": "a.png", "objects": objects}))
     task, [example] = task_of(workshop, "detr", data=tmp_path / "rows.jsonl")
     corners = ((0.5, 0.5, 1, 0.9), (0, 0, 0.5, 0.5))
-    assert task.score(example, Boxes(("dog", "cat"), corners)) == {"f1": 1}
-    assert task.score(example, Boxes(("dog", "dog"), corners)) == {"f1": 0.5}
-    assert task.score(example, Boxes(("dog",), ((0.5, 0.5, 1, 0.7),))) == {"f1": 0}
+    assert task.score(example, Boxes.of(("dog", "cat"), corners)) == {"f1": 1}
+    assert task.score(example, Boxes.of(("dog", "dog"), corners)) == {"f1": 0.5}
+    assert task.score(example, Boxes.of(("dog",), ((0.5, 0.5, 1, 0.7),))) == {"f1": 0}
 
 
 def test_masks_are_scored_without_their_unlabelled_pixels(workshop, tmp_path):
@@ -93,7 +93,7 @@ def test_timm_model_gets_the_mean_deviation_and_crop_of_its_config(workshop):
 
 def test_data_in_which_nothing_is_found_leaves_objects_untested(workshop):
     task, _ = task_of(workshop, "detr")
-    nothing, cat = Boxes((), ()), Boxes(("cat",), ((0, 0, 1, 1),))
+    nothing, cat = Boxes.of((), ()), Boxes.of(("cat",), ((0, 0, 1, 1),))
     assert [len(task.gaps_in(each)) for each in ([nothing], [nothing, cat])] == [1, 0]
 
 

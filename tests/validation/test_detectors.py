@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 
+import onnx
 import pytest
 
 import tritonproof
+from tests.support import deployments as deploy
 from tests.support import detectors
 from tests.support.detectors import LAYOUTS, MISTAKES, REFERENCE, SUPPRESS
 
@@ -38,7 +40,13 @@ def test_right_detector_passes_in_each_layout(validate, root, layout):
     assert report.pictures == []
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
+def slow_or_big(mistake):
+    """Each takes 20 seconds, so `.ci/run` plants one of each kind."""
+    is_in_ci = mistake in ("network's frame", "across classes", "high threshold", "resampling")
+    return pytest.param(mistake, marks=() if is_in_ci else pytest.mark.big)
+
+
+@pytest.mark.parametrize("mistake", list(map(slow_or_big, MISTAKES)))
 def test_mistake_in_a_script_is_named(validate, root, mistake):
     script, old, new, words = MISTAKES[mistake]
     detectors.edit(root / script, old, new)
@@ -94,3 +102,38 @@ def test_example_fails_and_then_passes():
     )
     assert run.returncode == 0, run.stderr
     assert "look at the letterbox's margin" in run.stdout.partition("Mended:")[0]
+
+
+_DETR_SCRIPT = """
+def answer(self, feed):
+    import io, transformers
+    from PIL import Image, ImageOps
+    if not hasattr(self, "processor"):
+        self.processor = transformers.AutoImageProcessor.from_pretrained({folder!r})
+    picture = ImageOps.exif_transpose(Image.open(io.BytesIO(feed["file"].item()))).convert("RGB")
+    made = self.processor(picture, return_tensors="np")
+    given = dict(zip(["logits", "pred_boxes"], self.session.run(None, dict(made))))
+    shares = np.exp(given["logits"][0])
+    shares = (shares / shares.sum(1, keepdims=True))[:, :-1]
+    rows = np.column_stack([given["pred_boxes"][0][:, {order}], shares.max(1), shares.argmax(1)])
+    return {{"found": rows[None, shares.max(1) > 0.1].astype(np.float32)}}
+"""
+
+
+@pytest.mark.parametrize(("order", "verdict"), [([0, 1, 2, 3], "pass"), ([1, 0, 3, 2], "fail")])
+def test_transformers_detector_is_the_reference_of_a_matrix_of_boxes(
+    workshop, root, in_process, order, verdict
+):
+    folder = workshop.tiny("detr")
+    [graph] = workshop.export_of("detr").rglob("model.onnx")
+    ports = {
+        "input": deploy.entries(["file"], "STRING", [1]),
+        "output": deploy.entries(["found"], "FP32", [-1, 6]),
+    }
+    answer = _DETR_SCRIPT.format(folder=str(folder), order=order)
+    deploy.python_model(root, onnx.load(graph), answer, name="m", max_batch_size=1, **ports)
+    report = tritonproof.validate(
+        "m", reference=folder, task_options={"threshold": 0.1}, limits={"max_length": 200}
+    )
+    assert report.verdict == verdict, str(report)
+    assert "'found' as cxcywh-shares+score+class" in " ".join(report.notes) or verdict == "fail"

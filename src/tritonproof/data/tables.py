@@ -121,13 +121,17 @@ def _header_by_form(lines: list[str], delimiters: str) -> _Header | None:
     """Find a header of unknown names: the first line that is as wide as the rows under it."""
     filled = list(islice((n for n, line in enumerate(lines) if line.strip()), MAX_TITLE_LINES + 1))
     found = []
-    for delimiter in delimiters:
+    # TSV files often hold lone quotes.
+    dialects = [(each, '"') for each in delimiters] + [("\t", None)]
+    for delimiter, quote in dialects:
         for number in filled:
             sample = (
                 line[:_LONGEST_LINE] + "\n" for line in lines[number : number + _SAMPLED_ROWS]
             )
             with suppress(csv.Error):
-                rows = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
+                rows = csv.reader(
+                    sample, delimiter=delimiter, quotechar=quote, skipinitialspace=True
+                )
                 if header := _as_header(number, delimiter, list(rows)):
                     found.append(header)
                     break
@@ -142,6 +146,8 @@ def _as_header(line: int, delimiter: str, rows: list[list[str]]) -> _Header | No
     as_wide = [row for row in below if len(row) == len(cells)]
     # A title has fewer words than the rows have cells. pandas gives its index no name.
     has_names = all(any(names[n : n + 1]) for row in as_wide for n in _filled(row) if n)
+    if named == 1 and set(_DELIMITERS) & set("".join(cells)):
+        return None
     if not (named and has_names and 2 * len(as_wide) > len(below)):
         return None
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell.strip())]

@@ -17,6 +17,7 @@ _SPLITS = ("train", "val", "test")
 _NAME_FILES = ("classes.txt", "obj.names", "labels/classes.txt")
 # Labelling tools round a box at the picture's edge to a little more than 1.
 _LARGEST_SHARE = 1.01
+_MOST_CLASSES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,9 @@ def _names(settings: dict[str, Any]) -> list[str]:
     names = settings.get("names") or []
     if isinstance(names, dict):
         by_number = {str(number): name for number, name in names.items()}
-        return [str(by_number.get(str(number), number)) for number in range(len(names))]
+        # COCO's own numbers have gaps.
+        last = max((int(each) for each in by_number if each.isdecimal()), default=-1)
+        return [str(by_number.get(str(n), n)) for n in range(min(last + 1, _MOST_CLASSES))]
     return list(map(str, names)) if isinstance(names, list) else []
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
@@ -177,18 +178,16 @@ def _are_scores(values: Array) -> bool:
 
 def _readings(table: Array, elsewhere: set[str]) -> Iterator[str]:
     """Yield the readings of a matrix that explain the most columns, in each format."""
-    width = table.shape[1]
-    options = [_fields(table, start, elsewhere) for start in range(min(width - 3, 4))]
-    fields = min(options, key=lambda each: each.count("extra"))
-    start = fields.index("box")
-    is_shares = len(table) and np.abs(table[:, start : start + 4]).max() <= _LARGEST_SHARE
-    # One `extra` stands for a whole run of them.
-    merged = [
-        each for n, each in enumerate(fields) if each != "extra" or fields[n - 1 : n] != [each]
-    ]
-    for format in _GUESSED_FORMATS:
-        box = format + SHARES if is_shares else format
-        yield "+".join(box if each == "box" else each for each in merged)
+    options = [_fields(table, start, elsewhere) for start in range(min(table.shape[1] - 3, 4))]
+    fewest = min(each.count("extra") for each in options)
+    for fields in (each for each in options if each.count("extra") == fewest):
+        start = fields.index("box")
+        is_shares = len(table) and np.abs(table[:, start : start + 4]).max() <= _LARGEST_SHARE
+        # One `extra` stands for a whole run of them.
+        merged = [field for field, _ in groupby(fields)]
+        for format in _GUESSED_FORMATS:
+            box = format + SHARES if is_shares else format
+            yield "+".join(box if each == "box" else each for each in merged)
 
 
 def _fields(table: Array, start: int, elsewhere: set[str]) -> list[str]:

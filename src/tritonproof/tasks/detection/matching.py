@@ -24,6 +24,8 @@ from tritonproof.tensors import Array, Arrays, alternatives_of
 
 # Among the expected outputs, these are the numbers that the reference's source compares with.
 THRESHOLDS = alternatives_of("box thresholds")
+# Among them too, this says what share of the faintest noise's effect may be put down to rounding.
+NOISE_SHARE = alternatives_of("box rounding")
 _AT_THRESHOLD = 1e-5
 # A jump to another box is one-sided, and at least this many times what noise alone moves one.
 _JUMP = 4
@@ -116,6 +118,25 @@ class _Ties:
     # Each is its answers with some noise added, and with that taken away.
     pairs: Sequence[tuple[Boxes, Boxes]]
     thresholds: Array
+    noise_share: float
+
+    @property
+    def rounding(self) -> dict[str, float]:
+        """How far rounding may move a corner and a score, in a picture that magnifies noise."""
+        moves = []
+        for answer in self.pairs[0] if self.pairs else ():
+            ours, theirs = paired(self.own, answer)
+            move = np.full((2, len(self.own)), np.inf)
+            move[0, ours] = np.abs(self.own.corners[ours] - answer.corners[theirs]).max(
+                axis=1, initial=0
+            )
+            move[1, ours] = np.abs(self.own.any_scores[ours] - answer.any_scores[theirs])
+            moves.append(move)
+        # The lesser of the two sides leaves out a jump to another box.
+        least = np.nan_to_num(np.min(moves, axis=0), posinf=0) if moves else np.zeros((2, 0))
+        return dict(
+            zip((POSITION, SCORE), self.noise_share * least.max(axis=1, initial=0), strict=True)
+        )
 
     @property
     def is_unstable(self) -> bool:
@@ -165,8 +186,9 @@ def _ties(expected: Arrays, row: int) -> _Ties:
     }
     answers = [Boxes.in_row(others, number) for number in range(len(others.get(CLASS, ())))]
     thresholds = expected[THRESHOLDS][row] if THRESHOLDS in expected else np.zeros(0)
+    share = float(expected[NOISE_SHARE][row]) if NOISE_SHARE in expected else 0.0
     pairs = list(zip(answers[::2], answers[1::2], strict=True))
-    return _Ties(Boxes.in_row(expected, row), pairs, thresholds)
+    return _Ties(Boxes.in_row(expected, row), pairs, thresholds, share)
 
 
 class _Match:
@@ -197,7 +219,8 @@ class _Match:
             gaps[EXTRA] = (
                 np.abs(own.extra - served.extra) if is_alike else np.full(own.extra.shape, np.inf)
             )
-        return gaps
+        rounding = self.ties.rounding
+        return {name: np.where(own > rounding.get(name, 0), own, 0) for name, own in gaps.items()}
 
     def problem(self) -> str | None:
         """Describe the best box that only one side has."""

@@ -12,8 +12,11 @@ from tritonproof.tasks.detection.annotations import named
 from tritonproof.tasks.detection.boxes import ONLY_CLASS, Boxes, as_outputs
 from tritonproof.tasks.detection.codec import picture_size
 from tritonproof.tasks.detection.layouts import BoxLayout
-from tritonproof.tasks.detection.matching import THRESHOLDS
+from tritonproof.tasks.detection.matching import NOISE_SHARE, THRESHOLDS
 from tritonproof.tensors import Arrays, row_count, take_rows
+
+# In fp32, rounding moves a deep detector's boxes by this share of what one level of noise does.
+_FULL_PRECISION_SHARE = 0.05
 
 
 def answer_to_row(deployed: AsDeployed, binding: Binding, inputs: Arrays, row: int) -> Arrays:
@@ -48,7 +51,11 @@ class ReferenceBoxes:
             info = self.binding.outputs[name]
             parts = [fitted(answer[own], info, 1) for answer in answers]
             outputs[name] = np.concatenate([np.atleast_1d(each) for each in parts])
-        return outputs | {THRESHOLDS: np.tile(self.thresholds, (len(rows), 1))}
+        share = _FULL_PRECISION_SHARE if self.binding.precision.is_full else 1.0
+        return outputs | {
+            THRESHOLDS: np.tile(self.thresholds, (len(rows), 1)),
+            NOISE_SHARE: np.full(len(rows), share),
+        }
 
     def _boxes(self, answer: Arrays, inputs: Arrays, row: int) -> Boxes:
         try:

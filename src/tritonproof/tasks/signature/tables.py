@@ -28,7 +28,7 @@ class Table:
 
     source: str
     columns: tuple[str, ...]
-    # Those that hold only numbers and gaps, and those that hold lists.
+    # Those that hold numbers, and those that hold lists.
     numeric: frozenset[str]
     lists: frozenset[str]
     decimal_mark: str | None
@@ -41,15 +41,19 @@ class Table:
         texts = (v for each in records if each.untyped for v in each.fields.values())
         mark = decimal_mark(texts)
         lists = {name for name in columns if isinstance(_first(records, name), list | np.ndarray)}
-        numeric = (
-            name for name in columns if all(_is_number(r.fields.get(name), mark) for r in records)
-        )
+        numeric = (name for name in columns if _holds_numbers(records, name, mark))
         return cls(source, columns, frozenset(numeric), frozenset(lists), mark, label)
 
 
 def _first(records: Sequence[Record], column: str) -> Any:
     filled = (each for each in records if each.fields.get(column) is not None)
     return next((each.value(column) for each in filled), None)
+
+
+def _holds_numbers(records: Sequence[Record], column: str, mark: str | None) -> bool:
+    """A few other cells are mistakes, which are named when they are sent."""
+    cells = (each.fields.get(column) for each in records)
+    return sum(1 if _is_number(cell, mark) else -1 for cell in cells if not is_gap(cell)) >= 0
 
 
 def _is_number(value: Any, mark: str | None) -> bool:
@@ -214,7 +218,7 @@ def _columns_for(
             f"{_listed(table.columns)}. Say which is which with {flags}."
         )
     of_type = [name for name in spare if (name in table.numeric | table.lists) != is_text]
-    options = [of_type] if len(left) > 1 else [spare] if is_chosen else [spare, of_type]
+    options = [of_type] if len(left) > 1 else [spare] if is_chosen else [of_type, spare]
     width = _width(info)
     for columns in options:
         is_one_list = len(columns) == 1 and columns[0] in table.lists

@@ -175,7 +175,7 @@ class DataCheck(TensorCheck):
         gaps = tuple(context.run.task.gaps_in(data.reference))
         scores = context.score_data()
         result = scores.added_to(replace(result, headline=headline, untested=gaps))
-        pictures = differing_pictures(scores, self.session)
+        pictures = differing_pictures(scores, self.session, passed=not tally.failed)
         return replace(result, sections={**result.sections, "pictures": pictures})
 
 

@@ -25,15 +25,14 @@ _MOST_PICTURES = 8
 _LONGEST_SIDE = 480
 _MOST_BOXES = 50
 _MOST_CHARACTERS = 200
-# Rounding alone leaves two answers more alike than this.
-_ALIKE = 0.98
+_ALIKE = 0.8
 
 
-def differing_pictures(scores: Scores, session: TensorSession) -> list[Json]:
+def differing_pictures(scores: Scores, session: TensorSession, passed: bool) -> list[Json]:
     """Return the examples' pictures on which the two sides differ most."""
-    likenesses = (
-        (each, number) for number, each in enumerate(_likenesses(scores)) if each < _ALIKE
-    )
+    # Where every request passed, only a difference that is plain to see is worth a picture.
+    bound = _ALIKE if passed else 1 - 1e-4
+    likenesses = ((each, number) for number, each in enumerate(_likenesses(scores)) if each < bound)
     codec = session.comparator.codec
     shown = []
     for _, number in heapq.nsmallest(_MOST_PICTURES, likenesses):
