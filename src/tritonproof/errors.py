@@ -68,6 +68,10 @@ class QueueFull(RequestFailed):
     """The scheduler shed a request, as its config tells it to."""
 
 
+class Declined(RequestFailed):
+    """The server refuses what its protocol lets it refuse, such as a text that is too long."""
+
+
 class SignatureMismatch(ModelError):
     """The served inputs or outputs cannot carry what the task needs.
 

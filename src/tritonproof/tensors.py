@@ -1,7 +1,7 @@
 """Named arrays, and the descriptions of a model's tensors that every layer shares."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -100,6 +100,11 @@ def restored(array: Array) -> Array:
 def alternatives_of(output: str) -> str:
     """Return the name under which a reference lists other right values of a text output."""
     return f"{output}{ALTERNATIVES_SUFFIX}"
+
+
+def alternatives_in(arrays: Arrays, outputs: Iterable[str]) -> Arrays:
+    """Return the lists of other right values that the arrays hold for those outputs."""
+    return {name: arrays[name] for name in map(alternatives_of, outputs) if name in arrays}
 
 
 def joined(batches: Sequence[Arrays]) -> Arrays:

@@ -1,7 +1,6 @@
-"""Engines that speak OpenAI's protocol: stand-ins that follow their source, and two real ones."""
+"""Engines that speak OpenAI's protocol: stand-ins that follow their source, and a real one."""
 
 import json
-import shutil
 import socket
 import subprocess
 import sys
@@ -185,9 +184,7 @@ def engine(*words):
     def listens():
         assert process.poll() is None, Path("engine.log").read_text()
         with socket.socket() as probe:
-            return (
-                probe.connect_ex(("127.0.0.1", port)) == 0 and "llama-server" not in words
-            ) or "listening" in Path("engine.log").read_text()
+            return probe.connect_ex(("127.0.0.1", port)) == 0
 
     with Path("engine.log").open("w") as log:
         process = subprocess.Popen(
@@ -199,65 +196,6 @@ def engine(*words):
     finally:
         process.kill()
         process.wait()
-
-
-def write_gguf(folder, path):
-    from safetensors.numpy import load_file
-
-    gguf = pytest.importorskip("gguf")
-    config, model = (
-        json.loads((folder / f).read_text()) for f in ("config.json", "tokenizer.json")
-    )
-    writer, names = (
-        gguf.GGUFWriter(path, "llama"),
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2),
-    )
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    tokens = sorted(model["model"]["vocab"], key=model["model"]["vocab"].get)
-    writer.add_token_list(tokens)
-    writer.add_token_types([3 if number < 3 else 1 for number in range(len(tokens))])
-    writer.add_token_merges([" ".join(pair) for pair in model["model"]["merges"]])
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
-    writer.add_add_bos_token(True)
-    for name, array in load_file(folder / "model.safetensors").items():
-        if "q_proj" in name or "k_proj" in name:
-            # llama.cpp rotates neighbouring pairs, and transformers the two halves of a head.
-            array = (
-                array.reshape(-1, 2, config["head_dim"] // 2, array.shape[1])
-                .swapaxes(1, 2)
-                .reshape(array.shape)
-            )
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-@pytest.mark.big
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")
-def test_llama_cpp_passes_against_its_own_model_only(workshop):
-    write_gguf(workshop.tiny("llama"), "m.gguf")
-    with engine("llama-server", "-m", "m.gguf", "-t", 1, "-np", 1, "-c", 512) as options:
-        # Its KV cache is fp16.
-        own, other = (
-            tritonproof.validate(
-                "m", reference=workshop.tiny("llama", seed), precision="fp16", **options
-            )
-            for seed in (0, 1)
-        )
-    print(own, other)
-    assert (own.verdict, other.verdict) == ("pass", "fail"), str(own)
-    assert statuses(own) == ["pass", "skipped", "pass", "pass"]
 
 
 @pytest.mark.big

@@ -62,6 +62,7 @@ def statuses(report):
         ("ensemble", "http", {"decode", "text"}, 0.02),
         # With text alone, only a change that alters some text can show.
         ("early", "http", {"text"}, 3.0),
+        ("llmapi", "grpc", {"text"}, 3.0),
     ],
 )
 def test_engine_passes_and_fails_with_a_changed_weight_in_a_case_that_replays(

@@ -73,6 +73,17 @@ def test_fault_is_caught_and_explained(workshop, root, name):
     assert replays(workshop, fault.kind) == ["fail", "pass"]
 
 
+@pytest.mark.big
+@pytest.mark.parametrize("name", GENERATION_FAULTS)
+def test_fault_is_caught_under_the_tolerances_of_bf16(workshop, root, name):
+    fault = GENERATION_FAULTS[name]
+    folder, options = unsealed(workshop, root, fault.kind)
+    fault.plant(folder)
+    report = tritonproof.validate("m", **options | {"precision": "bf16"})
+    # That change moves the logprobs less than bf16's own rounding does.
+    assert report.verdict == ("pass" if name == "one_changed_weight" else "fail"), str(report)
+
+
 def replays(workshop, kind, **options):
     """The verdicts of the saved case on the broken model, and on a mended one."""
     case = "tritonproof-reports/m/case-1.npz"

@@ -97,6 +97,25 @@ class TritonPythonModel:
             characters = len(row.settled_text)
             tokens = len(row.tokens)
 
+    def llmapi(self, given):
+        """Each streamed response holds the whole text so far."""
+        engine = open_engine(self.weights)
+        value = {n.removeprefix("sampling_param_"): values[0] for n, values in given.items()}
+        prompt = value["text_input"].decode()
+        if (size := len(self.tokenizer.encode(prompt))) > (
+            limit := int(self.options["max_model_len"])
+        ):
+            raise ValueError(f"Prompt length ({size}) exceeds maximum input length ({limit}).")
+        changes = {
+            key: value[key] for key in ("temperature", "top_k", "top_p", "seed") if key in value
+        }
+        changes["stop"] = [word.decode() for word in given.get("sampling_param_stop", [])]
+        row = engine.accept(prompt, Settings(max_new_tokens=value["max_tokens"]).changed(changes))
+        echo = "" if value.get("exclude_input_from_output") else prompt
+        for _ in engine.run([row]):
+            if row.finish_reason or value.get("streaming"):
+                yield response(text_output=texts(echo + row.settled_text))
+
     # The three steps below follow all_models/inflight_batcher_llm of
     # triton-inference-server/tensorrtllm_backend, and the logprobs its docs/model_config.md.
 

@@ -58,7 +58,7 @@ class InProcessDeployment(ServerDeployment):
     def suits(cls, server):
         return isinstance(server, InProcessServer)
 
-    def connect_tensors(self, most_sequences=None):
+    def connect_tensors(self, most_sequences=None, purpose=None):
         return InProcessConnection(self.server, self.name)
 
 

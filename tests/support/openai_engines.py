@@ -65,7 +65,8 @@ class Vllm:
         random = torch.Generator().manual_seed(request.get("seed") or 0)
         penalty = request.get("repetition_penalty", 1)
         tokens = []
-        while len(tokens) < request["max_tokens"] and 2 not in tokens:
+        ends = set(torch.tensor(self.model.generation_config.eos_token_id).ravel().tolist())
+        while len(tokens) < request["max_tokens"] and not ends.intersection(tokens):
             raw = self.logits(ids + tokens)[-1]
             scores = raw.clone()
             seen = ids * self.penalises_prompt + tokens
@@ -78,8 +79,7 @@ class Vllm:
             tokens.append(int(order[torch.multinomial(chances, 1, generator=random)]))
             yield tokens[-1], self.reported(raw, scores)
 
-    def complete(self, request):
-        ids = self.tokenizer.encode(request["prompt"])
+    def generate(self, ids, request):
         self.admit(request, len(ids))
         steps = []
         for step in self.decode(ids, request):
@@ -89,6 +89,61 @@ class Vllm:
             if stop := next((each for each in request.get("stop", ()) if each in text), None):
                 text = text.partition(stop)[0]
                 break
+        return steps, tokens, text
+
+    def prompt_of(self, request):
+        messages = json.loads(json.dumps(request["messages"]))
+        for call in (call for each in messages for call in each.get("tool_calls", ())):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        return self.tokenizer.apply_chat_template(
+            messages, tools=request.get("tools"), add_generation_prompt=True, return_dict=False
+        )
+
+    def value_for(self, schema):
+        if "properties" in schema:
+            return {name: self.value_for(each) for name, each in schema["properties"].items()}
+        return schema.get("enum", [True])[0]
+
+    def constrained(self, request):
+        """Stands for a grammar, which would lead the model to some such message."""
+        if wanted := request.get("response_format"):
+            return {"content": json.dumps(self.value_for(wanted["json_schema"]["schema"]))}
+        if request.get("tool_choice") != "required":
+            return None
+        tool = request["tools"][0]["function"]
+        arguments = json.dumps(self.value_for(tool["parameters"]))
+        return {"tool_calls": [{"function": {"name": tool["name"], "arguments": arguments}}]}
+
+    def chat(self, request):
+        ids = self.prompt_of(request)
+        request = request | {"logprobs": request.get("top_logprobs", 0)}
+        steps, tokens, text = self.generate(ids, request)
+        forced = self.constrained(request)
+        is_cut = len(tokens) == request["max_tokens"] and not forced
+        choice = {"message": forced or {"content": text}}
+        choice["finish_reason"] = "length" if is_cut else "stop"
+        if request["logprobs"]:
+            rows = (self.position(*step, request) for step in steps)
+            content = [
+                {
+                    "token": token,
+                    "logprob": logprob,
+                    "top_logprobs": [{"token": name, "logprob": top[name]} for name in top],
+                }
+                for token, logprob, top in rows
+            ]
+            choice["logprobs"] = {"content": content}
+        usage = {"prompt_tokens": len(ids), "completion_tokens": len(tokens)}
+        answer = {"choices": [choice], "usage": usage}
+        return answer | {"prompt_token_ids": ids} if request.get("return_token_ids") else answer
+
+    def chunks(self, answer):
+        [choice] = answer["choices"]
+        return [answer | {"choices": [choice | {"delta": choice.get("message")}]}]
+
+    def complete(self, request):
+        ids = self.tokenizer.encode(request["prompt"])
+        steps, tokens, text = self.generate(ids, request)
         choice = {"text": text}
         if request.get("logprobs"):
             rows = [self.position(*step, request) for step in steps]
@@ -142,7 +197,7 @@ class TritonFrontend(Vllm):
     lists_its_limit = False
     FIELDS = frozenset(
         "model prompt echo logprobs max_tokens min_tokens seed stop stream stream_options "  # noqa: SIM905
-        "temperature top_p".split()
+        "temperature top_p messages top_logprobs tools tool_choice".split()
     )
 
     def admit(self, request, size):
@@ -213,9 +268,11 @@ def serving(engine):
         request = json.loads(body)
         with lock:
             engine.requests.append(request)
-            answer = json.dumps(engine.complete(request))
-        end = "data: [DONE]\n\n" * engine.ends_streams
-        return 200, f"data: {answer}\n\n{end}" if request.get("stream") else answer
+            answer = engine.chat(request) if "messages" in request else engine.complete(request)
+        if not request.get("stream"):
+            return 200, json.dumps(answer)
+        events = [*map(json.dumps, engine.chunks(answer)), *["[DONE]"] * engine.ends_streams]
+        return 200, "".join(f"data: {event}\n\n" for event in events)
 
     with listening(respond) as url:
         yield {"url": f"{url}/v1", "server": {"protocol": "openai"}}

@@ -50,7 +50,7 @@ EARLY_SETTINGS = [
 
 
 def write_engines(root, version):
-    """Write 'vllm', 'ensemble' (decoupled, with numbers) and 'early' (neither), on that export.
+    """Write 'vllm', 'llmapi', 'ensemble' (decoupled, with numbers) and 'early' (neither).
 
     Return the file that names the export that they serve.
     """
@@ -89,6 +89,16 @@ def write_engines(root, version):
     outputs = [*TEXT_OUTPUT, *tensors("STRING", "logprobs", [-1])]
     outputs += tensors("UINT32", "num_input_tokens") + tensors("UINT32", "num_output_tokens", [-1])
     python("vllm", inputs, outputs, batch=0, decoupled=True)
+
+    # This follows triton_backend/all_models/llmapi of NVIDIA/TensorRT-LLM.
+    named = {"INT32": "max_tokens top_k seed", "FP32": "temperature top_p"}
+    named["BOOL"] = "exclude_input_from_output"
+    inputs = tensors("STRING", "text_input", [-1]) + optional("BOOL", "streaming stop")
+    inputs += optional("STRING", "sampling_param_stop", [-1])
+    for datatype, names in named.items():
+        inputs += optional(datatype, " ".join(f"sampling_param_{n}" for n in names.split()))
+    outputs = tensors("STRING", "text_output finish_reason stop_reason", [-1])
+    python("llmapi", inputs, outputs, batch=0, decoupled=True)
 
     first = python("preprocessing", TEXT_INPUT, INPUT_IDS)
     last = python("postprocessing", OUTPUT_IDS, TEXT_OUTPUT)

@@ -17,7 +17,7 @@ from tritonproof.core.binding import Binding
 from tritonproof.core.deployment import TensorConnection
 from tritonproof.core.results import Json
 from tritonproof.deployments.served import ModelConnection
-from tritonproof.errors import RequestFailed
+from tritonproof.errors import InputError, RequestFailed
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import BenchmarkSpec
 from tritonproof.tensors import Arrays
@@ -119,7 +119,8 @@ class LoadTarget:
     @classmethod
     def of(cls, connection: TensorConnection, binding: Binding | None = None) -> "LoadTarget":
         """Return the model behind a connection to a real server."""
-        assert isinstance(connection, ModelConnection)
+        if not isinstance(connection, ModelConnection):
+            raise InputError("Speeds are compared only over KServe's protocol. Run bench on each.")
         return cls(connection.model, binding)
 
     def outgoing(self, inputs: Arrays) -> Arrays:

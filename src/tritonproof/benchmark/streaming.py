@@ -2,40 +2,34 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from tritonproof.benchmark import server_times
-from tritonproof.benchmark.level import Level, Measurement, SteadyRun
-from tritonproof.benchmark.loop import Load, LoadLoop
+from tritonproof.benchmark.level import Level, Measurement
+from tritonproof.benchmark.threaded import hold
 from tritonproof.benchmark.totals import Totals, latency_figures
-from tritonproof.benchmark.windows import Windows
-from tritonproof.core.generation import Generation, Generator
+from tritonproof.core.generation import Generation, Generator, Prompt
 from tritonproof.core.results import Json
 from tritonproof.decoding.settings import Settings
 from tritonproof.errors import RequestFailed
 from tritonproof.spec import Spec
 
-# A request takes seconds, so a window cannot wait for as many as it does of tensors.
-_MIN_REQUESTS = 4
-# An open loop this far behind will not catch up.
-_MAX_IN_FLIGHT = 64
-
 
 class StreamingLoad:
-    """Streams prompts from threads, which suffice since a token is far slower to make than read."""
+    """Streams prompts from threads."""
 
     def __init__(
         self,
         generator: Generator,
-        payloads: Sequence[tuple[str, ...]],
+        payloads: Sequence[Sequence[Prompt]],
         settings: Settings,
         spec: Spec,
     ) -> None:
         self._generator = generator
-        self._payloads = payloads
+        self._payloads = [list(map(generator.features.sendable, each)) for each in payloads]
         self._settings = replace(settings, stream=True)
         self._spec = spec
 
@@ -45,7 +39,7 @@ class StreamingLoad:
         with suppress(RequestFailed):
             self._send(client=0, payload=0)
         before = server_times.read_counters(model) if model else Counter()
-        run = self._hold(level)
+        run = hold(level, self._send, len(self._payloads), self._spec)
         after = server_times.read_counters(model) if model else Counter()
         totals = run.totals
         is_local = model is not None and model.client.endpoint.is_local
@@ -64,19 +58,6 @@ class StreamingLoad:
 
     def _send(self, client: int, payload: int) -> list[Generation]:
         return self._generator.generate(self._payloads[payload], self._settings)
-
-    def _hold(self, level: Level) -> SteadyRun:
-        settings = self._spec.benchmark
-        payloads = len(self._payloads)
-        clients = level.clients or 1
-        windows = Windows(settings.window, payloads, clients, least=max(_MIN_REQUESTS, clients))
-        rate = level.rate / level.batch_size if level.rate else None
-        load = Load(payloads, level.clients or _MAX_IN_FLIGHT, self._spec.seed, rate)
-        loop = LoadLoop(self._send, load)
-        run = SteadyRun(level, settings, windows)
-        with closing(loop.ticks()) as ticks:
-            run.follow(ticks, loop.stop, is_hopeless=lambda tick: tick.in_flight >= _MAX_IN_FLIGHT)
-        return run
 
     def _token_figures(self, totals: Totals) -> Json:
         rows = [(answer, row) for answer in totals.answers for row in answer.response]

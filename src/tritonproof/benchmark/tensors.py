@@ -6,16 +6,19 @@ from typing import Any
 
 from tritonproof.benchmark import payloads
 from tritonproof.benchmark.level import LoadGenerator, LoadTarget
-from tritonproof.benchmark.sweep import Inspect, Sweep, batch_sizes
+from tritonproof.benchmark.sweep import Inspect, LoadSource, Sweep, batch_sizes
+from tritonproof.benchmark.threaded import ThreadedLoad
 from tritonproof.benchmark.workload import Requests, Workload
-from tritonproof.core.binding import UNSTATED_MAX_ROWS
+from tritonproof.core.binding import UNSTATED_MAX_ROWS, Binding
 from tritonproof.core.deployment import Deployment, TensorConnection
 from tritonproof.core.results import CheckResult
 from tritonproof.core.rounds import Round, in_turn
+from tritonproof.deployments.served import ModelConnection
 from tritonproof.errors import InputError, RequestFailed, first_line
 from tritonproof.plan import Plan
+from tritonproof.tasks.base import TensorTask
 from tritonproof.tasks.recorded import is_recorded
-from tritonproof.tensors import Capacity
+from tritonproof.tensors import Arrays, Capacity
 from tritonproof.validation.checks import Check, ProbeCheck
 from tritonproof.validation.tensors.checks import ConcurrencyCheck
 from tritonproof.validation.tensors.client import TensorClient, open_client, require_readable
@@ -49,8 +52,21 @@ class SignatureWorkload(Workload):
                 )
         return requests
 
-    def load_source(self, client: Any, requests: list[Any], keep: bool = False) -> LoadGenerator:
-        return LoadGenerator(self._target(client), requests, self.spec, keep_responses=keep)
+    def load_source(self, client: Any, requests: list[Any], keep: bool = False) -> LoadSource:
+        connection, binding = self._target(client)
+        if isinstance(connection, ModelConnection):
+            target = LoadTarget(connection.model, binding)
+            return LoadGenerator(target, requests, self.spec, keep_responses=keep)
+        plain = connection.for_load()
+
+        def run(inputs: Arrays) -> Arrays:
+            return (
+                binding.incoming(plain.run(binding.outgoing(inputs)))
+                if binding
+                else plain.run(inputs)
+            )
+
+        return ThreadedLoad(run, requests, self.spec)
 
     def measure(
         self, client: Any, requests: Requests, inspect: Inspect | None = None
@@ -63,8 +79,8 @@ class SignatureWorkload(Workload):
         notes = (_OF_SEQUENCES,) if client.signature.has_steps else ()
         return [replace(first, notes=(*first.notes, *notes)), *others]
 
-    def _target(self, client: Any) -> LoadTarget:
-        return LoadTarget.of(client)
+    def _target(self, client: Any) -> tuple[TensorConnection, Binding | None]:
+        return client, None
 
 
 class TensorWorkload(SignatureWorkload):
@@ -73,7 +89,9 @@ class TensorWorkload(SignatureWorkload):
     plan: Plan
 
     def connect(self, deployment: Deployment) -> tuple[TensorConnection, TensorClient]:
-        connection = deployment.connect_tensors(self.spec.concurrency)
+        task = self.plan.judge.task
+        assert isinstance(task, TensorTask)
+        connection = deployment.connect_tensors(self.spec.concurrency, task.purpose)
         if self.plan.judge.opaque is None:
             require_readable(connection)
         return connection, open_client(self.plan.without_reference(), connection)
@@ -105,5 +123,5 @@ class TensorWorkload(SignatureWorkload):
         # Real requests differ in length and are seldom merged, so merging needs probes of its own.
         yield ConcurrencyCheck(session)
 
-    def _target(self, client: TensorClient) -> LoadTarget:
-        return LoadTarget.of(client.connection, client.binding)
+    def _target(self, client: TensorClient) -> tuple[TensorConnection, Binding | None]:
+        return client.connection, client.binding

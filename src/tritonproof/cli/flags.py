@@ -68,7 +68,7 @@ REPOSITORY = Flag(
 PRECISION = Flag(
     "precision",
     "precision",
-    "fp32, fp16 or int8. Also tf32, and for validate alone, bf16.",
+    "fp32, tf32, fp16 or int8. For validate, also bf16, fp8 and int4.",
     "NAME",
 )
 RELEASE = Flag("triton-release", "triton_release", "The oldest container to suit.", "YY.MM")

@@ -17,6 +17,7 @@ from tritonproof.tensors import (
     Arrays,
     Signature,
     TensorInfo,
+    alternatives_in,
     is_text,
     numpy_type,
     parameters_in,
@@ -37,7 +38,8 @@ class AsDeployed:
         given = self.run_whole(inputs)
         rows = len(next(iter(inputs.values()))) if self.served.max_batch_size else None
         pairs = self.output_names(given).items()
-        return {info.name: fitted(given[own], info, rows) for own, info in pairs}
+        outputs = {info.name: fitted(given[own], info, rows) for own, info in pairs}
+        return outputs | alternatives_in(given, outputs)
 
     def run_whole(self, inputs: Arrays) -> Arrays:
         """Return all of the reference's outputs, under its own names."""

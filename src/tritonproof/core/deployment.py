@@ -1,12 +1,12 @@
 """The model on trial, and the two ways in which it is spoken to. `deployments` has the kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from tritonproof.core.ensemble import Ensemble
 from tritonproof.core.generation import Generation, GenerationDefaults, GenerationRequest, Generator
@@ -18,6 +18,19 @@ from tritonproof.threads import in_background
 
 TensorOutcome = Arrays | RequestFailed
 TextOutcome = list[Generation] | RequestFailed
+# What a model is for, which chooses the endpoint on a server that has one for each purpose.
+Purpose = Literal["embedding", "ranking", "chat", "completion", "other"]
+_PURPOSE_OF_INPUT: Mapping[str, Purpose] = {
+    "input": "embedding",
+    "document": "ranking",
+    "messages": "chat",
+    "prompt": "completion",
+}
+
+
+def purpose_of(inputs: Iterable[str]) -> Purpose | None:
+    """Return the purpose that the names of some inputs show, if they do."""
+    return next(filter(None, map(_PURPOSE_OF_INPUT.get, inputs)), None)
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,10 @@ class TensorConnection(ABC):
         """Send sequences, and never tell the server that they have ended."""
         return self.run(inputs)
 
+    def for_load(self) -> "TensorConnection":
+        """Return a connection that sends nothing but what it is given."""
+        return self
+
     def ensemble(self) -> Ensemble | None:
         """Return the model's steps, if it has some that can be called one by one."""
         return None
@@ -131,7 +148,8 @@ class TextConnection:
             return list(threads.map(self._outcome, round.requests))
 
     def _outcome(self, request: GenerationRequest) -> TextOutcome:
-        generate = partial(self.generator.generate, request.prompts, request.settings)
+        prompts = list(map(self.generator.features.sendable, request.prompts))
+        generate = partial(self.generator.generate, prompts, request.settings)
         return attempt(partial(patiently, generate))
 
 
@@ -161,7 +179,9 @@ class Deployment:
         """What the report should say of the server."""
         return ()
 
-    def connect_tensors(self, most_sequences: int | None = None) -> TensorConnection:
+    def connect_tensors(
+        self, most_sequences: int | None = None, purpose: Purpose | None = None
+    ) -> TensorConnection:
         """Connect to the loaded model. At most `most_sequences` may be open at once."""
         raise InputError("This server only generates text. Check --reference and --task.")
 

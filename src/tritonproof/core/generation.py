@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Protocol
 
+from tritonproof.core.chat import Chat, Turn
 from tritonproof.decoding.settings import Facts, Settings
 from tritonproof.errors import InputError
 
@@ -31,14 +32,14 @@ class Sound:
         return b64decode(self.base64)
 
 
-# A prompt is text, token ids or a sound.
-Prompt = str | tuple[int, ...] | Sound
+# A prompt is text, token ids, a sound or a chat.
+Prompt = str | tuple[int, ...] | Sound | Chat
 # For each position, the logprobs of some tokens by id.
 Steps = list[dict[int, float]]
 
 # A token this unlikely is masked. Whether by -1e9, -9999 or -inf makes no difference to any text.
 LEAST_LOGPROB = -200.0
-# No request asks for the logprobs of more tokens at a position.
+# No probe asks for the logprobs of more tokens at a position.
 MOST_LOGPROBS = 20
 # For a request that only finds out what an engine takes.
 TRIAL_SETTINGS = Settings(max_new_tokens=1)
@@ -90,6 +91,10 @@ class Generation:
     arrivals: Sequence[float] = field(default=(), compare=False)
     # The logprob of each generated token, from an engine that does not say which tokens they were.
     chosen_logprobs: list[float] | None = None
+    # In OpenAI's words.
+    finish_reason: str | None = None
+    # Set by a chat endpoint, whose `text` is the message's content.
+    turn: Turn | None = None
 
     def __str__(self) -> str:
         return self.text
@@ -149,6 +154,18 @@ class EngineFeatures:
     # What someone has added to the engine's own signature.
     unknown_inputs: tuple[str, ...] = ()
     unknown_outputs: tuple[str, ...] = ()
+    # It takes messages, and applies a template of its own.
+    chat: bool = False
+    # It takes nothing else, so a text is sent as a user's message.
+    only_chat: bool = False
+    # It says why an answer ended, and how many tokens it used, in a stream too.
+    finish_reasons: bool = False
+
+    def sendable(self, prompt: Prompt) -> Prompt:
+        """Return a chat as its finished prompt, if the engine takes no messages."""
+        if self.chat or not isinstance(prompt, Chat):
+            return prompt
+        return prompt.ids if self.token_prompts else prompt.text
 
 
 DECODE_LOOP_FEATURES = EngineFeatures(
@@ -173,6 +190,8 @@ class GenerationDefaults:
     # A `tokenizers.Tokenizer`, for engines that name tokens by their text.
     tokenizer: Any
     facts: Facts
+    # Whether the model has a chat template, to which an engine's can be held.
+    chat: bool = False
 
     @property
     def stating_all(self) -> "GenerationDefaults":

@@ -13,27 +13,20 @@ def has_payload(entry: Any) -> bool:
 
 
 def unwrapped(record: Record) -> Iterator[Record]:
-    """Yield a record for each payload's prompt. Any other record is yielded as it is."""
+    """Yield a record for each payload's prompt or chat. Any other record is yielded as it is."""
     entries = record.fields.get("data")
     if not (isinstance(entries, list) and entries and has_payload(entries[0])):
         yield record
         return
     for entry in record.children("data"):
         for body in entry.children("payload"):
-            yield Record({"prompt": _prompt(body)}, body.where)
+            yield (
+                body if "messages" in body.fields else Record({"prompt": _prompt(body)}, body.where)
+            )
 
 
 def _prompt(body: Record) -> str:
-    """The messages of a chat become the lines of one prompt."""
-    if "messages" in body.fields:
-        return "\n".join(text for message in body.children("messages") for text in _texts(message))
     prompt = body.fields.get("prompt")
     if isinstance(prompt, list) and len(prompt) == 1:
         body = Record({"prompt": prompt[0]}, body.where)
     return body.text("prompt")
-
-
-def _texts(message: Record) -> list[str]:
-    if isinstance(message.fields.get("content"), list):
-        return [part.text("text") for part in message.children("content")]
-    return [message.text("content")]

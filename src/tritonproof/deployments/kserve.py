@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tritonproof.core.deployment import TensorConnection
+from tritonproof.core.deployment import Purpose, TensorConnection
 from tritonproof.deployments.served import ModelConnection, ServerDeployment
 from tritonproof.errors import InputError, RequestFailed
 from tritonproof.serving.server import InferenceServer, Server
@@ -31,7 +31,9 @@ class KServeDeployment(ServerDeployment):
             return False
         return "model_configuration" not in (server.metadata().get("extensions") or ())
 
-    def connect_tensors(self, most_sequences: int | None = None) -> "KServeConnection":
+    def connect_tensors(
+        self, most_sequences: int | None = None, purpose: Purpose | None = None
+    ) -> "KServeConnection":
         return KServeConnection(self.server, self.name, self.version)
 
 

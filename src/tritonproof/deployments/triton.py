@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from tritonproof.core.deployment import ServingConfig, TensorConnection, TextConnection
+from tritonproof.core.deployment import Purpose, ServingConfig, TensorConnection, TextConnection
 from tritonproof.core.ensemble import Ensemble, Step
 from tritonproof.core.generation import GenerationDefaults
 from tritonproof.core.results import Json
@@ -36,7 +36,9 @@ class TritonDeployment(ServerDeployment):
     def suits(cls, server: Server) -> bool:
         return isinstance(server, InferenceServer)
 
-    def connect_tensors(self, most_sequences: int | None = None) -> "TritonConnection":
+    def connect_tensors(
+        self, most_sequences: int | None = None, purpose: Purpose | None = None
+    ) -> "TritonConnection":
         return TritonConnection(self.server, self.name, self.version, most_sequences)
 
     def connect_text(self, defaults: GenerationDefaults) -> TextConnection:

@@ -35,6 +35,7 @@ class Report:
     generation: Json = field(default_factory=dict)
     tolerances: Json = field(default_factory=dict)
     quality: Json | None = None
+    divergence: Json | None = None
     differences: list[Json] = field(default_factory=list)
     observations: list[Json] = field(default_factory=list)
     limits: Json = field(default_factory=dict)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from tritonproof.core.chat import Chat
 from tritonproof.core.generation import (
     TRIAL_SETTINGS,
     ContextExceeded,
@@ -50,6 +51,9 @@ class ExternalGenerator(ABC):
     def _complete(self, prompt: str, settings: Settings) -> Generation:
         """Send one request, and return its answer or raise RequestFailed."""
 
+    def _answer_chat(self, chat: Chat, settings: Settings) -> Generation:
+        return self._complete(chat.text, settings)
+
     def _try(self, settings: Settings, prompt: str = TRIAL_PROMPT) -> Generation | RequestFailed:
         try:
             return self._complete(prompt, settings)
@@ -92,13 +96,16 @@ class ExternalGenerator(ABC):
         return sum(first_token(p, 0.05) != first_token(p, 2.0) for p in _PENALTY_PROMPTS) > 1
 
     def _answer(self, prompt: Prompt, settings: Settings) -> Generation:
-        if not isinstance(prompt, str):
+        if not isinstance(prompt, str | Chat):
             raise InputError(
                 f"'{self._name}' takes no token ids, which this case holds. "
                 "Run `tritonproof validate` on it instead."
             )
         try:
-            made = self._complete(self._defaults.facts.prefix + prompt, settings)
+            if isinstance(prompt, Chat):
+                made = self._answer_chat(prompt, settings)
+            else:
+                made = self._complete(self._defaults.facts.prefix + prompt, settings)
         except QueueFull:
             raise
         except RequestFailed as error:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tritonproof.errors import EnvironmentProblem, RequestFailed, first_line
-from tritonproof.runners import torch_modes
+from tritonproof.runners import torch_modes, torch_quantising
 from tritonproof.runners.fp32_layers import keep_in_fp32
 from tritonproof.runners.torch_state import StateGuard
 from tritonproof.tensors import AFTER, BEFORE, Array, Arrays
@@ -23,6 +23,8 @@ DTYPES = {
     "fp16": torch.float16,
     "int8": torch.float32,
     "coarse int8": torch.float32,
+    # Engines compute the rest in half precision.
+    **dict.fromkeys(torch_quantising.SCHEMES, torch.bfloat16),
 }
 
 
@@ -69,6 +71,8 @@ class TorchRunner:
         """The module itself, on its device and at its precision."""
         if self._module is None:
             self._module = self._load().to(self.device, DTYPES[self._precision])
+            if self._precision in torch_quantising.SCHEMES:
+                torch_quantising.quantise(self._module, self._precision)
             self._guard = StateGuard(self._module, self.changed)
         if self._kept != self.fp32_layers:
             if self._undo_keeping:
@@ -172,7 +176,7 @@ class TorchRunner:
             modes.enter_context(self.restoring())
             if self.device != "cpu":
                 modes.enter_context(torch_modes.without_hardware_tf32())
-            elif self._precision in ("fp16", "bf16"):
+            elif DTYPES[self._precision].itemsize == 2:
                 modes.enter_context(torch_modes.SummedInFp32())
             elif self._precision not in ("fp64", "tf32") and torch_modes.OneDnnLinear.available():
                 modes.enter_context(torch_modes.OneDnnLinear())

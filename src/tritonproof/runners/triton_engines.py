@@ -1,4 +1,4 @@
-"""Asks Triton's vLLM backend and TensorRT-LLM's ensemble for text, in their own signatures."""
+"""Asks Triton's vLLM backend and TensorRT-LLM's models for text, in their own signatures."""
 
 import json
 import re
@@ -28,7 +28,7 @@ from tritonproof.triton.wire import unpack
 
 # A prompt's logits are asked for only while they are at most this many numbers.
 _MOST_LOGITS = 1 << 24
-
+_SAMPLING_PREFIX = "sampling_param_"
 
 # The engines' own tensors. They ask for features of the engine, and are no part of the model.
 _ENGINE_TENSORS = re.compile(
@@ -36,19 +36,21 @@ _ENGINE_TENSORS = re.compile(
     r"|exclude_input_in_output|finish_reason|(max|min)_(tokens|length)|num_\w+|(bad|stop)_words"
     r"|(end|pad)_id|top_[kp]|temperature|\w+_penalty|(random_)?seed|beam_width|prompt_\w+"
     r"|lora_\w+|guided_\w+|\w*log_?probs?|\w+_logits|(batch|sequence)_index|kv_cache_\w+"
-    r"|\w+_time_ns|acceptance_rate|\w*draft_\w+"
+    r"|\w+_time_ns|acceptance_rate|\w*draft_\w+|sampling_param_\w+|streaming|stop(_reason)?"
 )
 
 
 class _BackendGenerator(ExternalGenerator):
     """Sends one prompt with those of its settings that the model declares as inputs."""
 
+    _stream_input = "stream"
+
     def __init__(self, model: TritonModel, defaults: GenerationDefaults) -> None:
         super().__init__(model.name, defaults)
         self.model = model
         self._inputs = {info.name: info for info in model.signature.inputs}
         self._decoupled = bool(model.config.get("model_transaction_policy", {}).get("decoupled"))
-        self._streams = self._decoupled and "stream" in self._inputs
+        self._streams = self._decoupled and self._stream_input in self._inputs
         self._echoes_prompt = False
         self._echoes_prompt = TRIAL_PROMPT in self._first_answer().text
 
@@ -62,7 +64,11 @@ class _BackendGenerator(ExternalGenerator):
 
     def _complete(self, prompt: str, settings: Settings) -> Generation:
         settings = replace(settings, stream=settings.stream and self._streams)
-        values = {"text_input": prompt, "stream": settings.stream, "exclude_input_in_output": True}
+        values = {
+            "text_input": prompt,
+            self._stream_input: settings.stream,
+            "exclude_input_in_output": True,
+        }
         responses, arrivals = self._send(values | self._values(prompt, settings))
         try:
             made = self._read(prompt, settings, responses)
@@ -261,6 +267,39 @@ class TensorRtLlmGenerator(_BackendGenerator):
             step_of(zip(ids.tolist(), row[ids], strict=True))
             for ids, row in zip(best, rows, strict=True)
         ]
+
+
+class LlmApiGenerator(_BackendGenerator):
+    """Speaks to TensorRT-LLM's `llmapi` model, whose every streamed response holds all the text."""
+
+    _stream_input = "streaming"
+
+    def __init__(self, model: TritonModel, defaults: GenerationDefaults) -> None:
+        super().__init__(model, defaults)
+        keys = ("temperature", "top_k", "top_p", "stop", "repetition_penalty", "min_new_tokens")
+        inputs = {key: (_SAMPLING_PREFIX + key.replace("_new", ""),) for key in keys}
+        self._adopt(EngineFeatures(lacks=self._lacking(inputs), most_logprobs=0))
+
+    def _values(self, prompt: str, settings: Settings) -> dict[str, Any]:
+        values: dict[str, Any] = {
+            "max_tokens": settings.max_new_tokens,
+            "min_tokens": settings.min_new_tokens,
+            "temperature": settings.temperature,
+            "repetition_penalty": settings.repetition_penalty,
+            "exclude_input_from_output": True,
+        }
+        if settings.temperature:
+            values |= {"top_k": settings.top_k, "top_p": settings.top_p}
+        if settings.stop:
+            values["stop"] = settings.stop
+        if settings.seed is not None:
+            values["seed"] = settings.seed
+        return {_SAMPLING_PREFIX + key: value for key, value in values.items()}
+
+    def _read(self, prompt: str, settings: Settings, responses: Sequence[Arrays]) -> Generation:
+        text = _each(responses, "text_output")[-1]
+        count = len(self._defaults.tokenizer.encode(text, add_special_tokens=False))
+        return Generation(text, token_count=len(responses) if settings.stream else count)
 
 
 def _each(responses: Sequence[Arrays], name: str) -> list[Any]:

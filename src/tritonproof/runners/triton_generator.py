@@ -17,7 +17,7 @@ from tritonproof.core.generation import (
 )
 from tritonproof.decoding.settings import Facts, Settings
 from tritonproof.errors import RequestFailed, UnknownSignature
-from tritonproof.runners.triton_engines import TensorRtLlmGenerator, VllmGenerator
+from tritonproof.runners.triton_engines import LlmApiGenerator, TensorRtLlmGenerator, VllmGenerator
 from tritonproof.tensors import Signature, TensorInfo, as_text, strings
 from tritonproof.triton.model import TritonModel
 
@@ -47,13 +47,15 @@ def open_generator(model: TritonModel, defaults: GenerationDefaults) -> Generato
         if "sampling_parameters" in inputs:
             kind = TritonGenerator if "details" in outputs else VllmGenerator
             return kind(model, defaults)
+        if "sampling_param_max_tokens" in inputs:
+            return LlmApiGenerator(model, defaults)
         if "max_tokens" in inputs:
             return TensorRtLlmGenerator(model, defaults)
     raise UnknownSignature(
         f"'{model.name}' takes {', '.join(sorted(inputs)):.200}. A model that generates text must "
         "give text_output, and take text_input with sampling_parameters (our exports and vLLM) or "
-        "with max_tokens (TensorRT-LLM). Name the ensemble if this is one of its steps, or give an "
-        "OpenAI endpoint with --url and --protocol openai."
+        "with max_tokens or sampling_param_max_tokens (TensorRT-LLM). Name the ensemble if this is "
+        "one of its steps, or give an OpenAI endpoint with --url and --protocol openai."
     )
 
 

@@ -1,19 +1,20 @@
-"""Gives access to a running server that speaks OpenAI's completions protocol."""
+"""Gives access to a running server that speaks OpenAI's protocol."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from tritonproof.errors import InputError
+from tritonproof.runners.openai_http import OpenAiHttp
 from tritonproof.serving.server import Server
-from tritonproof.spec import ServerSpec
+from tritonproof.spec.servers import ConnectionSpec
 from tritonproof.triton.endpoint import parse_url
 from tritonproof.triton.http import Http
 
 
 class OpenAiServer(Server):
-    """An engine that can only generate text."""
+    """An engine that generates, embeds or ranks text."""
 
-    def __init__(self, http: Http) -> None:
+    def __init__(self, http: OpenAiHttp) -> None:
         super().__init__()
         self.http = http
 
@@ -23,10 +24,10 @@ class OpenAiServer(Server):
 
 
 @contextmanager
-def attach(url: str, spec: ServerSpec) -> Iterator[Server]:
+def attach(url: str, spec: ConnectionSpec, flag_prefix: str = "") -> Iterator[Server]:
     """Open a connection to an OpenAI-compatible engine."""
-    endpoint = parse_url(url, spec.model_copy(update={"protocol": "http"}))
+    endpoint = parse_url(url, spec.model_copy(update={"protocol": "http"}), flag_prefix)
     if endpoint.protocol != "http":
         raise InputError("--protocol openai needs an http:// or https:// URL.")
-    with closing(Http(endpoint, spec.request_timeout)) as http:
-        yield OpenAiServer(http)
+    with closing(Http(endpoint, spec.request_timeout, resends=2)) as http:
+        yield OpenAiServer(OpenAiHttp(http))

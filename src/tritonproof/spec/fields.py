@@ -23,7 +23,7 @@ from tritonproof.spec.section import CommaList, Device, ModelName, Section, Text
 from tritonproof.spec.servers import ConnectionSpec, ServerSpec
 from tritonproof.spec.yaml_file import Origin
 
-PrecisionName = Literal["fp32", "tf32", "bf16", "fp16", "int8"]
+PrecisionName = Literal["fp32", "tf32", "bf16", "fp16", "int8", "fp8", "int4"]
 
 
 def _urls(value: object) -> object:

@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from tritonproof.core.as_deployed import AsDeployed
 from tritonproof.core.binding import Binding, Port, bind, signature_for
+from tritonproof.core.deployment import Purpose
 from tritonproof.core.results import Unaccounted
 from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.tasks.codec import Codec, Prediction, Random
 from tritonproof.tasks.finishing.classes import ClassOutputs
-from tritonproof.tensors import FLOAT_TYPES, NUMBER_TYPES, Array, Arrays, Signature
+from tritonproof.tensors import FLOAT_TYPES, NUMBER_TYPES, Array, Arrays, Signature, alternatives_in
 
 
 class Example(Protocol):
@@ -129,6 +130,8 @@ class TensorTask(Task):
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    # None for a black box, whose purpose is not known.
+    purpose: Purpose | None = "other"
     # For a classifier: its classes, and the forms in which a deployment may give them.
     classes: ClassOutputs | None = None
     # The outputs whose second axis lists a set, such as detections, in no fixed order.
@@ -203,9 +206,13 @@ class TensorTask(Task):
 
     def reference_runner(self, deployed: AsDeployed, binding: Binding) -> Runner:
         """Return a runner of an opaque reference that takes and gives the task's tensors."""
-        return FunctionRunner(
-            lambda inputs: binding.incoming(deployed.run(binding.outgoing(inputs)))
-        )
+
+        def run(inputs: Arrays) -> Arrays:
+            given = deployed.run(binding.outgoing(inputs))
+            outputs = binding.incoming(given)
+            return outputs | alternatives_in(given, outputs)
+
+        return FunctionRunner(run)
 
     def reference_names(self, name_map: Mapping[str, str]) -> Mapping[str, str]:
         """Return the map between an opaque reference's names and the deployment's.
@@ -225,6 +232,10 @@ class TensorTask(Task):
     def mistaken_outputs(self, inputs: Arrays, outputs: Arrays) -> Mapping[str, Array]:
         """Return what common mistakes would make of the model's outputs, each under its words."""
         return {}
+
+    def mistaken_inputs(self, codec: Codec, request: Arrays) -> Iterable[tuple[str, Arrays]]:
+        """Return the model's inputs that common mistakes would make of a request, with words."""
+        return ()
 
     def own_codec(self, examples: Sequence[Example]) -> Codec:
         """Return a codec for running the torch model with no deployment."""

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from time import sleep
 from typing import Any
 
@@ -25,8 +26,10 @@ _LONGEST_RETRY_AFTER = 20
 class Http:
     """A pool of connections to one endpoint. Threads may share it."""
 
-    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float, resends: int = 0) -> None:
+        """`resends` is for a protocol whose requests change nothing on the server."""
         self.endpoint = endpoint
+        self._resends = resends
         self._timeout = timeout
         files = {
             "ca_certs": endpoint.ca,
@@ -68,12 +71,9 @@ class Http:
             raise client.unreachable(self.endpoint, str(error)) from None
 
     def _send(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Any:
-        method = "GET" if body is None else "POST"
         pauses = iter(RETRY_PAUSES)
         while True:
-            reply = self._pool.urlopen(
-                method, path, body, headers, redirect=False, preload_content=False
-            )
+            reply = self._reply(path, body, headers)
             if reply.status == 500:
                 _use_no_more(reply.connection)
             if reply.status not in _OUTAGE:
@@ -91,6 +91,17 @@ class Http:
                 raise error if is_explained else client.unreachable(self.endpoint, reason)
             asked = reply.headers.get("retry-after", "")
             sleep(max(pause, min(int(asked), _LONGEST_RETRY_AFTER) if asked.isdecimal() else 0))
+
+    def _reply(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> Any:
+        """A server may close an idle connection just as a request is written to it."""
+        method = "GET" if body is None else "POST"
+        send = partial(
+            self._pool.urlopen, method, path, body, headers, redirect=False, preload_content=False
+        )
+        for _ in range(self._resends):
+            with suppress(urllib3.exceptions.ProtocolError):
+                return send()
+        return send()
 
 
 def _use_no_more(connection: Any) -> None:

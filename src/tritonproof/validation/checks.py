@@ -103,6 +103,7 @@ class CheckContext:
     def compare_rounds(self, name: str, about: str, rounds: Sequence[Round]) -> CheckResult:
         """Send the rounds in order, and hold each answer to the reference's."""
         total = sum(len(round.requests) for round in rounds)
+        declined = self.log.declined
         with progress.counting(f"Probing {name}", total, "requests", announce=False) as advance:
             comparisons = self.session.exchange(name, rounds, self.log, advance)
         if rounds and not comparisons:
@@ -110,7 +111,7 @@ class CheckContext:
         elif rounds and all(each.is_empty for each in comparisons):
             about = "no answer held anything that could be compared"
         elif len(comparisons) < total:
-            side = "one side" if any(round.optional for round in rounds) else "the reference"
+            side = "one side" if self.log.declined > declined else "the reference"
             about += f"; {total - len(comparisons)} more were dropped, as {side} refuses them"
         tally = Tally.of(comparisons)
         sent = tally.compared

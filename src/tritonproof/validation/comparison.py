@@ -82,6 +82,8 @@ class Difference:
     # Whether a few positions were left out, at which the reference itself is unstable.
     undefined: bool = False
     cause: Cause = Cause()
+    # True if the served text is wrong whenever it comes again, whatever its logprobs are.
+    is_wrong_text: bool = False
 
     @classmethod
     def fault(cls, part: str, message: str, cause: Cause | None = None) -> "Difference":

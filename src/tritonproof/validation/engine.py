@@ -174,10 +174,13 @@ def _facts(context: CheckContext) -> Json:
     if context.has_failed and context.deployment.managed:
         server["log"] = context.deployment.log_tail()
     changes = reference.changes_in(connection) if isinstance(connection, TensorConnection) else {}
+    tolerances = {}
+    if session and session.applies_tolerances:
+        tolerances = context.log.tolerance_table(session.comparator.tolerances)
     return {
         "version": connection.version if connection else run.files and run.files.version,
         "precision": session and session.precision.name,
-        "tolerances": context.log.tolerance_table(session.comparator.tolerances) if session else {},
+        "tolerances": tolerances,
         "observations": context.log.observation_table(),
         "coverage": coverage_of(context),
         "limits": dict(run.standard.limits),

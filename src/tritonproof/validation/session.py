@@ -12,7 +12,7 @@ from tritonproof.core.precisions import Precision
 from tritonproof.core.results import CheckResult, Json, Unaccounted
 from tritonproof.core.rounds import Round, Sender
 from tritonproof.disk_lists import Spool
-from tritonproof.errors import RequestFailed
+from tritonproof.errors import Declined, RequestFailed
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Prediction
 from tritonproof.tasks.media_example import Media
@@ -98,6 +98,8 @@ class Session(ABC):
     opening_results: Sequence[CheckResult]
     # The examples that the data check sends.
     examples: Sequence[Example]
+    # False where only a mean over many values is judged.
+    applies_tolerances = True
 
     @property
     @abstractmethod
@@ -145,7 +147,8 @@ class Session(ABC):
                 round = replace(whole, requests=kept)
                 with giving_way():
                     outcomes = self.client.send(round)
-                if round.optional and any(isinstance(each, RequestFailed) for each in outcomes):
+                excused = RequestFailed if round.optional else () if is_data else Declined
+                if any(isinstance(each, excused) for each in outcomes):
                     log.declined += len(kept)
                 else:
                     comparisons = comparator.compare(round, outcomes)

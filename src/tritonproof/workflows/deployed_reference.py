@@ -10,15 +10,20 @@ from tritonproof.deployments import deployment_on
 from tritonproof.errors import InputError, LoadRefused, NotServed
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.references.deployed import DeployedReference
+from tritonproof.serving import openai
 from tritonproof.serving.launchers import open_server
 from tritonproof.serving.server import InferenceServer, attach
 from tritonproof.spec import Spec
 from tritonproof.spec.locations import is_url
+from tritonproof.spec.servers import ConnectionSpec
 from tritonproof.triton.rollout import RolloutWatch
 
 FLAG_PREFIX = "reference-"
 # KServe's own path, which is needed where a gateway puts a prefix before it.
 _KSERVE_PATH = re.compile(r"(.*)/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/infer)?")
+_OPENAI_PATH = re.compile(
+    r"^https?://.+/v1(/(models/.+|(chat/)?completions|embeddings|rerank))?/?$"
+)
 
 
 def names_deployment(name: str, reference: str | None) -> bool:
@@ -34,6 +39,10 @@ def open_deployed(name: str, spec: Spec) -> Iterator[DeployedReference]:
         with _serving(*found, spec) as deployed:
             yield deployed
         return
+    if _OPENAI_PATH.search(reference) and "/v2/models/" not in reference:
+        with _behind_openai(reference, name, spec.reference_server, FLAG_PREFIX) as deployed:
+            yield deployed
+        return
     url, model, version = _url_parts(reference)
     with (
         attach(url, spec.reference_server, FLAG_PREFIX) as server,
@@ -46,12 +55,25 @@ def open_deployed(name: str, spec: Spec) -> Iterator[DeployedReference]:
 def open_itself(name: str, spec: Spec, folder: ModelFolder | None) -> Iterator[DeployedReference]:
     """Yield the deployment under test as its own reference, so that it can be recorded alone."""
     with ExitStack() as stack:
-        if spec.url:
+        if spec.url and spec.server.protocol == "openai":
+            yield stack.enter_context(_behind_openai(spec.url, name, spec.server))
+        elif spec.url:
             server = stack.enter_context(attach(spec.url, spec.server))
             yield stack.enter_context(_watching(server, name, spec.model_version, spec))
         else:
             assert folder
             yield stack.enter_context(_serving(folder, spec.model_version, spec))
+
+
+@contextmanager
+def _behind_openai(
+    url: str, name: str, settings: ConnectionSpec, flag_prefix: str = ""
+) -> Iterator[DeployedReference]:
+    """The URL may end in `/models/NAME`, where the model has another name there."""
+    url, _, model = url.partition("/v1/models/")
+    with openai.attach(url, settings, flag_prefix) as server:
+        connection = deployment_on(server, unquote(model) or name, None).connect_tensors()
+        yield DeployedReference(connection, server.url)
 
 
 @contextmanager

@@ -11,14 +11,14 @@ from tritonproof.data.records import Record
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec.section import CommaList
 from tritonproof.tasks.codec import Random
-from tritonproof.tasks.generation.task import GenerationOptions, PromptExample, TextGeneration
+from tritonproof.tasks.generation.task import ChatOptions, PromptExample, TextGeneration
 
 COLUMNS = ("task_id", "prompt", "test", "entry_point")
 # Anything at the start of a line ends the function's body.
 _STOPS = ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
 
 
-class CodeOptions(GenerationOptions):
+class CodeOptions(ChatOptions):
     """The `task_options` of code generation, which add sampling and the sandbox's limits."""
 
     samples: PositiveInt = 20

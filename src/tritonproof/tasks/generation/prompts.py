@@ -1,5 +1,6 @@
 """What a validation needs of a task that generates text, and the prompts that it is probed with."""
 
+import copy
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from tritonproof.core.generation import (
 from tritonproof.decoding.settings import Facts, Settings
 from tritonproof.tasks.base import Task
 from tritonproof.tasks.codec import Random
+from tritonproof.tasks.generation.chat_template import ChatTemplate
 from tritonproof.tasks.sample_text import random_text
 from tritonproof.tensors import Arrays
 
@@ -55,6 +57,17 @@ class PromptTask(Task):
     probing: Probing
     # A tokenizer of transformers.
     tokenizer: Any
+    chat_template: ChatTemplate | None = None
+    # True in the copy that `for_engine` makes for an engine that takes only messages.
+    texts_are_messages = False
+
+    def for_engine(self, features: EngineFeatures) -> "PromptTask":
+        """Return the task as that engine is asked it."""
+        if not features.only_chat:
+            return self
+        chatting = copy.copy(self)
+        chatting.texts_are_messages = True
+        return chatting
 
     @abstractmethod
     def encode(self, prompt: Prompt) -> list[int]:

@@ -4,12 +4,16 @@ import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
+from tritonproof.core.chat import Chat, user_turn
+from tritonproof.core.check_names import CheckName
 from tritonproof.core.generation import Generation, GenerationDefaults, Prompt, shared_start
+from tritonproof.data import chats
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
@@ -20,6 +24,7 @@ from tritonproof.models.skeleton import usable_length
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
 from tritonproof.tasks.codec import Random
+from tritonproof.tasks.generation.chat_template import ChatTemplate, TemplateRefuses
 from tritonproof.tasks.generation.config import SETTINGS, generation_config, stated_in, token_rules
 from tritonproof.tasks.generation.prompts import Probing, PromptSpace, PromptTask, TextPrompts
 from tritonproof.tasks.generation.rouge import likeness, rouge
@@ -28,9 +33,11 @@ from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.plain_tokenizer import tokenizer_of
 from tritonproof.tasks.thresholds import length_thresholds, rope_switch
 from tritonproof.tensors import Arrays
+from tritonproof.text_files import read_text
 
 # In bytes of UTF-8.
 _LONGEST_CHARACTER = 4
+_LARGEST_TEMPLATE = 1 << 20
 
 
 class GenerationOptions(Section):
@@ -56,12 +63,20 @@ class GenerationOptions(Section):
     probed_token_ids: NonNegativeInt = 2048
 
 
+class ChatOptions(GenerationOptions):
+    """The `task_options` of text generation. These say how the server is meant to be set up."""
+
+    # A Jinja file that replaces the tokenizer's template, and the variables that it is given.
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
 @dataclass(frozen=True, slots=True)
 class PromptExample:
     """A prompt, with the text that should follow it if the data has one."""
 
     id: str
-    prompt: str
+    prompt: str | Chat
     target: str | None = None
 
     @property
@@ -70,11 +85,11 @@ class PromptExample:
 
     @property
     def cluster(self) -> str:
-        return self.prompt
+        return str(self.prompt)
 
     @property
     def summary(self) -> str:
-        return self.prompt[:300]
+        return str(self.prompt)[:300]
 
 
 class GenerationTask(PretrainedTask, PromptTask):
@@ -137,7 +152,11 @@ class GenerationTask(PretrainedTask, PromptTask):
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, tuple):
             return list(prompt)
+        if isinstance(prompt, Chat):
+            return list(prompt.ids)
         assert isinstance(prompt, str)
+        if self.texts_are_messages and self.chat_template:
+            return list(self.chat_template.chat(user_turn(prompt)).ids)
         limit = (
             {"truncation": True, "max_length": self.facts.max_input} if self.facts.max_input else {}
         )
@@ -164,7 +183,10 @@ class GenerationTask(PretrainedTask, PromptTask):
     @property
     def defaults(self) -> GenerationDefaults:
         stated = frozenset(self.stated)
-        return GenerationDefaults(self.settings, stated, self.served_tokenizer, self.facts)
+        has_chat = self.chat_template is not None and CheckName.CHAT not in self._spec.ignore
+        return GenerationDefaults(
+            self.settings, stated, self.served_tokenizer, self.facts, has_chat
+        )
 
     @cached_property
     def decoding_key(self) -> str:
@@ -273,10 +295,45 @@ class TextGeneration(GenerationTask):
     sample_name = "prompts"
     prompt_columns = ("prompt", "text", "input")
     target_columns = ("target", "completion")
-    columns: tuple[str, ...] = (*prompt_columns, *target_columns, "id")
+    columns: tuple[str, ...] = (*prompt_columns, *target_columns, *chats.COLUMNS, "tools", "id")
+    options_class: ClassVar[type[ChatOptions]] = ChatOptions
+    options: ChatOptions
 
     # A chat model's own limit is thousands of tokens, which no check should wait for.
     _most_compared_tokens = Settings().max_new_tokens
+
+    def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
+        super().__init__(checkpoint, spec)
+        options = self.options
+        arguments = dict(options.chat_template_kwargs)
+        if options.chat_template:
+            arguments["chat_template"] = read_text(Path(options.chat_template), _LARGEST_TEMPLATE)
+        if options.chat_template or self.tokenizer.chat_template:
+            self.chat_template = ChatTemplate(self.tokenizer, arguments)
+        if arguments and self.chat_template:
+            try:
+                self.chat_template.chat(user_turn("Hello"))
+            except TemplateRefuses as error:
+                raise spec.mistake(
+                    "task_options", f"the chat template takes no plain message: {error}. Mend it."
+                ) from error
+
+    def _example(self, record: Record, number: int) -> PromptExample:
+        # Some data sets repeat the first message as `prompt`.
+        if not record.find(*chats.COLUMNS):
+            return super()._example(record, number)
+        if self.chat_template is None:
+            raise record.mistake(
+                f"this is a chat, and {self.checkpoint.label} has no chat template. Give finished "
+                "prompts, or the server's template with --option chat_template=FILE."
+            )
+        fields, target = chats.read_chat(record)
+        try:
+            return PromptExample(record.identifier(number), self.chat_template.chat(fields), target)
+        except TemplateRefuses as error:
+            raise record.mistake(
+                f"the model's chat template refuses it ({error}). Mend or remove it."
+            ) from error
 
     def _own_settings(self, own: dict[str, Any]) -> dict[str, Any]:
         settings = super()._own_settings(own)

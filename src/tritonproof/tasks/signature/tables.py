@@ -1,5 +1,6 @@
 """Send a table's rows to a deployment: each column as an input, or many as one matrix."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -183,6 +184,8 @@ class ColumnBinding:
 def _as_text(cell: Any) -> str | bytes:
     if isinstance(cell, str | bytes):
         return cell
+    if isinstance(cell, dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
     return "" if is_gap(cell) else str(cell)
 
 

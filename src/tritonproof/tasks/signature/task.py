@@ -7,6 +7,7 @@ from typing import Any
 
 from tritonproof.core.as_deployed import AsDeployed
 from tritonproof.core.binding import BATCH, Binding, Port
+from tritonproof.core.deployment import purpose_of
 from tritonproof.core.reference import NEEDS_STATE, NoReference, OpaqueReference
 from tritonproof.core.runner import FunctionRunner
 from tritonproof.data.recordings.reading import recording_of
@@ -26,7 +27,15 @@ from tritonproof.tasks.signature.files import FileInputs, GivenFile
 from tritonproof.tasks.signature.made_up import MadeUpRequest
 from tritonproof.tasks.signature.options import DataOptions
 from tritonproof.tasks.signature.tables import ColumnBinding, Row
-from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, Arrays, Capacity, Signature, TensorInfo
+from tritonproof.tensors import (
+    DYNAMIC,
+    FLOAT_TYPES,
+    Arrays,
+    Capacity,
+    Signature,
+    TensorInfo,
+    alternatives_of,
+)
 
 _SAMPLE_SIZE = 32
 _TRIAL_ROWS = 3
@@ -55,6 +64,8 @@ class SignatureTask(TensorTask):
                 "task_options.columns",
                 f"{checkpoint.label} knows its own columns. Leave these out.",
             )
+        inputs = checkpoint.signature.inputs if checkpoint.signature else ()
+        self.purpose = purpose_of(info.name for info in inputs)
         self._scoring = Scoring("classes")
         self.quality_metric = self._scoring.quality_metric
 
@@ -107,6 +118,7 @@ class SignatureTask(TensorTask):
             raise examples[0].refusal(error) from error
         ignored = ignored_names(self._spec)
         ignored |= {name for pair in name_map.items() if ignored & set(pair) for name in pair}
+        ignored |= set(map(alternatives_of, given))
         wanted = {name: array for name, array in given.items() if name not in ignored}
         outputs = reference.compared_outputs(wanted)
         return self._binding(offered, outputs, examples, self._answers_by_row(reference, examples))

@@ -57,6 +57,7 @@ class FeatureExtraction(TextTask):
 
     name = "feature-extraction"
     auto_class = "AutoModel"
+    purpose = "embedding"
 
     def __init__(self, checkpoint: Checkpoint, spec: Spec) -> None:
         super().__init__(checkpoint, spec)
@@ -172,6 +173,10 @@ class FeatureExtraction(TextTask):
             mistakes[f"{words} includes padding"] = pooling.embed_arrays(hidden, np.ones_like(mask))
             mistakes[f"{words} leaves out the special tokens"] = pooling.embed_arrays(hidden, inner)
         return mistakes
+
+    @property
+    def _prompt(self) -> str:
+        return self.sentence_config.prompt
 
     @cached_property
     def _pooling(self) -> SentenceEncoder:

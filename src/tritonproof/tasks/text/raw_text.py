@@ -72,6 +72,7 @@ class TextCodec(TextRequests):
         for index, example in enumerate(examples):
             for part, whole in enumerate(self.texts_of(example)):
                 texts = self.within_limits(whole) if self.narrows_examples else whole
+                texts = self.cut(texts, self.length) if self.cuts_examples else texts
                 own, detail = self.tokenise(texts)[0]
                 arrays = {name: array[0, ...] for name, array in self.request([texts]).items()}
                 rows.append(EncodedRow(index, len(own[tokens.IDS]), arrays, detail, part))

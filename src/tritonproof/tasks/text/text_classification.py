@@ -53,6 +53,7 @@ class TextClassification(TextTask):
         names = ["score"] if self._reranker else self.labels.names
         pipeline = "TextClassificationPipeline"
         self.classes = class_outputs(pipeline, names, checkpoint, spec, self._settings)
+        self.purpose = "ranking" if self._reranker else "other"
         self.takes_pairs = self._reranker or self.labels.knows("entailment")
 
     def sample_examples(self) -> Sequence[Text]:

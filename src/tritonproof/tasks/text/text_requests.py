@@ -39,6 +39,8 @@ class TextRequests(Codec):
     server_pads: bool = False
     # Whether the examples are ours, and so are kept within the limits as probes are.
     narrows_examples: bool = False
+    # Whether ours are cut to `length` too, since the protocol lets a server refuse longer text.
+    cuts_examples: bool = False
 
     can_pad = True
     pads_rows = True

@@ -15,9 +15,10 @@ from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
 from tritonproof.spec.section import Section
-from tritonproof.tasks.codec import Codec, EncodedRow, Prediction, Random
+from tritonproof.tasks.codec import Codec, CodecWrapper, EncodedRow, Prediction, Random
 from tritonproof.tasks.sample_text import SAMPLES, random_texts
 from tritonproof.tasks.text.raw_text import TextCodec, text_ports
+from tritonproof.tasks.text.supposed_tokens import supposed_inputs
 from tritonproof.tasks.text.text_requests import TEXT, TEXT_PAIR, Texts
 from tritonproof.tasks.text.token_task import TokenCodec, TokenTask
 from tritonproof.tasks.text.tokens import IDS, MASK, TYPES
@@ -121,6 +122,15 @@ class TextTask(TokenTask):
 
         return TokenCodec(layout, encode, self._predict_rows, per_token)
 
+    def mistaken_inputs(self, codec: Codec, request: Arrays) -> Iterable[tuple[str, Arrays]]:
+        while isinstance(codec, CodecWrapper):
+            codec = codec.inner
+        return supposed_inputs(codec, request, self._prompt) if isinstance(codec, TextCodec) else ()
+
+    @property
+    def _prompt(self) -> str:
+        return ""
+
     @property
     def _tags_tokens(self) -> bool:
         return bool(self.classes and self.classes.per_token)
@@ -144,6 +154,7 @@ class TextTask(TokenTask):
             wanted = bool(example.pair) if codec.pair_is_optional else codec.pairs
             return [self._texts(self._with_pair(example, wanted))]
 
+        are_ours = self._spec.data.source in (None, "generated")
         codec = self._text_codec_class(
             binding,
             self._spec.limits,
@@ -154,7 +165,8 @@ class TextTask(TokenTask):
             lru_cache(_REMEMBERED_ROWS)(partial(self._windows, binding)),
             self._predict_rows,
             server_pads=per_token,
-            narrows_examples=self._spec.data.source in (None, "generated"),
+            narrows_examples=are_ours,
+            cuts_examples=are_ours and self._spec.server.protocol == "openai",
         )
         return codec
 

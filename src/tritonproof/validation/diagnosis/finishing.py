@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
-from tritonproof.core.runner import FunctionRunner
+from tritonproof.core.runner import FunctionRunner, Runner
 from tritonproof.errors import RequestFailed
 from tritonproof.tasks.finishing.codec import LOGITS
 from tritonproof.tasks.finishing.readings import softmax
-from tritonproof.tensors import Array, as_text
+from tritonproof.tensors import Array, Arrays, as_text
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.diagnosis.inner_values import ModelRun
 from tritonproof.validation.tensors.comparator import TensorComparison
@@ -18,6 +19,7 @@ from tritonproof.validation.tensors.session import TensorSession
 
 _ANOTHER_ORDER = "labels are in another order"
 _LABEL_REQUESTS = 24
+_MOST_ORDERED = 64
 
 
 def finishing_hints(failed: TensorComparison, session: TensorSession) -> Iterator[str]:
@@ -57,6 +59,9 @@ def _mistakes(name: str, failed: TensorComparison, session: TensorSession) -> It
             "softmax is applied twice" if is_shares else "softmax is applied": softmax(want),
         }
         yield from (words for words, values in forms.items() if explains(values))
+    order = _nearest_rows(want, got)
+    if real.ndim == 1 and (np.diff(order) < 0).any() and explains(want[order]):
+        yield "the rows of a batch come back in another order"
     if model := session.run.model_reference:
         run = ModelRun.of(session.comparator.codec, model, failed.request)
         if classes and LOGITS in run.outputs:
@@ -68,6 +73,37 @@ def _mistakes(name: str, failed: TensorComparison, session: TensorSession) -> It
         for words, values in session.task.mistaken_outputs(run.inputs, run.outputs).items():
             if values.shape == whole.shape and explains(values[real]):
                 yield words
+        # An ensemble's own tokens can be seen, which is surer.
+        if session.connection.ensemble() is None:
+            supposed = _supposed_outputs(name, failed, session, model)
+            yield from (w for w, v in supposed if v.shape == whole.shape and explains(v[real]))
+
+
+def _supposed_outputs(
+    name: str, failed: TensorComparison, session: TensorSession, model: Runner
+) -> Iterator[tuple[str, Array]]:
+    codec = session.comparator.codec
+    for words, inputs in session.task.mistaken_inputs(codec, failed.request):
+        with suppress(RequestFailed, KeyError):
+            outputs = model.run(inputs)
+            yield (
+                words,
+                codec.adapt(FunctionRunner(partial(_given, outputs))).run(failed.request)[name],
+            )
+
+
+def _given(outputs: Arrays, _inputs: Arrays) -> Arrays:
+    return outputs
+
+
+def _nearest_rows(want: Array, got: Array) -> Array:
+    """Return for each served row the reference's nearest, if that is an order of them all."""
+    own = np.arange(len(want))
+    if want.shape != got.shape or len(want) > _MOST_ORDERED:
+        return own
+    rows = want.reshape(len(want), -1)
+    order = np.array([np.abs(rows - row.ravel()).max(axis=1, initial=0).argmin() for row in got])
+    return order if len(set(order)) == len(want) else own
 
 
 def _are_renamed(name: str, session: TensorSession) -> bool:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from tritonproof.core.chat import Chat
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.deployment import TextConnection
 from tritonproof.core.generation import Generation, GenerationRequest
 from tritonproof.core.results import Diagnosis
 from tritonproof.core.rounds import Round
+from tritonproof.validation.diagnosis.chats import template_mistake
 from tritonproof.validation.diagnosis.edits import EditDiagnosis
 from tritonproof.validation.diagnosis.investigation import Explanation, Investigation
 from tritonproof.validation.generation.probes import CROSSING, SHORT_PARTNER
@@ -19,6 +21,7 @@ from tritonproof.validation.request_log import Observation, RequestLog
 from tritonproof.validation.tensors.stages import reference_boundaries
 
 _LONG_CHECKS = {CheckName.LENGTHS, CheckName.LONG_DECODE, CheckName.THRESHOLDS, CheckName.PREFIXES}
+_OPTIONAL_CHECKS = {CheckName.TOOLS, CheckName.RESPONSE_FORMAT}
 
 
 class GenerationInvestigation(Investigation):
@@ -70,6 +73,9 @@ class GenerationInvestigation(Investigation):
                 "If the script means others, or sets a language, give them with --option."
             )
             return self._explanation("unknown", reason)
+        if mistake := self._template_mistake():
+            trigger = "Only through the chat endpoint." if self._plain_prompts_pass else None
+            return Diagnosis("config", mistake, trigger=trigger), [self.failure.alone]
         told_everything = session.deployment.connect_text(session.task.defaults.stating_all)
         if self.passes(told_everything):
             reason = (
@@ -80,8 +86,31 @@ class GenerationInvestigation(Investigation):
         if session.in_process:
             reason = "Its graphs are right in process; the error arises in the loop around them."
             return self._explanation("serving", reason)
+        if _is_constrained(self._request):
+            reason = "The engine does not hold the answer to what the request demands."
+            return self._explanation("serving", reason)
         reason = "There are no graphs at hand to run in process, to tell export from serving."
         return self._explanation("unknown", reason)
+
+    @property
+    def _plain_prompts_pass(self) -> bool:
+        plain = [each for each in self._seen if each.check == CheckName.LENGTHS]
+        has_plain = bool(plain) and not self._session.comparator.features.only_chat
+        return has_plain and all(each.passed for each in plain)
+
+    def _template_mistake(self) -> str | None:
+        failed = self.failure.comparison
+        served = failed.answer
+        if not (served and served.turn):
+            return None
+        # The prompt is right if its ids are, or if the logprobs are and only the text is wrong.
+        if failed.worst.part != PROMPT_IDS and served.prompt_ids:
+            return None
+        if failed.worst.part == TEXT and (served.logprobs or _is_constrained(self._request)):
+            return None
+        first = replace(self._request, settings=replace(self._request.settings, max_new_tokens=1))
+        only_in_chats = self._plain_prompts_pass and not self.passes(self.client, Round([first]))
+        return template_mistake(self._session.comparator, failed, only_in_chats)
 
     @property
     def _request(self) -> GenerationRequest:
@@ -98,6 +127,8 @@ class GenerationInvestigation(Investigation):
         whole = replace(self._request, settings=replace(self._request.settings, stream=False))
         if whole != self._request and self.passes(self.client, Round([whole])):
             trigger = "Only in a stream. If no client streams, give --ignore stream."
+        elif failed := {each.check for each in self._seen if not each.passed} & _OPTIONAL_CHECKS:
+            trigger = f"If no client needs that, give --ignore {min(failed)}."
         return Diagnosis(stage, reason, trigger=trigger), [self.failure.alone]
 
     def _end_token_trigger(self) -> str | None:
@@ -107,7 +138,7 @@ class GenerationInvestigation(Investigation):
         if served is None or request.settings.temperature or request.settings.forced_token_ids:
             return None
         reference = self._session.reference
-        for prompt in request.prompts:
+        for prompt in map(self._session.comparator.features.sendable, request.prompts):
             [own] = reference.generate(prompt, request.settings)
             tokens = own.tokens or []
             if served.tokens:
@@ -152,6 +183,10 @@ class GenerationInvestigation(Investigation):
             if not hidden.compare(name, {name: given}).passed:
                 return number + 1, files[number]
         return len(files), files[-1]
+
+
+def _is_constrained(request: GenerationRequest) -> bool:
+    return any(isinstance(each, Chat) and each.is_constrained for each in request.prompts)
 
 
 def _trigger(seen: Sequence[Observation], thresholds: Sequence[int]) -> str:

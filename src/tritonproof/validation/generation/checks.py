@@ -39,7 +39,7 @@ class StopsCheck(GenerationCheck):
     def run(self, context: CheckContext) -> CheckResult:
         if not self.session.comparator.features.takes_settings:
             return CheckResult(self.name, "skipped", "the script takes no settings")
-        prompt = self.session.examples[0].prompt
+        prompt = self.session.comparator.features.sendable(self.session.examples[0].prompt)
         plain = _short(self.session.scored, 16)
         text = comparable(self.session.reference.generate(prompt, plain)[0].text)
         stop = (text[len(text) // 2 :][:3] or "\n",)
@@ -64,7 +64,8 @@ class StopsCheck(GenerationCheck):
         session = self.session
         found = []
         for example in session.examples[:_SEARCHED_EXAMPLES]:
-            [own] = session.reference.generate(example.prompt, session.task.greedy)
+            prompt = session.comparator.features.sendable(example.prompt)
+            [own] = session.reference.generate(prompt, session.task.greedy)
             if any("\ufffd" in session.task.text_of([], [token]) for token in own.tokens or ()):
                 found.append(example.prompt)
         return found[:_STREAMED_EXAMPLES]
@@ -151,8 +152,12 @@ class TextQualityCheck(GenerationCheck):
     name = CheckName.QUALITY
 
     def applies(self, context: CheckContext) -> bool:
-        if self.session.task.most_compared:
+        session = self.session
+        if session.task.most_compared:
             return False
+        # With no targets, its divergence says all that could be known of its quality.
+        if _has_divergence(context) and not any(each.labelled for each in session.examples):
+            return context.compare_data().tallies[TEXT].needs_quality
         return (
             self.session.precision.quantised or context.compare_data().tallies[TEXT].needs_quality
         )
@@ -169,9 +174,21 @@ class TextQualityCheck(GenerationCheck):
             )
         stage = "export" if session.in_process else "unknown"
         diagnosis = Diagnosis(stage, "Its text has lost more quality than the margin allows.")
-        return replace(result or context.score_data().quality_check(margin), diagnosis=diagnosis)
+        result = result or context.score_data().quality_check(margin)
+        if (
+            _has_divergence(context)
+            and session.precision.quantised
+            and result.status == "inconclusive"
+        ):
+            return CheckResult(self.name, "skipped", f"'divergence' decides, as {result.detail}")
+        return replace(result, diagnosis=diagnosis)
 
 
 def _short(settings: Settings, tokens: int) -> Settings:
     limit = min(tokens, settings.max_new_tokens)
     return replace(settings, num_beams=1, stop=(), min_new_tokens=0, max_new_tokens=limit)
+
+
+def _has_divergence(context: CheckContext) -> bool:
+    judged = (each for each in context.results if each.status != "skipped")
+    return any(each.name == CheckName.DIVERGENCE for each in judged)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tritonproof.core.chat import Chat
 from tritonproof.core.deployment import TextConnection, TextOutcome
 from tritonproof.core.generation import (
     EngineFeatures,
@@ -25,6 +26,8 @@ from tritonproof.validation.comparison import (
     Difference,
     describe_failure,
 )
+from tritonproof.validation.generation import turns
+from tritonproof.validation.generation.divergence import Simulation
 from tritonproof.validation.generation.reference import (
     DECODE,
     PREFILL,
@@ -37,6 +40,7 @@ from tritonproof.validation.generation.scoring import (
     TokenScorer,
     prompt_differences,
 )
+from tritonproof.validation.generation.streams import stream_differences
 from tritonproof.validation.tolerances import Tolerances
 
 _SHARED_CHARACTERS = 16
@@ -52,6 +56,15 @@ def refusal_difference(request: GenerationRequest, outcome: TextOutcome) -> Diff
     return answered if request.must_fail else None
 
 
+def round_differences(
+    round: Round, outcomes: Sequence[TextOutcome], features: EngineFeatures
+) -> list[Difference]:
+    """Judge what shows only in several answers together."""
+    problems = sampling_problems(round.requests, outcomes, features)
+    faults = [Difference.fault(TEXT, problem) for problem in problems]
+    return [*faults, *stream_differences(round.requests, outcomes)]
+
+
 @dataclass(frozen=True)
 class GenerationComparator(Comparator):
     """Gives one comparison for each prompt of each request."""
@@ -61,6 +74,8 @@ class GenerationComparator(Comparator):
     features: EngineFeatures
     # For a quantised model: its own files in process, which a lone request must repeat.
     own_files: TextConnection | None = None
+    # For any other model that is not in fp32: what its precision costs the reference.
+    simulation: Simulation | None = None
 
     def prepared(self, requests: Sequence[GenerationRequest]) -> "GenerationComparator":
         """The reference scores the served tokens, so it can do nothing ahead."""
@@ -72,10 +87,9 @@ class GenerationComparator(Comparator):
             for request, outcome in zip(round.requests, outcomes, strict=True)
             for each in self._compare_request(request, outcome, alone=not round.concurrent)
         ]
-        problems = sampling_problems(round.requests, outcomes, self.features)
-        faults = tuple(Difference.fault(TEXT, problem) for problem in problems)
+        together = round_differences(round, outcomes, self.features)
         last = comparisons.pop()
-        return [*comparisons, replace(last, differences=last.differences + faults)]
+        return [*comparisons, replace(last, differences=(*last.differences, *together))]
 
     def from_own_files(self, request: GenerationRequest) -> list[Generation] | None:
         """Return what a quantised model's own files give in process, if they are run and answer."""
@@ -90,7 +104,7 @@ class GenerationComparator(Comparator):
         refusal = refusal_difference(request, outcome)
         from_files = self.from_own_files(request) if alone and not refusal else None
         unit = self.reference.task.prompts.unit
-        for row, prompt in enumerate(request.prompts):
+        for row, prompt in enumerate(map(self.features.sendable, request.prompts)):
             ids = self.reference.task.encode(prompt)
             traits = BatchTraits(len(request.prompts), len(ids), unit=unit)
             if refusal or isinstance(outcome, RequestFailed):
@@ -116,11 +130,8 @@ class GenerationComparator(Comparator):
         precision = self.tolerances.precision
         found = list(prompt_differences(ids, served))
         if all(each.passed for each in found):
-            scorer = TokenScorer(self.reference, self.tolerances, self.features)
-            judged = [scorer.compare(ids, settings, served)]
-            if not all(each.passed for each in judged[0]):
-                judged += (scorer.compare(ids, settings, s) for s in self._without_end(served))
-            found += next((each for each in judged if all(d.passed for d in each)), judged[0])
+            judge = self._judge_turn if served.turn else self._judge_text
+            found += judge(prompt, settings, served)
         if self.features.promises_logprobs:
             found += self._missing(settings, served)
         if local:
@@ -131,6 +142,8 @@ class GenerationComparator(Comparator):
             found = [Difference(TEXT)] if caveat else found
         if precision.quantised:
             how = "held to its own files" if local else "so only seen to be well formed"
+            if self.simulation and served.logprobs:
+                how = "held to what that costs the reference"
             caveat = f"{precision.name}, {how}"
         if settings.num_beams > 1 and served.tokens and all(each.passed for each in found):
             own = self.reference.generate(prompt, settings)[0].tokens or []
@@ -140,6 +153,43 @@ class GenerationComparator(Comparator):
                 # At a coarse precision, a near-tie in pruning can lead to a clearly other text.
                 caveat = _OTHER_BEAM
         return found, caveat
+
+    def _judge_text(
+        self, prompt: Prompt, settings: Settings, served: Generation
+    ) -> list[Difference]:
+        ids = self.reference.task.encode(prompt)
+        scorer = TokenScorer(self.reference, self.tolerances, self.features, self.simulation)
+        judged = [scorer.compare(ids, settings, served)]
+        if not all(each.passed for each in judged[0]):
+            judged += (scorer.compare(ids, settings, each) for each in self._without_end(served))
+        return next((each for each in judged if all(d.passed for d in each)), judged[0])
+
+    def _judge_turn(
+        self, prompt: Prompt, settings: Settings, served: Generation
+    ) -> list[Difference]:
+        """Undo what a chat endpoint has parsed, and judge the text that the model wrote."""
+        task = self.reference.task
+        ids = task.encode(prompt)
+        has_tools = isinstance(prompt, Chat) and "tools" in prompt.fields
+        if isinstance(prompt, Chat) and task.chat_template:
+            if prompt.is_constrained:
+                return turns.constraint_differences(prompt, served)
+            if problem := turns.unparsed_call(task.chat_template, prompt, served):
+                return [Difference(TEXT, problem, np.inf, is_wrong_text=True)]
+        if served.tokens and all(0 <= token < task.facts.vocabulary for token in served.tokens):
+            written = self.reference.text(ids, served.tokens, settings)
+        else:
+            written = self.reference.generate(prompt, replace(settings, temperature=0.0))[0].text
+        is_whole = turns.holds_text(served, written)
+        text = written if is_whole else turns.with_reasoning(served, written)
+        calls = served.turn.tool_calls if served.turn else ()
+        if calls or (has_tools and served.finish_reason == "length"):
+            # Once a call has begun, an engine may steer it, and may hold half of one back.
+            if not (served.tokens and served.logprobs):
+                return [Difference(TEXT)] if is_whole else []
+            if is_whole or served.finish_reason == "length":
+                settings = replace(settings, forced_token_ids=tuple(served.tokens))
+        return self._judge_text(prompt, settings, replace(served, text=text))
 
     def _without_end(self, served: Generation) -> Iterator[Generation]:
         """An end token that is not special may be spelt out, as transformers' `decode` does."""

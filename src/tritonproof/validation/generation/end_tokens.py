@@ -10,6 +10,8 @@ from tritonproof.core.check_names import CheckName
 from tritonproof.core.generation import GenerationRequest, Prompt
 from tritonproof.core.results import CheckResult
 from tritonproof.decoding.settings import Settings
+from tritonproof.tasks.generation.chat_probes import SHORT_ANSWER
+from tritonproof.tasks.generation.chat_template import TemplateRefuses
 from tritonproof.tasks.sample_text import random_text
 from tritonproof.validation.checks import CheckContext
 from tritonproof.validation.generation.checks import GenerationCheck
@@ -61,6 +63,8 @@ class EndTokensCheck(GenerationCheck):
         if session.task.facts.has_encoder:
             return None
         settings = session.probes.short_settings
+        if request := self._ending_chat(token):
+            return request
         for sequence in self._sequences(token):
             for place in self._places_before(token, sequence):
                 prompt = self._as_prompt(sequence[:place])
@@ -69,6 +73,19 @@ class EndTokensCheck(GenerationCheck):
                 tokens = session.reference.generate(prompt, settings)[0].tokens or []
                 if tokens[-1:] == [token] and len(tokens) < settings.max_new_tokens:
                     return GenerationRequest((prompt,), settings)
+        return None
+
+    def _ending_chat(self, token: int) -> GenerationRequest | None:
+        """The end of a turn matters most at the endpoint that clients call."""
+        session = self.session
+        template = session.task.chat_template
+        if not (template and session.comparator.features.chat):
+            return None
+        with suppress(TemplateRefuses):
+            chat = template.chat(SHORT_ANSWER)
+            tokens = session.reference.generate(chat, session.scored)[0].tokens or []
+            if tokens[-1:] == [token] and len(tokens) < session.scored.max_new_tokens:
+                return GenerationRequest((chat,), session.scored)
         return None
 
     def _sequences(self, token: int) -> Iterator[list[int]]:

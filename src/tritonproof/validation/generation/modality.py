@@ -9,6 +9,7 @@ import numpy as np
 from tritonproof import progress
 from tritonproof.core.deployment import Deployment, TextConnection
 from tritonproof.core.generation import DECODE_LOOP_FEATURES, Generation, GenerationRequest
+from tritonproof.core.precisions import Precision
 from tritonproof.core.results import Diagnosis, Json
 from tritonproof.core.rounds import ask
 from tritonproof.decoding.settings import Settings
@@ -21,7 +22,8 @@ from tritonproof.validation.checks import Check
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.diagnosis.generation import GenerationInvestigation
 from tritonproof.validation.edit_checks import edit_checks
-from tritonproof.validation.generation import checks
+from tritonproof.validation.generation import chat_checks, checks
+from tritonproof.validation.generation.divergence_check import DivergenceCheck
 from tritonproof.validation.generation.end_tokens import EndTokensCheck
 from tritonproof.validation.generation.recording import GenerationRecording
 from tritonproof.validation.generation.reference import DECODE, PREFILL, GenerationReference
@@ -71,7 +73,13 @@ class GenerationModality(Modality):
         return connect_generator(deployment, self._task.defaults, self.run.with_codec)
 
     def open_session(self, deployment: Deployment, client: TextConnection) -> GenerationSession:
-        return GenerationSession(self.run, deployment, client, self._reference, self._calibrate())
+        progress.log.info("Measuring the reference's own rounding")
+        samples = self._samples()
+        precision = self.run.standard.precision()
+        if not client.generator.features.promises_logprobs:
+            precision = precision.on_an_engine()
+        tolerances = self._calibrate(samples, precision)
+        return GenerationSession(self.run, deployment, client, self._reference, tolerances, samples)
 
     def checks(self, session: GenerationSession) -> list[Check]:
         edits, exploring = edit_checks(session)
@@ -79,9 +87,14 @@ class GenerationModality(Modality):
             *session.probes.checks(self.run.standard.load.in_flight),
             *edits,
             checks.StopsCheck(session),
+            chat_checks.TemplateCheck(session),
             checks.BadRequestCheck(session),
             checks.PromptsCheck(session),
             EndTokensCheck(session),
+            chat_checks.StreamsCheck(session),
+            chat_checks.ToolsCheck(session),
+            chat_checks.JsonCheck(session),
+            DivergenceCheck(session),
             checks.RougeCheck(session),
             checks.TextQualityCheck(session),
             exploring,
@@ -97,12 +110,13 @@ class GenerationModality(Modality):
         return diagnosis, SavedCase(self.run.name, diagnosis.stage, recording)
 
     def golden_answer(self, client: TextConnection, example: Any, tie: float) -> golden.Answer:
-        task = self._task
+        features = client.generator.features
+        task = self._task.for_engine(features)
         settings = replace(task.greedy, logprobs=task.probing.top_logprobs)
         [served] = ask(client, GenerationRequest((example.prompt,), settings))
-        if client.generator.features.promises_logprobs and not served.logprobs:
+        if features.promises_logprobs and not served.logprobs:
             raise RequestFailed("the logprobs are missing")
-        ids = task.encode(example.prompt)
+        ids = task.encode(features.sendable(example.prompt))
         tokens = served.tokens or []
         steps = list(zip(tokens, served.logprobs or (), strict=False))
         # Not every engine scores the end token.
@@ -118,8 +132,10 @@ class GenerationModality(Modality):
             if other != own and abs(logprob - step[own]) <= tie and settings.num_beams == 1
         ]
         outputs: Arrays = {DECODE: np.array(values)} if values else {}
+        calls = served.turn.tool_calls if served.turn else ()
+        text = "\n".join([str(served), *(f"{call.name}({call.arguments})" for call in calls)])
         return golden.Answer(
-            example, str(served), outputs, is_generated=True, tokens=tokens, near_ties=ties
+            example, text, outputs, is_generated=True, tokens=tokens, near_ties=ties
         )
 
     def _reference_steps(
@@ -141,31 +157,40 @@ class GenerationModality(Modality):
             for own, best, logprobs, logprob in rows
         ]
 
-    def _calibrate(self) -> Tolerances:
-        """Measure the reference's rounding on two prompts, and see that it repeats itself."""
-        progress.log.info("Measuring the reference's own rounding")
-        standard = self.run.standard
+    @property
+    def _short(self) -> Settings:
+        greedy = self._task.greedy
+        count = min(16, greedy.max_new_tokens)
+        return replace(greedy, num_beams=1, max_new_tokens=count, min_new_tokens=0)
+
+    def _samples(self) -> list[tuple[list[int], list[int]]]:
+        """Return a real prompt and a random one, each with a continuation of its kind."""
         task = self._task
+        probes = task.prompts(task, DECODE_LOOP_FEATURES, self.run.standard.random("calibration"))
+        example: Any = self.run.examples[0]
+        ids = task.encode(example.prompt)
+        if task.prompts.has_token_ids:
+            ids = ids[-128:]
+        tokens = self._reference.generate(example.prompt, self._short)[0].tokens or [0]
+        random = task.encode(probes.prompt(48))
+        return [(ids, tokens), (random, list(probes.ids(self._short.max_new_tokens)))]
+
+    def _calibrate(
+        self, samples: Sequence[tuple[list[int], list[int]]], precision: Precision
+    ) -> Tolerances:
+        """Measure the reference's rounding on the samples, and see that it repeats itself."""
+        standard = self.run.standard
         reference = self._reference
         for name in standard.tolerances.keys() - {PREFILL, DECODE}:
             hint = did_you_mean(name, (PREFILL, DECODE))
             raise standard.mistake(f"tolerances.{name}", f"there is no tolerance '{name}'. {hint}")
-        precision = standard.precision()
         tolerances = Tolerances(precision, standard.tolerances)
-        probes = task.prompts(task, DECODE_LOOP_FEATURES, standard.random("calibration"))
-        example: Any = self.run.examples[0]
-        first = example.prompt
-        count = min(16, task.greedy.max_new_tokens)
-        short = replace(task.greedy, num_beams=1, max_new_tokens=count, min_new_tokens=0)
-        ids = task.encode(first)
-        if task.prompts.has_token_ids:
-            ids = ids[-128:]
-        tokens = reference.generate(first, short)[0].tokens or [0]
-        for prompt, made in ((ids, tokens), (task.encode(probes.prompt(48)), probes.ids(count))):
+        for prompt, made in samples:
             tolerances = tolerances.including(reference.rounding(prompt, made, precision, draws=1))
+        ids, tokens = samples[0]
         wanted = reference.own_tokens(ids, tokens)
         once, again = (
-            each.score(ids, tokens, wanted, short)["wanted"]
+            each.score(ids, tokens, wanted, self._short)["wanted"]
             for each in (reference, reference.uncached)
         )
         gap = float(np.abs(once - again).max())

@@ -9,8 +9,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from tokenizers import Tokenizer
 
+from tritonproof.core.chat import Chat
 from tritonproof.core.deployment import Deployment, TextConnection, WithCodec
 from tritonproof.core.generation import (
+    LEAST_LOGPROB,
     EngineFeatures,
     Generation,
     GenerationDefaults,
@@ -27,9 +29,13 @@ from tritonproof.reports.wording import brief
 from tritonproof.tasks.generation.prompts import PromptTask
 from tritonproof.tensors import Array
 from tritonproof.validation.comparison import Difference, contrast
-from tritonproof.validation.generation.comparator import GenerationComparator, refusal_difference
+from tritonproof.validation.generation import divergence, turns
+from tritonproof.validation.generation.comparator import (
+    GenerationComparator,
+    refusal_difference,
+    round_differences,
+)
 from tritonproof.validation.generation.reference import DECODE, PREFILL, TEXT
-from tritonproof.validation.generation.sampling import sampling_problems
 from tritonproof.validation.generation.scoring import prompt_differences
 from tritonproof.validation.generation.scripts import connect_generator
 from tritonproof.validation.generation.text_only import TextFollower
@@ -59,6 +65,8 @@ class _ExpectedAnswer(BaseModel):
     certain: int = 0
     # The text that was served when the case failed, if it was the text that was wrong.
     wrong_text: str | None = None
+    # By part, the typical divergence that the model's precision costs the reference.
+    simulated: dict[str, float] = {}
 
     def differences(
         self,
@@ -69,12 +77,7 @@ class _ExpectedAnswer(BaseModel):
     ) -> Iterator[Difference]:
         """Compare a new answer with this one, as far as the two follow the same tokens."""
         yield from prompt_differences(self.prompt_ids, served)
-        text = comparable(served.text)
-        # An engine that decodes the continuation alone loses its leading space.
-        if self.text and self.text[0] == " " != text[:1] and not served.tokens:
-            text = f" {text}"
-        if not features.takes_settings and self.text and text.strip() == self.text.strip():
-            text = self.text
+        text = self._as_recorded(served, features)
         if settings.temperature and not features.raw_logprobs:
             steps = []
         elif served.tokens:
@@ -84,17 +87,37 @@ class _ExpectedAnswer(BaseModel):
         views = (
             [self.logprobs] if features.raw_logprobs else [self.logprobs, self.penalised_logprobs]
         )
-        errors = {
+        errors: dict[str, float] = {
             PREFILL: _largest_error(self.prompt_logprobs, served.prompt_logprobs or []),
             DECODE: min((_largest_error(view, steps) for view in views if view), default=0.0),
         }
         for part, error in errors.items():
             message = f"{part} logprobs differ by {brief(error)} (allowed {brief(allowed[part])})"
             yield Difference(part, message, error, allowed[part])
+        for part, level in self.simulated.items():
+            recorded = views if part == DECODE else [self.prompt_logprobs]
+            given = steps if part == DECODE else served.prompt_logprobs or []
+            if found := [_divergence(view, given) for view in recorded if view and given]:
+                yield from divergence.mean_difference(
+                    part, min(found, key=np.sum), level, "rounding"
+                )
         if served.text == self.wrong_text:
             yield Difference.fault(TEXT, f"it gives {served.text!r:.80}, which was ruled out")
         elif self.text not in (None, text) and not text.startswith(tuple(self.near_ties)):
             yield Difference.fault(TEXT, f"its text {contrast(text, self.text or '')}")
+
+    def _as_recorded(self, served: Generation, features: EngineFeatures) -> str:
+        """Return the served text, with what an engine may rightly have changed in it undone."""
+        text = comparable(served.text)
+        if self.text is None:
+            return text
+        if served.turn:
+            return self.text if turns.holds_text(served, self.text) else text
+        if not features.takes_settings and text.strip() == self.text.strip():
+            return self.text
+        # An engine that decodes the continuation alone loses its leading space.
+        is_lost = self.text[:1] == " " != text[:1] and not served.tokens
+        return f" {text}" if is_lost else text
 
 
 class _StoredRound(BaseModel):
@@ -106,6 +129,7 @@ class _GenerationIndex(BaseModel):
     settings: Settings
     stated: list[str]
     facts: Facts
+    chat: bool = False
     # The entry of the file that holds the tokenizer, as UTF-8 JSON.
     tokenizer: str
     allowed: dict[str, float]
@@ -136,12 +160,16 @@ class GenerationRecording:
         allowed |= {
             d.part: d.allowed for d in failed.differences if d.part in allowed and d.allowed
         }
+        tie = 2 * allowed[DECODE]
+        # No one position of a quantised engine is judged.
+        if comparator.simulation and comparator.tolerances.precision.quantised:
+            allowed = dict.fromkeys(allowed, -LEAST_LOGPROB)
         expected = []
         for request in rounds[-1].requests:
-            answers = [] if request.must_fail else _expect(request, comparator, 2 * allowed[DECODE])
+            answers = [] if request.must_fail else _expect(request, comparator, tie)
             # Only a choice that the reference ruled out is wrong whenever it comes again.
-            ruled_out = failed.worst.near_tie and request == failed.request
-            if ruled_out and len(answers) == 1:
+            ruled_out = failed.worst.near_tie or failed.worst.is_wrong_text
+            if ruled_out and request == failed.request and len(answers) == 1:
                 answers[0].wrong_text = failed.answer.text
             expected.append(answers)
         return cls(comparator.reference.task.defaults, rounds, expected, allowed)
@@ -152,6 +180,7 @@ class GenerationRecording:
             settings=self.defaults.settings,
             stated=sorted(self.defaults.stated),
             facts=self.defaults.facts,
+            chat=self.defaults.chat,
             tokenizer=put(tokenizer),
             allowed=self.allowed,
             rounds=[_StoredRound(requests=list(r.requests), mode=r.mode) for r in self.rounds],
@@ -168,7 +197,7 @@ class GenerationRecording:
             raise ValueError("it lacks an expected answer or a tolerance")
         tokenizer = Tokenizer.from_buffer(entries[stored.tokenizer].tobytes())
         defaults = GenerationDefaults(
-            stored.settings, frozenset(stored.stated), tokenizer, stored.facts
+            stored.settings, frozenset(stored.stated), tokenizer, stored.facts, stored.chat
         )
         rounds = [Round(each.requests, each.mode) for each in stored.rounds]
         return cls(defaults, rounds, stored.expected, stored.allowed)
@@ -180,14 +209,17 @@ class GenerationRecording:
         for round in self.rounds:
             outcomes = connection.send(round)
         features = connection.generator.features
-        problems = sampling_problems(round.requests, outcomes, features)
-        found = [Difference.fault(TEXT, problem) for problem in problems]
+        found = [Difference(TEXT), *round_differences(round, outcomes, features)]
         for request, expected, outcome in zip(round.requests, self.expected, outcomes, strict=True):
             if refusal := refusal_difference(request, outcome):
                 found.append(refusal)
             elif isinstance(outcome, list):
-                for own, served in zip(expected, outcome, strict=True):
-                    found += own.differences(served, request.settings, features, self.allowed)
+                for prompt, own, served in zip(request.prompts, expected, outcome, strict=True):
+                    if isinstance(prompt, Chat) and prompt.is_constrained and served.turn:
+                        found += prompt_differences(own.prompt_ids, served)
+                        found += turns.constraint_differences(prompt, served)
+                    else:
+                        found += own.differences(served, request.settings, features, self.allowed)
         return max(found, key=lambda each: each.ratio)
 
 
@@ -195,11 +227,12 @@ def _expect(
     request: GenerationRequest, comparator: GenerationComparator, tie: float
 ) -> list[_ExpectedAnswer]:
     task = comparator.reference.task
-    if not comparator.tolerances.precision.quantised:
+    request = replace(request, prompts=tuple(map(comparator.features.sendable, request.prompts)))
+    if comparator.simulation or not comparator.tolerances.precision.quantised:
         return [
             _from_reference(each, request.settings, comparator, tie) for each in request.prompts
         ]
-    # A quantised model is held to its own files, or else only to the prompt's ids.
+    # Our own quantised model is held to its own files, or else only to the prompt's ids.
     made = comparator.from_own_files(request)
     if made is None:
         return [_ExpectedAnswer(prompt_ids=_token_ids(prompt, task)) for prompt in request.prompts]
@@ -244,21 +277,43 @@ def _from_reference(
         if other != token and abs(logprob - step[token]) <= tie
     ]
     text = comparable(reference.text(ids, tokens, settings))
-    beams_may_differ = settings.num_beams > 1 and not comparator.tolerances.precision.is_full
+    precision = comparator.tolerances.precision
+    may_differ = precision.quantised or (settings.num_beams > 1 and not precision.is_full)
+    simulated: dict[str, float] = {}
+    if simulation := comparator.simulation:
+        places = np.arange(len(steps))
+        parts = {PREFILL: places[: -len(tokens)], DECODE: places[-len(tokens) :]}
+        for part, among in parts.items():
+            if among.size:
+                simulated[part] = simulation.most_on(ids, tokens, settings.prompt_logprobs, among)
     return _ExpectedAnswer(
         prompt_ids=_token_ids(prompt, task),
         tokens=tokens,
-        text=None if settings.temperature or beams_may_differ else text,
+        text=None if settings.temperature or may_differ else text,
         near_ties=[each for each in near_ties if not text.startswith(each)],
         prompt_logprobs=steps[: -len(tokens)],
         logprobs=decoded,
         penalised_logprobs=penalised if penalised != decoded else [],
         certain=len(TextFollower(reference, ids, greedy, tie).certain(tokens, text)),
+        simulated=simulated,
     )
 
 
 def _token_ids(prompt: Prompt, task: PromptTask) -> list[int]:
     return task.encode(prompt) if task.prompts.has_token_ids else []
+
+
+def _divergence(recorded: Steps, served: Steps) -> Array:
+    """A served token that was not recorded counts among the rest."""
+    pairs = list(zip(recorded, served, strict=False))
+    shared = [{token: step[token] for token in step if token in own} for own, step in pairs]
+    expected = [
+        {token: own[token] for token in step} for (own, _), step in zip(pairs, shared, strict=True)
+    ]
+    tables = (
+        divergence.listed_logprobs(each, _RECORDED_LOGPROBS + 1) for each in (expected, shared)
+    )
+    return divergence.divergence(*tables)
 
 
 def _largest_error(recorded: Steps, served: Steps) -> float:

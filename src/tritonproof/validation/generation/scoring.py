@@ -17,6 +17,7 @@ from tritonproof.decoding.settings import Settings
 from tritonproof.reports.wording import brief
 from tritonproof.tensors import Array, Arrays
 from tritonproof.validation.comparison import Difference, contrast
+from tritonproof.validation.generation import divergence
 from tritonproof.validation.generation.reference import (
     DECODE,
     PREFILL,
@@ -32,6 +33,7 @@ from tritonproof.validation.tolerances import DRAWS, Rounding, Tolerances
 _MEASURED_CEILING = 0.03
 # At most one position in so many may be too unstable for any tolerance under the ceiling.
 _POSITIONS_FOR_EACH_UNSTABLE = 50
+_OWN_TIE = 1e-3
 
 
 def prompt_differences(ids: list[int], served: Generation) -> Iterator[Difference]:
@@ -56,20 +58,89 @@ class TokenScorer:
     reference: GenerationReference
     tolerances: Tolerances
     features: EngineFeatures
+    simulation: divergence.Simulation | None = None
 
     def compare(self, ids: list[int], settings: Settings, served: Generation) -> list[Difference]:
         """Return a difference for each part that the engine gave for the prompt `ids`."""
-        # A quantised model's numbers rightly differ, so only its form is held to the reference.
-        form_only = self.tolerances.precision.quantised
+        # A quantised model's numbers rightly differ, so only their mean is held to the reference.
+        is_quantised = self.tolerances.precision.quantised
         if settings.temperature and not self.features.raw_logprobs:
             # Engines differ in how much of the sampling they apply to logprobs, but not to choices.
             served = replace(served, logprobs=None)
         if not served.tokens:
-            return [] if form_only else self._without_tokens(ids, settings, served)
+            return [] if is_quantised else self._without_tokens(ids, settings, served)
         tokens = self._with_end(ids, served.tokens, settings)
         if problem := self._shape_problem(ids, tokens, settings, served):
-            return [Difference.fault(TEXT, problem)]
-        return [Difference(TEXT)] if form_only else self._numbers(ids, tokens, settings, served)
+            # Nothing else would show such a fault of a quantised engine in a replay.
+            is_recorded = is_quantised and self.simulation is not None
+            return [Difference(TEXT, problem, math.inf, is_wrong_text=is_recorded)]
+        if not is_quantised:
+            return self._numbers(ids, tokens, settings, served)
+        if not self.simulation:
+            return [Difference(TEXT)]
+        wanted, rows = self._wanted(ids, tokens, served)
+        views = self._views(ids, tokens, wanted, settings, served)
+        given = ((PREFILL, served.prompt_logprobs), (DECODE, served.logprobs))
+        return [
+            *self._as_a_whole(ids, tokens, views, rows),
+            *(Difference(part) for part, steps in given if steps),
+            self._own_choices(ids, tokens, settings, wanted, rows),
+        ]
+
+    def _own_choices(
+        self, ids: list[int], tokens: list[int], settings: Settings, wanted: Array, rows: Steps
+    ) -> Difference:
+        """A quantised model may choose otherwise than the reference, but not than its own list."""
+        if settings.temperature or settings.num_beams > 1 or settings.forced_token_ids:
+            return Difference(TEXT)
+        for at, (token, step) in enumerate(zip(tokens, rows[-len(tokens) :], strict=True)):
+            rival = max(step, key=step.__getitem__, default=token)
+            if step.get(rival, 0) - step.get(token, math.inf) <= _OWN_TIE:
+                continue
+            plain, ruled = (
+                self.reference.score(ids, tokens, wanted, settings, penalised=is_ruled)["wanted"]
+                for is_ruled in (False, True)
+            )
+            # A penalty or a ban of the config's may have moved either token.
+            if np.ptp((ruled - plain)[at - len(tokens)]) <= _OWN_TIE:
+                chosen, best = map(self.reference.spelt, (token, rival))
+                problem = f"token {at + 1} is {chosen}, though its own logprobs prefer {best}"
+                return Difference(TEXT, problem, math.inf, is_wrong_text=True)
+        return Difference(TEXT)
+
+    def _as_a_whole(
+        self, ids: list[int], tokens: list[int], views: list[Arrays], rows: Steps
+    ) -> Iterator[Difference]:
+        """At a coarse precision, a fault may hide at each position and show in their mean."""
+        simulation = self.simulation
+        if simulation is None:
+            return
+        served = divergence.listed_logprobs(rows, views[0]["wanted"].shape[1])
+        found = min((divergence.divergence(view["wanted"], served) for view in views), key=np.sum)
+        places = np.flatnonzero([bool(step) for step in rows])
+        start = len(rows) - len(tokens)
+        name = simulation.precision.name
+        for part, own in ((PREFILL, places[places < start]), (DECODE, places[places >= start])):
+            if own.size and any(
+                divergence.mean_difference(part, found[own], simulation.usual, name)
+            ):
+                most = simulation.most_on(ids, tokens, bool(start), own)
+                yield from divergence.mean_difference(part, found[own], most, name)
+
+    def _views(
+        self,
+        ids: list[int],
+        tokens: list[int],
+        wanted: Array,
+        settings: Settings,
+        served: Generation,
+    ) -> list[Arrays]:
+        """Logprobs from before the penalties and from after them prove the model equally well."""
+        views = [self.reference.score(ids, tokens, wanted, settings)]
+        penalises = settings.repetition_penalty != 1 or settings.min_new_tokens
+        if penalises and served.logprobs and not self.features.raw_logprobs:
+            views.append(self.reference.score(ids, tokens, wanted, settings, penalised=True))
+        return views
 
     def _without_tokens(
         self, ids: list[int], settings: Settings, served: Generation
@@ -79,8 +150,8 @@ class TokenScorer:
         tokens: list[int] = []
         if not settings.temperature:
             tie = 2 * self.tolerances.allowed(DECODE)
-            is_script = not self.features.takes_settings
-            follower = TextFollower(self.reference, ids, settings, tie, is_script)
+            is_trimmed = served.turn is not None or not self.features.takes_settings
+            follower = TextFollower(self.reference, ids, settings, tie, is_trimmed)
             text, path = follower.follow(served.text)
             texts.append(text)
             if path and (served.logprobs or served.chosen_logprobs):
@@ -104,11 +175,7 @@ class TokenScorer:
         choices: bool = True,
     ) -> list[Difference]:
         wanted, rows = self._wanted(ids, tokens, served)
-        views = [self.reference.score(ids, tokens, wanted, settings)]
-        penalises = settings.repetition_penalty != 1 or settings.min_new_tokens
-        if penalises and served.logprobs and not self.features.raw_logprobs:
-            # Logprobs from before the penalties and from after them prove the model equally well.
-            views.append(self.reference.score(ids, tokens, wanted, settings, penalised=True))
+        views = self._views(ids, tokens, wanted, settings, served)
         listed = min(settings.logprobs, self.features.most_logprobs) if served.whole_lists else 0
         gaps = min((_gaps(view, rows, listed) for view in views), key=np.sum)
 
@@ -117,6 +184,8 @@ class TokenScorer:
             if choices and not settings.forced_token_ids:
                 tie = 2 * tolerances.allowed(DECODE)
                 found.append(self._choices(tokens, settings, views[0], tie))
+            if all(each.passed for each in found):
+                found += self._as_a_whole(ids, tokens, views, rows)
             return found
 
         found = judge(self.tolerances, gaps)

@@ -140,7 +140,7 @@ class ScriptGenerator:
         )
 
     def _row(self, prompt: Prompt) -> Arrays:
-        if isinstance(prompt, tuple):
+        if not isinstance(prompt, str | Sound):
             raise InputError(
                 f"'{self._connection.name}' takes no token ids, which this case holds."
             )

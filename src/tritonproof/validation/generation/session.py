@@ -19,6 +19,7 @@ from tritonproof.core.rounds import Round, in_turn
 from tritonproof.errors import LoadRefused
 from tritonproof.validation.edit_plan import EditPlan
 from tritonproof.validation.generation.comparator import GenerationComparator, of_part
+from tritonproof.validation.generation.divergence import Simulation
 from tritonproof.validation.generation.edits import prompt_editors
 from tritonproof.validation.generation.probes import GenerationProbes
 from tritonproof.validation.generation.reference import (
@@ -54,17 +55,20 @@ class GenerationSession(Session):
         client: TextConnection,
         reference: GenerationReference,
         tolerances: Tolerances,
+        samples: Sequence[tuple[list[int], list[int]]],
     ) -> None:
+        """`samples` are the prompts and continuations on which the tolerances were measured."""
         self.run = run
         self.deployment = deployment
         self.client = client
-        self.task = task = reference.task
+        self.task = task = reference.task.for_engine(client.generator.features)
         self.unit = task.prompts.noun
         self.precision = tolerances.precision
         self.decoder = run.files.decoder() if run.files else None
         features = self._features_with_context()
         self.reference = replace(
             reference,
+            task=task,
             penalises_prompt=features.penalises_prompt,
             counts_opening=features.takes_settings,
         )
@@ -77,7 +81,16 @@ class GenerationSession(Session):
         self.scored = replace(task.greedy, logprobs=task.probing.top_logprobs, prompt_logprobs=True)
         same_runtime = self.decoder and deployment.shares_library(self.decoder.library)
         own_files = self.in_process if self.precision.quantised and same_runtime else None
-        self.comparator = GenerationComparator(self.reference, tolerances, features, own_files)
+        simulation = None
+        # Our own int8 is quantised in another way than engines' weights are.
+        if self.precision.simulated and not (
+            self.precision.quantised and features.promises_logprobs
+        ):
+            simulation = Simulation(self.reference, self.precision, samples)
+            self.applies_tolerances = not self.precision.quantised
+        self.comparator = GenerationComparator(
+            self.reference, tolerances, features, own_files, simulation
+        )
         detail = "it gave the same logprobs twice"
         notes = tuple(self._notes())
         self.opening_results = [CheckResult(CheckName.REFERENCE, "pass", detail, 2, notes=notes)]
@@ -122,7 +135,8 @@ class GenerationSession(Session):
     def compare_chunk(
         self, examples: Sequence[Any], log: RequestLog, advance: Advance
     ) -> DataComparison:
-        own = [self.reference.generate(example.prompt, self.task.greedy)[0] for example in examples]
+        prompts = map(self.comparator.features.sendable, (each.prompt for each in examples))
+        own = [self.reference.generate(prompt, self.task.greedy)[0] for prompt in prompts]
         rounds = in_turn(self.requests_for(examples))
         comparisons = self.exchange(CheckName.DATA, rounds, log, advance)
         differences = [each for comparison in comparisons for each in comparison.differences]
@@ -202,8 +216,14 @@ class GenerationSession(Session):
                 f"The model computes differently past {unprobed[0]:,} tokens, and no probe went "
                 "that far. Set 'task_options.long_prompt_tokens' above it, if the server has room."
             )
+        if features.only_chat:
+            yield "The engine takes only messages, so each prompt was sent as a user's."
+        elif self.task.defaults.chat and not features.chat:
+            yield "It takes only finished prompts, so its clients must apply the chat template."
         if self.run.reference_first:
             yield "The reference scores the served tokens, so it ran beside the server."
-        if self.precision.quantised and not self.comparator.own_files:
+        if self.precision.quantised and not (
+            self.comparator.own_files or self.comparator.simulation
+        ):
             name = self.precision.name
             yield f"{name} serving is not proved tightly: its files were not run in process."

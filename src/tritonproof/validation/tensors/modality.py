@@ -91,7 +91,7 @@ class TensorModality(Modality):
         return [predict_alone(codec, runner, example)[0] for example in examples]
 
     def connect(self, deployment: Deployment) -> TensorConnection:
-        connection = deployment.connect_tensors(self.run.most_sequences)
+        connection = deployment.connect_tensors(self.run.most_sequences, self._task.purpose)
         if self.run.model_reference:
             require_readable(connection)
         return self.run.with_codec(connection) if self.run.with_codec else connection

@@ -275,7 +275,7 @@ def _judge_text(name: str, got: Array, expected: Expectation) -> ItemsVerdict:
             return ItemsVerdict(_LOST_ZEROS)
         text = served.decode(errors="replace")
         right = json.loads(listed or "[]")
-        if isinstance(right, dict) and "edits" not in right:
+        if isinstance(right, dict) and not right.keys() & {"edits", "starts"}:
             verdict = judge_items(text, right)
             if verdict.problem:
                 return verdict
@@ -288,7 +288,12 @@ def _judge_text(name: str, got: Array, expected: Expectation) -> ItemsVerdict:
 
 
 def _is_also_right(text: str, own: str, right: Any) -> bool:
-    """`right` lists other answers, or says how many characters may differ. None allows any."""
+    """`right` lists other answers, or their starts, or how many characters may differ.
+
+    None allows any.
+    """
+    if isinstance(right, dict) and "starts" in right:
+        return text.startswith(tuple(right["starts"]))
     if isinstance(right, dict):
         from rapidfuzz.distance import Levenshtein
 

@@ -8,7 +8,13 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from tritonproof.core.binding import Binding
-from tritonproof.core.deployment import Deployment, TensorConnection, TensorOutcome, WithCodec
+from tritonproof.core.deployment import (
+    Deployment,
+    TensorConnection,
+    TensorOutcome,
+    WithCodec,
+    purpose_of,
+)
 from tritonproof.core.ignoring import without_fields
 from tritonproof.core.precisions import PRECISIONS
 from tritonproof.core.results import Json
@@ -167,7 +173,7 @@ class TensorRecording:
         )
 
     def connect(self, deployment: Deployment, with_codec: WithCodec | None) -> TensorConnection:
-        connection = deployment.connect_tensors()
+        connection = deployment.connect_tensors(purpose=purpose_of(self.rounds[-1][0]))
         return with_codec(connection) if with_codec else connection
 
     def replay(self, connection: TensorConnection) -> Difference:
