@@ -163,6 +163,8 @@ def heard(tmp_path, **fields):
         ({"duration": 3.0, "offset": None}, 0, 24_000),
         ({"offset": 2.5, "duration": 0.54}, 20_000, 24_000),
         ({"start": "0,5", "end": 1}, 4000, 8000),
+        ({"startTime": 0.5, "end_sec": 1}, 4000, 8000),
+        ({"onset": 0.5, "offset": 1}, 4000, 8000),
         ({"begin_time": 60, "end_time": 63}, 0, 24_000),
     ],
 )

@@ -137,5 +137,6 @@ def test_perf_analyzers_openai_payloads_are_prompts():
     bodies = [{"messages": chat, "max_tokens": 4}, {"prompt": "Once"}, {"prompt": ["Twice"]}]
     entries = [{"payload": [body], "session_id": ["a"], "delay": [10]} for body in bodies]
     records = read("in.json", json.dumps({"data": entries}), ("prompt",))
-    assert [each.text("prompt") for each in records] == ["Be brief.\nWhy?", "Once", "Twice"]
+    assert records[0].fields["messages"] == chat
+    assert [each.text("prompt") for each in records[1:]] == ["Once", "Twice"]
     assert read_recording(DataSpec(source="in.json")) is None

@@ -12,7 +12,8 @@ from pycocotools.cocoeval import COCOeval
 from tests.data.test_media_formats import examples_in
 from tritonproof.tasks.detection.boxes import POSITION, Boxes, as_outputs
 from tritonproof.tasks.detection.coco_metrics import CocoEvaluation
-from tritonproof.tasks.detection.guessing import LayoutGuesser
+from tritonproof.tasks.detection.guessing import LayoutGuesser, answered_sample
+from tritonproof.tasks.detection.layouts import BoxLayout
 from tritonproof.tasks.detection.matching import THRESHOLDS, compare_boxes, with_neighbours
 from tritonproof.tasks.detection.mistakes import PictureBoxes, box_mistakes
 from tritonproof.validation.quality.statistics import PooledScores
@@ -111,6 +112,20 @@ def test_layout_is_told_from_the_values(outputs, readings):
 
 def test_network_before_suppression_has_no_layout():
     assert not LayoutGuesser([{"output0": np.ones((1, 84, 8400))}], [(640, 640)]).layouts()
+
+
+def test_layout_waits_for_boxes_however_rare_they_are():
+    def ask(number):
+        rows = [[10, 10, 50, 60, 0, 0.9]] if number == 77 else []
+        return {"out": np.array(rows, np.float32).reshape(-1, 6)}, (100, 100)
+
+    _, guesser = answered_sample(range(100), ask)
+    assert guesser.layouts()[0].readings == (("out", "xyxy+class+score"),)
+
+
+def test_score_below_zero_is_a_logit_and_no_padding():
+    rows = np.array([[1, 1, 5, 5, -0.5], [1, 1, 9, 9, 0], [0, 0, 0, 0, -1e9]])
+    assert BoxLayout.parse({"out": "xyxy+score"}).read({"out": rows}).scores.tolist() == [-0.5]
 
 
 @pytest.mark.parametrize(

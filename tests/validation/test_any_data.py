@@ -22,6 +22,9 @@ import tritonproof
 from tests.data.test_media_formats import examples_in
 from tests.support import deployments as deploy
 from tritonproof.errors import InputError
+from tritonproof.references.estimators import EstimatorReference
+from tritonproof.tasks.recorded import Outputs
+from tritonproof.tasks.signature.answers import Answer, Scoring
 from tritonproof.tasks.signature.tables import ColumnBinding
 from tritonproof.tasks.vision.images import made_up_picture
 from tritonproof.tensors import TensorInfo
@@ -170,10 +173,10 @@ def test_regression_has_its_metrics_and_a_wrong_order_is_named(
     assert report.metrics["reference"] == pytest.approx(wanted, rel=1e-4)
 
 
-def sent(text, *inputs, wanted=()):
+def sent(text, *inputs, wanted=(), categories=None):
     Path("rows.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     rows = examples_in("rows.csv")
-    columns = ColumnBinding.of(rows[0].table, inputs, wanted, "")
+    columns = ColumnBinding.of(rows[0].table, inputs, wanted, "", categories or {})
     requests = map(columns.request, rows)
     return [
         [a.tolist()[0] for a in each.arrays(each.steps[0], inputs, True).values()]
@@ -211,9 +214,39 @@ def test_columns_go_by_name_and_then_by_type():
     assert sent("5,6\n7,8\n", PAIR) == [[[5, 6]], [[7, 8]]]
 
 
+def test_names_that_differ_in_punctuation_are_other_columns():
+    assert sent("C,C++,C#\n1,2,3\n", PAIR, wanted=["C#", "C++"]) == [[[3, 2]]]
+
+
+def test_text_that_looks_like_a_number_does_not_set_the_decimal_mark():
+    text = 'a,b,city\n1.234,2.500,"3,4"\n5.125,7.250,Oslo\n1.000,2.000,Rome\n'
+    assert sent(text, PAIR)[0] == [[1.234, 2.5]]
+
+
+def test_estimator_gets_its_categories_as_pandas_read_them():
+    Path("fit.csv").write_text(text := "u,v,work,home\n1,2, Private,own\n3,4, State,NA\n")
+    table = pandas.read_csv("fit.csv")
+    steps = [("n", StandardScaler(), ["u", "v"]), ("w", OneHotEncoder(), ["work", "home"])]
+    model = make_pipeline(ColumnTransformer(steps), LogisticRegression()).fit(table, [0, 1])
+    reference = EstimatorReference(model, "m", None)
+    rows = sent(text, PAIR, TensorInfo("w", "BYTES", (-1, 2)), categories=reference.categories)
+    numbers, words = map(np.array, zip(*rows, strict=True))
+    given = reference.run({"x": numbers, "w": words})
+    assert given["probabilities"] == pytest.approx(model.predict_proba(table))
+
+
+@pytest.mark.parametrize("classes", [(1, 2, 3), (-1, 1), (0, 1, 2)])
+def test_scores_stand_for_the_labels_in_rising_order(classes):
+    scoring = Scoring.of(classes, None)
+    for scores, label in zip(np.eye(len(classes)), classes, strict=True):
+        answer = Answer.read({"p": scores}, Outputs.of({"p": scores}))
+        assert scoring.score(label, answer) == {"accuracy": 1}
+
+
 @pytest.mark.parametrize(
     ("text", "info", "words"),
     [
+        ("1.5,0.5,2\n3.5,4,1\n", PAIR, "Add a first row that names the columns"),
         ("a,b,c\n1,2,3\n", PAIR, "takes 2 values in a row.*--column label=NAME"),
         ('a,b\n"1,234",2\n', PAIR, "rows.csv:2.*may have a decimal comma"),
         ("a,b\n1,2\n3,x\n", PAIR, "rows.csv:3.*'x' is no number"),

@@ -1,7 +1,9 @@
 """Tell which of a deployment's tensors a name of the task or the reference stands for."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 
 from tritonproof.errors import InputError
 from tritonproof.tensors import TensorInfo
@@ -35,6 +37,27 @@ def ambiguous(side: str, names: Sequence[str], candidates: Sequence[str]) -> Inp
     )
 
 
+def plain_name(name: object) -> str:
+    """Return a name in lower case, with `_` for each run of spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
 def loose_name(name: object) -> str:
     """Return what is left of a column's name once a converter has made an input's name of it."""
     return re.sub(r"[\W_]+", "_", str(name).strip().lower()).strip("_")
+
+
+def namesake(name: str, among: Sequence[str]) -> str | None:
+    """Return the one of some names that is spelt like `name`, with punctuation if need be."""
+    for spelt in (plain_name, loose_name):
+        if found := _by_spelling(spelt, tuple(among)).get(spelt(name)):
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+@lru_cache(16)
+def _by_spelling(spelt: Callable[[str], str], names: tuple[str, ...]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[spelt(name)].append(name)
+    return dict(groups)

@@ -186,6 +186,8 @@ class OpaqueReference(BaseReference):
     takes_sequences = False
     # The columns of the table that it was fitted on, if it knows them.
     feature_names: Sequence[str] = ()
+    # For those of them that hold categories as text, the ones that it knows.
+    categories: Mapping[str, Sequence[str]] = {}
     # Its classes in order. They are empty if it predicts numbers, and None if that is unknown.
     class_names: Sequence[Any] | None = None
     # The outputs that are fed back as state. A deployment need not give them.

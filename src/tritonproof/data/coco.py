@@ -99,7 +99,9 @@ def _lists(path: Path, options: ReadOptions) -> dict[str, list[Item]]:
 def _is_item(item: object) -> bool:
     if not isinstance(item, dict):
         return False
-    return all(isinstance(item.get(key, 0), int | str) for key in ("id", "image_id", "category_id"))
+    return all(
+        isinstance(item.get(key, 0), int | float | str) for key in ("id", "image_id", "category_id")
+    )
 
 
 def _by_image(

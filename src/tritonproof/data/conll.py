@@ -6,7 +6,8 @@ from itertools import groupby, islice
 from pathlib import Path
 from statistics import mode
 
-from tritonproof.data.records import ReadOptions, Record, plain_name
+from tritonproof.core.names import plain_name
+from tritonproof.data.records import ReadOptions, Record
 from tritonproof.errors import InputError
 
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")

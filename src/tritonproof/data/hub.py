@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tritonproof.data.records import Record, plain_name
+from tritonproof.core.names import plain_name
+from tritonproof.data.records import Record
 from tritonproof.errors import InputError, first_line
 from tritonproof.spec import DataSpec
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tritonproof.core.names import plain_name
 from tritonproof.errors import InputError
 
 # Among a task's columns, this says that it reads whichever columns the data has.
@@ -17,11 +18,6 @@ ANY_COLUMN = "*"
 _ITEM = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[-+\d.e]*)"""
 # NumPy prints no commas, and Python would glue such texts together.
 _NUMPY_LIST = re.compile(rf"\[\s*{_ITEM}(?:\s+{_ITEM})+\s*\]")
-
-
-def plain_name(name: object) -> str:
-    """Return a name in lower case, with `_` for each run of spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tritonproof.core.names import plain_name
 from tritonproof.data import coco, folders
 from tritonproof.data.arrays import read_array_rows
 from tritonproof.data.hub import read_dataset
 from tritonproof.data.json_files import read_json
 from tritonproof.data.parquet import read_parquet
 from tritonproof.data.paths import chosen_split, files_under
-from tritonproof.data.records import ANY_COLUMN, ReadOptions, Record, plain_name
+from tritonproof.data.records import ANY_COLUMN, ReadOptions, Record
 from tritonproof.data.tables import read_conll, read_plain, read_table
 from tritonproof.data.yolo import YAML_SUFFIXES, YoloSet
 from tritonproof.errors import InputError, did_you_mean

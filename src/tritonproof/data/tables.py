@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from tritonproof.core.names import plain_name
 from tritonproof.data.conll import conll_records, is_conll
 from tritonproof.data.json_files import json_records, read_data_text
-from tritonproof.data.records import ANY_COLUMN, ReadOptions, Record, plain_name
+from tritonproof.data.records import ANY_COLUMN, ReadOptions, Record
 from tritonproof.errors import InputError
 
 MAX_TITLE_LINES = 20

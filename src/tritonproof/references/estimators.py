@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.core.names import loose_name
+from tritonproof.core.names import namesake
 from tritonproof.models.user_code import UserCode
 from tritonproof.references.callables import LONE_OUTPUT, CallableReference
 from tritonproof.tensors import Array, Arrays, is_text
@@ -29,6 +29,7 @@ class EstimatorReference(CallableReference):
         # LightGBM makes names up for a table that had none.
         is_named = names is not None and len(names) and names[0] != "Column_0"
         self.feature_names = list(names) if is_named else []  # type: ignore[arg-type]
+        self.categories = _text_categories(model)
         if hasattr(model, "fit"):
             self.class_names = np.asarray(getattr(model, "classes_", [])).ravel().tolist()
 
@@ -53,21 +54,21 @@ class EstimatorReference(CallableReference):
         """Name the columns as in fitting. A matrix holds those that no input is named for."""
         import pandas
 
-        features = {loose_name(name): name for name in self.feature_names}
-        matrices = {name: _as_matrix(array) for name, array in inputs.items()}
-        columns = {
-            features[loose_name(name)]: matrix[:, 0]
-            for name, matrix in matrices.items()
-            if loose_name(name) in features and matrix.shape[1] == 1
-        }
-        others = [
-            m for name, m in matrices.items() if features.get(loose_name(name)) not in columns
-        ]
+        columns = {}
+        others = []
+        for name, matrix in zip(inputs, map(_as_matrix, inputs.values()), strict=True):
+            feature = namesake(name, self.feature_names)
+            if feature and matrix.shape[1] == 1:
+                columns[feature] = matrix[:, 0]
+            else:
+                others.append(matrix)
         left = [name for name in self.feature_names if name not in columns]
-        if len(others) == 1 and others[0].shape[1] == len(left):
-            columns |= zip(left, others[0].T, strict=True)
-        elif others:
-            return None
+        texts = {*self.categories, *self._documents}
+        for matrix in others:
+            own = [name for name in left if len(others) == 1 or (name in texts) == is_text(matrix)]
+            if len(own) != matrix.shape[1] or columns.keys() & own:
+                return None
+            columns |= zip(own, matrix.T, strict=True)
         given = (name for name in self.feature_names if name in columns)
         return pandas.DataFrame({name: self._with_gaps(name, columns[name]) for name in given})
 
@@ -94,6 +95,24 @@ class EstimatorReference(CallableReference):
             step for part in _parts(self._model) for step in getattr(part, "transformers_", ())
         )
         return {columns for _, _, columns in steps if isinstance(columns, str)}
+
+
+def _text_categories(model: Any) -> dict[str, list[str]]:
+    """An encoder behind an imputer knows no names, so they come from the step that selects them."""
+    selections = [(model, getattr(model, "feature_names_in_", ()))]
+    for part in _parts(model):
+        selections += [(step, names) for _, step, names in getattr(part, "transformers_", ())]
+    found: dict[str, list[str]] = {}
+    for step, selected in selections:
+        for encoder in _parts(step):
+            names = getattr(encoder, "feature_names_in_", selected)
+            lists = getattr(encoder, "categories_", ())
+            if isinstance(names, list | np.ndarray) and len(names) == len(lists):
+                found |= {
+                    n: [c for c in own if isinstance(c, str)]
+                    for n, own in zip(names, lists, strict=True)
+                }
+    return {name: own for name, own in found.items() if own and isinstance(name, str)}
 
 
 def _as_matrix(array: Array) -> Array:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tritonproof import registry
+from tritonproof.core.names import plain_name
 from tritonproof.data.arrays import array_names
 from tritonproof.data.recordings.reading import read_recording
-from tritonproof.data.records import plain_name
 from tritonproof.data.shards import read_source
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint

@@ -72,6 +72,8 @@ class Task(ABC):
     modality: ClassVar[str]
     # The metric that a margin applies to.
     quality_metric: str
+    # A reference that scores less on it does not answer what the labels ask, so they are not used.
+    least_quality = 0.0
     # These are shown as they are, and all other metrics as percentages.
     metrics_in_own_units: ClassVar[tuple[str, ...]] = ()
     # The fields of a record that it reads.

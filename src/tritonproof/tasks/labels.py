@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tritonproof.data.records import Record, plain_name
+from tritonproof.core.names import plain_name
+from tritonproof.data.records import Record
 from tritonproof.errors import did_you_mean
 from tritonproof.tensors import Array
 

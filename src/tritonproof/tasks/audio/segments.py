@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +10,15 @@ from tritonproof.data.records import Record
 from tritonproof.errors import InputError
 from tritonproof.tasks.audio.sounds import saved
 
-_STARTS = ("offset", "start", "start_time", "begin", "begin_time")
-_ENDS = ("end", "end_time", "stop")
+_IN_SECONDS = r"(_?time)?(_?(in_)?(s|secs?|seconds))?"
+_START = re.compile(rf"(seg(ment)?_?)?(offset|start|begin|onset){_IN_SECONDS}")
+_END = re.compile(rf"(seg(ment)?_?)?(end|stop){_IN_SECONDS}")
+_DURATION = re.compile(rf"(duration|dur){_IN_SECONDS}")
 _CHANNELS = ("channel_selector", "channel")
 # These give bounds in other units, or several of them.
-_UNREAD = (
-    *(
-        f"{bound}_{unit}"
-        for bound in ("offset", "start", "end")
-        for unit in ("ms", "sample", "frame")
-    ),
-    "supervisions",
+_UNREAD = re.compile(
+    r"(seg(ment)?_?)?(offset|start|begin|onset|end|stop)(_?time)?_?(in_)?"
+    r"(ms|msecs?|milli\w*|samples?|frames?|idx|index|stamp)|supervisions"
 )
 # Manifests round their durations, and decoders of MP3 differ by a frame or two.
 _ROUNDING_SECONDS = 0.1
@@ -37,13 +36,21 @@ class Segment:
     @classmethod
     def in_record(cls, record: Record) -> "Segment | None":
         """Return the segment that a record names, or None if it means the whole file."""
-        if unread := next((name for name in _UNREAD if record.fields.get(name)), None):
+        given = [name for name, value in record.fields.items() if value]
+        if unread := next(filter(_UNREAD.fullmatch, given), None):
             raise record.mistake(
                 f"'{unread}' cannot be followed. Give 'offset' and 'duration' in seconds instead."
             )
-        start = _number(record, *_STARTS)
-        end = _number(record, *_ENDS)
-        duration = _number(record, "duration")
+        starts, ends, durations = (
+            sorted(filter(each.fullmatch, record.fields)) for each in (_START, _END, _DURATION)
+        )
+        offsets = [name for name in starts if "offset" in name]
+        # Beside an onset, an offset is where the sound ends.
+        if any("onset" in name for name in starts):
+            starts, ends = [name for name in starts if name not in offsets], ends + offsets
+        else:
+            starts = offsets + starts
+        start, end, duration = (_number(record, *names) for names in (starts, ends, durations))
         # To NeMo a duration cuts the sound, unless it is 0. Elsewhere one alone only describes it.
         if not duration or (start is None and "audio_filepath" not in record.fields):
             duration = None if end is None else end - (start or 0)

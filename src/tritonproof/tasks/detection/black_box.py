@@ -8,7 +8,6 @@ from pydantic import PositiveInt
 
 from tritonproof.core.as_deployed import AsDeployed
 from tritonproof.core.binding import Binding
-from tritonproof.core.constants import Rank
 from tritonproof.core.reference import NoReference, OpaqueReference
 from tritonproof.core.results import Unaccounted
 from tritonproof.core.runner import Runner
@@ -19,9 +18,9 @@ from tritonproof.spec.resolution import ignored_names
 from tritonproof.tasks.codec import Codec, Random
 from tritonproof.tasks.detection.annotations import Annotation, numbering, objects_in
 from tritonproof.tasks.detection.base import DetectionTask
-from tritonproof.tasks.detection.boxes import Boxes
+from tritonproof.tasks.detection.boxes import Boxes, Size
 from tritonproof.tasks.detection.codec import BoxCodec, picture_size, with_boxes
-from tritonproof.tasks.detection.guessing import LayoutGuesser, sample_of
+from tritonproof.tasks.detection.guessing import LayoutGuesser, answered_sample
 from tritonproof.tasks.detection.layouts import BoxLayout, is_within
 from tritonproof.tasks.detection.reference_boxes import ReferenceBoxes, answer_to_row
 from tritonproof.tasks.media import made_up_examples, media_in
@@ -29,7 +28,7 @@ from tritonproof.tasks.signature.examples import FILE_COLUMNS
 from tritonproof.tasks.signature.files import GivenFile
 from tritonproof.tasks.signature.options import DataOptions
 from tritonproof.tasks.signature.task import SignatureTask
-from tritonproof.tensors import DYNAMIC, Signature
+from tritonproof.tensors import DYNAMIC, Arrays, Signature
 
 _MADE_UP_PICTURES = 12
 # Labels are far from a weak detector's boxes, and still nearer than a wrong format puts them.
@@ -124,7 +123,7 @@ class BlackBoxDetection(DetectionTask, SignatureTask):
         if not (own and binding.signature.box_readings):
             return super().reference_runner(deployed, binding)
         served = BoxLayout(binding.signature.box_readings)
-        constants = (each for each in self.checkpoint.constants() if each.rank == Rank.DECIDING)
+        constants = self.checkpoint.constants()
         numbers = {each.value for each in constants if isinstance(each.value, float)}
         return ReferenceBoxes(
             deployed,
@@ -148,17 +147,15 @@ class BlackBoxDetection(DetectionTask, SignatureTask):
         binding, codec = self.request_codec(offered, examples)
         deployed = AsDeployed(self.checkpoint, offered, self._spec.name_map)
         deployed.require_inputs()
-        sample = sample_of(examples)
-        answers, sizes = [], []
-        for example in sample:
+
+        def ask(example: Any) -> tuple[Arrays, Size]:
             request = codec.collate(codec.encode([example])[:1])
-            sizes.append(picture_size(request))
             try:
-                answer = answer_to_row(deployed, binding, request, 0)
+                return answer_to_row(deployed, binding, request, 0), picture_size(request)
             except RequestFailed as error:
                 raise example.refusal(error) from error
-            answers.append(answer)
-        guesser = LayoutGuesser(answers, sizes)
+
+        sample, guesser = answered_sample(examples, ask)
         layout = self.pinned_layout(of_reference=True) or self._guessed(guesser, sample)
         found = guesser.read(layout)
         if found is None:
@@ -172,7 +169,9 @@ class BlackBoxDetection(DetectionTask, SignatureTask):
             notes += [f"Took a class's number for {rule} (--option classes)."] if rule else []
         ignored = ignored_names(self._spec)
         others = [
-            name for name in guesser.unread(layout) if name in answers[0] and name not in ignored
+            name
+            for name in guesser.unread(layout)
+            if name in guesser.answers[0] and name not in ignored
         ]
         return _ReferenceOutputs(layout, others, tuple(notes))
 
@@ -209,6 +208,8 @@ class BlackBoxDetection(DetectionTask, SignatureTask):
         for fields in (("score",), ("class", "name"), ("extra",)):
             if served.holder_of(*fields) and not own.holder_of(*fields):
                 yield Unaccounted(f"box-{fields[0]}", "the reference gives none for its boxes")
+        if served.holder_of("row"):
+            yield Unaccounted("box-row", "it is sent one picture at a time, so each box's row is 0")
         is_namesake = own.carrier == served.carrier and not self.pinned_layout()
         if is_namesake and own.box_field != served.box_field:
             why = f"'{own.carrier}' holds {served.box_field}, and the reference's {own.box_field}"

@@ -1,7 +1,8 @@
 """Work out a detector's layout from the names, shapes and values of some of its answers."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,11 +33,35 @@ _LARGEST_SHARE = 3
 # A layout is taken in place of the likeliest only if its boxes fit this well.
 _CLEAR_FIT = 0.9
 _SAMPLE_EXAMPLES = 16
+_TELLING_BOXES = 8
 
 
-def sample_of(examples: Sequence[Any]) -> Sequence[Any]:
-    """Return the examples that a layout is told from, which come from all through the data."""
-    return examples[:: len(examples) // _SAMPLE_EXAMPLES or 1][:_SAMPLE_EXAMPLES]
+def sample_of(examples: Sequence[Any], turn: int = 0) -> Sequence[Any]:
+    """Return some examples from all through the data. Each turn gives others."""
+    return examples[turn :: _stride(examples)][:_SAMPLE_EXAMPLES]
+
+
+def _stride(examples: Sequence[Any]) -> int:
+    return math.ceil(len(examples) / _SAMPLE_EXAMPLES)
+
+
+def answered_sample(
+    examples: Sequence[Any], ask: Callable[[Any], tuple[Arrays, Size] | None]
+) -> tuple[list[Any], "LayoutGuesser"]:
+    """Ask until some answers hold boxes, which may be rare. Return those examples and answers."""
+    asked: list[Any] = []
+    guesser = LayoutGuesser([], [])
+    for turn in range(_stride(examples)):
+        answered = [(each, given) for each in sample_of(examples, turn) if (given := ask(each))]
+        fresh = LayoutGuesser([a for _, (a, _) in answered], [size for _, (_, size) in answered])
+        if not asked or fresh.count_boxes():
+            asked += [each for each, _ in answered]
+            guesser = LayoutGuesser(
+                [*guesser.answers, *fresh.answers], [*guesser.sizes, *fresh.sizes]
+            )
+        if guesser.count_boxes() >= _TELLING_BOXES:
+            break
+    return asked, guesser
 
 
 @dataclass(frozen=True)
@@ -59,12 +84,20 @@ class LayoutGuesser:
             field = None if name == carrier else self._field_of(name, counts)
             if field and (field == "extra" or _kind(field) not in map(_kind, others.values())):
                 others[name] = field
-        table = np.concatenate([array.reshape(-1, width) for array in self._arrays[carrier]])
-        table = table[np.isfinite(table).all(axis=1) & (table > 0).any(axis=1)].astype(float)
-        readings = _readings(table, set(map(_kind, others.values())))
+        readings = _readings(self._table(carrier), set(map(_kind, others.values())))
         found = [BoxLayout(((carrier, each), *others.items())) for each in readings]
         readable = [each for each in found if self.read(each) is not None]
         return sorted(readable, key=self._oddness) or found[:1]
+
+    def count_boxes(self) -> int:
+        """Count the boxes in all the answers, whatever their layout."""
+        carrier = self._carrier()
+        return len(self._table(carrier)) if carrier else 0
+
+    def _table(self, carrier: str) -> Array:
+        arrays = self._arrays[carrier]
+        table = np.concatenate([array.reshape(-1, arrays[0].shape[-1]) for array in arrays])
+        return table[np.isfinite(table).all(axis=1) & (table > 0).any(axis=1)].astype(float)
 
     def read(self, layout: BoxLayout) -> list[Boxes] | None:
         """Return each answer's boxes in shares, or None if the layout does not fit them."""

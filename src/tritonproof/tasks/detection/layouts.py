@@ -95,7 +95,10 @@ class BoxLayout:
         if "count" in columns:
             real = _counted(columns["count"], len(values))
         else:
-            is_blank = np.isin(values, (0, -1)).all(axis=1) if scores is None else scores <= 0
+            is_blank = np.isin(values, (0, -1)).all(axis=1)
+            if scores is not None:
+                # Any other score below 0 is a logit, or a margin.
+                is_blank = np.isin(scores, (0, -1, -np.inf)) | (is_blank & (scores < 0))
             real = ~is_blank & (classes != "-1")
         places = np.flatnonzero(real)
         if scores is not None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tritonproof.core.binding import BATCH, Binding, Port
-from tritonproof.data.records import PlainExample, Record, plain_name
+from tritonproof.core.names import plain_name
+from tritonproof.data.records import PlainExample, Record
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
 from tritonproof.models.flat_module import FlatModule, RowByRow
 from tritonproof.models.module_source import ModuleSource

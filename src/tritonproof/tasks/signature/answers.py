@@ -55,6 +55,8 @@ class Scoring:
     kind: Literal["classes", "numbers", "transcripts"]
     # In the order of the model's numbers. Empty where the labels are those numbers.
     classes: Sequence[str] = ()
+    # Such labels in rising order. They need not start at 0.
+    numbers: Sequence[str] = ()
 
     @classmethod
     def of(cls, labels: Sequence[Any], known: Sequence[Any] | None) -> "Scoring":
@@ -65,8 +67,16 @@ class Scoring:
         if not all(isinstance(each, int | float) for each in labels):
             return cls("classes", keys)
         are_few = len(keys) <= max(min(len(labels) // 2, _MOST_CLASSES), _FEW_CLASSES)
-        are_ids = all(key.isdecimal() and int(key) <= _MOST_CLASSES for key in keys)
-        return cls("classes" if known is None and are_few and are_ids else "numbers")
+        are_ids = all(k == "-1" or (k.isdecimal() and int(k) <= _MOST_CLASSES) for k in keys)
+        if known is None and are_few and are_ids:
+            return cls("classes", numbers=sorted(keys, key=int))
+        return cls("numbers")
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of a guess."""
+        count = len(self.classes or self.numbers)
+        return 1 / count if count > 1 else 0.0
 
     @property
     def quality_metric(self) -> str:
@@ -97,7 +107,8 @@ class Scoring:
         metrics = {"macro_f1": _macro_f1(truth, chosen)}
         is_binary = len(set(truth)) == 2 and all(each.width in (1, 2) for each in given)
         if is_binary and len(given) == len(answers) and len(self.classes) in (0, 2):
-            metrics["roc_auc"] = _roc_auc(truth == self._named("1", True), [e.last for e in given])
+            is_second = truth == self._at(1, width=2)
+            metrics["roc_auc"] = _roc_auc(is_second, [each.last for each in given])
         return metrics
 
     def _class(self, answer: Answer) -> str | None:
@@ -105,18 +116,23 @@ class Scoring:
             return self._named(class_key(answer.choice))
         if answer.width > 1:
             fits = len(self.classes) in (0, answer.width)
-            return self._named(str(answer.best), True) if fits else None
+            return self._at(answer.best, answer.width) if fits else None
         if answer.width == 0:
             return None
         # One float is the second class's probability, or else a class's number.
-        is_binary = len(self.classes) <= 2 and 0 <= answer.last <= 1
-        return self._named(
-            str(int(answer.last > 0.5)) if is_binary else class_key(answer.last), is_binary
-        )
+        key = class_key(answer.last)
+        if len(self.classes) <= 2 and 0 <= answer.last <= 1 and key not in self.numbers:
+            return self._at(int(answer.last > 0.5), width=2)
+        return self._named(key)
 
-    def _named(self, key: str, is_place: bool = False) -> str:
+    def _at(self, place: int, width: int) -> str:
+        """Return the class at a place among that many scores."""
+        names = self.classes or (self.numbers if len(self.numbers) == width else ())
+        return names[place] if place < len(names) else str(place)
+
+    def _named(self, key: str) -> str:
         """A number that is no class's name is a place among them."""
-        is_place = is_place or (key.isdecimal() and key not in self.classes)
+        is_place = key.isdecimal() and key not in self.classes
         return self.classes[int(key)] if is_place and int(key) < len(self.classes) else key
 
 

@@ -1,5 +1,6 @@
 """Turn any data into examples for a black box: files if it names some, and else a table's rows."""
 
+import re
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
@@ -18,6 +19,7 @@ from tritonproof.tasks.signature.tables import Row, Table
 
 FILE_COLUMNS = {"image": file_columns("image", "img"), "audio": AUDIO_COLUMNS}
 LABEL_COLUMNS = ("label", "labels", "target", "class", "y")
+_TELLING_ROWS = 8
 
 
 def read_examples(
@@ -30,7 +32,9 @@ def read_examples(
     taken = set(map(loose_name, features))
     present = {name for record in records for name in record.fields}
     column = next((name for name in LABEL_COLUMNS if name in present - taken), None)
-    kind = _kind_of_file(records[0]) if records else None
+    kind = next(filter(None, map(_kind_of_file, records[:_TELLING_ROWS])), None)
+    if records and not (kind or features):
+        _require_header(records[0])
     if kind == "audio" and not column and any(map(transcript_in, records)):
         return _files(records, kind, list(map(transcript_in, records)), spec), Scoring(
             "transcripts"
@@ -45,6 +49,17 @@ def read_examples(
         return _files(records, kind, labels, spec), scoring
     pairs = enumerate(zip(records, labels, strict=True), 1)
     return [Row(each.identifier(n), each, table, label) for n, (each, label) in pairs], scoring
+
+
+def _require_header(first: Record) -> None:
+    """Columns may be numbered, or named by a rising measure such as a wavelength."""
+    numbers = [each for each in first.header if re.fullmatch(r"_?\d+([.,]\d+)?", each)]
+    values = [float(each.replace("_", "-").replace(",", ".")) for each in numbers]
+    if 2 * len(numbers) > len(first.header) and values not in (
+        sorted(values),
+        sorted(values)[::-1],
+    ):
+        raise first.mistake("the row above holds numbers. Add a first row that names the columns.")
 
 
 def _kind_of_file(record: Record) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof.core.names import loose_name
+from tritonproof.core.names import loose_name, namesake
 from tritonproof.data.recordings.requests import RecordedRequest, RecordedTensor
 from tritonproof.data.records import PlainExample, Record
 from tritonproof.errors import InputError, did_you_mean
@@ -19,6 +19,7 @@ from tritonproof.tasks.signature.cells import decimal_mark, is_gap, number_in
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES, TensorInfo
 
 _NUMBERING = re.compile(r"id|unnamed:_\d+|_*index_level_\d+_*")
+_PANDAS_GAPS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None")
 _SHOWN_COLUMNS = 12
 _SHOWN_CHARACTERS = 120
 
@@ -39,8 +40,10 @@ class Table:
     def of(cls, records: Sequence[Record], source: str, label: str | None) -> "Table":
         """Look through all the records."""
         columns = tuple(dict.fromkeys(n for each in records for n in (*each.header, *each.fields)))
-        texts = (v for each in records if each.untyped for v in each.fields.values())
-        mark = decimal_mark(texts)
+        # A text may look like a number by chance, so only columns of numbers tell the mark.
+        telling = [name for name in columns if _holds_numbers(records, name, None)]
+        untyped = (each.fields for each in records if each.untyped)
+        mark = decimal_mark(row[name] for row in untyped for name in telling if name in row)
         lists = {name for name in columns if isinstance(_first(records, name), list | np.ndarray)}
         numeric = (name for name in columns if _holds_numbers(records, name, mark))
         return cls(source, columns, frozenset(numeric), frozenset(lists), mark, label)
@@ -99,32 +102,44 @@ class ColumnBinding:
     inputs: Mapping[TensorInfo, tuple[str, ...]]
     # Where the order of a matrix's columns comes from.
     order: str
+    # By column, what the estimator saw in place of a cell: with its spaces, or as a gap.
+    spellings: Mapping[str, Mapping[str, str]]
 
     @classmethod
     def of(
-        cls, table: Table, inputs: Sequence[TensorInfo], wanted: Sequence[str], order: str
+        cls,
+        table: Table,
+        inputs: Sequence[TensorInfo],
+        wanted: Sequence[str],
+        order: str,
+        categories: Mapping[str, Sequence[str]],
     ) -> "ColumnBinding":
         """Bind inputs to their namesakes, and the rest to the other columns, or those `wanted`."""
-        by_name = {loose_name(name): name for name in table.columns}
+        chosen = {name: namesake(name, table.columns) for name in wanted}
         for name in wanted:
-            if loose_name(name) not in by_name:
+            if chosen[name] is None:
                 raise InputError(
                     f"{table.source} has no column '{name}', which the model takes. "
                     f"{did_you_mean(name, table.columns)} Name it with --column '{name}=NAME'."
                 )
         bound: dict[TensorInfo, tuple[str, ...]] = {}
         for info in inputs:
-            column = by_name.get(loose_name(info.name))
+            column = namesake(info.name, table.columns)
             if column and (column in table.lists or _width(info) in (1, None)):
                 bound[info] = (column,)
         left = [info for info in inputs if info not in bound and not info.optional]
         taken = {table.label, *(column for [column] in bound.values())}
-        spare = [by_name[loose_name(name)] for name in wanted]
+        spare = list(filter(None, chosen.values()))
         spare = spare or [name for name in table.columns if not _NUMBERING.fullmatch(name)]
         spare = [name for name in spare if name not in taken]
         for info in left:
             bound[info] = _columns_for(info, left, spare, table, is_chosen=bool(wanted))
-        return cls(table, {info: bound[info] for info in inputs if info in bound}, order)
+        spellings = {
+            column: dict.fromkeys(_PANDAS_GAPS, "") | {each.strip(): each for each in known}
+            for name, known in categories.items()
+            if (column := namesake(name, table.columns))
+        }
+        return cls(table, {info: bound[info] for info in inputs if info in bound}, order, spellings)
 
     @property
     def matrices(self) -> dict[str, tuple[str, ...]]:
@@ -167,7 +182,8 @@ class ColumnBinding:
         if column in self.table.lists and (info.datatype != "BYTES" or not record.untyped):
             cells = np.ravel(np.asarray(record.value(column), object)).tolist()
         if info.datatype == "BYTES":
-            return [_as_text(cell) for cell in cells]
+            spellings = self.spellings.get(column, {}) if record.untyped else {}
+            return [spellings.get(str(text), text) for text in map(_as_text, cells)]
         if info.datatype not in FLOAT_TYPES and any(map(is_gap, cells)):
             raise record.mistake(
                 f"'{column}' is empty, and the {info.datatype} input '{info.name}' has no way to "

@@ -76,6 +76,7 @@ class SignatureTask(TensorTask):
             list(records), self._spec, features, self.options.classes or box.class_names
         )
         self.quality_metric = self._scoring.quality_metric
+        self.least_quality = self._scoring.chance / 2
         return examples
 
     def sample_examples(self) -> Sequence[Any]:
@@ -173,8 +174,9 @@ class SignatureTask(TensorTask):
         if not wanted and (wanted := tuple(self.checkpoint.feature_names)):
             order = "in the order that the estimator was fitted on"
         inputs = step_tensors(offered.inputs) if offered.has_steps else offered.inputs
+        order = order if wanted else "in the data's order"
         return ColumnBinding.of(
-            examples[0].table, inputs, wanted, order if wanted else "in the data's order"
+            examples[0].table, inputs, wanted, order, self.checkpoint.categories
         )
 
     def _first_request(self, offered: Signature, examples: Sequence[Any], rows: int) -> Arrays:

@@ -80,7 +80,8 @@ def find_swap(failed: TensorComparison, reference: Runner) -> tuple[str, str, st
         return compare_outputs(wanted, failed.answer).ratio(failed.tolerances) <= 1
 
     for first, second, swapped in _swaps(failed.expected.outputs):
-        if not is_text(swapped[first]) and explains(swapped):
+        are_served = {first, second} <= failed.answer.keys() - set(BOX_OUTPUTS)
+        if are_served and not is_text(swapped[first]) and explains(swapped):
             return "outputs", first, second
     for first, second, swapped in _swaps(failed.request):
         with suppress(RequestFailed):

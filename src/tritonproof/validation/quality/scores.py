@@ -124,7 +124,8 @@ class Scores:
         sides = (self._of_reference._scored(self.reference), self._scored(self.served))
         if indices and metric in sides[0][0]:
             reference, served = ([scores.get(metric, 0) for scores in side] for side in sides)
-            return ScorePairs(metric, reference, served, clusters)
+            if fmean(reference) >= self.task.least_quality:
+                return ScorePairs(metric, reference, served, clusters)
         metric, served = next(iter(self.agreements.items()))
         clusters = [example.cluster for example in self.examples]
         return ScorePairs(metric, [1.0] * len(served), served, clusters)

@@ -8,10 +8,11 @@ import numpy as np
 from tritonproof.core.ignoring import without_fields
 from tritonproof.core.runner import Runner
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
+from tritonproof.tasks.base import Example
 from tritonproof.tasks.detection.base import DetectionTask
-from tritonproof.tasks.detection.boxes import Boxes
+from tritonproof.tasks.detection.boxes import Boxes, Size
 from tritonproof.tasks.detection.codec import has_rows, picture_size
-from tritonproof.tasks.detection.guessing import LayoutGuesser, sample_of
+from tritonproof.tasks.detection.guessing import LayoutGuesser, answered_sample
 from tritonproof.tasks.detection.layouts import BoxLayout, is_within
 from tritonproof.tensors import DYNAMIC, Arrays, Signature, numpy_type
 from tritonproof.validation.run import Run
@@ -40,18 +41,22 @@ def _sample(
     run: Run, task: DetectionTask, model: Runner, offered: Signature
 ) -> tuple[list[Arrays], LayoutGuesser]:
     binding, codec = task.request_codec(offered, run.examples)
-    requests, answers = [], []
-    for example in sample_of(run.examples):
-        request = codec.collate(codec.encode([example])[:1])
+
+    def request_for(example: Example) -> Arrays:
+        return codec.collate(codec.encode([example])[:1])
+
+    def ask(example: Example) -> tuple[Arrays, Size] | None:
+        request = request_for(example)
         # The checks will meet the same error, and report it.
         with suppress(RequestFailed):
             answer = without_fields(model.run(binding.outgoing(request)), run.standard.ignored)
             own = {info.name: answer[info.name] for info in offered.outputs if info.name in answer}
-            answers.append(
-                {n: a[:1] if has_rows(binding) and a.ndim else a for n, a in own.items()}
-            )
-            requests.append(request)
-    return requests, LayoutGuesser(answers, list(map(picture_size, requests)))
+            first = {n: a[:1] if has_rows(binding) and a.ndim else a for n, a in own.items()}
+            return first, picture_size(request)
+        return None
+
+    sample, guesser = answered_sample(run.examples, ask)
+    return list(map(request_for, sample)), guesser
 
 
 def _guessed(

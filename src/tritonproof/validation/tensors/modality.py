@@ -10,6 +10,7 @@ import numpy as np
 from tritonproof import progress
 from tritonproof.core.artifact import Declaration
 from tritonproof.core.deployment import Deployment, OpenDeployment, TensorConnection
+from tritonproof.core.precisions import ONLY_FOR_GENERATION
 from tritonproof.core.results import Diagnosis
 from tritonproof.errors import LoadRefused, SignatureMismatch, TritonproofError
 from tritonproof.tasks.base import Example, TensorTask
@@ -51,6 +52,10 @@ class TensorModality(Modality):
         super().__init__(run)
         assert isinstance(run.task, TensorTask)
         self._task = run.task
+        if run.standard.declared_precision in ONLY_FOR_GENERATION:
+            raise run.standard.mistake(
+                "precision", "fp8 and int4 are for engines that generate text. Give int8."
+            )
         # Kept, so that what ran before the server started is not run again beside it.
         self._calibrations: dict[Signature, Calibration] = {}
 
