@@ -40,15 +40,13 @@ STREAMED = (SHORT_ANSWER, _IN_CHINESE)
 
 # Every value comes from a short list, so that even a weak model comes to an end.
 _CITY = {"type": "string", "enum": ["Oslo", "Lima"]}
-_WEATHER = {
-    "type": "function",
-    "function": {
-        "name": "get_weather",
-        "description": "Give the weather in a city.",
-        "parameters": _object(city=_CITY),
-    },
+_FUNCTION: Json = {
+    "name": "get_weather",
+    "description": "Give the weather in a city.",
+    "parameters": _object(city=_CITY),
 }
-_OFFER = user_turn("What is the weather in Oslo?") | {"tools": [_WEATHER]}
+_OFFER = user_turn("What is the weather in Oslo?")
+_OFFER["tools"] = [{"type": "function", "function": _FUNCTION}]
 # Mistral's template wants an id of nine characters.
 _CALL_ID = "call00001"
 _CALL = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
@@ -61,7 +59,10 @@ _ANSWERED = [
     },
     {"role": "tool", "tool_call_id": _CALL_ID, "content": "Snow, at minus four."},
 ]
-WITH_TOOLS = (_OFFER, _OFFER | {"messages": _ANSWERED}, _OFFER | {"tool_choice": "required"})
+# OpenAI's contract holds a call to its schema only if the function is strict.
+_STRICT = {"type": "function", "function": {**_FUNCTION, "strict": True}}
+_REQUIRED = _OFFER | {"tools": [_STRICT], "tool_choice": "required"}
+WITH_TOOLS = (_OFFER, _OFFER | {"messages": _ANSWERED}, _REQUIRED)
 
 # Neither question asks for JSON, so that only the engine can bring it about.
 WITH_SCHEMAS = (

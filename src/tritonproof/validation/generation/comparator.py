@@ -128,7 +128,9 @@ class GenerationComparator(Comparator):
         local: Generation | None,
     ) -> tuple[list[Difference], str | None]:
         precision = self.tolerances.precision
-        found = list(prompt_differences(ids, served))
+        # Engines differ in how much of a forced call's terms they put into the prompt.
+        is_forced = isinstance(prompt, Chat) and prompt.must_call
+        found = [] if is_forced else list(prompt_differences(ids, served))
         if all(each.passed for each in found):
             judge = self._judge_turn if served.turn else self._judge_text
             found += judge(prompt, settings, served)

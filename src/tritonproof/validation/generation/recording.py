@@ -216,7 +216,9 @@ class GenerationRecording:
             elif isinstance(outcome, list):
                 for prompt, own, served in zip(request.prompts, expected, outcome, strict=True):
                     if isinstance(prompt, Chat) and prompt.is_constrained and served.turn:
-                        found += prompt_differences(own.prompt_ids, served)
+                        found += (
+                            () if prompt.must_call else prompt_differences(own.prompt_ids, served)
+                        )
                         found += turns.constraint_differences(prompt, served)
                     else:
                         found += own.differences(served, request.settings, features, self.allowed)

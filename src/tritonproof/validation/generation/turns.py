@@ -106,8 +106,9 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def _schemas(chat: Chat) -> dict[str, Json]:
+    """Return the schema that each tool's arguments must fit. Only a strict tool has one."""
     functions = (tool["function"] for tool in chat.fields.get("tools", ()))
-    return {each["name"]: each.get("parameters", {}) for each in functions}
+    return {f["name"]: f.get("parameters", {}) if f.get("strict") else {} for f in functions}
 
 
 def _call_problem(chat: Chat, turn: Turn) -> str | None:
