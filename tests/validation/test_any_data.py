@@ -246,7 +246,7 @@ def test_scores_stand_for_the_labels_in_rising_order(classes):
 @pytest.mark.parametrize(
     ("text", "info", "words"),
     [
-        ("1.5,0.5,2\n3.5,4,1\n", PAIR, "Add a first row that names the columns"),
+        ("1.5,2.5,Rome\n3.5,4,Oslo\n", PAIR, "Add a first row that names the columns"),
         ("a,b,c\n1,2,3\n", PAIR, "takes 2 values in a row.*--column label=NAME"),
         ('a,b\n"1,234",2\n', PAIR, "rows.csv:2.*may have a decimal comma"),
         ("a,b\n1,2\n3,x\n", PAIR, "rows.csv:3.*'x' is no number"),

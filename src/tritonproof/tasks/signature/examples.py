@@ -52,13 +52,12 @@ def read_examples(
 
 
 def _require_header(first: Record) -> None:
-    """Columns may be numbered, or named by a rising measure such as a wavelength."""
+    """Columns may be numbered, or named by a measure such as a wavelength, in its order."""
     numbers = [each for each in first.header if re.fullmatch(r"_?\d+([.,]\d+)?", each)]
     values = [float(each.replace("_", "-").replace(",", ".")) for each in numbers]
-    if 2 * len(numbers) > len(first.header) and values not in (
-        sorted(values),
-        sorted(values)[::-1],
-    ):
+    is_telling = len(values) >= _TELLING_ROWS or all(map(str.isdecimal, numbers))
+    has_trend = is_telling and values in (sorted(values), sorted(values, reverse=True))
+    if 2 * len(numbers) > len(first.header) and not has_trend:
         raise first.mistake("the row above holds numbers. Add a first row that names the columns.")
 
 
