@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tritonproof.cluster.connection import connected
 from tritonproof.errors import InputError
@@ -20,19 +20,23 @@ from tritonproof.reports.report import Report
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import derived_name, is_spec_file, load_spec
-from tritonproof.workflows.export import Export, exported
 from tritonproof.workflows.reporting import reporting_errors
 from tritonproof.workflows.serve import RunningServer, host
+
+if TYPE_CHECKING:
+    from tritonproof.workflows.export import Export
 
 Source = str | os.PathLike[str] | Spec
 
 
-def export(model: Any, **options: Any) -> Export:
+def export(model: Any, **options: Any) -> "Export":
     """Export a hub id, a folder, a spec or a torch module, as an unvalidated version.
 
     A version that passed stays served, unless `serve` is true.
     With `layouts`, every layout is written. The result is the first, and holds the others.
     """
+    from tritonproof.workflows.export import exported
+
     source, given = _take_model(model, options)
     with ExitStack() as stack:
         # Every layout is built before any is published, so that a bad one changes nothing.
@@ -53,8 +57,19 @@ def check(model: Any, **options: Any) -> Report:
         return run_check(spec, given, module)
 
 
-def validate(name: Source, *, spec: Source | None = None, **options: Any) -> Report:
-    """Validate a model in a repository, or behind `url`. `name` may be a spec that names it."""
+def validate(
+    name: Source | None = None, *, spec: Source | None = None, all: bool = False, **options: Any
+) -> Report:
+    """Validate a model in a repository, or behind `url`. `name` may be a spec that names it.
+
+    With `all`, validate every model: `spec` is then a suite, and `reference` another repository.
+    """
+    if all == (name is not None) or (all and isinstance(spec, Spec)):
+        raise InputError("Name one model, or give --all for every model of the repository.")
+    if name is None:
+        from tritonproof.workflows.gate.run import run_gate
+
+        return run_gate(None if spec is None else Path(str(spec)), options)
     module = take_module(options)
     name, settings = _name_and_settings(name, spec, options)
     with reporting_errors(name, settings.report_dir), connected(settings):

@@ -13,7 +13,7 @@ from tritonproof.deployments.coded import CodedConnection
 from tritonproof.deployments.user_codec import UserCodec
 from tritonproof.formats.version import RepositoryVersion
 from tritonproof.modalities import MODALITIES, load_part
-from tritonproof.model_repository.dependencies import called_from, members
+from tritonproof.model_repository.dependencies import all_that_runs
 from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.references.judges import Judge
 from tritonproof.references.recorded import has_recorded_outputs, recorded_answers
@@ -109,8 +109,7 @@ class Plan:
     def _caveat(self) -> str | None:
         caveats = []
         if self.folder and self.spec.server.stand_in:
-            starts = [ModelFolder(self.folder.root, name) for name in called_from(self.folder)]
-            used = {each.name for one in (self.folder, *starts) for each, _ in members(one, None)}
+            used = {each.name for each in all_that_runs(self.folder)}
             for name, file in self.spec.server.stand_in.items():
                 if name in used:
                     caveats.append(f"'{name}' was not run: {file.name} stood in for it")

@@ -8,7 +8,7 @@ import tritonproof
 from tests.support import zoo
 from tests.support.generation_faults import rewrite
 from tests.support.openai_engines import Vllm, serving
-from tritonproof.pytest_plugin.items import ALL_CHECKS
+from tritonproof.workflows.applicable import applicable_checks
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +46,9 @@ def test_export_follows_the_rope_switch_and_fails_if_its_loop_does_not(tmp_path,
     assert report.verdict == "pass", str(report)
     names = {check["name"] for check in report.checks}
     assert "thresholds" in names
-    assert names <= set(ALL_CHECKS), "pytest has no item for a check"
+    assert names <= set(applicable_checks("m", tritonproof.Spec(model=str(model)))), (
+        "pytest has no item for a check"
+    )
 
     (root / "m/1/manifest.json").unlink()
     rewrite("1/generation.json", f'"rope_switch": {SWITCH}', '"rope_switch": null')(root / "m")

@@ -97,7 +97,13 @@ def _describe_export(result: "Export") -> str:
 @app.command()
 @with_flags(*_DEPLOYED, flags.CLUSTER)
 def validate(
-    name: Name,
+    name: Annotated[
+        str | None, typer.Argument(help="A model in the repository or on the server.")
+    ] = None,
+    every_model: Annotated[
+        bool,
+        typer.Option("--all", help="Every model. --reference is then the repository as it was."),
+    ] = False,
     spec: SpecFile = None,
     benchmark_only: BenchmarkOnly = False,
     as_json: AsJson = False,
@@ -108,10 +114,12 @@ def validate(
     from tritonproof import api
 
     if benchmark_only:
+        if every_model or name is None:
+            raise InputError("--benchmark-only measures one model. Name it, and leave --all out.")
         finish(api.bench(name, spec=spec, benchmark_only=True, **options), as_json)
     if "benchmark" in options and "compare_speed" not in options:
         raise InputError("Flags about load need `bench`, or `validate --benchmark-only`.")
-    finish(api.validate(name, spec=spec, **options), as_json)
+    finish(api.validate(name, spec=spec, all=every_model, **options), as_json)
 
 
 @app.command()

@@ -7,26 +7,34 @@ import typer
 
 from tritonproof.cli import flags
 from tritonproof.cli.flags import with_flags
-from tritonproof.cli.models import Model, Options, SpecFile
+from tritonproof.cli.models import Options, SpecFile
 from tritonproof.cli.output import AsJson, say, say_json
+from tritonproof.errors import InputError
 from tritonproof.reports.wording import counted
 
 app = typer.Typer()
 
 
 @app.command()
-@with_flags(("Model", [flags.NAME, *flags.MODEL[1][1:], flags.REFERENCE]))
+@with_flags(("Model", [flags.NAME, *flags.MODEL[1], flags.REFERENCE]))
 def init(
-    model: Model,
-    output: Annotated[Path | None, typer.Option(help="Default: NAME.yaml.")] = None,
+    model: Annotated[str | None, typer.Argument(help="As for `check`.")] = None,
+    every_model: Annotated[
+        bool, typer.Option("--all", help="Write a suite for the repository.")
+    ] = False,
+    output: Annotated[Path | None, typer.Option(help="Default: NAME.yaml, or suite.yaml.")] = None,
     *,
     options: Options,
 ) -> None:
     """Write a commented spec for a model, and its JSON Schema beside it."""
     from tritonproof.spec.loading import load_spec
+    from tritonproof.workflows.gate.init import write_suite
     from tritonproof.workflows.init import write_spec
 
-    say(f"Wrote {write_spec(load_spec(model, options), output)}")
+    if every_model == (model is not None) or (model and "repository" in options):
+        raise InputError("Name one model, or give --all and its --repository.")
+    write = write_suite if every_model else write_spec
+    say(f"Wrote {write(load_spec(model, options), output)}")
 
 
 @app.command()

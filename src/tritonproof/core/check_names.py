@@ -7,7 +7,7 @@ CHECKS_GROUP = "tritonproof.checks"
 
 
 class CheckName(StrEnum):
-    """The checks that a validation can report. pytest has an item for each, in this order."""
+    """The checks that a validation can report. pytest's items come in this order."""
 
     INTEGRITY = "integrity"
     LOAD = "load"
@@ -21,6 +21,7 @@ class CheckName(StrEnum):
     REPEATS = "repeats"
     BATCH_ORDER = "batch-order"
     CONCURRENCY = "concurrency"
+    PROTOCOLS = "protocols"
     OPTIONS = "options"
     VOCABULARY = "vocabulary"
     PREPROCESSING = "preprocessing"

@@ -196,6 +196,10 @@ class Deployment:
         """Count the lines that its scripts run, if it can be done. Load it inside the block."""
         return nullcontext()
 
+    def over_other_protocol(self) -> AbstractContextManager["Deployment | None"]:
+        """Give the same model over HTTP in place of gRPC or the reverse, if that can be done."""
+        return nullcontext()
+
     def reset(self) -> bool:
         """Clear any state that the model has gathered, and say whether that could be done."""
         return False

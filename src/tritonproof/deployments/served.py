@@ -1,8 +1,8 @@
 """What every deployment on a real server shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version as library_version
 
 from tritonproof.core.deployment import Deployment, ScriptLines, TensorConnection
@@ -34,6 +34,11 @@ class ServerDeployment(Deployment, ABC):
 
     def counting_lines(self) -> AbstractContextManager[ScriptLines | None]:
         return self.server.counting_lines(self.name)
+
+    @contextmanager
+    def over_other_protocol(self) -> Iterator[Deployment | None]:
+        with self.server.over_other_protocol() as other:
+            yield type(self)(other, self.name, self.version) if other else None
 
     def reset(self) -> bool:
         return self.server.reset(self.name)

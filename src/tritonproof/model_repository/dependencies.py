@@ -73,6 +73,12 @@ def called_from(folder: ModelFolder) -> list[str]:
     return called[::-1]
 
 
+def all_that_runs(folder: ModelFolder) -> list[ModelFolder]:
+    """Return a model, its steps, and whatever their scripts may call."""
+    starts = [folder, *(ModelFolder(folder.root, name) for name in called_from(folder))]
+    return [member for start in starts for member, _ in members(start, None)]
+
+
 def members(folder: ModelFolder, version: int | None) -> Iterator[tuple[ModelFolder, int | None]]:
     """Yield the model and, for an ensemble, each of its steps that is in the repository."""
     seen = {folder.name}

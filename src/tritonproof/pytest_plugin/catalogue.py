@@ -10,7 +10,7 @@ from tritonproof.pytest_plugin.options import PluginSettings
 from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import anchored, derived_name, is_spec_file, load_spec, merged
-from tritonproof.spec.suite import load_specs
+from tritonproof.spec.suite import is_suite, load_specs, load_suite
 
 
 class Catalogue:
@@ -85,6 +85,24 @@ class Catalogue:
         if spec.url or "repository" in spec.model_fields_set:
             return spec
         return spec.model_copy(update={"repository": self._home / spec.repository})
+
+    def in_session(self, name: str) -> Spec:
+        """Return a model's spec, with the session's repository, URL and server."""
+        shared = self.shared_settings()
+        settings = {key: getattr(shared, key) for key in shared.model_fields_set}
+        return self._known[name].model_copy(update=settings | {"name": name})
+
+    def uncovered(self) -> list[str]:
+        """Name the repository's models that a whole suite neither lists, runs nor excuses."""
+        from tritonproof.workflows.gate.listing import uncovered_models
+
+        settings = self._settings
+        suites = [load_suite(path, settings.overrides) for path in settings.specs if is_suite(path)]
+        shared = self.shared_settings()
+        if not suites or settings.names or settings.tags or shared.url:
+            return []
+        excused = {name for suite in suites for name in suite.excused}
+        return uncovered_models(shared.repository, self._known, excused)
 
     def _register(self, specs: Iterable[Spec]) -> list[str]:
         names = []

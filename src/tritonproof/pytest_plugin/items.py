@@ -6,7 +6,8 @@ from typing import Any
 import pytest
 
 from tritonproof import registry
-from tritonproof.core.check_names import CHECKS_GROUP, CheckName
+from tritonproof.core.check_names import CHECKS_GROUP
+from tritonproof.errors import TritonproofError
 from tritonproof.pytest_plugin.failures import plainly
 from tritonproof.pytest_plugin.state import STATE
 from tritonproof.reports.report import (
@@ -14,9 +15,18 @@ from tritonproof.reports.report import (
     Report,
     failure_text,
 )
+from tritonproof.spec import Spec
 
 BENCHMARK, VERDICT = "benchmark", "verdict"
-ALL_CHECKS = (*map(str, CheckName), *registry.registered(CHECKS_GROUP, {}), VERDICT)
+COVERED = "covered"
+
+
+def checks_of(name: str, spec: Spec) -> tuple[str, ...]:
+    """Name the items of a model. The last fails for any check that has no item of its own."""
+    from tritonproof.workflows.applicable import applicable_checks
+
+    own = map(str, applicable_checks(name, spec))
+    return (*own, *registry.registered(CHECKS_GROUP, {}), VERDICT)
 
 
 class ModelItems(pytest.Collector):
@@ -28,11 +38,12 @@ class ModelItems(pytest.Collector):
 
     def collect(self) -> Iterator[pytest.Item]:
         for check in self._checks:
-            yield CheckItem.from_parent(self, name=check, model=self.name)
+            kind = UncoveredItem if check == COVERED else CheckItem
+            yield kind.from_parent(self, name=check, model=self.name)
 
     def teardown(self) -> None:
         state = self.config.stash[STATE]
-        if "deployment" in vars(state):
+        if "deployment" in vars(state) and COVERED not in self._checks:
             state.deployment.release(self.name)
 
 
@@ -44,12 +55,23 @@ class CheckItem(pytest.Item):
         self.model = model
         self.add_marker("triton")
 
-    def runtest(self) -> None:
+    def setup(self) -> None:
+        """A run that gave no verdict is an error of one item, and the others are skipped."""
         state = self.config.stash[STATE]
         if state.settings.benchmark_only and self.name != BENCHMARK:
             pytest.skip(BENCHMARK_ONLY)
+        try:
+            state.deployment.serve(self.model)
+            if self.name != BENCHMARK:
+                state.deployment.validate(self.model, {})
+        except TritonproofError as error:
+            if not state.is_first_error_of(self.model):
+                pytest.skip("it could not be run, as another item says")
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    def runtest(self) -> None:
         with plainly():
-            served = state.serve(self.model)
+            served = self.config.stash[STATE].serve(self.model)
         report = served.benchmark() if self.name == BENCHMARK else served.validate()
         if self._has_failed(report):
             pytest.fail(failure_text(report), pytrace=False)
@@ -66,3 +88,17 @@ class CheckItem(pytest.Item):
 
     def reportinfo(self) -> tuple[Any, int, str]:
         return self.path, 0, f"{self.model}: {self.name}"
+
+
+class UncoveredItem(CheckItem):
+    """Fails for a model of the repository that the suite neither lists nor excuses."""
+
+    def setup(self) -> None:
+        """Nothing is served."""
+
+    def runtest(self) -> None:
+        pytest.fail(
+            f"No spec covers '{self.model}'. List it under the suite's 'models', or give the "
+            "reason why not under 'excused'.",
+            pytrace=False,
+        )

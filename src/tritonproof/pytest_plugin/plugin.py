@@ -104,18 +104,24 @@ def pytest_collection_modifyitems(
 
 
 def _ready_made(session: pytest.Session, state: State, has_tests: bool) -> list[pytest.Item]:
-    from tritonproof.pytest_plugin.items import ALL_CHECKS, BENCHMARK, ModelItems
+    from tritonproof.pytest_plugin.items import BENCHMARK, COVERED, ModelItems, checks_of
 
-    checks: tuple[str, ...] = ()
-    if state.settings.checks or (session.config.option.triton_spec and not has_tests):
-        checks += ALL_CHECKS
-    if state.settings.benchmark_only:
-        checks += (BENCHMARK,)
-    collectors = [
-        ModelItems.from_parent(session, name=name, nodeid=f"triton::{name}", checks=checks)
-        for name in state.catalogue.selected
-    ]
-    return [item for collector in collectors if checks for item in session.genitems(collector)]
+    settings = state.settings
+    catalogue = state.catalogue
+    wants_checks = settings.checks or (session.config.option.triton_spec and not has_tests)
+    checks: dict[str, tuple[str, ...]] = dict.fromkeys(catalogue.selected, ())
+    if wants_checks:
+        with as_usage_error():
+            checks = {name: checks_of(name, catalogue.in_session(name)) for name in checks}
+            if not settings.benchmark_only:
+                checks |= dict.fromkeys(catalogue.uncovered(), (COVERED,))
+    if settings.benchmark_only:
+        checks = {name: (*own, BENCHMARK) for name, own in checks.items()}
+    collectors = (
+        ModelItems.from_parent(session, name=name, nodeid=f"triton::{name}", checks=own)
+        for name, own in checks.items()
+    )
+    return [item for collector in collectors for item in session.genitems(collector)]
 
 
 def _is_benchmark_skip(marker: pytest.Mark) -> bool:

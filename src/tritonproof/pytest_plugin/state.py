@@ -71,6 +71,14 @@ class State:
         self.deployment.serve(name)
         return ServedModel(name, self.deployment, self.settings.benchmark_only)
 
+    def is_first_error_of(self, name: str) -> bool:
+        """Say whether no process of the session has yet reported that this model cannot run."""
+        try:
+            (self.folder / f"reported-{name}").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
     def benchmarks(self) -> list[dict[str, Any]]:
         """Return the report of every benchmark that any process of the session ran."""
         paths = self.folder.glob("benchmark-*.json") if "folder" in vars(self) else ()

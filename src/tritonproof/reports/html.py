@@ -1,9 +1,10 @@
 """Render a report as one HTML page, with no script and no outside resource."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from tritonproof.reports import performance, plots, speed, tuning, wording
 from tritonproof.reports.plots import Plot, Point, scatter
@@ -14,8 +15,9 @@ _SMALLEST_SHARE = 1e-3
 _SHARE = "error ÷ allowed"
 
 
-def render(report: Mapping[str, Any]) -> str:
-    """Return the page for a report, given as the contents of report.json."""
+@cache
+def template(name: str) -> Template:
+    """Return one of our pages, which escapes all that it is given."""
     environment = Environment(
         loader=PackageLoader("tritonproof.reports", "."),
         autoescape=True,
@@ -28,7 +30,12 @@ def render(report: Mapping[str, Any]) -> str:
         "metric": wording.metric_label,
         "headroom": wording.headroom,
     }
-    page = environment.get_template("report.html.j2").render(
+    return environment.get_template(name)
+
+
+def render(report: Mapping[str, Any]) -> str:
+    """Return the page for a report, given as the contents of report.json."""
+    page = template("report.html.j2").render(
         report=report,
         title=wording.title(report),
         findings=wording.findings_of(report),

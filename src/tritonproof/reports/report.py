@@ -1,6 +1,7 @@
 """The result of a run, as plain data. docs/reports.md describes every key."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 from unittest import SkipTest
@@ -66,10 +67,14 @@ class Report:
     findings: list[Json] = field(default_factory=list)
     # Some pictures on which the two sides differ, with the answer of each.
     pictures: list[Json] = field(default_factory=list)
+    # For a whole repository, the verdict on each model.
+    models: list[Json] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
         """The code with which the command line would end after this run."""
+        if self.models:
+            return worst_exit_code(model["exit_code"] for model in self.models)
         # An inconclusive version is only ever published because the user accepted that.
         return 0 if self.published else _EXIT_CODES[self.verdict]
 
@@ -95,6 +100,12 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report {redact(self.name)}: {self.verdict}>"
+
+
+def worst_exit_code(codes: Iterable[int]) -> int:
+    """A wrong model is the most certain news, and an inconclusive one the least."""
+    present = set(codes)
+    return next((code for code in (1, 3, 2, 4) if code in present), 0)
 
 
 def failure_text(report: Report) -> str:

@@ -1,12 +1,14 @@
 """The few lines that a person reads first."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from textwrap import shorten
 from typing import Any
 
 from tritonproof.reports import performance, speed, tuning, wording
 from tritonproof.reports.wording import brief
 
 _INDENT = " " * 6
+_LONGEST_FINDING = 240
 
 
 def render(report: Mapping[str, Any]) -> str:
@@ -16,6 +18,7 @@ def render(report: Mapping[str, Any]) -> str:
 
 
 def _body(report: Mapping[str, Any]) -> Iterator[str]:
+    yield from _model_lines(report.get("models", ()))
     yield from _finding_lines(report)
     yield from wording.replica_lines(report["replicas"])
     yield from wording.change_lines(report.get("changes", {}))
@@ -44,6 +47,20 @@ def _body(report: Mapping[str, Any]) -> Iterator[str]:
     yield from [report["serving"]["detail"]] if report.get("serving") else []
     if report["report_dir"]:
         yield f"Reports: {report['report_dir']}"
+
+
+def _model_lines(models: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    changed = [model for model in models if model["verdict"] != "unchanged"]
+    width = max((len(model["name"]) for model in changed), default=0)
+    for model in changed:
+        start = f"{model['name']:<{width}}  {model['verdict']:<12}  {wording.seconds_of(model):>7}"
+        for line in wording.details_of(model):
+            yield f"{start}  {shorten(line, _LONGEST_FINDING, placeholder='…')}"
+            start = " " * len(start)
+    if names := [model["name"] for model in models if model["verdict"] == "unchanged"]:
+        yield shorten(
+            f"Unchanged, and not run: {', '.join(names)}", 2 * _LONGEST_FINDING, placeholder="…"
+        )
 
 
 def _finding_lines(report: Mapping[str, Any]) -> Iterator[str]:

@@ -126,3 +126,16 @@ def server_line(server: Mapping[str, Any]) -> str:
     where = server["url"] if server["launcher"] == "remote" else server["launcher"]
     parts = [f"Triton {server['triton']} ({where})", *server["backends"]]
     return f"Served by {', '.join(parts)}, on {server['device']}"
+
+
+def details_of(model: Mapping[str, Any]) -> list[str]:
+    """Return the first finding of an entry of a report's `models`, and what has changed."""
+    lines = [model["summary"]]
+    if change := model["change"]:
+        lines.append("It is new." if change == "new" else f"Changed: {change}")
+    return lines + [f"May break clients: {each}" for each in model["breaking"]]
+
+
+def seconds_of(model: Mapping[str, Any]) -> str:
+    """Return how long that model took, if it was run."""
+    return "" if model["seconds"] is None else f"{model['seconds']:g} s"

@@ -52,8 +52,10 @@ class Calls:
 
     def __init__(self, ports: Ports, server_id: str, timeout: float) -> None:
         sockets = socket_folder(server_id)
-        self.grpc_address = f"{LOOPBACK}:{ports.grpc}" if ports.grpc else f"unix:{sockets}/grpc:1"
-        self._http_socket = None if ports.http else sockets / "http"
+        # Where the protocol that has no port listens.
+        self.socket = sockets / ("http" if ports.grpc else "grpc:1")
+        self.grpc_address = f"{LOOPBACK}:{ports.grpc}" if ports.grpc else f"unix:{self.socket}"
+        self._http_socket = None if ports.http else self.socket
         self._timeout = timeout
 
     def call(self, method: str, request: Any) -> Any:

@@ -49,6 +49,14 @@ class ManagedServer(InferenceServer):
         self.log = log
         calls = Calls(ports, log.folder.name, spec.start_timeout)
         self.grpc_address = calls.grpc_address
+        self._request_timeout = spec.request_timeout
+        self._other = None
+        if launcher.has_http(repository):
+            other = "http" if spec.protocol == "grpc" else "grpc"
+            port = getattr(ports, other)
+            self._other = Endpoint(
+                other, LOOPBACK, port or 1, socket=None if port else calls.socket
+            )
         self._loader = ModelLoader(launcher, repository, calls, log, spec, self.notes)
 
     @classmethod
@@ -81,6 +89,14 @@ class ManagedServer(InferenceServer):
             if lines and self.ready_versions(name):
                 self.unload(name)
             yield lines
+
+    @contextmanager
+    def over_other_protocol(self) -> Iterator[InferenceServer | None]:
+        if self._other is None:
+            yield None
+            return
+        with closing(connect(self._other, self._request_timeout)) as client:
+            yield InferenceServer(client)
 
     def unload(self, name: str) -> None:
         """Unload a model, with its steps if it is an ensemble."""

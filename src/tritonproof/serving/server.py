@@ -41,6 +41,10 @@ class Server(ABC):
         """Count the lines that a model's scripts run, if the server is ours to look into."""
         return nullcontext()
 
+    def over_other_protocol(self) -> AbstractContextManager["Server | None"]:
+        """Connect over HTTP in place of gRPC or the reverse, if we know where it listens."""
+        return nullcontext()
+
     def reset(self, name: str) -> bool:
         """Clear any state that the model has gathered, and say whether that could be done."""
         return False

@@ -15,6 +15,7 @@ from tritonproof.spec.section import parse_section
 from tritonproof.spec.yaml_file import KeyPath, Origin, read_yaml
 
 SPEC_SUFFIXES = (".yaml", ".yml")
+SUITE_KEYS = {"models", "defaults", "excused"}
 
 _SERVERS = ("server", "reference_server")
 _STAND_IN = ("server", "stand_in")
@@ -87,8 +88,11 @@ def load_spec(source: str | os.PathLike[str] | Spec | None, options: Mapping[str
     elif source is not None and is_spec_file(source):
         path = Path(source).expanduser()
         values, origin = read_yaml(path)
-        if "models" in values:
-            raise InputError(f"{path} is a suite. Run it with `pytest --triton-spec {path}`.")
+        if SUITE_KEYS & values.keys():
+            raise InputError(
+                f"{path} is a suite. Run it with `tritonproof validate --all --spec {path}`, or "
+                f"with `pytest --triton-spec {path}`."
+            )
         values = anchored(values, path.parent)
     else:
         values = anchored({"model": source}, Path())

@@ -35,9 +35,13 @@ class Endpoint:
     server_name: str | None = None
     # What the flags for this server's settings start with, for messages.
     flag_prefix: str = ""
+    # The Unix socket on which a server of ours listens in place of the port.
+    socket: Path | None = None
 
     @property
     def address(self) -> str:
+        if self.socket and self.protocol == "grpc":
+            return f"unix:{self.socket}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property

@@ -1,9 +1,11 @@
 """Sends HTTP requests with an endpoint's TLS settings and headers, for any protocol on top."""
 
 import json
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from time import sleep
 from typing import Any
 
@@ -41,6 +43,8 @@ class Http:
         self._pool = urllib3.connection_from_url(
             endpoint.url, maxsize=MAX_CONNECTIONS, retries=False, timeout=timeout, **tls
         )
+        if endpoint.socket:
+            self._pool.ConnectionCls = _connection_to(endpoint.socket)
 
     def close(self) -> None:
         """Close every connection."""
@@ -102,6 +106,16 @@ class Http:
             with suppress(urllib3.exceptions.ProtocolError):
                 return send()
         return send()
+
+
+def _connection_to(path: Path) -> Any:
+    class UnixConnection(urllib3.connection.HTTPConnection):
+        def _new_conn(self) -> socket.socket:
+            connection = socket.socket(socket.AF_UNIX)
+            connection.connect(str(path))
+            return connection
+
+    return UnixConnection
 
 
 def _use_no_more(connection: Any) -> None:

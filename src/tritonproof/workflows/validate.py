@@ -8,6 +8,7 @@ from typing import Any
 
 from tritonproof.cluster.reading import load_examples
 from tritonproof.errors import InputError, TritonproofError
+from tritonproof.model_repository.layout import ModelFolder
 from tritonproof.plan import Plan
 from tritonproof.progress import log
 from tritonproof.reports.building import Draft
@@ -20,6 +21,7 @@ from tritonproof.workflows import replicas, targets
 from tritonproof.workflows.export_keys import unapplied_keys
 from tritonproof.workflows.random_weights import protect_real_weights
 from tritonproof.workflows.reporting import deliver, error_draft
+from tritonproof.workflows.unreferenced import run_unreferenced
 from tritonproof.workflows.validation_job import ValidationJob, require_golden_settings
 
 
@@ -36,26 +38,46 @@ def run_validate(
     each = [spec] if server else replicas.each_replica(spec)
     if spec.update_golden and len(each) > 1:
         raise InputError("A golden file is recorded from one server. Give one --url.")
-    shown = [replicas.shown_url(given) for given in each if given.url]
-    with _planned(name, each[0], own_reference) as plan:
+    # A malformed URL is refused before any work is done.
+    for given in (given for given in each if given.url):
+        replicas.shown_url(given)
+    resolved, folder = targets.resolve(name, each[0], own_reference)
+    if resolved.model is None and own_reference is None and not resolved.golden:
+        calls = [partial(_run_alone, name, resolved, given, folder, server) for given in each]
+        return _deliver(name, each, _run_on_replicas(name, calls), resolved)
+    with _planned(name, resolved, folder, own_reference) as plan:
         first = replicas.server_opener(name, plan.spec, server)
         with ValidationJob.full(plan).prepared(first, len(each)) as validation:
             calls = [partial(_run, validation, plan, given, server) for given in each]
-            drafts = [calls[0]()] if len(calls) == 1 else _run_on_replicas(name, calls)
+            drafts = _run_on_replicas(name, calls)
+    return _deliver(name, each, drafts, plan.spec)
+
+
+def _deliver(name: str, each: Sequence[Spec], drafts: Sequence[Draft], spec: Spec) -> Report:
     draft = drafts[0]
-    if shown:
+    if shown := [replicas.shown_url(given) for given in each if given.url]:
         draft = replicas.combine(shown, drafts, [replicas.config_of(name, one) for one in each])
-    return deliver(draft, plan.spec).report
+    return deliver(draft, spec).report
+
+
+def _on_server_of(given: Spec, spec: Spec) -> Spec:
+    if not given.url:
+        return spec
+    log.info("Validating %s", replicas.shown_url(given))
+    return spec.model_copy(update={"url": given.url, "server": given.server})
+
+
+def _run_alone(
+    name: str, spec: Spec, given: Spec, folder: ModelFolder | None, server: OpenServer | None
+) -> Draft:
+    spec = _on_server_of(given, spec)
+    return run_unreferenced(name, spec, folder, replicas.server_opener(name, spec, server))
 
 
 @contextmanager
-def _planned(name: str, given: Spec, own_reference: Any) -> Iterator[Plan]:
-    spec, folder = targets.resolve(name, given, own_reference)
-    if spec.model is None and own_reference is None and not spec.golden:
-        raise InputError(
-            f"'{name}' has no manifest that says what it must equal. "
-            "Name a torch model, a factory, an ONNX file or another server with --reference."
-        )
+def _planned(
+    name: str, spec: Spec, folder: ModelFolder | None, own_reference: Any
+) -> Iterator[Plan]:
     with targets.opened_judge(name, spec, own_reference, folder) as judge:
         # A folder that has lost its weights is a mistake in the input, and not a wrong model.
         if folder and folder.readable_manifest(spec.model_version or folder.current_version()):
@@ -65,10 +87,7 @@ def _planned(name: str, given: Spec, own_reference: Any) -> Iterator[Plan]:
 
 def _run(validation: Validation, plan: Plan, given: Spec, server: OpenServer | None) -> Draft:
     """Run the validation on the one server that `given` names."""
-    if given.url:
-        log.info("Validating %s", replicas.shown_url(given))
-        own = {"url": given.url, "server": given.server}
-        plan = replace(plan, spec=plan.spec.model_copy(update=own))
+    plan = replace(plan, spec=_on_server_of(given, plan.spec))
     notes = [str(key) for key in unapplied_keys(plan.name, given, plan.folder)]
     start_server = replicas.server_opener(plan.name, plan.spec, server)
     draft = ValidationJob.run_on(validation, plan, start_server)
@@ -77,6 +96,8 @@ def _run(validation: Validation, plan: Plan, given: Spec, server: OpenServer | N
 
 def _run_on_replicas(name: str, calls: Sequence[Callable[[], Draft]]) -> list[Draft]:
     """Try every replica, even if one fails or cannot be reached."""
+    if len(calls) == 1:
+        return [calls[0]()]
     refusals = []
 
     def attempt(call: Callable[[], Draft]) -> Draft:

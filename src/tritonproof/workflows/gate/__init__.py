@@ -1,0 +1,1 @@
+"""`validate --all`: one verdict for every model of a repository."""
