@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from tritonproof import registry
-from tritonproof.core.check_names import CHECKS_GROUP
+from tritonproof.core.check_names import CHECKS_GROUP, CheckName
 from tritonproof.errors import TritonproofError
 from tritonproof.pytest_plugin.failures import plainly
 from tritonproof.pytest_plugin.state import STATE
@@ -19,6 +19,7 @@ from tritonproof.spec import Spec
 
 BENCHMARK, VERDICT = "benchmark", "verdict"
 COVERED = "covered"
+_REPORTED_IF_WRONG = (CheckName.SIGNATURE, CheckName.DECLARATIONS)
 
 
 def checks_of(name: str, spec: Spec) -> tuple[str, ...]:
@@ -80,6 +81,8 @@ class CheckItem(pytest.Item):
         if self.name in (BENCHMARK, VERDICT):
             return report.exit_code != 0
         check = next((check for check in report.checks if check["name"] == self.name), None)
+        if check is None and self.name in _REPORTED_IF_WRONG and report.examples:
+            return False
         if check is None:
             pytest.skip("an earlier check failed" if report.diagnosis else "it does not apply")
         if check["status"] == "skipped":

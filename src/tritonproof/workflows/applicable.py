@@ -24,14 +24,14 @@ _UNREFERENCED = {
 }
 _ANY = {
     *(Name.INTEGRITY, Name.LOAD, Name.REFERENCE, Name.LENGTHS, Name.REPEATS, Name.CONCURRENCY),
-    *(Name.CONSTANTS, Name.VARIATIONS, Name.QUALITY, Name.COVERAGE),
+    *(Name.CONSTANTS, Name.VARIATIONS, Name.COVERAGE),
 }
 _TENSORS = _ANY | {
     *(Name.SIGNATURE, Name.LOOK_ALIKES, Name.BATCH_SIZES, Name.NEIGHBOURS, Name.BATCH_ORDER),
-    *(Name.VALUES, Name.ABSENCES, Name.DATA, Name.DECLARATIONS, Name.LABELS, Name.PREPROCESSING),
+    *(Name.VALUES, Name.ABSENCES, Name.DATA, Name.DECLARATIONS),
 }
 _OWN_MODEL = {Name.TABLES, Name.EXTREMES, Name.WEIGHTS}
-_BLACK_BOX = {Name.OPTIONS, Name.BOUNDARIES}
+_BLACK_BOX = {Name.BOUNDARIES}
 _OF_KIND: dict[Kind, set[Name]] = {
     "unreferenced": _UNREFERENCED,
     "golden": {Name.INTEGRITY, Name.LOAD, Name.SIGNATURE},
@@ -51,12 +51,14 @@ _OF_KIND: dict[Kind, set[Name]] = {
 def applicable_checks(name: str, given: Spec) -> list[Name]:
     """Return those checks in order. Whatever is wrong with the spec is left for the run to say."""
     spec, folder = reference_of(given), None
-    with suppress(TritonproofError):
-        spec, folder = targets.resolve(name, given)
+    # Another worker may be exporting a spec's own `model`, and all must list the same items.
+    if not given.model:
+        with suppress(TritonproofError):
+            spec, folder = targets.resolve(name, given)
     kind = _kind(name, spec)
     names = _OF_KIND[kind] | ({Name.GOLDEN} if spec.golden else set())
     if kind not in ("unreferenced", "golden"):
-        names |= _asked_for(spec, kind == "generation", folder)
+        names |= _asked_for(spec, kind, folder)
     return [each for each in Name if each in names]
 
 
@@ -72,12 +74,25 @@ def _kind(name: str, spec: Spec) -> Kind:
     return "tensors"
 
 
-def _asked_for(spec: Spec, generates: bool, folder: ModelFolder | None) -> set[Name]:
+def _asked_for(spec: Spec, kind: Kind, folder: ModelFolder | None) -> set[Name]:
+    generates = kind == "generation"
     precision = standard_of(spec).precision()
     configs = [each.config() for each, _ in members(folder, None)] if folder else []
     has_state = bool(spec.state) or any("sequence_batching" in each for each in configs)
     chats = generates and spec.server.protocol == "openai"
+    inputs, outputs = (
+        [t for each in configs for t in each.get(side, ())] for side in ("input", "output")
+    )
+    takes_files = any(each.get("data_type") in ("TYPE_STRING", "TYPE_UINT8") for each in inputs)
+    # Behind a URL, nothing rules these out.
+    is_unseen = bool(spec.url) and not generates
     conditions = {
+        Name.QUALITY: not precision.is_full or spec.resampling == "quality",
+        Name.LABELS: is_unseen
+        or (kind == "tensors" and not configs)
+        or any("label_filename" in each for each in outputs),
+        Name.PREPROCESSING: is_unseen or takes_files or spec.interface == "raw",
+        Name.OPTIONS: is_unseen or any(each.get("optional") for each in inputs),
         Name.EXPLORE: spec.explore is not None,
         Name.SPEED: spec.compare_speed,
         Name.TEACHER: spec.teacher,
