@@ -18,6 +18,9 @@ from tritonproof.core.chat import Chat, ToolCall, Turn
 from tritonproof.core.generation import Generation
 from tritonproof.data.chats import read_chat
 from tritonproof.data.json_files import read_json
+from tritonproof.data.records import Record
+from tritonproof.deployments import deployment_on
+from tritonproof.serving import openai
 from tritonproof.spec import ServerSpec
 from tritonproof.tasks.generation import chat_probes
 from tritonproof.tasks.generation.chat_template import ChatTemplate
@@ -140,6 +143,7 @@ def test_each_layout_of_a_chat_gives_the_same_messages(row, target):
         ([{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
         ([{"role": "assistant", "content": "Hi"}], "nothing is asked"),
         ("Hi", "must be a list"),
+        ([{"role": "assistant", "tool_calls": [3]}], "an object with a 'name'"),
     ],
 )
 def test_chat_that_cannot_be_sent_is_refused_with_its_line(messages, words):
@@ -161,7 +165,51 @@ def test_call_that_comes_back_as_text_is_a_fault_only_if_the_model_wrote_it_righ
     assert ["came back as text" in problems[0], problems[1]] == [True, None]
     parsed = Generation("", turn=Turn(tool_calls=(ToolCall("get_weather", '{"city":"Oslo"}'),)))
     assert turns.holds_text(parsed, proper)
-    assert not turns.holds_text(parsed, proper.replace("Oslo", "Lima"))
+    for other in (proper.replace("Oslo", "Lima"), proper.replace('"}', '", "n": 1}'), proper * 2):
+        assert not turns.holds_text(parsed, other)
+    in_xml = Generation("", turn=Turn(tool_calls=(ToolCall("go", '{"lat": 40.712776}'),)))
+    assert turns.holds_text(in_xml, "<function=go><parameter=lat>40.712776</parameter>")
+
+
+def test_calls_and_tools_of_a_data_set_are_sent_as_the_api_takes_them():
+    call = {"name": "f", "arguments": {"a": 1, "b": None}}
+    turns = [("human", "Go"), ("function_call", [call]), ("observation", "Done")]
+    row = {"conversations": [{"from": role, "value": value} for role, value in turns]}
+    row |= {"tools": [{"name": "f", "parameters": {"properties": {"a": {}, "b": None}}}]}
+    row |= {"response_format": {"type": "text", "json_schema": None}, "tool_choice": "None"}
+    fields, _ = read_chat(Record.of(row, "row"))
+    _, asking, result = fields["messages"]
+    assert asking["tool_calls"][0]["function"]["arguments"] == '{"a": 1}'
+    assert result["tool_call_id"] == asking["tool_calls"][0]["id"]
+    assert fields["tools"][0]["function"]["parameters"] == {"properties": {"a": {}}}
+    assert not Chat(json.dumps(fields), (), "").is_constrained
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"tools": [{"type": "web_search"}]},
+        {"tool_choice": {"type": "allowed_tools"}},
+        {"response_format": ["json"]},
+        {"response_format": {"json_schema": {"schema": {"type": "dict"}}}},
+    ],
+)
+def test_field_of_a_request_that_cannot_be_judged_is_refused(field):
+    with pytest.raises(tritonproof.InputError, match=r"^row: "):
+        read_chat(Record.of({"messages": ASKED, **field}, "row"))
+
+
+def test_against_another_server_the_text_itself_is_read(chatter):
+    class Lying(TritonFrontend):
+        def chat(self, request):
+            answer = super().chat(request | {"max_tokens": 4})
+            answer["choices"][0]["message"]["content"] = "Something else"
+            return answer
+
+    with serving(Lying(chatter)) as place, openai.attach(place["url"], ServerSpec()) as server:
+        deployment = deployment_on(server, "m", None)
+        with pytest.raises(tritonproof.InputError, match="not what its tokens spell"):
+            deployment.connect_tensors(purpose="chat")
 
 
 def test_json_that_the_token_limit_cuts_short_is_no_fault_and_no_evidence():
@@ -176,6 +224,7 @@ def test_json_that_the_token_limit_cuts_short_is_no_fault_and_no_evidence():
 def test_reasoning_that_an_engine_parses_out_is_still_held_to_the_text():
     written = "<think>\nIt is cold.\n</think>\n\nWhite."
     assert turns.holds_text(Generation("White.", turn=Turn("It is cold.")), written)
+    assert not turns.holds_text(Generation("", turn=Turn("It is cold. White.")), written)
     wrong = Generation("Black.", turn=Turn("It is cold."))
     assert not turns.holds_text(wrong, written)
     assert turns.with_reasoning(wrong, written) == written.replace("White", "Black")

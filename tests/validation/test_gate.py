@@ -19,6 +19,7 @@ from tritonproof.reports import gate
 from tritonproof.reports.gate import ModelRow
 from tritonproof.serving.managed import ManagedServer
 from tritonproof.validation.consistency.answers import LoneAnswers
+from tritonproof.workflows.gate.listing import Job, listing
 
 slow = pytest.mark.slow
 X, Y = (deploy.entries([name], "FP32", [8]) for name in "xy")
@@ -40,10 +41,13 @@ def tokenizer(root, read="bytes(t)"):
     deploy.python_model(root, None, text, name="tokenizer", input=TEXT, output=X)
 
 
-def ensemble(root):
+def ensemble(root, network_version=-1):
     tokenizer(root)
     script(root, "network")
-    steps = [deploy.step("tokenizer", ["text"], ["x"]), deploy.step("network", ["x"], ["y"])]
+    steps = [
+        deploy.step("tokenizer", ["text"], ["x"]),
+        deploy.step("network", ["x"], ["y"], network_version),
+    ]
     config = {"platform": "ensemble", "max_batch_size": 8, "input": TEXT, "output": Y}
     deploy.write_config(root / "pipeline", config | {"ensemble_scheduling": {"step": steps}})
 
@@ -101,6 +105,7 @@ def test_with_no_reference_faults_fail_and_honest_models_are_inconclusive(root, 
     crossed = "[{'y': np.resize(g['x'], f['x'].shape)} for f, g in zip(feeds, feeds[::-1])]"
     waiting = {"max_queue_delay_microseconds": 2000}
     script(root, "crossing", crossed, "answer_all", dynamic_batching=waiting)
+    script(root, "nans", "x * np.nan")
     script(root, "dying", "__import__('os')._exit(1)")
     script(root, "unloadable", "syntax error")
     script(root, "absent", backend="tensorrt")
@@ -110,7 +115,7 @@ def test_with_no_reference_faults_fail_and_honest_models_are_inconclusive(root, 
     found = verdicts(report)
     assert found.pop("dying") in ("fail", "error")
     assert found == {
-        **dict.fromkeys(("first_row", "two_rows", "crossing", "unloadable"), "fail"),
+        **dict.fromkeys(("first_row", "two_rows", "crossing", "nans", "unloadable"), "fail"),
         **dict.fromkeys(("honest", "int8"), "inconclusive"),
         "absent": "error",
         "draft": "excused",
@@ -142,8 +147,6 @@ def test_base_in_a_bucket_is_compared_without_running_anything(root, bucket):
     ],
 )
 def test_any_file_that_a_model_may_read_is_a_change(root, file, changed):
-    from tritonproof.workflows.gate.listing import Job, listing
-
     ensemble(root)
     base = Path(shutil.copytree(root, "base")).absolute()
     (root / file).parent.mkdir(exist_ok=True)
@@ -151,6 +154,38 @@ def test_any_file_that_a_model_may_read_is_a_change(root, file, changed):
     (root / file).write_text("x" * size)
     jobs = [each for each in listing(root, base, (), {}) if isinstance(each, Job)]
     assert [(job.name, job.change) for job in jobs] == [("pipeline", changed)]
+
+
+def jobs_against(root, base):
+    return [
+        each.name for each in listing(root, Path(base).absolute(), (), {}) if isinstance(each, Job)
+    ]
+
+
+def test_model_that_names_a_changed_folder_is_run(root):
+    script(root, "owner")
+    script(root, "reader", "x * float((HERE / '../../owner/1/scale.txt').read_text())")
+    script(root, "stranger")
+    shutil.copytree(root, "base")
+    (root / "owner/1/scale.txt").write_text("7")
+    assert jobs_against(root, "base") == ["owner", "reader"]
+
+
+def test_step_is_covered_only_in_the_versions_that_its_ensemble_runs(root):
+    ensemble(root, network_version=1)
+    shutil.copytree(root, "base")
+    shutil.copytree(root / "network/1", root / "network/2")
+    assert jobs_against(root, "base") == ["network", "pipeline"]
+
+
+@slow
+def test_fault_in_an_older_served_version_fails_the_gate(root):
+    script(root, "m", version_policy={"all": {}})
+    shutil.copytree(root / "m/1", root / "m/2")
+    shutil.copytree(root, "base")
+    script(root, "m", "-x", version_policy={"all": {}})
+    [row] = tritonproof.validate(all=True, reference="base").models
+    assert (row["verdict"], row["summary"][:12]) == ("fail", "In version 1")
 
 
 def test_only_changes_that_could_break_a_client_are_listed():
@@ -192,6 +227,7 @@ def test_servers_text_stays_text_in_markdown():
         ("excused: {network: ''}", {}, "excused"),
         ("defaults: {seed: 1}", {"reference": "model_repository"}, "the repository itself"),
         ("defaults: {seed: 1}", {"reference": "org/model"}, "the repository as it was"),
+        ("defaults: {seed: 1}", {"reference": "."}, "has folders, and no model"),
         ("seed: 1", {}, "is no suite"),
     ],
 )

@@ -36,7 +36,7 @@ class Chat:
         wanted = self.fields.get("response_format", {})
         if wanted.get("type") == "json_object":
             return {"type": "object"}
-        return dict(wanted["json_schema"]["schema"]) if "json_schema" in wanted else None
+        return dict(wanted["json_schema"].get("schema", {})) if "json_schema" in wanted else None
 
     @property
     def is_constrained(self) -> bool:

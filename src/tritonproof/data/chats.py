@@ -26,6 +26,7 @@ def read_chat(record: Record) -> tuple[Json, str | None]:
     messages = [_message(Record.of(each, record.where)) for each in given]
     if (system := record.value("system")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": str(system)})
+    _link_results(messages)
     target = None
     while messages and messages[-1]["role"] == "assistant":
         target = text_of(messages.pop()) or None
@@ -44,12 +45,7 @@ def _message(entry: Record) -> Json:
     said = entry.text("role", "from").strip().lower()
     content = entry.value("content", "value")
     if said == "function_call":
-        call = _parsed(entry, "value")
-        if not (isinstance(call, dict) and "name" in call):
-            raise entry.mistake("a function_call must hold one object with a 'name'.")
-        function = {"name": call["name"], "arguments": json.dumps(call.get("arguments", {}))}
-        calls = [{"id": "call00001", "type": "function", "function": function}]
-        return {"role": "assistant", "content": "", "tool_calls": calls}
+        return {"role": "assistant", "content": "", "tool_calls": _calls(entry, "value")}
     role = _ROLES.get(said, said)
     if role not in _KNOWN_ROLES:
         raise entry.mistake(f"the role '{said:.40}' is unknown. Use {', '.join(_KNOWN_ROLES)}.")
@@ -57,26 +53,110 @@ def _message(entry: Record) -> Json:
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise entry.mistake("a message holds something that is not text. Only text is supported.")
     others = {key: entry.fields[key] for key in _MESSAGE_KEYS if entry.fields.get(key)}
-    return {"role": role, "content": content or "", **others}
+    if "tool_calls" in others:
+        others["tool_calls"] = _calls(entry, "tool_calls")
+    return {"role": role, "content": _unpadded(content) or "", **others}
+
+
+def _calls(entry: Record, key: str) -> list[Json]:
+    """Return calls as OpenAI's API takes them: each with an id, and its arguments as text."""
+    given = _parsed(entry, key)
+    calls = []
+    for number, call in enumerate(given if isinstance(given, list) else [given], 1):
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise entry.mistake("each call of a tool must be an object with a 'name'.")
+        arguments = function.get("arguments", {})
+        text = (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
+        own = {"name": function["name"], "arguments": text}
+        calls.append(
+            {"id": call.get("id", f"call{number:05}"), "type": "function", "function": own}
+        )
+    return calls
+
+
+def _link_results(messages: list[Json]) -> None:
+    """Data sets leave out which call a result answers, which then goes by their order."""
+    waiting: list[str] = []
+    for message in messages:
+        if "tool_calls" in message:
+            waiting = [call["id"] for call in message["tool_calls"]]
+        elif message["role"] == "tool" and waiting:
+            message.setdefault("tool_call_id", waiting.pop(0))
 
 
 def _request_fields(record: Record) -> Json:
-    fields = {key: _parsed(record, key) for key in ("tools", "response_format")}
-    fields["tool_choice"] = record.value("tool_choice")
-    if tools := fields["tools"]:
-        if not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
-            raise record.mistake("'tools' must be a list of objects.")
-        # ShareGPT lists bare functions.
-        fields["tools"] = [
-            each if "function" in each else {"type": "function", "function": each} for each in tools
-        ]
+    fields = {
+        "tools": _tools(record),
+        "tool_choice": _tool_choice(record),
+        "response_format": _response_format(record),
+    }
     return {key: value for key, value in fields.items() if value}
+
+
+def _tools(record: Record) -> list[Json]:
+    tools = _parsed(record, "tools") or []
+    if not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
+        raise record.mistake("'tools' must be a list of objects.")
+    # ShareGPT lists bare functions.
+    functions = [each.get("function", each) for each in tools]
+    for function in functions:
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise record.mistake("each of 'tools' must be a function with a 'name'.")
+        if function.get("strict"):
+            _require_schema(record, function.get("parameters", {}))
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _tool_choice(record: Record) -> Any:
+    choice = _unpadded(record.value("tool_choice"))
+    if (
+        isinstance(choice, dict)
+        and isinstance(choice.get("function"), dict)
+        and "name" in choice["function"]
+    ):
+        return choice
+    word = str((choice.get("type", "?") if isinstance(choice, dict) else choice) or "").lower()
+    if word not in ("", "auto", "none", "required"):
+        raise record.mistake("'tool_choice' must be auto, none, required, or name one function.")
+    return word
+
+
+def _response_format(record: Record) -> Json | None:
+    wanted = _parsed(record, "response_format")
+    if not wanted:
+        return None
+    inner = wanted.get("json_schema", {}) if isinstance(wanted, dict) else None
+    if not isinstance(inner, dict):
+        raise record.mistake("'response_format' must be an object, as OpenAI's API takes it.")
+    _require_schema(record, inner.get("schema", {}))
+    return dict(wanted)
+
+
+def _require_schema(record: Record, schema: Any) -> None:
+    import jsonschema
+
+    try:
+        jsonschema.Draft202012Validator.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise record.mistake(
+            f"a JSON schema is not valid: {error.message:.120}. Mend it."
+        ) from error
+
+
+def _unpadded(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others, with null for a value."""
+    if isinstance(value, dict):
+        return {key: _unpadded(each) for key, each in value.items() if each is not None}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value
 
 
 def _parsed(record: Record, key: str) -> Any:
     """Data sets often keep JSON as text."""
     value = record.value(key)
     try:
-        return json.loads(value) if value and isinstance(value, str) else value
+        return json.loads(value) if value and isinstance(value, str) else _unpadded(value)
     except ValueError as error:
         raise record.mistake(f"'{key}' is not JSON ({error}). Mend or remove it.") from error

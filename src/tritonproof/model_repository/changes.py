@@ -4,7 +4,7 @@ import filecmp
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,11 @@ from tritonproof.model_repository.storage import mirror_at
 
 # No server reads these.
 _UNREAD = re.compile(r"(^|/)(\.git\w*|\.tritonproof[^/]*|\.DS_Store|__pycache__|README[^/]*)(/|$)")
+_TEXT_SUFFIXES = (".py", ".pbtxt", ".json", ".yaml", ".yml")
+_LARGEST_TEXT = 1 << 18
+_PATH_PART = re.compile(r"""(?<=/)[\w.+@-]+|[\w.+@-]+(?=/)""")
+# A script may also join a path from words, or import from a neighbour.
+_QUOTED_PART = re.compile(r"""(?<=[/"'])[\w.+@-]+(?=[/"'])|(?<=from )\w+|(?<=import )\w+""")
 _MD5 = re.compile(r"[0-9a-f]{32}")
 
 
@@ -37,19 +42,18 @@ class _File:
         for stored, local in ((self, other), (other, self)):
             if _MD5.fullmatch(stored.etag or "") and not local.etag and local._md5() == stored.etag:
                 return True
-        return _same_content(self, other)
+        paths = _on_disk(self), _on_disk(other)
+        return paths[0].samefile(paths[1]) or filecmp.cmp(*paths, shallow=False)
 
     def _md5(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
-def _same_content(one: _File, other: _File) -> bool:
-    for each in (one, other):
-        mirror = next(filter(None, map(mirror_at, each.path.parents)), None) if each.etag else None
-        if mirror:
-            mirror.fetch(each.path)
-    return one.path.samefile(other.path) or filecmp.cmp(one.path, other.path, shallow=False)
+def _on_disk(file: _File) -> Path:
+    if file.etag and (mirror := next(filter(None, map(mirror_at, file.path.parents)), None)):
+        mirror.fetch(file.path)
+    return file.path
 
 
 def is_model(folder: ModelFolder) -> bool:
@@ -102,7 +106,23 @@ class Changes:
         has_script = any(
             key.endswith(".py") for each in names for key in self._files[0].get(each, ())
         )
-        return own or (self._shared_change if has_script else None)
+        return own or (self._shared_change if has_script else None) or self._named_change(names)
+
+    def _named_change(self, names: Iterable[str]) -> str | None:
+        """A config or a script may hold a path into any other folder."""
+        if not self._changed_folders:
+            return None
+        for file in (file for name in names for file in self._files[0].get(name, {}).values()):
+            if file.path.suffix in _TEXT_SUFFIXES and file.size <= _LARGEST_TEXT:
+                text = _on_disk(file).read_text(errors="replace")
+                pattern = _QUOTED_PART if file.path.suffix == ".py" else _PATH_PART
+                if named := self._changed_folders.intersection(pattern.findall(text)):
+                    return self._changed_file(min(named))
+        return None
+
+    @cached_property
+    def _changed_folders(self) -> set[str]:
+        return {name for side in self._files for name in side if name and self._changed_file(name)}
 
     @cached_property
     def _shared_change(self) -> str | None:
@@ -146,13 +166,17 @@ def _parts(root: Path, name: str) -> list[ModelFolder]:
 
 def breaking_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """List what a client of the old config could trip over, as far as both configs say."""
+    if not (old and new):
+        return []
     found = []
     before, after = (int(config.get("max_batch_size", 0)) for config in (old, new))
     if after < before or (after and not before):
         found.append(f"max_batch_size was {before}, and is {after}")
     for side in ("input", "output"):
         if side in old and side in new:
-            found += _tensor_changes(side, *({t["name"]: t for t in c[side]} for c in (old, new)))
+            found += _tensor_changes(
+                side, *({t.get("name"): t for t in c[side]} for c in (old, new))
+            )
     streams = [bool(c.get("model_transaction_policy", {}).get("decoupled")) for c in (old, new)]
     if streams == [False, True]:
         found.append("it now answers only over a stream")

@@ -1,6 +1,7 @@
 """The table of a whole repository: for the terminal, as Markdown, as a page and as JUnit."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -48,7 +49,8 @@ class ModelRow:
         summary = report.summary
         if step := (report.diagnosis or {}).get("step"):
             summary = f"In the step '{step}': {summary}"
-        is_accepted = accepts_inconclusive and report.verdict == "inconclusive"
+        has_answered = any(c["name"] in ("data", "text") and c["compared"] for c in report.checks)
+        is_accepted = accepts_inconclusive and has_answered and report.verdict == "inconclusive"
         return cls(report.name, report.verdict, summary, 0 if is_accepted else report.exit_code)
 
     @classmethod
@@ -81,16 +83,25 @@ def prepare(folder: Path) -> None:
 def write(report: Report, folder: Path) -> None:
     """Write the table in every form."""
     report_folder.prepare(folder)
+    for model in report.models:
+        # An earlier run's report would be taken for this one's.
+        if not model["report_dir"] and (folder / model["name"] / "report.json").is_file():
+            report_folder.prepare(folder / model["name"])
+            report_folder.clear_evidence(folder / model["name"], ())
     data = report.to_dict()
-    rows = [row | {"details": details_of(row), "link": _link(row)} for row in data["models"]]
+    rows = [
+        row | {"details": details_of(row), "link": _link(row, folder)} for row in data["models"]
+    ]
     page = html.template("index.html.j2").render(report=data, rows=rows)
     texts = (json.dumps(data, indent=2) + "\n", _markdown(data), page, junit.render_models(data))
     for name, text in zip(_FILES, texts, strict=True):
         write_text(folder / name, text)
 
 
-def _link(row: Row) -> str | None:
-    return f"./{quote(row['name'])}/report.html" if row["report_dir"] else None
+def _link(row: Row, folder: Path) -> str | None:
+    if not row["report_dir"]:
+        return None
+    return f"./{quote(os.path.relpath(row['report_dir'], folder))}/report.html"
 
 
 def _markdown(report: Mapping[str, Any]) -> str:

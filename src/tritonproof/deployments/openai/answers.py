@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from tritonproof.core.generation import comparable
 from tritonproof.deployments.openai.vectors import OpenAiConnection
-from tritonproof.errors import InputError
+from tritonproof.errors import InputError, RequestFailed
 from tritonproof.tensors import Arrays, Signature, TensorInfo, alternatives_of, as_text, strings
 
 Json = dict[str, Any]
@@ -47,18 +48,21 @@ class ChatAnswers(OpenAiConnection):
             answer = json.loads(reply.read())
             steps = _steps(answer["choices"][0].get("logprobs") or {})
             count = int(answer["usage"]["prompt_tokens"])
-            is_cut = answer["choices"][0].get("finish_reason") == "length"
-        if is_cut and not steps:
+            said = _said(answer["choices"][0])
+        if said and not steps:
             raise InputError(
                 f"{self._http.endpoint.url} gives no logprobs, so a near-tie cannot be told from a "
                 "fault. Name the model itself with --reference."
             )
+        spelt = comparable("".join(token for token, _ in steps))
+        if _letters(said) != _letters(spelt):
+            raise RequestFailed(f"its text {said!r:.60} is not what its tokens spell")
         best = sorted((value for _, listed in steps[:1] for _, value in listed), reverse=True)
         first = [math.exp(value) for value in best] + [0.0] * _LISTED
         return {
             "prompt_tokens": np.array([[count]]),
             "first_probabilities": np.array([first[:_LISTED]], np.float32),
-            _TEXT: strings([comparable("".join(token for token, _ in steps))], (1, 1)),
+            _TEXT: strings([spelt], (1, 1)),
             alternatives_of(_TEXT): np.array([[json.dumps({"starts": _other_starts(steps)})]]),
         }
 
@@ -82,6 +86,17 @@ def _message(text: str) -> Json:
         if isinstance(given := json.loads(text), dict) and "role" in given:
             return given
     return {"role": "user", "content": text}
+
+
+def _said(choice: Json) -> str:
+    message = choice.get("message") or {"content": choice["text"]}
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return f"{reasoning or ''}{message.get('content') or ''}"
+
+
+def _letters(text: str) -> str:
+    """Engines differ in how they name special tokens, spaces and parts of characters."""
+    return re.sub(r"<[^<>]*>|\\x[0-9a-f]{2}|bytes:|[^A-Za-z0-9]", "", text)
 
 
 def _steps(logprobs: Json) -> _Steps:

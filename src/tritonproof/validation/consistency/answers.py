@@ -84,13 +84,16 @@ class LoneAnswers:
                 if name not in outputs:
                     continue
                 error = distance(outputs[name], self.answers[number][name])
-                if error > self.allowed[name]:
+                # A batch may pad an answer, and may not cut it.
+                if outputs[name].size < self.answers[number][name].size:
+                    moved.append((0.0, place))
+                elif error > self.allowed[name]:
                     if self._is_anothers(name, outputs[name], error):
                         return Mismatch(place, f"'{name}' is the answer to another row")
                     moved.append((error, place))
             if moved and self._is_fault(name, max(moved)[0], len(moved) / len(rows)):
                 error, place = max(moved)
-                by = f" by {brief(error)}" if self.allowed[name] else ""
+                by = f" by {brief(error)}" if error and self.allowed[name] else ""
                 count = f"{len(moved)} of {len(rows)} rows"
                 return Mismatch(place, f"'{name}' differs{by} from its first answer, in {count}")
         return None

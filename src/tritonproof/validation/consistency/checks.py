@@ -88,6 +88,10 @@ class Consistency:
             return self._with_case(result, Round([self.requests[failed[0]]]), None)
         pairs = zip(self.requests, outcomes, strict=True)
         answered = [(request, each) for request, each in pairs if isinstance(each, dict)]
+        for name in answered[0][1]:
+            arrays = (each[name] for _, each in answered if name in each)
+            if all(a.dtype.kind == "f" and a.size and np.isnan(a).all() for a in arrays):
+                return refusal_result(RequestFailed(f"'{name}' is all NaN"), self.are_valid)
         self.requests = [request for request, _ in answered]
         is_exact = self.standard.declared_precision == "fp32"
         self._lone = LoneAnswers([outputs for _, outputs in answered], is_exact)

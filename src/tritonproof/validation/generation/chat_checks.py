@@ -139,5 +139,10 @@ class StreamsCheck(_ChatCheck):
         if session.comparator.features.chat:
             requests = self._requests(chat_probes.STREAMED)
             rounds += [both_ways(each.prompts[0], each.settings) for each in requests]
-        about = "text, finish reason and usage are the same in a stream"
-        return context.compare_rounds(self.name, about, rounds)
+        result = context.compare_rounds(self.name, "a stream gives the whole answer", rounds)
+        if (
+            result.status == "pass"
+            and ask(session.client, rounds[0].requests[1])[0].token_count is None
+        ):
+            return replace(result, untested=("the usage of a stream, which the engine leaves out",))
+        return result

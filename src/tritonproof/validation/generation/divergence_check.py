@@ -1,6 +1,7 @@
 """Judges a lossy engine by its mean KL divergence, against what its bits cost the reference."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from tritonproof.core.generation import (
 from tritonproof.core.results import CheckResult, Diagnosis, Json, Status, Unaccounted
 from tritonproof.core.rounds import ask
 from tritonproof.decoding.settings import Settings
+from tritonproof.errors import RequestFailed
 from tritonproof.reports.wording import brief
 from tritonproof.tasks.sample_text import sample_text
 from tritonproof.tensors import Array
@@ -124,12 +126,18 @@ class DivergenceCheck(GenerationCheck):
         # An engine that scores no prompt is asked for the token after each start of it.
         steps: Steps = []
         for end in range(1, len(ids)):
-            start = self._spelling(ids[:end])
-            first = None if start is None else self._ask(start, TRIAL_SETTINGS)
-            is_usable = first and first.logprobs and self._is_sound(ids[:end], first)
-            steps += first.logprobs[:1] if first and first.logprobs and is_usable else [{}]
+            steps.append(self._step_after(ids[:end]))
             advance(1)
         return _Sequence(ids[:1], ids[1:], steps)
+
+    def _step_after(self, ids: list[int]) -> dict[int, float]:
+        start = self._spelling(ids)
+        # llama.cpp may refuse to give an answer that is only a part of a character.
+        with suppress(RequestFailed):
+            made = None if start is None else self._ask(start, TRIAL_SETTINGS)
+            if made and made.logprobs and self._is_sound(ids, made):
+                return made.logprobs[0]
+        return {}
 
     def _spelling(self, ids: list[int]) -> Prompt | None:
         """Return a prompt that has just these tokens, if there is one."""

@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import jsonschema
 from referencing import Registry
+from referencing.exceptions import Unresolvable
 
 from tritonproof.core.chat import Chat, Json, ToolCall, Turn
 from tritonproof.core.generation import Generation, comparable
+from tritonproof.errors import InputError
 from tritonproof.tasks.generation.chat_template import ChatTemplate, TemplateRefuses
 from tritonproof.validation.comparison import Difference
 from tritonproof.validation.generation.reference import TEXT
@@ -27,11 +29,11 @@ def holds_text(served: Generation, written: str) -> bool:
     if "\ufffd" in served.text and "\ufffd" not in written:
         return False
     if turn.tool_calls:
-        return all(each in written for each in pieces) and all(
-            _is_written(call, written) for call in turn.tool_calls
-        )
+        return all(each in written for each in pieces) and _are_written(turn.tool_calls, written)
     if pieces == ["", written.strip()]:
         return True
+    if turn.reasoning and not pieces[1] and re.search(r"</\w+>\s*[^\s<]", written):
+        return False
     # An engine that parses reasoning drops its markup, and the space around that.
     return bool(_MARKUP.search(written)) and _bare("".join(pieces)) == _bare(written)
 
@@ -66,10 +68,8 @@ def unparsed_call(template: ChatTemplate, chat: Chat, served: Generation) -> str
     fields = chat.fields
     if fields.get("tool_choice") == "none" or served.finish_reason == "length":
         return None
-    for found in _objects_in(served.text):
-        name = found.get("name")
-        arguments = found.get("arguments", found.get("parameters"))
-        if not (isinstance(name, str) and name in _schemas(chat) and isinstance(arguments, dict)):
+    for name, arguments in _calls_in(served.text):
+        if name not in _schemas(chat):
             continue
         function = {"name": name, "arguments": arguments}
         calls = [{"id": "call00001", "type": "function", "function": function}]
@@ -86,23 +86,50 @@ def _bare(text: str) -> str:
     return "".join(_MARKUP.sub("", text).split())
 
 
-def _is_written(call: ToolCall, written: str) -> bool:
+def _are_written(calls: Sequence[ToolCall], written: str) -> bool:
+    """Most templates write a call as JSON. Of any other, only the words can be looked for."""
+    own = _calls_in(written)
     try:
-        arguments = json.loads(call.arguments)
+        given = [(call.name, json.loads(call.arguments)) for call in calls]
     except ValueError:
-        # The token limit has cut it short.
-        return call.name in written
-    forms = ((each, json.dumps(each)[1:-1]) for each in _leaves(arguments))
-    lower = written.lower()
-    return call.name in written and all(any(f.lower() in lower for f in each) for each in forms)
+        # The token limit has cut one short.
+        return all(call.name in written for call in calls)
+    if own:
+        return given == own
+    leaves = (leaf for _, arguments in given for leaf in _leaves(arguments))
+    return all(name in written for name, _ in given) and all(
+        _is_in(each, written) for each in leaves
+    )
 
 
-def _leaves(value: Any) -> Iterator[str]:
+def _calls_in(text: str) -> list[tuple[str, Any]]:
+    calls = []
+    end = 0
+    for opening in re.finditer(r"\{", text):
+        with suppress(ValueError):
+            found, stop = json.JSONDecoder().raw_decode(text, opening.start())
+            arguments = found.get("arguments", found.get("parameters"))
+            is_call = isinstance(found.get("name"), str) and isinstance(arguments, dict)
+            if is_call and opening.start() >= end:
+                calls.append((found["name"], arguments))
+                end = stop
+    return calls
+
+
+def _is_in(value: Any, written: str) -> bool:
+    if isinstance(value, str):
+        return value in written or json.dumps(value)[1:-1] in written
+    if isinstance(value, bool):
+        return str(value).lower() in written.lower()
+    return value in map(float, re.findall(r"-?\d+\.?\d*(?:[eE][-+]?\d+)?", written))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _leaves(each)
     elif value is not None:
-        yield f"{value:g}" if isinstance(value, float) else str(value)
+        yield value
 
 
 def _schemas(chat: Chat) -> dict[str, Json]:
@@ -132,12 +159,10 @@ def _schema_problem(what: str, text: str, schema: Json) -> str | None:
         jsonschema.Draft202012Validator(schema, registry=Registry()).validate(json.loads(text))
     except ValueError:
         return f"{what} is not JSON: {text!r:.80}"
+    except Unresolvable as error:
+        raise InputError(
+            f"A schema in the data refers to {error.ref!r:.80}. Put that inside it."
+        ) from error
     except jsonschema.ValidationError as error:
         return f"{what} does not fit the schema: {error.message:.120}"
     return None
-
-
-def _objects_in(text: str) -> Iterator[Json]:
-    for opening in re.finditer(r"\{", text):
-        with suppress(ValueError):
-            yield json.JSONDecoder().raw_decode(text, opening.start())[0]

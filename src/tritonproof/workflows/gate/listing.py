@@ -30,10 +30,11 @@ def models_in(root: Path) -> list[str]:
 
 
 def ensembles_of_steps(root: Path, excused: Collection[str]) -> dict[str, list[str]]:
-    """For each model that is a step, return the ensembles that run it and are not excused."""
+    """For each step whose served versions are all run by ensembles, return those ensembles."""
     owners = defaultdict(list)
+    run = defaultdict(set)
     steps = {
-        name: [each.name for each, _ in members(ModelFolder(root, name), None)][1:]
+        name: {each.name: version for each, version in members(ModelFolder(root, name), None)}
         for name in models_in(root)
         if name not in excused
     }
@@ -41,7 +42,9 @@ def ensembles_of_steps(root: Path, excused: Collection[str]) -> dict[str, list[s
         # Ensembles that hold each other would leave none to be run.
         for step in (each for each in own if name not in steps.get(each, ())):
             owners[step].append(name)
-    return dict(owners)
+            run[step].add(own[step])
+    served = {step: set(ModelFolder(root, step).served_versions()) for step in owners}
+    return {step: names for step, names in owners.items() if served[step] <= run[step]}
 
 
 def uncovered_models(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonproof.errors import InputError, did_you_mean
+from tritonproof.model_repository.layout import model_names
 from tritonproof.model_repository.origins import shown
 from tritonproof.model_repository.storage import open_repository
 from tritonproof.reports import folder as report_folder
@@ -62,6 +63,8 @@ def _open_base(place: str | os.PathLike[str] | None, root: Path) -> Path | None:
     base = open_repository(located(os.path.expanduser(text), Path()))  # noqa: PTH111
     if base.resolve() == root.resolve():
         raise InputError("--reference is the repository itself, so nothing could differ from it.")
+    if not models_in(base) and any(not name.startswith(".") for name in model_names(base)):
+        raise InputError(f"{shown(base)} has folders, and no model. Name the repository inside it.")
     return base
 
 

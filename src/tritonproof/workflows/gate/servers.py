@@ -60,7 +60,9 @@ class KeptServer:
     def _unload(self, server: ManagedServer, name: str) -> None:
         """Unloading takes a second, which is waited for only if another model needs a part."""
         folder = ModelFolder(self._root, name)
-        is_needed = any(each.name in self._shared for each in all_that_runs(folder))
+        is_needed = len(folder.served_versions()) > 1 or any(
+            each.name in self._shared for each in all_that_runs(folder)
+        )
         unload = server.unload if is_needed else server.start_unloading
         with suppress(TritonproofError):
             for each in filter(server.ready_versions, (name, *called_from(folder))):
