@@ -49,7 +49,8 @@ def main() -> None:
     given["task_options"] = {"max_new_tokens": 4, "long_prompt_tokens": 0}
     for kind, claim in CLAIMS.items():
         run("llama-quantize", "f16.gguf", "q.gguf", kind)
-        said = perplexity("q.gguf", "--kl-divergence")
+        # A server decodes one token at a time, for which llama.cpp has other kernels.
+        said = perplexity("q.gguf", "--kl-divergence", "-ub", "1")
         theirs = float(re.findall(r"Mean\s+KLD:\s+([\d.]+)", said)[0])
         with serving("q.gguf", "-c", 1024, "-t", 2) as place:
             report = tritonproof.validate("m", precision=claim, **given, **place)

@@ -246,7 +246,7 @@ def _figures(table: Mapping[str, Array], drawn: Mapping[str, Array], scheme: str
         "kl": mean["served"],
         "kl_interval": _interval(drawn["served"]),
         "top1": mean["top1"],
-        "top1_interval": _interval(drawn["top1"]),
+        "top1_interval": _interval(drawn["top1"].round(9)),
         "simulated": scheme,
         "simulated_kl": mean[scheme],
         "unseen_mass": max(mean["unseen"], 0),
