@@ -95,7 +95,7 @@ def test_shell_completes_and_no_color_is_respected():
     assert not colour.search(run("--help", FORCE_COLOR="1", TERM="xterm", NO_COLOR="1"))
 
 
-@pytest.mark.slow
+@pytest.mark.big
 def test_distilled_student_keeps_its_teachers_quality_and_a_random_one_does_not(workshop):
     import torch
     import transformers

@@ -102,7 +102,7 @@ def test_tuned_pipeline_is_published_as_a_version_that_its_pasted_config_repeats
     assert (again.version, again.reused, again.verdict) == (2, True, "pass")
 
 
-@pytest.mark.slow
+@pytest.mark.big
 def test_merging_is_not_turned_on_where_rows_depend_on_their_batch(root, only_merging):
     write_model(root)
     script = root / "m/1/model.py"

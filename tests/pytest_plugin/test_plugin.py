@@ -8,7 +8,6 @@ import pytest
 import tritonproof
 from tests.support.faults import FAULTS
 from tests.support.stock import stock_triton
-from tritonproof.core.check_names import CheckName
 from tritonproof.files import cache_folder
 
 EXAMPLE = Path(__file__).parents[2] / "examples/pytest-project"
@@ -139,7 +138,7 @@ def test_failure_shows_the_diagnosis_and_the_log_but_not_our_stack(project, work
 def test_spec_alone_gives_one_item_for_each_check_on_an_existing_server(with_qa):
     with stock_triton(with_qa.path / "model_repository") as server:
         result = run(with_qa, "--triton-spec=qa.yaml", f"--triton-url={server.url}", "-v")
-    result.assert_outcomes(passed=16, skipped=len(CheckName) - 15)
+    result.assert_outcomes(passed=17, skipped=10)
     result.stdout.fnmatch_lines(["triton::qa::padding PASSED*", "triton::qa::verdict PASSED*"])
 
 

@@ -25,7 +25,7 @@ def test_lint_has_an_error_exactly_where_the_native_backend_refused(cases, root)
     }
 
 
-@pytest.mark.slow
+@pytest.mark.big
 def test_embedded_server_loads_and_answers_as_the_native_backend_did(cases, root):
     found = observe_all(root, [(case, case["native"]) for case in cases])
     assert found == {case["name"]: case["native"] for case in cases}

@@ -99,7 +99,7 @@ def after_first_chunk(monkeypatch, action):
     monkeypatch.setattr(RequestLog, "merge", merging)
 
 
-@pytest.mark.slow
+@pytest.mark.big
 def test_fault_in_one_row_of_a_bucket_of_shards_is_found_and_replays(
     cluster, workshop, root, bucket, monkeypatch
 ):

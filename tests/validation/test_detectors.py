@@ -41,8 +41,8 @@ def test_right_detector_passes_in_each_layout(validate, root, layout):
 
 
 def slow_or_big(mistake):
-    """Each takes 20 seconds, so `.ci/run` plants one of each kind."""
-    is_in_ci = mistake in ("network's frame", "across classes", "high threshold", "resampling")
+    """Each takes 20 seconds, so `.ci/run` plants only two."""
+    is_in_ci = mistake in ("network's frame", "across classes")
     return pytest.param(mistake, marks=() if is_in_ci else pytest.mark.big)
 
 
