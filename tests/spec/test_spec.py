@@ -24,7 +24,7 @@ def write(text, name="spec.yaml"):
         ),
         ("limits:\n  max_lenght: 3", r"spec.yaml:2: unknown key 'limits.max_lenght'.*'max_length'"),
         ("max_length: 3", r"Did you mean 'limits.max_length'"),
-        ("model: a\n\nprecision: fp9", r"spec.yaml:3: 'precision' should be 'fp32'.*got 'fp8'"),
+        ("model: a\n\nprecision: fp9", r"spec.yaml:3: 'precision' should be 'fp32'.*got 'fp9'"),
         ("model: a\nmodel: b", r"spec.yaml:2: 'model' is already set on line 1"),
         ("model: a\n\tname: b", r"spec.yaml:2: not valid YAML"),
         ("", r"spec.yaml:1: a spec is a list of 'key: value'"),
