@@ -100,7 +100,8 @@ def test_mistakes_in_validate_and_replay(exported, cli):
     assert cli("validate", "qa", "--device", "cuda:99").code == 3
     assert cli("replay", exported / "qa/config.pbtxt").code == 2
     (exported / "qa/1/manifest.json").unlink()
-    assert "--reference" in cli("validate", "qa").err
+    unreferenced = cli("validate", "qa")
+    assert (unreferenced.code, "--reference" in unreferenced.out) == (4, True), unreferenced.out
 
 
 def test_help_imports_nothing_heavy():

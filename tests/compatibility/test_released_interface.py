@@ -17,10 +17,12 @@ def test_nothing_that_was_released_is_lost(part, cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     present = set(PARTS[part](lambda *words: cli(*words).out))
-    # A key that had a few choices may come to take any text.
-    lost = [
-        line
-        for line in RELEASED[part]
-        if not {line, re.sub(" may be .*", " may be any text", line)} & present
-    ]
-    assert lost == []
+    assert [line for line in RELEASED[part] if not set(as_wide_or_wider(line)) & present] == []
+
+
+def as_wide_or_wider(line):
+    yield line
+    # A key that had a few choices may come to take any text, and an argument may become optional.
+    yield re.sub(" may be .*", " may be any text", line)
+    yield re.sub(r" requires \(\w+\)", " requires ()", line)
+    yield re.sub(r" takes (\w+) at position", r" takes \1=None at position", line)
