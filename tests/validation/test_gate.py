@@ -14,16 +14,21 @@ import yaml
 import tritonproof
 from tests.support import deployments as deploy
 from tritonproof.buckets.client import Bucket
+from tritonproof.core.deployment import TensorConnection
 from tritonproof.model_repository.changes import breaking_changes
 from tritonproof.reports import gate
 from tritonproof.reports.gate import ModelRow
 from tritonproof.serving.managed import ManagedServer
+from tritonproof.spec.resolution import standard_of
+from tritonproof.tensors import Signature, TensorInfo
 from tritonproof.validation.consistency.answers import LoneAnswers
+from tritonproof.validation.consistency.checks import Consistency
 from tritonproof.workflows.gate.listing import Job, listing
 
 slow = pytest.mark.slow
 X, Y = (deploy.entries([name], "FP32", [8]) for name in "xy")
 TEXT = deploy.entries(["text"], "STRING", [1])
+NOISE = np.random.default_rng(0)
 REPORTS = Path("tritonproof-reports")
 # As dynamic quantisation does, it takes one scale for all that it is given.
 INT8 = "np.round(x / (s := abs(x).max() / 127)) * s"
@@ -250,6 +255,33 @@ def test_init_writes_a_suite_that_the_gate_reads(root, cli):
     assert '# reference: "org/model"' in text
     shutil.copytree(root, "base")
     assert cli("validate", "--all", "--spec", "suite.yaml", "--reference", "base").code == 0
+
+
+class InProcess(TensorConnection):
+    name = "m"
+    signature = Signature((TensorInfo("x", "FP32", (8,)),), (TensorInfo("y", "FP32", (8,)),), 0)
+
+    def __init__(self, answer):
+        self._answer = answer
+
+    def run(self, inputs):
+        return {"y": self._answer(inputs["x"])}
+
+
+@pytest.mark.parametrize(
+    ("check", "answer", "over_other_protocol"),
+    [
+        ("repeats", lambda x: NOISE.normal(size=8).astype(np.float32), np.tanh),
+        ("protocols", np.tanh, np.negative),
+        ("declarations", lambda x: np.tanh(x).astype(float), np.tanh),
+    ],
+)
+def test_each_check_with_no_reference_can_fail(check, answer, over_other_protocol):
+    rows = np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)
+    requests = [{"x": row} for row in rows]
+    checks = Consistency(InProcess(answer), requests, True, standard_of(tritonproof.Spec()))
+    results = checks.results(InProcess(over_other_protocol))
+    assert [each.name for each in results if each.status == "fail"] == [check]
 
 
 def test_near_ties_may_flip_a_few_labels_and_a_fault_flips_more():
