@@ -117,11 +117,11 @@ class LoadTarget:
     binding: Binding | None = None
 
     @classmethod
-    def of(cls, connection: TensorConnection, binding: Binding | None = None) -> "LoadTarget":
+    def of(cls, connection: TensorConnection) -> "LoadTarget":
         """Return the model behind a connection to a real server."""
         if not isinstance(connection, ModelConnection):
             raise InputError("Speeds are compared only over KServe's protocol. Run bench on each.")
-        return cls(connection.model, binding)
+        return cls(connection.model)
 
     def outgoing(self, inputs: Arrays) -> Arrays:
         """Put a payload into the model's names and types."""

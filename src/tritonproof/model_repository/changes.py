@@ -97,11 +97,13 @@ class Changes:
         self._files = [_files_by_folder(each) for each in (root, base)]
         self._known: dict[str, str | None] = {}
         filecmp.clear_cache()
+        _fetch_scripts(root)
+        _fetch_scripts(base)
 
     def reason_to_run(self, name: str) -> str | None:
         """Name the first file that differs, of the model or of anything that it runs."""
-        folders = [each for root in (self.root, self.base) for each in _parts(root, name)]
-        names = dict.fromkeys(folder.name for folder in folders)
+        sides = (ModelFolder(root, name) for root in (self.root, self.base))
+        names = dict.fromkeys(part.name for folder in sides for part in all_that_runs(folder))
         own = next(filter(None, map(self._changed_file, names)), None)
         has_script = any(
             key.endswith(".py") for each in names for key in self._files[0].get(each, ())
@@ -154,14 +156,12 @@ class Changes:
         return None
 
 
-def _parts(root: Path, name: str) -> list[ModelFolder]:
+def _fetch_scripts(root: Path) -> None:
     """What a script calls is read from its text, which a bucket's copy may lack."""
-    folder = ModelFolder(root, name)
     if mirror := mirror_at(root):
-        for key in (key for key in mirror.objects if key.endswith(".py")):
-            if not (root / key).exists():
+        for key in mirror.objects:
+            if key.endswith(".py") and not (root / key).exists():
                 mirror.fetch(root / key)
-    return all_that_runs(folder)
 
 
 def breaking_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

@@ -86,9 +86,8 @@ class Catalogue:
             return spec
         return spec.model_copy(update={"repository": self._home / spec.repository})
 
-    def in_session(self, name: str) -> Spec:
-        """Return a model's spec, with the session's repository, URL and server."""
-        shared = self.shared_settings()
+    def in_session(self, name: str, shared: Spec) -> Spec:
+        """Return a model's spec, with what `shared_settings` gave laid over it."""
         settings = {key: getattr(shared, key) for key in shared.model_fields_set}
         return self._known[name].model_copy(update=settings | {"name": name})
 

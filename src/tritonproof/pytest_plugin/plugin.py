@@ -112,7 +112,8 @@ def _ready_made(session: pytest.Session, state: State, has_tests: bool) -> list[
     checks: dict[str, tuple[str, ...]] = dict.fromkeys(catalogue.selected, ())
     if wants_checks:
         with as_usage_error():
-            checks = {name: checks_of(name, catalogue.in_session(name)) for name in checks}
+            shared = catalogue.shared_settings()
+            checks = {name: checks_of(name, catalogue.in_session(name, shared)) for name in checks}
             if not settings.benchmark_only:
                 checks |= dict.fromkeys(catalogue.uncovered(), (COVERED,))
     if settings.benchmark_only:

@@ -73,7 +73,7 @@ class SessionRepository:
 
     def spec(self, name: str, options: dict[str, Any] | None = None) -> Spec:
         """Return a model's spec, with the session's settings and then `options` laid over it."""
-        spec = self._catalogue.in_session(name)
+        spec = self._catalogue.in_session(name, self.shared)
         with suppress(FileNotFoundError, ValueError):
             version = int((self._folder / f"version-{name}").read_text())
             spec = spec.model_copy(update={"model_version": version})

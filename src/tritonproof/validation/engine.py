@@ -16,7 +16,7 @@ from tritonproof.validation.account import CoverageCheck
 from tritonproof.validation.checks import EARLIER_FAILURE, Check, CheckContext, DataPass, run_check
 from tritonproof.validation.comparison import ReferenceFailed
 from tritonproof.validation.coverage import coverage_of
-from tritonproof.validation.diagnosis.refusals import explain_load
+from tritonproof.validation.diagnosis.refusals import load_failure
 from tritonproof.validation.modality import Modality
 from tritonproof.validation.quality.early_stop import compare_until_decided
 from tritonproof.validation.request_log import RequestLog
@@ -99,9 +99,7 @@ class Validation:
             diagnosis = self.modality.explain_signature(error, context.connection)
             return CheckResult(CheckName.SIGNATURE, "fail", str(error), 1, diagnosis=diagnosis)
         assert context.run.files
-        detail = f"Triton refused to load it: {error}"
-        diagnosis = explain_load(context.run.files, str(error))
-        return CheckResult(CheckName.LOAD, "fail", detail, 1, diagnosis=diagnosis)
+        return load_failure(context.run.files, error)
 
     def _stop(self, context: CheckContext, failure: CheckResult) -> None:
         """Record the failure, and list what it kept from running."""

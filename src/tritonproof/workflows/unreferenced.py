@@ -18,7 +18,7 @@ from tritonproof.spec import Spec
 from tritonproof.tasks import load_examples
 from tritonproof.tensors import DYNAMIC, FLOAT_TYPES
 from tritonproof.validation.consistency.checks import Consistency, refusal_result
-from tritonproof.validation.diagnosis.refusals import explain_load
+from tritonproof.validation.diagnosis.refusals import load_failure
 from tritonproof.validation.tensors.client import open_client
 
 _MOST_ROWS = 64
@@ -40,9 +40,7 @@ def run_unreferenced(
             deployment.load()
         except LoadRefused as error:
             assert folder
-            diagnosis = explain_load(RepositoryVersion.of(folder, spec), str(error))
-            detail = f"Triton refused to load it: {error}"
-            refusal = CheckResult(CheckName.LOAD, "fail", detail, 1, diagnosis=diagnosis)
+            refusal = load_failure(RepositoryVersion.of(folder, spec), error)
             return Draft(name, [refusal], facts={"server": {"log": server.log_tail()}})
         connection = deployment.connect_tensors(spec.concurrency)
         results = [CheckResult(CheckName.LOAD, "pass", "it answers", 1)]

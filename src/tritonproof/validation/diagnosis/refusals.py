@@ -4,7 +4,8 @@ import re
 
 from tritonproof.core.artifact import ModelFiles
 from tritonproof.core.binding import signature_for
-from tritonproof.core.results import Diagnosis
+from tritonproof.core.check_names import CheckName
+from tritonproof.core.results import CheckResult, Diagnosis
 from tritonproof.errors import InputError, LoadRefused, SignatureMismatch
 from tritonproof.tasks.base import TensorTask
 from tritonproof.tensors import Signature
@@ -39,6 +40,12 @@ def explain_load(files: ModelFiles, refusal: str) -> Diagnosis:
         reason = f"{artifacts[0].label} loads in process, so the config is at fault."
         return Diagnosis("config", reason)
     return Diagnosis("unknown", "Lint finds nothing wrong, so see Triton's reason above.")
+
+
+def load_failure(files: ModelFiles, error: Exception) -> CheckResult:
+    """Return the failed check that a refusal to load amounts to."""
+    detail = f"Triton refused to load it: {error}"
+    return CheckResult(CheckName.LOAD, "fail", detail, 1, diagnosis=explain_load(files, str(error)))
 
 
 def explain_signature(run: Run, task: TensorTask) -> Diagnosis | None:
