@@ -52,9 +52,17 @@ def check(model: Any, **options: Any) -> Report:
     module = take_module(options)
     spec = _load_or_report(source, options)
     with reporting_errors(spec.name or str(spec.model), spec.report_dir), connected(spec):
-        from tritonproof.workflows.check import run_check
+        from tritonproof.workflows.head_start import reference_ahead
+        from tritonproof.workflows.passes.record import PassRecord
 
-        return run_check(spec, given, module)
+        record = PassRecord.open(spec) if given is None and module is None else None
+        if record and (report := record.recall()):
+            return report
+        spec = record.pinned_spec if record else spec
+        with reference_ahead(spec, record.sources if record else None) as stop_reference:
+            from tritonproof.workflows.check import run_check
+
+            return run_check(spec, given, module, record, stop_reference)
 
 
 def validate(

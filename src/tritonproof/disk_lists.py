@@ -7,13 +7,14 @@ import weakref
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from tritonproof.files import cache_folder
 
 Item = TypeVar("Item")
 
+MOST_IN_MEMORY = 8192
 _PAGE_ITEMS = 256
 
 
@@ -60,6 +61,17 @@ class Spool(Sequence[Item]):
         return self._loaded[1]
 
 
+def spooled(items: Iterable[Item]) -> Sequence[Item]:
+    """Return the items as a list, or as a Spool if they are many."""
+    rest = iter(items)
+    first = list(islice(rest, MOST_IN_MEMORY))
+    if len(first) < MOST_IN_MEMORY:
+        return first
+    spool: Spool[Item] = Spool()
+    spool.extend(chain(first, rest))
+    return spool
+
+
 class Selection(Sequence[Item]):
     """The items of another sequence at some indices, each read only when it is asked for."""
 
@@ -76,3 +88,10 @@ class Selection(Sequence[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         return map(self._items.__getitem__, self._indices)
+
+
+def first_of(items: Sequence[Item], count: int | None) -> Sequence[Item]:
+    """Return the first items, or all if `count` is None. Those of a Spool stay on disk."""
+    if isinstance(items, Spool):
+        return Selection(items, range(len(items))[:count])
+    return items[:count]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from tritonproof import progress
 from tritonproof.errors import EnvironmentProblem
 
 
@@ -19,7 +20,10 @@ def run_setup(command: Sequence[str]) -> None:
     """Run a command that sets packages up. Raises EnvironmentProblem with its last lines."""
     # On PYTHONPATH, the caller's NumPy 2 would look to pip as if it were installed in the target.
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    with progress.waiting("Installing packages", about=command[-1], announce=False):
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=environment, check=False
+        )
     if result.returncode:
         lines = (result.stderr or result.stdout).strip().splitlines()
         raise EnvironmentProblem("\n".join(f"  {line}" for line in lines[-6:]))

@@ -5,13 +5,17 @@ Nothing is shown unless the `tritonproof` logger is set to INFO.
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from tritonproof.errors import EnvironmentProblem
+from tritonproof.files import cache_folder, fingerprint
 from tritonproof.redaction import redact
 
-SECONDS_BETWEEN_LINES = 15
+SECONDS_BEFORE_FIRST_LINE = 2.0
+SECONDS_BETWEEN_LINES = 15.0
 
 
 def _redacted(record: logging.LogRecord) -> bool:
@@ -31,20 +35,84 @@ def counting(
     if log.isEnabledFor(logging.INFO) and sys.stderr.isatty():
         from tqdm import tqdm
 
-        with tqdm(desc=label, total=total, unit=f" {unit}", leave=False) as bar:
+        with (
+            tqdm(desc=label, total=total, unit=f" {unit}", leave=False) as bar,
+            _repeating(bar.refresh, 1, 1),
+        ):
             yield bar.update
         return
 
     done = 0
-    last_line = time.monotonic()
+    started = advanced = time.monotonic()
 
     def advance(amount: int) -> None:
-        nonlocal done, last_line
+        nonlocal done, advanced
         done += amount
-        if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            log.info("%s: %d of %d %s", label, done, total, unit)
+        advanced = time.monotonic()
+
+    def show() -> None:
+        expected = (advanced - started) * total / done if done else None
+        log.info("%s: %d of %d %s, %s", label, done, total, unit, _times(started, expected))
 
     if announce:
         log.info("%s: %d %s", label, total, unit)
-    yield advance
+    with _repeating(show, SECONDS_BEFORE_FIRST_LINE, SECONDS_BETWEEN_LINES):
+        yield advance
+
+
+@contextmanager
+def waiting(label: str, about: str = "", announce: bool = True) -> Iterator[None]:
+    """Show that a step with nothing to count goes on. Its last time here is its estimate.
+
+    `about` tells it from steps of the same label that take another time, such as another model's.
+    """
+    if not log.isEnabledFor(logging.INFO):
+        yield
+        return
+    name = fingerprint([label, about])
+    started = time.monotonic()
+
+    def show() -> None:
+        expected = None
+        with suppress(EnvironmentProblem, OSError, ValueError):
+            expected = float((cache_folder("durations") / name).read_text())
+        log.info("%s: %s", label, _times(started, expected))
+
+    if announce:
+        log.info("%s", label)
+    with _repeating(show, SECONDS_BEFORE_FIRST_LINE, SECONDS_BETWEEN_LINES):
+        yield
+    seconds = time.monotonic() - started
+    if seconds > SECONDS_BEFORE_FIRST_LINE:
+        with suppress(EnvironmentProblem, OSError):
+            (cache_folder("durations") / name).write_text(str(seconds))
+
+
+def _times(started: float, expected: float | None) -> str:
+    spent = time.monotonic() - started
+    if expected is None or expected < spent:
+        return f"{spent:.0f} s so far"
+    return f"{spent:.0f} s so far, about {max(expected - spent, 1):.0f} s left"
+
+
+@contextmanager
+def _repeating(show: Callable[[], object], first: float, later: float) -> Iterator[None]:
+    """Call `show` from a thread, since the step itself may be inside one long call."""
+    if not log.isEnabledFor(logging.INFO):
+        yield
+        return
+    ended = threading.Event()
+
+    def repeat() -> None:
+        pause = first
+        while not ended.wait(pause):
+            show()
+            pause = later
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

@@ -161,7 +161,7 @@ def test_regression_has_its_metrics_and_a_wrong_order_is_named(
     weights = f"np.array({model.coef_[:, None].tolist()})"
     body = f"return {{'y': feed['x'][:, {order}] @ {weights} + {model.intercept_}}}"
     script(root, body, deploy.entries("x", "FP32", [4]), deploy.entries("y", "FP64", [1]))
-    report = tritonproof.validate("m", reference=model, data="loans.csv")
+    report = tritonproof.validate("m", reference=model, data="loans.csv", exhaustive=True)
     assert report.verdict == ("fail" if words else "pass"), str(report)
     assert not words or words in " ".join(report.diagnosis["hints"])
     given = (loans["label"], model.predict(loans[NUMBERS]))

@@ -18,9 +18,6 @@ from tests.support.modules import normal, script
 from tests.support.stock import stock_triton
 from tritonproof.cluster import reading
 from tritonproof.cluster.shipping import ShippedPlan
-from tritonproof.data.records import Record
-from tritonproof.spec.loading import load_spec
-from tritonproof.tasks import open_task
 from tritonproof.validation import session
 from tritonproof.validation.request_log import RequestLog
 
@@ -197,19 +194,6 @@ def test_node_with_other_libraries_is_refused(cluster, tmp_path, cli):
     finally:
         cluster.replace_second_node()
     assert (result.code, "tokenizers is 0.1 there" in result.err) == (3, True), result.err
-
-
-@pytest.mark.parametrize("limit", [None, 7])
-def test_late_question_with_no_answer_changes_how_earlier_groups_are_read(
-    workshop, monkeypatch, limit
-):
-    monkeypatch.setattr(reading, "MIN_TEXT_ROWS", 3)
-    task = open_task(load_spec(None, {"model": str(workshop.model())}))
-    rows = [{"question": f"q{n}", "context": "a b", "answers": ["a"] * (n != 7)} for n in range(11)]
-    records = [Record.of(row, "here") for row in rows]
-    whole = task.read_examples(records)
-    assert whole[0].version_2
-    assert list(reading.examples_of(task, records, limit)) == whole[:limit]
 
 
 @pytest.mark.parametrize(

@@ -73,8 +73,8 @@ class SpeedCheck(Check):
                 return CheckResult(self.name, "skipped", note, notes=(note,))
         levels = []
         for clients in sorted({1, spec.concurrency or GENTLE_LOAD.in_flight}):
-            progress.log.info("Comparing speed with %d in flight", clients)
-            levels.append(_compare(sides, clients, rows, spec.benchmark.window))
+            with progress.waiting(f"Comparing speed with {clients} in flight"):
+                levels.append(_compare(sides, clients, rows, spec.benchmark.window))
         sent = sum(level[s]["requests"] + level[s]["errors"] for level in levels for s in sides)
         detail = f"both sides were measured in {ROUNDS} alternating rounds at each load"
         return CheckResult(self.name, "pass", detail, sent, sections={"speed": levels})

@@ -9,7 +9,7 @@ from tritonproof.benchmark import gates
 from tritonproof.benchmark.level import Level, Measurement
 from tritonproof.core.results import CheckResult, Diagnosis, Json
 from tritonproof.errors import InputError, QueueFull
-from tritonproof.progress import log
+from tritonproof.progress import waiting
 from tritonproof.reports.performance import CLIENT_BOUND_NOTE
 from tritonproof.reports.wording import counted
 from tritonproof.spec.fields import BenchmarkSpec
@@ -94,8 +94,8 @@ class Sweep:
         return list(dict.fromkeys(levels))
 
     def _measure(self, level: Level) -> Json:
-        log.info("Measuring %s", level)
-        measurement = self._generators[level.batch_size].measure(level)
+        with waiting(f"Measuring {level}"):
+            measurement = self._generators[level.batch_size].measure(level)
         self._errors += measurement.errors
         if self._inspect:
             self._inspect(level.batch_size, measurement)

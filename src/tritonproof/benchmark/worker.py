@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tritonproof.benchmark.loop import Load, LoadLoop, Send, Tick
+from tritonproof.benchmark.loop import Load, LoadLoop, Send, Tick, TimedResponse
 from tritonproof.errors import ServerError
 from tritonproof.triton import connect
 from tritonproof.triton.client import Client, Request
@@ -62,7 +62,7 @@ def _run(job: Job) -> None:
     for tick in loop.ticks():
         if job.keep_responses:
             _sample(tick, seen)
-        tick.answers = [answer._replace(response=None) for answer in tick.answers]
+        tick.answers = [TimedResponse(*answer[:-1], response=None) for answer in tick.answers]
         _write(tick)
         if select.select([sys.stdin], [], [], 0)[0]:
             loop.stop()

@@ -201,6 +201,7 @@ VALIDATION: Group = (
         ),
         Flag("margin", "margin", "The share of quality that must be kept (0.99).", "SHARE"),
         _switch("stop-early", "stop_early", "Stop the data check once its verdict is decided."),
+        _switch("exhaustive", "exhaustive", "Send everything, even once the model has failed."),
         Flag("explore", "explore", "Spend that long on further probes.", "SECONDS"),
         Flag("teacher", "teacher", "Another model, whose quality it must keep.", "MODEL"),
         Flag("golden", "golden", "Recorded outputs that it must give.", "FILE"),
@@ -216,7 +217,9 @@ VALIDATION: Group = (
         Flag("concurrency", "concurrency", "Probes in flight (32; 4 on --url).", "N"),
         DEVICE,
         _switch("reference-first", "reference_first", "Finish the reference before Triton starts."),
-        _switch("no-cache", "cache", "Do not read or store reference outputs.", value=False),
+        _switch(
+            "no-cache", "cache", "Run anew: use no earlier pass or reference output.", value=False
+        ),
         Flag("report-dir", "report_dir", "Receives report.json and the other reports.", "DIR"),
     ),
 )

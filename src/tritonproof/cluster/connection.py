@@ -12,7 +12,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from tritonproof.errors import EnvironmentProblem, InputError, first_line, missing_extra
-from tritonproof.progress import log
+from tritonproof.progress import waiting
 from tritonproof.spec import Spec
 
 LOCAL = "local"
@@ -128,13 +128,15 @@ def require_same_libraries(drivers: Versions, workers: Versions, node: str) -> N
 def _connect(address: str) -> None:
     import ray
 
-    log.info("Starting Ray" if address == LOCAL else "Connecting to Ray")
     if address not in (LOCAL, "auto"):
         _require_listener(address)
     own: dict[str, Any] = {"include_dashboard": False} if address == LOCAL else {}
     try:
         # Ray Data's own actors make Ray's core print an error that is none.
-        with patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ}):
+        with (
+            waiting("Starting Ray" if address == LOCAL else "Connecting to Ray"),
+            patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ}),
+        ):
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
         _check_nodes()
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:

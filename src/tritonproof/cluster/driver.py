@@ -1,7 +1,7 @@
 """Hand the chunks of the data check to Ray Data, and merge what comes back in their own order."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 from tritonproof import progress
@@ -10,41 +10,40 @@ from tritonproof.cluster.connection import connected, running_on_cluster, versio
 from tritonproof.cluster.permits import Permits
 from tritonproof.cluster.shipping import ShippedPlan
 from tritonproof.cluster.worker import Assignment, ChunkWorker
-from tritonproof.disk_lists import Spool
 from tritonproof.plan import Plan
 from tritonproof.reports.wording import counted
 from tritonproof.spec import Spec
 from tritonproof.tasks.base import Example
 from tritonproof.validation.request_log import RequestLog
-from tritonproof.validation.session import DataComparison, Session, chunks_of
+from tritonproof.validation.session import Advance, DataComparison, Session, chunks_of, merge_chunks
 
 # A chunk stays with its worker, so one that kills it every time ends the run after this many.
 _WORKER_RESTARTS = 5
 
 
 def compare_on_cluster(plan: Plan, session: Session, log: RequestLog) -> DataComparison:
-    """Do what `compare_data` does, on the spec's cluster. Predictions go to disk."""
-    merged = DataComparison()
-    reference: Any = Spool()
-    served: Any = Spool()
+    """Do what `compare_data` does, on the spec's cluster."""
     live = messages.live_objects(session)
+
+    def chunks(
+        rows: Iterator[dict[str, Any]], advance: Advance
+    ) -> Iterator[tuple[DataComparison, RequestLog]]:
+        for message in _in_order(rows):
+            comparison, own_log = messages.unpack(message, live)
+            own_log.history = log.history
+            advance(len(comparison.served))
+            yield comparison, own_log
+
     with (
         connected(plan.spec),
         running_on_cluster(in_order=False),
         progress.counting("Comparing", len(session.examples), "examples") as advance,
+        closing(_results(plan, session.examples)) as rows,
     ):
-        for message in _in_order(_results(plan, session.examples)):
-            comparison, own_log = messages.unpack(message, live)
-            reference.extend(comparison.reference)
-            served.extend(comparison.served)
-            merged += replace(comparison, reference=(), served=())
-            own_log.history = log.history
-            log.merge(own_log)
-            advance(len(comparison.served))
-    return replace(merged, reference=reference, served=served)
+        return merge_chunks(chunks(rows, advance), session, log)
 
 
-def _results(plan: Plan, examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
+def _results(plan: Plan, examples: Sequence[Example]) -> Generator[dict[str, Any], None, None]:
     import pyarrow
     import ray.data
 

@@ -66,6 +66,8 @@ class Standard:
     load: ProbeLimits
     seed: int
     stop_early: bool
+    # Whether to send everything, however much a row costs and whatever has failed.
+    exhaustive: bool
     # The seconds to spend on further probes, if the user has asked for that.
     explore: float | None
     accept_inconclusive: bool

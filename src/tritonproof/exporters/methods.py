@@ -40,7 +40,7 @@ def traced(
     for method in methods:
         if failures:
             log.info("That did not export. Trying %s", method.name)
-        module = merge_adapters(task.load(method.attention, tracer.precision))
+        module = merge_adapters(task.take(method.attention, tracer.precision))
         changes = [name for name, change in _CHANGES.items() if change(module)]
         try:
             graphs = trace(tracer.with_torchscript() if method.by_torchscript else tracer, module)
@@ -54,6 +54,11 @@ def traced(
     else:
         advice = "Look for a branch on a tensor's values, and write it with torch.where."
     raise ExportFailed(f"{first} {advice}") from first
+
+
+def load_for_tracing(spec: Spec, task: ModelTask, precision: str) -> None:
+    """Load the model as `traced` will first want it, which shows early if its weights are bad."""
+    task.load_ahead("sdpa" if spec.export_method == "sdpa" else _Method.attention, precision)
 
 
 def methods_after(used: str, spec: Spec, task: ModelTask) -> list[str]:

@@ -101,7 +101,7 @@ class StatefulExporter:
             rows = len(next(iter(example.values())))
             example[self._start] = np.zeros((rows, 1), np.int32)
             axes[self._start] = (BATCH, 1)
-        module = self._task.load("eager", self.precision)
+        module = self._task.take("eager", self.precision)
         outputs = [*self._outputs, *self._next.values()]
         model = self._tracer.trace(module, self._step, example, axes, outputs)
         self._tracer.save(model, files / DEFAULT_FILE)

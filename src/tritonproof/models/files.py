@@ -1,11 +1,12 @@
 """Find a model's files in a folder or on the hub, at one fixed revision."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tritonproof.errors import EnvironmentProblem, InputError, first_line
+from tritonproof.progress import waiting
 from tritonproof.spec.loading import looks_like_path
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -32,6 +33,8 @@ class CheckpointFiles:
     revision: str | None
     # For an adapter that was saved without its base model: that model's files.
     base: "CheckpointFiles | None" = None
+    # The files that the hub has said it lacks.
+    _absent: set[str] = field(default_factory=set, compare=False)
 
     def find(self, name: str) -> Path | None:
         """Return the file `name`, or None if it is absent or, offline, was never downloaded."""
@@ -40,9 +43,13 @@ class CheckpointFiles:
     def find_own(self, name: str) -> Path | None:
         """Return the file `name` as `find` does, but never a base model's."""
         if self.revision:
-            # The cache marks a file that a commit lacks, which saves asking the hub again.
-            absent = not isinstance(self._cached(name), str | None)
-            return None if absent else _download(self.location, name, self.revision)
+            # The cache marks a file that a commit lacks, but not behind every mirror.
+            if name in self._absent or not isinstance(self._cached(name), str | None):
+                return None
+            found = _download(self.location, name, self.revision)
+            if found is None:
+                self._absent.add(name)
+            return found
         path = Path(self.location, name)
         return path if path.is_file() else None
 
@@ -168,7 +175,8 @@ def _download(model: str, name: str, revision: str | None) -> Path | None:
     from huggingface_hub import constants, errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(model, name, revision=revision))
+        with waiting(f"Downloading {name} of {model}", announce=False):
+            return Path(hf_hub_download(model, name, revision=revision))
     except errors.HFValidationError as error:
         raise _not_on_hub(model, revision) from error
     except errors.GatedRepoError as error:

@@ -39,6 +39,7 @@ REFERENCES = {
 }
 ENTRY_POINT_GROUP = "tritonproof.references"
 CACHE_SIZE_VARIABLE = "TRITONPROOF_CACHE_MB"
+_RUN_CACHE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ class Judge:
                 stores.append(OutputStore(cache_folder("reference") / "v1.sqlite", _cache_bytes()))
             if keep_all:
                 stores.append(OutputStore(stack.enter_context(scratch_folder()) / "spool", None))
+            elif not stores and self.opaque is None:
+                # Checks share rows, and each should be computed once even with no cache.
+                path = stack.enter_context(scratch_folder()) / "spool"
+                stores.append(OutputStore(path, _RUN_CACHE_BYTES))
             for store in stores:
                 stack.enter_context(closing(store))
             stack.callback(reference.release, None)

@@ -1,7 +1,7 @@
 """Steer probes to the extremes of a reference's activations, where a clip or an overflow shows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,12 @@ _FEWEST_ROWS = 4
 # How many activations all steps together may compute. A large model gets fewer rows and steps.
 _BUDGET = 3e8
 _STEPS = (3, 12)
+# A large model's rows go in this many groups, each only as deep as the layers that it aims at.
+_GROUPS = 4
+
+
+class _DeepEnough(BaseException):
+    """Ends a forward pass. It is no Exception, so that the model's own handlers let it through."""
 
 
 def steered_rows(
@@ -47,10 +53,26 @@ def steered_rows(
     aims = [aim for aim in first if aim.module in units][: rows * 3 // 4]
     aims += _spread(units, rows - len(aims), random)
     best = _fresh(draw, rows)
-    scores, slopes = _evaluate(runner, best, aims, bounds)
+    by_depth = np.argsort([list(units).index(aim.module) for aim in aims])
+    is_large = rows < _MAX_ROWS
+    groups = np.array_split(by_depth, _GROUPS) if is_large else []
+
+    def evaluate(batch: Arrays) -> tuple[Any, Arrays]:
+        if not groups:
+            return _evaluate(runner, batch, aims, bounds, stops=False)
+        scores = np.zeros(rows)
+        slopes = {name: np.zeros(batch[name].shape) for name in bounds}
+        for group in groups:
+            own = take_rows(batch, group.tolist())
+            scores[group], found = _evaluate(runner, own, [aims[n] for n in group], bounds, True)
+            for name in bounds:
+                slopes[name][group] = found[name]
+        return scores, slopes
+
+    scores, slopes = evaluate(best)
     for step in range(steps):
         tried = _moved(best, slopes, _fresh(draw, rows), bounds, 0.5 / (1 + step / 2), random)
-        new_scores, new_slopes = _evaluate(runner, tried, aims, bounds)
+        new_scores, new_slopes = evaluate(tried)
         better = new_scores > scores
         scores = np.where(better, new_scores, scores)
         for old, new in ((best, tried), (slopes, new_slopes)):
@@ -93,18 +115,22 @@ def _moved(
 
 
 def _evaluate(
-    runner: TorchRunner, rows: Arrays, aims: Sequence[Aim], bounds: Bounds
+    runner: TorchRunner, rows: Arrays, aims: Sequence[Aim], bounds: Bounds, stops: bool
 ) -> tuple[Any, Arrays]:
-    """How far each row has come, and the gradient of that for each float input."""
+    """How far each row has come, and the gradient of that for each float input.
+
+    If it `stops`, the layers past the last that is aimed at do not run.
+    """
     tensors = _tensors(rows, runner, bounds)
     wanted = {aim.module for aim in aims}
     with (
-        _recording(runner.module, wanted.__contains__) as seen,
+        _recording(runner.module, wanted.__contains__, len(wanted) if stops else None) as seen,
         # The runner's own kernels are faster, but they have no gradients.
         torch.enable_grad() if bounds else runner.running(),
         runner.restoring(),
     ):
-        runner.module(**tensors)
+        with suppress(_DeepEnough):
+            runner.module(**tensors)
         scores = torch.stack([_score(seen[aim.module], row, aim) for row, aim in enumerate(aims)])
         floats = [tensors[name] for name in bounds]
         found = [None] * len(floats)
@@ -137,7 +163,7 @@ def _tensors(rows: Arrays, runner: TorchRunner, bounds: Bounds) -> dict[str, Any
 
 @contextmanager
 def _recording(
-    model: Any, wanted: Callable[[str], bool] = bool
+    model: Any, wanted: Callable[[str], bool] = bool, enough: int | None = None
 ) -> Iterator[dict[str, tuple[Any, Any, Any]]]:
     """Collect each innermost module with its first input and its output, if that is floats."""
     seen: dict[str, tuple[Any, Any, Any]] = {}
@@ -146,6 +172,8 @@ def _recording(
         if torch.is_tensor(output) and output.is_floating_point() and output.ndim > 1:
             # A later layer may overwrite its input in place.
             seen[name] = (module, next(iter(arguments), output), output.clone())
+        if len(seen) == enough:
+            raise _DeepEnough
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():

@@ -69,6 +69,8 @@ class Report:
     pictures: list[Json] = field(default_factory=list)
     # For a whole repository, the verdict on each model.
     models: list[Json] = field(default_factory=list)
+    # When the pass was earned, if this is a recorded one that was given again.
+    earned: str | None = None
 
     @property
     def exit_code(self) -> int:

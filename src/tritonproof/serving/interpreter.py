@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from tritonproof.errors import EnvironmentProblem
 from tritonproof.files import cache_folder
-from tritonproof.progress import log
+from tritonproof.progress import waiting
 
 PYTHON_VARIABLE = "TRITONPROOF_RUNTIME_PYTHON"
 # The pinned ONNX Runtime starts at 3.11, and NumPy 1 ends at 3.12.
@@ -95,8 +95,8 @@ def _fetched_pythons() -> Iterator[str | Path]:
         yield from sorted(home.glob(f"*/bin/python{wanted}"))
         for program, arguments in fetchers.items():
             if path := shutil.which(program):
-                log.info("Fetching Python %s with %s", wanted, program)
-                subprocess.run([path, *arguments], capture_output=True, check=False)
+                with waiting(f"Fetching Python {wanted} with {program}"):
+                    subprocess.run([path, *arguments], capture_output=True, check=False)
                 yield from sorted(home.glob(f"*/bin/python{wanted}"))
 
 

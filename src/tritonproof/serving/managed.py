@@ -12,6 +12,7 @@ from pathlib import Path
 from tritonproof import progress
 from tritonproof.core.deployment import ScriptLines
 from tritonproof.errors import EnvironmentProblem, InputError, RequestFailed, ServerError
+from tritonproof.progress import waiting
 from tritonproof.serving import access, script_lines
 from tritonproof.serving.access import EXPLICIT
 from tritonproof.serving.control import Calls, mark_environments
@@ -70,7 +71,8 @@ class ManagedServer(InferenceServer):
         both_ports: bool = False,
     ) -> Iterator["ManagedServer"]:
         """Run a server for the `with` block. `mode` holds its flags for model control."""
-        process, ports = start_process(launcher, repository, spec, mode, both_ports)
+        with waiting("Starting Triton", about=launcher.name, announce=False):
+            process, ports = start_process(launcher, repository, spec, mode, both_ports)
         try:
             server = cls(launcher, repository, ports, process.log, spec)
             with closing(server.client), server.explained():

@@ -139,6 +139,7 @@ class Spec(Section):
     tolerances: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     margin: Annotated[float, Field(gt=0, le=1)] = 0.99
     stop_early: bool = False
+    exhaustive: bool = False
     explore: Annotated[float, Field(ge=0, le=86_400)] | None = None
     teacher: Text | None = None
     golden: Path | None = None

@@ -20,6 +20,7 @@ def standard_of(spec: Spec) -> Standard:
         load=_probe_limits(spec),
         seed=spec.seed,
         stop_early=spec.stop_early,
+        exhaustive=spec.exhaustive,
         explore=spec.explore,
         accept_inconclusive=spec.accept_inconclusive,
         mistake=spec.mistake,

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tritonproof import registry
+from tritonproof import progress, registry
 from tritonproof.core.names import plain_name
 from tritonproof.data.arrays import array_names
 from tritonproof.data.recordings.reading import read_recording
 from tritonproof.data.shards import read_source
+from tritonproof.disk_lists import first_of
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.module_source import ModuleSource, is_program
@@ -85,12 +86,13 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
         random = np.random.default_rng(spec.seed)
         examples = task.generated_examples(spec.limit or GENERATED_EXAMPLES, random)
     else:
-        examples = _recorded(task, spec) or task.read_examples(
-            read_source(source, spec.data, task.columns, spec.limit)
-        )
+        with progress.waiting("Reading the data", about=source, announce=False):
+            examples = _recorded(task, spec) or task.read_examples(
+                read_source(source, spec.data, task.columns, spec.limit)
+            )
     if not examples:
         raise spec.mistake("data", f"{source} holds no examples. Give data with at least one.")
-    return examples[: spec.limit]
+    return first_of(examples, spec.limit)
 
 
 def _recorded(task: Task, spec: Spec) -> Sequence[Example] | None:

@@ -239,9 +239,10 @@ class TensorTask(Task):
         """Return the model's inputs that common mistakes would make of a request, with words."""
         return ()
 
+    def own_signature(self) -> Signature:
+        """Return the signature of a deployment that has exactly the task's tensors."""
+        return signature_for(self.inputs, self.outputs)
+
     def own_codec(self, examples: Sequence[Example]) -> Codec:
         """Return a codec for running the torch model with no deployment."""
-        return self.codec(
-            bind(self.inputs, self.outputs, signature_for(self.inputs, self.outputs), {}),
-            examples,
-        )
+        return self.codec(bind(self.inputs, self.outputs, self.own_signature(), {}), examples)

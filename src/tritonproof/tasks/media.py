@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from tritonproof.core.binding import Binding, Port
 from tritonproof.data.paths import located
 from tritonproof.data.records import Record
+from tritonproof.disk_lists import spooled
 from tritonproof.spec import Spec
 from tritonproof.tasks.audio.segments import Segment
 from tritonproof.tasks.codec import Prediction, Random
@@ -84,12 +85,12 @@ class MediaTask(PretrainedTask, ExportableTask):
         return {}
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Media]:
-        return [
+        return spooled(
             media_in(
                 Media, record, number, self.file_columns, self._spec, label=self._label(record)
             )
             for number, record in enumerate(records, 1)
-        ]
+        )
 
     def sample_examples(self) -> Sequence[Media]:
         return made_up_examples(self._sample_size)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from tritonproof.core.binding import BATCH, Port
 from tritonproof.data.records import Record
+from tritonproof.disk_lists import spooled
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
 from tritonproof.tasks.classifying import ClassOptions, class_outputs, is_regression
@@ -34,13 +35,13 @@ class MediaClassification(MediaTask):
         self.classes = class_outputs(self._pipeline, names, checkpoint, spec, options)
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Media]:
-        rows = list(records)
+        rows = spooled(records)
         folders = {row.fields["folder"] for row in rows if "folder" in row.fields}
         by_folder = any(name.isdecimal() or self.labels.knows(name) for name in folders)
         if folders and not by_folder:
             self.checkpoint.warnings.append("No folder names a class, so the files have no labels.")
         pairs = zip(super().read_examples(rows), rows, strict=True)
-        return [replace(each, label=self._class(row, by_folder)) for each, row in pairs]
+        return spooled(replace(each, label=self._class(row, by_folder)) for each, row in pairs)
 
     def predict(self, outputs: Arrays) -> Ranking | Outputs:
         if is_regression(self.checkpoint):

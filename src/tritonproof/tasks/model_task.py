@@ -23,6 +23,8 @@ class ModelTask(Task):
 
     # Whether `load` can choose among attention kernels.
     has_attention_kernels: ClassVar[bool] = False
+    # A copy that nobody has used yet, with the arguments that it was loaded with.
+    _spare: tuple[tuple[str, str], Any] | None = None
 
     @abstractmethod
     def __init__(self, checkpoint: Any, spec: Spec) -> None: ...
@@ -44,6 +46,20 @@ class ModelTask(Task):
     def load_reference(self, attention: str | None = None) -> Any:
         """Return the same model as its own library runs it, with no code that we export."""
         return self.load(attention)
+
+    def load_ahead(self, attention: str, precision: str) -> None:
+        """Load a copy now, and keep it for `take`."""
+        self._spare = ((attention, precision), self.load(attention, precision))
+
+    def take(self, attention: str, precision: str) -> Any:
+        """Return what `load` does, without loading again if such a copy was loaded ahead."""
+        arguments, module = self._spare or (None, None)
+        self.drop_spare()
+        return module if arguments == (attention, precision) else self.load(attention, precision)
+
+    def drop_spare(self) -> None:
+        """Free the copy that was loaded ahead."""
+        self._spare = None
 
     @abstractmethod
     def skeleton(self) -> Any:

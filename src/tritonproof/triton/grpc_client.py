@@ -23,6 +23,8 @@ _PARAMETER_FIELDS = {
 }
 _MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 
+MakeError = Callable[[str], TritonproofError]
+
 
 def open_channel(endpoint: Endpoint) -> Any:
     """Open a gRPC channel to the endpoint, with TLS if it asks for that."""
@@ -118,8 +120,11 @@ class GrpcClient:
 
     def infer_serialised(self, message: bytes) -> bytes:
         """Send a serialised ModelInferRequest, and return its response for `decode_bytes`."""
-        with self._translating_errors(self._timeout, client.inference_error):
+        # A context manager would take a few per cent of a fast model's round trip.
+        try:
             return self._infer_serialised(message, self._timeout, self._headers)
+        except grpc.RpcError as error:
+            raise self._translated(error, self._timeout, client.inference_error) from None
 
     def submit(self, request: Request) -> Callable[[], Response]:
         future = self._stub.ModelInfer.future(encode_request(request), self._timeout, self._headers)
@@ -150,20 +155,20 @@ class GrpcClient:
         return MessageToDict(reply, preserving_proto_field_name=True)
 
     @contextmanager
-    def _translating_errors(
-        self, seconds: float, make_error: Callable[[str], TritonproofError]
-    ) -> Iterator[None]:
+    def _translating_errors(self, seconds: float, make_error: MakeError) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
-            code = error.code().name
-            reason = self.endpoint.redact(error.details() or "")
-            problem = make_error(reason.strip())
-            from_triton = type(client.inference_error(reason)) is not RequestFailed
-            if code == "DEADLINE_EXCEEDED":
-                problem = client.timed_out(self.endpoint, seconds)
-            elif code in ("UNAUTHENTICATED", "PERMISSION_DENIED") or "expecting header" in reason:
-                problem = client.refused(self.endpoint, reason)
-            elif code in ("UNAVAILABLE", "CANCELLED", "RESOURCE_EXHAUSTED") and not from_triton:
-                problem = client.unreachable(self.endpoint, reason)
-            raise problem from None
+            raise self._translated(error, seconds, make_error) from None
+
+    def _translated(self, error: Any, seconds: float, make_error: MakeError) -> TritonproofError:
+        code = error.code().name
+        reason = self.endpoint.redact(error.details() or "")
+        from_triton = type(client.inference_error(reason)) is not RequestFailed
+        if code == "DEADLINE_EXCEEDED":
+            return client.timed_out(self.endpoint, seconds)
+        if code in ("UNAUTHENTICATED", "PERMISSION_DENIED") or "expecting header" in reason:
+            return client.refused(self.endpoint, reason)
+        if code in ("UNAVAILABLE", "CANCELLED", "RESOURCE_EXHAUSTED") and not from_triton:
+            return client.unreachable(self.endpoint, reason)
+        return make_error(reason.strip())

@@ -17,7 +17,12 @@ from tritonproof.validation.comparison import describe_failure
 from tritonproof.validation.quality.scores import Scores
 from tritonproof.validation.request_log import RequestLog, Tally
 from tritonproof.validation.run import Run
-from tritonproof.validation.session import DataComparison, Session
+from tritonproof.validation.session import (
+    EXAMPLES_AFTER_FAILURE,
+    DataComparison,
+    Session,
+    compare_data,
+)
 
 EARLIER_FAILURE = "an earlier check failed"
 _EMPTY_ANSWERS = "empty-answers"
@@ -26,6 +31,13 @@ _MAY_BE_BLANK = {
     *(CheckName.VALUES, CheckName.VOCABULARY, CheckName.CONSTANTS, CheckName.ABSENCES),
     *(CheckName.EXPLORE, CheckName.EXTREMES, CheckName.WEIGHTS, CheckName.BOUNDARIES),
 }
+# These vary the company and the order of ordinary inputs. Where those fail alone, all that these
+# can add is an error of another kind, which their first or last round shows.
+_CUT_WHEN_FAILING = {
+    *(CheckName.BATCH_SIZES, CheckName.BATCH_ORDER, CheckName.NEIGHBOURS, CheckName.REPEATS),
+    *(CheckName.CONCURRENCY, CheckName.LOOK_ALIKES, CheckName.VOCABULARY),
+}
+_SHORT_BURST = 6
 
 # Sends all of a session's examples to both sides.
 DataPass = Callable[[Session, RequestLog], DataComparison]
@@ -75,7 +87,11 @@ class CheckContext:
     def compare_data(self) -> DataComparison:
         """Return both sides' answers to the examples. Only the first call sends them."""
         if self._data is None:
-            self._data = self.data_pass(self.session, self.log)
+            if self.session.may_stop(self.log):
+                self.session.keep_examples(EXAMPLES_AFTER_FAILURE, self.log)
+                self._data = compare_data(self.session, self.log)
+            else:
+                self._data = self.data_pass(self.session, self.log)
         return self._data
 
     def score_data(self) -> Scores:
@@ -102,7 +118,10 @@ class CheckContext:
 
     def compare_rounds(self, name: str, about: str, rounds: Sequence[Round]) -> CheckResult:
         """Send the rounds in order, and hold each answer to the reference's."""
-        total = sum(len(round.requests) for round in rounds)
+        may_cut = name in _CUT_WHEN_FAILING and not self.run.standard.exhaustive
+        if may_cut and self.log.fails_nearly_always:
+            rounds = self._cut_short(name, rounds)
+        total = _request_count(rounds)
         declined = self.log.declined
         with progress.counting(f"Probing {name}", total, "requests", announce=False) as advance:
             comparisons = self.session.exchange(name, rounds, self.log, advance)
@@ -121,6 +140,13 @@ class CheckContext:
                 if not tally.says_too_little(sent):
                     break
         return self.result_of(name, about, tally, sent)
+
+    def _cut_short(self, name: str, rounds: Sequence[Round]) -> list[Round]:
+        ends = [*rounds[:1], *rounds[1:][-1:]]
+        kept = [replace(each, requests=each.requests[:_SHORT_BURST]) for each in ends]
+        if left := _request_count(rounds) - _request_count(kept):
+            self.log.cut_short[str(name)] = left
+        return kept
 
     def result_of(self, name: str, about: str, tally: Tally, planned: int = 0) -> CheckResult:
         """Return a check's result, in which only the answers that hold something count."""
@@ -143,6 +169,10 @@ class CheckContext:
         return replace(
             result, status="inconclusive", unaccounted=(Unaccounted(_EMPTY_ANSWERS, why),)
         )
+
+
+def _request_count(rounds: Sequence[Round]) -> int:
+    return sum(len(round.requests) for round in rounds)
 
 
 class Check(ABC):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from tritonproof.core.check_names import CheckName
 from tritonproof.core.results import Json
 from tritonproof.reports.wording import counted
 from tritonproof.validation.account import unaccounted_in
 from tritonproof.validation.checks import CheckContext
-from tritonproof.validation.request_log import Observation
+from tritonproof.validation.request_log import Observation, RequestLog
 from tritonproof.validation.session import Accepted
 
 _ALWAYS = "values and shapes between those that were sampled"
@@ -20,7 +21,7 @@ def coverage_of(context: CheckContext) -> Json:
         untested = "everything"
         if context.run.golden_only:
             untested = "any input but the examples in the golden file"
-        nothing: Json = {"exercised": {}, "accepted": {}, "scripts": {}}
+        nothing: Json = {"exercised": {}, "accepted": {}, "scripts": {}, "cut_short": {}}
         return nothing | {"untested": [untested], "unaccounted": []}
     accepted = context.session.accepted(context.log)
     lengths = sorted({each.traits.length for each in seen})
@@ -40,9 +41,20 @@ def coverage_of(context: CheckContext) -> Json:
             "outputs": list(accepted.outputs),
         },
         "scripts": dict(context.unreached_lines),
+        "cut_short": dict(context.log.cut_short),
         "untested": [*gaps, *_lines(context)] or [_ALWAYS],
         "unaccounted": [each.name for each in unaccounted_in(context, accepted)],
     }
+
+
+def cut_short_notes(log: RequestLog) -> list[str]:
+    """Say what was not sent because the model had already failed."""
+    examples = log.cut_short.get(CheckName.DATA, 0)
+    probes = sum(log.cut_short.values()) - examples
+    parts = [counted(n, word) for n, word in ((probes, "probe"), (examples, "example")) if n]
+    if not parts:
+        return []
+    return [f"Cut short once it had failed, by {' and '.join(parts)}. --exhaustive sends them all."]
 
 
 def _shapes(seen: Sequence[Observation], accepted: Accepted) -> Iterator[str]:

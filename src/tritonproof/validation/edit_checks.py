@@ -188,19 +188,18 @@ class ExploreCheck(EditCheck):
         if math.isinf(most):
             tally, sender.untried = sender.send_all(context, self.name, sender.untried, seconds)
         random = context.run.standard.random("exploring")
-        if seconds > _BRIEF_SECONDS:
-            progress.log.info("Exploring for %g s", seconds)
         anywhere = [*sender.plan.for_constants, *sender.plan.absences]
         promising: list[Aimed] = []
         kept = None
         tries = 0
-        while tries < most and time.monotonic() < deadline and not tally.failed:
-            if kept != len(sender.kept):
-                kept = len(sender.kept)
-                promising = list(self._towards(self._unreached(context)))
-            tries += 1
-            if probe := self._drawn(promising, anywhere, random):
-                tally += sender.send(context, self.name, probe)
+        with progress.waiting(f"Exploring for {seconds:g} s", announce=seconds > _BRIEF_SECONDS):
+            while tries < most and time.monotonic() < deadline and not tally.failed:
+                if kept != len(sender.kept):
+                    kept = len(sender.kept)
+                    promising = list(self._towards(self._unreached(context)))
+                tries += 1
+                if probe := self._drawn(promising, anywhere, random):
+                    tally += sender.send(context, self.name, probe)
         return tally
 
     def _towards(self, unreached: dict[str, list[int]]) -> Iterator[Aimed]:

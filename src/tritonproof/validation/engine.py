@@ -15,7 +15,7 @@ from tritonproof.threads import in_background
 from tritonproof.validation.account import CoverageCheck
 from tritonproof.validation.checks import EARLIER_FAILURE, Check, CheckContext, DataPass, run_check
 from tritonproof.validation.comparison import ReferenceFailed
-from tritonproof.validation.coverage import coverage_of
+from tritonproof.validation.coverage import coverage_of, cut_short_notes
 from tritonproof.validation.diagnosis.refusals import load_failure
 from tritonproof.validation.modality import Modality
 from tritonproof.validation.quality.early_stop import compare_until_decided
@@ -74,7 +74,8 @@ class Validation:
         loaded = in_background(context.deployment.load)
         if context.deployment.managed and not context.run.golden_only:
             self.modality.prepare()
-        loaded()
+        with progress.waiting(f"Loading {context.run.name}", announce=False):
+            loaded()
         context.connection = self.modality.connect(context.deployment)
         _run(context, [LoadCheck()])
         context.client = self.modality.client_for(context.connection)
@@ -118,8 +119,8 @@ class Validation:
         log = context.log
         findings = []
         if session and log.failure:
-            progress.log.info("Finding where it broke")
-            findings = [self._investigate(session, each) for each in log.by_cause()]
+            with progress.waiting("Finding where it broke", about=run.name):
+                findings = [self._investigate(session, each) for each in log.by_cause()]
 
         reference = run.reference.source
         connection = context.connection
@@ -140,6 +141,7 @@ class Validation:
                 *reference.notes,
                 *context.deployment.notes,
             ),
+            closing_notes=cut_short_notes(log),
             facts={**_facts(context), **self.modality.report_keys()},
         )
 

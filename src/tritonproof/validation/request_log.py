@@ -33,6 +33,9 @@ _CLEAR_RATIO = 4
 # A check needs this share of its answers to hold something, or else this many.
 _ENOUGH_SHARE = 0.25
 _ENOUGH_ANSWERS = 8
+# With this many failures of one cause, more of them add nothing to its diagnosis.
+_ESTABLISHING_FAILURES = 8
+_NEARLY_ALWAYS = 0.75
 
 
 @dataclass(frozen=True)
@@ -194,6 +197,8 @@ class RequestLog:
         # The probes that were meant to be taken, and those of them that were dropped.
         self.planned_probes = 0
         self.lost_probes = 0
+        # By check, how many requests or examples were not sent, since the model had failed.
+        self.cut_short: dict[str, int] = {}
         # By output and path.
         self.unknown_fields: dict[tuple[str, str], FieldTally] = {}
         # For each cause, the failed probes that are edits of a plain request.
@@ -206,6 +211,18 @@ class RequestLog:
     def failure(self) -> Failure | None:
         """The failure that will be easiest to explain."""
         return min(self.failures.values(), key=lambda each: each.difficulty, default=None)
+
+    @property
+    def has_established_failure(self) -> bool:
+        """Whether one cause has failed so often that more of the same would teach nothing."""
+        return any(each.failed >= _ESTABLISHING_FAILURES for each in self._failed.values())
+
+    @property
+    def fails_nearly_always(self) -> bool:
+        """Whether single rows fail when they are sent alone, so that no batch or order matters."""
+        lone = [each for each in self.observations if each.traits.rows == 1 and not each.concurrent]
+        failed = sum(not each.passed for each in lone)
+        return failed >= max(_ESTABLISHING_FAILURES, _NEARLY_ALWAYS * len(lone))
 
     def by_cause(self) -> list["RequestLog"]:
         """Return a log for each cause, without the other causes' failures. The easiest is first."""

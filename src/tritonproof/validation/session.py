@@ -1,7 +1,7 @@
 """A model that has answered, with the comparator that its answers are held to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from tritonproof.core.deployment import Deployment
 from tritonproof.core.precisions import Precision
 from tritonproof.core.results import CheckResult, Json, Unaccounted
 from tritonproof.core.rounds import Round, Sender
-from tritonproof.disk_lists import Spool
+from tritonproof.disk_lists import MOST_IN_MEMORY, Selection, Spool
 from tritonproof.errors import Declined, RequestFailed
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Prediction
@@ -26,8 +26,8 @@ from tritonproof.validation.turns import giving_way
 # Only one chunk's tensors are in memory at a time.
 CHUNK_EXAMPLES = 256
 _CHUNK_FILES = 32
-# With more examples than this, their predictions are kept on disk.
-_MOST_IN_MEMORY = 8192
+# Enough to show what an established fault does to the user's own data.
+EXAMPLES_AFTER_FAILURE = 32
 
 Advance = Callable[[int], object]
 
@@ -157,6 +157,16 @@ class Session(ABC):
             advance(len(whole.requests))
         return found
 
+    def may_stop(self, log: RequestLog) -> bool:
+        """Say whether the model has failed so surely that more examples are not worth sending."""
+        return log.has_established_failure and not self.run.standard.exhaustive
+
+    def keep_examples(self, count: int, log: RequestLog) -> None:
+        """Leave out all but the first examples, and note that for the report."""
+        if count < len(self.examples):
+            log.cut_short[str(CheckName.DATA)] = len(self.examples) - count
+            self.examples = Selection(self.examples, range(count))
+
     def spare_rounds(self, check: str) -> Iterable[Sequence[Round]]:
         """Yield other draws of a check's probes, made from the examples that say something."""
         return ()
@@ -175,16 +185,30 @@ class Session(ABC):
 
 
 def compare_data(session: Session, log: RequestLog) -> DataComparison:
-    """Run all the examples through both sides, a chunk at a time, and merge the chunks."""
-    merged = DataComparison()
-    store: Any = Spool if len(session.examples) > _MOST_IN_MEMORY else list
-    reference, served = store(), store()
-    with progress.counting("Comparing", len(session.examples), "examples") as advance:
+    """Run the examples through both sides, a chunk at a time."""
+
+    def chunks(advance: Advance) -> Iterator[tuple[DataComparison, RequestLog]]:
         for examples in chunks_of(session.examples):
             own_log = RequestLog(log.history)
-            chunk = session.compare_chunk(examples, own_log, advance)
-            reference.extend(chunk.reference)
-            served.extend(chunk.served)
-            merged += replace(chunk, reference=(), served=())
-            log.merge(own_log)
+            yield session.compare_chunk(examples, own_log, advance), own_log
+
+    with progress.counting("Comparing", len(session.examples), "examples") as advance:
+        return merge_chunks(chunks(advance), session, log)
+
+
+def merge_chunks(
+    chunks: Iterable[tuple[DataComparison, RequestLog]], session: Session, log: RequestLog
+) -> DataComparison:
+    """Add up the chunks of the session's examples in order, until the model has surely failed."""
+    merged = DataComparison()
+    store: Any = Spool if len(session.examples) > MOST_IN_MEMORY else list
+    reference, served = store(), store()
+    for chunk, own_log in chunks:
+        reference.extend(chunk.reference)
+        served.extend(chunk.served)
+        merged += replace(chunk, reference=(), served=())
+        log.merge(own_log)
+        if session.may_stop(log):
+            session.keep_examples(len(served), log)
+            break
     return replace(merged, reference=reference, served=served)

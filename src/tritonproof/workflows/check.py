@@ -1,6 +1,6 @@
 """`check`: export a model, serve and validate the export, and publish it only if it passed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -22,7 +22,9 @@ from tritonproof.spec import Spec
 from tritonproof.spec.layouts import each_layout
 from tritonproof.spec.loading import reference_of
 from tritonproof.spec.resolution import at_precision
+from tritonproof.tasks.base import Example
 from tritonproof.workflows.export import Candidate, ExportJob
+from tritonproof.workflows.passes.record import PassRecord
 from tritonproof.workflows.remedies import Remedy, described, remedies_for
 from tritonproof.workflows.reporting import Delivery, deliver
 from tritonproof.workflows.targets import opened_judge
@@ -31,27 +33,39 @@ from tritonproof.workflows.validation_job import ValidationJob, require_golden_s
 _MOST_REMEDIES = 3
 
 
-def run_check(spec: Spec, own_model: Any = None, own_reference: Any = None) -> Report:
+@dataclass(frozen=True)
+class _Caller:
+    """What the caller has loaded or started."""
+
+    model: Any
+    reference: Any
+    # Called once an export is written.
+    on_exported: Callable[[], None]
+
+
+def run_check(
+    spec: Spec,
+    own_model: Any = None,
+    own_reference: Any = None,
+    record: PassRecord | None = None,
+    on_exported: Callable[[], None] = lambda: None,
+) -> Report:
     """Check each layout of the spec in turn, and stop at the first that is not published.
 
-    `own_model` and `own_reference` are those that the caller has loaded.
+    `own_model` and `own_reference` are those that the caller has loaded. A pass goes to `record`.
     """
-    for key in ("url", "model_version", "golden_only"):
-        if getattr(spec, key):
-            raise spec.mistake(
-                key,
-                f"`check` proves a new export itself, so '{key}' is for `validate`. Leave it out.",
-            )
-    if spec.server.stand_in:
-        raise InputError("`check` publishes what it ran. --stand-in is for `validate`.")
-    require_golden_settings(spec)
+    _require_checkable(spec)
+    if record:
+        record.forget()
+    caller = _Caller(own_model, own_reference, on_exported)
     main_layout, *other_layouts = each_layout(spec)
-    first = _check_layout(main_layout, own_model, own_reference)
-    if first.report.exit_code or not other_layouts:
+    first, examples = _check_layout(main_layout, caller)
+    if first.report.exit_code:
         return first.report
     draft = first.draft
+    others = []
     for layout in other_layouts:
-        delivery = _check_layout(layout, own_model, own_reference)
+        delivery, _ = _check_layout(layout, caller)
         other = delivery.report
         if other.exit_code:
             note = f"{draft.name} passed, and was published as version {first.report.version}."
@@ -61,12 +75,28 @@ def run_check(spec: Spec, own_model: Any = None, own_reference: Any = None) -> R
         status: Status = "pass" if other.verdict == "pass" else "skipped"
         result = CheckResult(f"layout {other.name}", status, detail, other.examples)
         draft = draft.adding(result, notes=[f"Layout {detail}."])
-    return deliver(draft, spec).report
+        others.append(delivery)
+    whole = deliver(draft, spec) if others else first
+    if record:
+        record.keep([whole, *others], examples)
+    return whole.report
 
 
-def _check_layout(spec: Spec, own_model: Any, own_reference: Any) -> Delivery:
+def _require_checkable(spec: Spec) -> None:
+    for key in ("url", "model_version", "golden_only"):
+        if getattr(spec, key):
+            raise spec.mistake(
+                key,
+                f"`check` proves a new export itself, so '{key}' is for `validate`. Leave it out.",
+            )
+    if spec.server.stand_in:
+        raise InputError("`check` publishes what it ran. --stand-in is for `validate`.")
+    require_golden_settings(spec)
+
+
+def _check_layout(spec: Spec, caller: _Caller) -> tuple[Delivery, Sequence[Example]]:
     """Check one layout. If its export is wrong, try the other ways that may mend it."""
-    first = _attempt(spec, own_model, own_reference)
+    first = _attempt(spec, caller)
     assert first.delivery
     waiting = list(first.remedies)
     tried: list[str] = []
@@ -76,14 +106,14 @@ def _check_layout(spec: Spec, own_model: Any, own_reference: Any) -> Delivery:
         log.info("That export is wrong. Trying %s", tried[-1])
         note = f"The first export failed: {first.delivery.report.summary}. So it has {tried[-1]}."
         with suppress(ExportFailed, InputError):
-            other = _attempt(spec.model_copy(update=remedy), own_model, own_reference, note)
+            other = _attempt(spec.model_copy(update=remedy), caller, note)
             if other.delivery:
-                return other.delivery
+                return other.delivery, other.examples
             waiting += [remedy | each for each in other.remedies]
     if not tried:
-        return first.delivery
+        return first.delivery, first.examples
     draft = first.delivery.draft.adding(notes=[f"It fails too with {'; with '.join(tried)}."])
-    return deliver(draft, spec, keep=first.delivery.evidence)
+    return deliver(draft, spec, keep=first.delivery.evidence), first.examples
 
 
 @dataclass(frozen=True)
@@ -93,11 +123,12 @@ class _Attempt:
     # None for a remedy that failed too, since the first failure is the one to report.
     delivery: Delivery | None
     remedies: list[Remedy]
+    examples: Sequence[Example]
 
 
-def _attempt(
-    spec: Spec, own_model: Any, own_reference: Any, remedy_note: str | None = None
-) -> _Attempt:
+def _attempt(spec: Spec, caller: _Caller, remedy_note: str | None = None) -> _Attempt:
+    own_model = caller.model
+    own_reference = caller.reference
     if spec.onnx_file and own_model is None:
         own_model = own_reference
     job = ExportJob(spec, own_model)
@@ -105,15 +136,15 @@ def _attempt(
     judged_by = at_precision(reference_of(spec), job.exporter.precision)
     if own_reference is None and not spec.reference:
         if job.judge.opaque or not spec.state:
-            return _validate_export(job, judged_by, job.judge, remedy_note)
+            return _validate_export(job, judged_by, job.judge, caller, remedy_note)
         # The module takes one step, and as the reference it is played over whole sequences.
         own_reference = job.task.checkpoint
     with opened_judge(job.target.name, judged_by, own_reference) as judge:
-        return _validate_export(job, judged_by, judge, remedy_note)
+        return _validate_export(job, judged_by, judge, caller, remedy_note)
 
 
 def _validate_export(
-    job: ExportJob, judged_by: Spec, judge: Judge, remedy_note: str | None
+    job: ExportJob, judged_by: Spec, judge: Judge, caller: _Caller, remedy_note: str | None
 ) -> _Attempt:
     spec = job.spec
     plan = Plan(job.target.name, judged_by, judge, load_examples(judge.task, spec), folder=None)
@@ -123,6 +154,7 @@ def _validate_export(
     launcher_for(spec.server)
 
     with _saying_what_is_served(job.target), job.candidate() as candidate:
+        caller.on_exported()
         names = {"name_map": candidate.manifest.spec.get("name_map", spec.name_map)}
         plan = replace(plan, spec=judged_by.model_copy(update=names), folder=candidate.folder)
         draft = replace(validation, plan=plan).run(lambda: open_server(spec, candidate.folder.root))
@@ -130,10 +162,10 @@ def _validate_export(
         if remedy_note:
             if draft.verdict == "fail":
                 candidate.record_failure(validation_record(draft))
-                return _Attempt(None, remedies)
+                return _Attempt(None, remedies, plan.examples)
             draft = draft.adding(notes=[remedy_note])
         draft = _act_on(draft, candidate, spec.accept_inconclusive)
-        return _Attempt(deliver(draft, spec, candidate.folder), remedies)
+        return _Attempt(deliver(draft, spec, candidate.folder), remedies, plan.examples)
 
 
 def _act_on(draft: Draft, candidate: Candidate, accept_inconclusive: bool) -> Draft:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tritonproof.errors import InputError, did_you_mean
 from tritonproof.exporters import exporter_for, preflight
-from tritonproof.exporters.methods import USUAL_METHOD
+from tritonproof.exporters.methods import USUAL_METHOD, load_for_tracing
 from tritonproof.files import fingerprint, scratch_folder
 from tritonproof.model_repository import config as configs
 from tritonproof.model_repository.layout import ModelFolder, stage_owner, step_key
@@ -22,7 +22,7 @@ from tritonproof.model_repository.origins import shown
 from tritonproof.model_repository.storage import open_repository
 from tritonproof.model_repository.upkeep import changed_files
 from tritonproof.model_repository.writer import Writer, writing
-from tritonproof.progress import log
+from tritonproof.progress import log, waiting
 from tritonproof.references.judges import Judge, is_model_file, open_judge
 from tritonproof.spec import Spec
 from tritonproof.spec.fields import STANDARD_KEYS, STORED_KEYS
@@ -191,7 +191,8 @@ class ExportJob:
                 f"Cannot write to the repository {self.target.root}: {nearest} is not a writable "
                 "folder. Mend its permissions, or choose another with --repository."
             )
-        self.judge = _judge_of(self.spec, given)
+        with waiting("Opening the model", about=self.target.name, announce=False):
+            self.judge = _judge_of(self.spec, given)
         self.task = self.judge.task
         self.spec = with_earlier_remedy(self.spec, self.task, self.target)
         remedy = {key: getattr(self.spec, key) for key in ("fp32_layers", "export_method")}
@@ -209,14 +210,18 @@ class ExportJob:
         is_new = not (key and self._same_export(key))
         if is_new and isinstance(task, ModelTask) and not self.judge.opaque:
             # Bad weights are refused here, while the repository is still untouched.
-            task.load()
+            with waiting("Loading the weights", about=self.target.name, announce=False):
+                load_for_tracing(spec, task, self.exporter.precision)
         with (
             writing(self.target, spec.lock_timeout, spec.overwrite_config) as writer,
             scratch_folder() as root,
         ):
             protect_real_weights(task.checkpoint, spec, self.target)
             writer.require_no_hand_edits()
-            yield self._build(key, writer, ModelFolder(root, self.target.name))
+            candidate = self._build(key, writer, ModelFolder(root, self.target.name))
+            if isinstance(task, ModelTask):
+                task.drop_spare()
+            yield candidate
 
     def _build(self, key: str | None, writer: Writer, folder: ModelFolder) -> Candidate:
         files = folder.path / "files"
@@ -229,8 +234,8 @@ class ExportJob:
                 # A hard link would change the served file's ctime, and Triton would reload it.
                 shutil.copyfile(earlier.path_of(self._path_of(earlier), name), files / name)
         else:
-            log.info("Exporting %s", self.spec.onnx_file or self.task.checkpoint.label)
-            self.exporter.write(files)
+            with waiting(f"Exporting {self.spec.onnx_file or self.task.checkpoint.label}"):
+                self.exporter.write(files)
         self._method = earlier.source.get("export_method") if earlier else self.exporter.method
         if self._method not in (None, USUAL_METHOD):
             self.task.checkpoint.warnings.append(f"It was exported with {self._method}.")

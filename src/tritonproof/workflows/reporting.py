@@ -3,7 +3,7 @@
 import platform
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -100,6 +100,18 @@ def deliver(
         # A wrong model is the more important news, and its exit code already stops a pipeline.
         log.warning("%s", problem)
     return Delivery(report, draft, evidence)
+
+
+def deliver_again(report: Report, attachments: Mapping[str, str], spec: Spec) -> Report:
+    """Write an earlier run's pass to the spec's folder, if it names one."""
+    folder = spec.report_dir
+    report = replace(report, report_dir=report_folder.shown(folder) if folder else None)
+    if folder:
+        report_folder.prepare(folder)
+        report_folder.clear_evidence(folder, _inputs(spec))
+        report_folder.attach(attachments, folder)
+        report_folder.write(report, folder)
+    return report
 
 
 def _with_cases_saved(

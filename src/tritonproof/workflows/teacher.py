@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.results import CheckResult, Diagnosis
 from tritonproof.plan import Plan
-from tritonproof.progress import log
+from tritonproof.progress import waiting
 from tritonproof.references.judges import Judge
 from tritonproof.spec.loading import reference_of
 from tritonproof.tasks import load_examples, open_task
 from tritonproof.tasks.base import Task
 from tritonproof.tasks.codec import Prediction
 from tritonproof.tasks.model_task import ModelTask
-from tritonproof.validation.checks import Check, CheckContext
+from tritonproof.validation.checks import EARLIER_FAILURE, Check, CheckContext
 from tritonproof.validation.modality import Modality
 from tritonproof.validation.quality.scores import Scores
 from tritonproof.validation.run import Run
@@ -46,8 +46,7 @@ def teacher_of(student: Plan) -> Plan | None:
 
 def measure_teacher(plan: Plan, student: Modality) -> "TeacherCheck":
     """Run the teacher on the data while no server holds the accelerator."""
-    log.info("Running the teacher")
-    with plan.opened() as teacher:
+    with waiting("Running the teacher", about=plan.name), plan.opened() as teacher:
         predictions = teacher.predict_in_process(plan.examples)
         if student.run.model_reference is None:
             # Only a torch student can be timed and counted as its teacher is.
@@ -70,9 +69,10 @@ class TeacherCheck(Check):
 
     def run(self, context: CheckContext) -> CheckResult:
         task = context.run.task
-        scores = Scores(
-            task, context.examples, self.predictions, context.compare_data().served, self.teacher
-        )
+        served = context.compare_data().served
+        if CheckName.DATA in context.log.cut_short:
+            return CheckResult(self.name, "skipped", EARLIER_FAILURE)
+        scores = Scores(task, context.examples, self.predictions, served, self.teacher)
         result = scores.quality_check(context.run.standard.margin, self.name, "teacher")
         figures = {
             "model": self.teacher.task.checkpoint.label,

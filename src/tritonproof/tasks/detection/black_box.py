@@ -12,6 +12,7 @@ from tritonproof.core.reference import NoReference, OpaqueReference
 from tritonproof.core.results import Unaccounted
 from tritonproof.core.runner import Runner
 from tritonproof.data.records import Record
+from tritonproof.disk_lists import spooled
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.spec import Spec
 from tritonproof.spec.resolution import ignored_names
@@ -70,10 +71,10 @@ class BlackBoxDetection(DetectionTask, SignatureTask):
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[GivenFile]:
         columns = FILE_COLUMNS["image"]
-        return [
+        return spooled(
             media_in(GivenFile, each, number, columns, self._spec, label=Annotation.in_record(each))
             for number, each in enumerate(records, 1)
-        ]
+        )
 
     def sample_examples(self) -> Sequence[Any]:
         if self.checkpoint.examples:

@@ -17,6 +17,7 @@ from tritonproof.data import chats
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
 from tritonproof.decoding.settings import BadRequest, Facts, Settings
+from tritonproof.disk_lists import spooled
 from tritonproof.errors import InputError, first_line
 from tritonproof.files import fingerprint
 from tritonproof.models.checkpoint import Checkpoint
@@ -199,17 +200,18 @@ class GenerationTask(PretrainedTask, PromptTask):
         return min(room, self._spec.limits.max_length or room)
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[PromptExample]:
-        examples = []
-        for number, record in enumerate(records, 1):
-            example = self._example(record, number)
-            size = len(self.encode(example.prompt))
-            if not 0 < size <= self.longest_prompt:
-                raise record.mistake(
-                    f"the prompt has {size} tokens, and there is room for {self.longest_prompt}. "
-                    "Shorten it, or lower 'task_options.max_new_tokens'."
-                )
-            examples.append(example)
-        return examples
+        numbered = enumerate(records, 1)
+        return spooled(self._example_with_room(record, number) for number, record in numbered)
+
+    def _example_with_room(self, record: Record, number: int) -> PromptExample:
+        example = self._example(record, number)
+        size = len(self.encode(example.prompt))
+        if not 0 < size <= self.longest_prompt:
+            raise record.mistake(
+                f"the prompt has {size} tokens, and there is room for {self.longest_prompt}. "
+                "Shorten it, or lower 'task_options.max_new_tokens'."
+            )
+        return example
 
     def sample_examples(self) -> Sequence[PromptExample]:
         records = enumerate(read_json(SAMPLES / f"{self.sample_name}.jsonl"), 1)

@@ -9,6 +9,7 @@ import numpy as np
 from tritonproof.core.generation import Generation, Prompt, Sound
 from tritonproof.data.records import Record
 from tritonproof.decoding.settings import AudioFormat, Facts
+from tritonproof.disk_lists import spooled
 from tritonproof.errors import did_you_mean
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.models.processors import feature_extractor
@@ -81,14 +82,15 @@ class WhisperTranscription(GenerationTask):
         return str(self.served_tokenizer.decode(ids))
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Any]:
+        return spooled(self._clip(record, number) for number, record in enumerate(records, 1))
+
+    def _clip(self, record: Record, number: int) -> SpokenExample:
         rate = self._extractor.rate
-        examples = []
-        for number, record in enumerate(records, 1):
-            more = {"label": word_errors.transcript_in(record), "rate": rate}
-            columns = sound_examples.AUDIO_COLUMNS
-            examples.append(media_in(SpokenExample, record, number, columns, self._spec, **more))
-            sound_examples.samples_of(examples[-1], rate, self._extractor.own.n_samples / rate)
-        return examples
+        more = {"label": word_errors.transcript_in(record), "rate": rate}
+        columns = sound_examples.AUDIO_COLUMNS
+        example = media_in(SpokenExample, record, number, columns, self._spec, **more)
+        sound_examples.samples_of(example, rate, self._extractor.own.n_samples / rate)
+        return example
 
     def sample_examples(self) -> Sequence[Any]:
         return self._spoken(made_up_examples(_SAMPLE_SIZE))

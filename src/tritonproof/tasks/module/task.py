@@ -10,6 +10,7 @@ import numpy as np
 from tritonproof.core.binding import BATCH, Binding, Port
 from tritonproof.core.names import plain_name
 from tritonproof.data.records import PlainExample, Record
+from tritonproof.disk_lists import spooled
 from tritonproof.errors import InputError, RequestFailed, did_you_mean
 from tritonproof.models.flat_module import FlatModule, RowByRow
 from tritonproof.models.module_source import ModuleSource
@@ -91,7 +92,7 @@ class ModuleTask(ExportableTask):
         return self._runner().run(inputs)
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[ArrayRow]:
-        return [self._row(record, number) for number, record in enumerate(records, 1)]
+        return spooled(self._row(record, number) for number, record in enumerate(records, 1))
 
     def sample_examples(self) -> Sequence[ArrayRow]:
         return _rows_of(self._examples)

@@ -8,6 +8,7 @@ from typing import Any
 from tritonproof.core.names import loose_name
 from tritonproof.data.folders import SUFFIXES
 from tritonproof.data.records import Record
+from tritonproof.disk_lists import spooled
 from tritonproof.spec import Spec
 from tritonproof.tasks.audio.sound_examples import AUDIO_COLUMNS
 from tritonproof.tasks.audio.word_errors import transcript_in
@@ -48,7 +49,8 @@ def read_examples(
     if kind:
         return _files(records, kind, labels, spec), scoring
     pairs = enumerate(zip(records, labels, strict=True), 1)
-    return [Row(each.identifier(n), each, table, label) for n, (each, label) in pairs], scoring
+    rows = (Row(each.identifier(n), each, table, label) for n, (each, label) in pairs)
+    return spooled(rows), scoring
 
 
 def _require_header(first: Record) -> None:
@@ -76,11 +78,11 @@ def _kind_of_file(record: Record) -> str | None:
 
 def _files(
     records: Sequence[Record], kind: str, labels: Sequence[Any], spec: Spec
-) -> list[GivenFile]:
-    return [
+) -> Sequence[GivenFile]:
+    return spooled(
         media_in(GivenFile, record, number, FILE_COLUMNS[kind], spec, kind=kind, label=label)
         for number, (record, label) in enumerate(zip(records, labels, strict=True), 1)
-    ]
+    )
 
 
 def _label(record: Record, column: str | None, table: Table) -> Any:

@@ -12,6 +12,7 @@ from tritonproof.core.reference import NEEDS_STATE, NoReference, OpaqueReference
 from tritonproof.core.runner import FunctionRunner
 from tritonproof.data.recordings.reading import recording_of
 from tritonproof.data.records import ANY_COLUMN, Record
+from tritonproof.disk_lists import spooled
 from tritonproof.errors import InputError, RequestFailed, SignatureMismatch
 from tritonproof.spec import Spec
 from tritonproof.spec.resolution import ignored_names
@@ -73,7 +74,7 @@ class SignatureTask(TensorTask):
         box = self.checkpoint
         features = self.options.columns or box.feature_names
         examples, self._scoring = read_examples(
-            list(records), self._spec, features, self.options.classes or box.class_names
+            spooled(records), self._spec, features, self.options.classes or box.class_names
         )
         self.quality_metric = self._scoring.quality_metric
         self.least_quality = self._scoring.chance / 2

@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 from tritonproof.core.binding import BATCH, LENGTH, Binding, Port
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
+from tritonproof.disk_lists import spooled
 from tritonproof.errors import InputError
 from tritonproof.models.checkpoint import Checkpoint
 from tritonproof.spec import Spec
@@ -96,7 +97,7 @@ class TextTask(TokenTask):
         return self.measure(example.label, prediction)
 
     def read_examples(self, records: Iterable[Record]) -> Sequence[Text]:
-        return [self._example(record, number) for number, record in enumerate(records, 1)]
+        return spooled(self._example(record, number) for number, record in enumerate(records, 1))
 
     def sample_examples(self) -> Sequence[Text]:
         return self._sample("sentences", labelled=False)

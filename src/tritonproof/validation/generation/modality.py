@@ -73,12 +73,12 @@ class GenerationModality(Modality):
         return connect_generator(deployment, self._task.defaults, self.run.with_codec)
 
     def open_session(self, deployment: Deployment, client: TextConnection) -> GenerationSession:
-        progress.log.info("Measuring the reference's own rounding")
         samples = self._samples()
         precision = self.run.standard.precision()
         if not client.generator.features.promises_logprobs:
             precision = precision.on_an_engine()
-        tolerances = self._calibrate(samples, precision)
+        with progress.waiting("Measuring the reference's own rounding", about=self.run.name):
+            tolerances = self._calibrate(samples, precision)
         return GenerationSession(self.run, deployment, client, self._reference, tolerances, samples)
 
     def checks(self, session: GenerationSession) -> list[Check]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from statistics import fmean
+from typing import Any
 
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.results import CheckResult
@@ -98,8 +99,7 @@ class Scores:
     def _metrics(self, predictions: Sequence[Prediction | None]) -> dict[str, float]:
         if not self._labelled:
             return {}
-        scores = self._scored(predictions)
-        means = {name: fmean(each.get(name, 0) for each in scores) for name in scores[0]}
+        means = {name: fmean(scores) for name, scores in self._scored(predictions).items()}
         means |= self.task.pooled_metrics(
             Selection(self.examples, self._labelled), Selection(predictions, self._labelled)
         )
@@ -121,14 +121,13 @@ class Scores:
         theirs = self._weighted(self.served)
         if ours and theirs:
             return ScorePairs(metric, (), (), clusters, (ours, theirs))
-        sides = (self._of_reference._scored(self.reference), self._scored(self.served))
-        if indices and metric in sides[0][0]:
-            reference, served = ([scores.get(metric, 0) for scores in side] for side in sides)
-            if fmean(reference) >= self.task.least_quality:
-                return ScorePairs(metric, reference, served, clusters)
-        metric, served = next(iter(self.agreements.items()))
+        reference = self._of_reference._scored(self.reference).get(metric)
+        if reference and fmean(reference) >= self.task.least_quality:
+            served = self._scored(self.served).get(metric, [0.0] * len(reference))
+            return ScorePairs(metric, reference, served, clusters)
+        metric, agreed = next(iter(self.agreements.items()))
         clusters = [example.cluster for example in self.examples]
-        return ScorePairs(metric, [1.0] * len(served), served, clusters)
+        return ScorePairs(metric, [1.0] * len(agreed), agreed, clusters)
 
     def _weighted(self, predictions: Sequence[Prediction | None]) -> Weighted | None:
         if not self._labelled:
@@ -137,8 +136,8 @@ class Scores:
         return self.task.weighted_quality(*sides)
 
     @cached_property
-    def _labelled(self) -> list[int]:
-        return [index for index, example in enumerate(self.examples) if example.labelled]
+    def _labelled(self) -> Sequence[int]:
+        return array("q", (index for index, each in enumerate(self.examples) if each.labelled))
 
     @cached_property
     def agreements(self) -> dict[str, list[float]]:
@@ -154,14 +153,21 @@ class Scores:
             of_all[index] = value
         return measures | {first: of_all}
 
-    def _scored(self, predictions: Sequence[Prediction | None]) -> list[dict[str, float]]:
-        return [
-            # A failed request is not the same as a right "no answer".
-            dict.fromkeys(self.task.score(self.examples[i], self.reference[i]), 0.0)
-            if predictions[i] is None
-            else self.task.score(self.examples[i], predictions[i])
-            for i in self._labelled
-        ]
+    def _scored(self, predictions: Sequence[Prediction | None]) -> dict[str, Sequence[float]]:
+        """Return each labelled example's score, by each metric that the first of them has."""
+        columns: dict[str, Any] = {}
+        for index in self._labelled:
+            example = self.examples[index]
+            if predictions[index] is None:
+                # A failed request is not the same as a right "no answer".
+                scores = dict.fromkeys(self.task.score(example, self.reference[index]), 0.0)
+            else:
+                scores = self.task.score(example, predictions[index])
+            if index == self._labelled[0]:
+                columns = {name: array("d") for name in scores}
+            for name, column in columns.items():
+                column.append(scores.get(name, 0))
+        return columns
 
 
 def parity_check(

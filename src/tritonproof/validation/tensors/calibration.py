@@ -1,11 +1,10 @@
 """All that follows from a signature before any request: the probes, and the tolerances."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tritonproof import progress
 from tritonproof.core.binding import Binding
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.precisions import PRECISIONS, Precision, with_fp32_layers
@@ -13,6 +12,7 @@ from tritonproof.core.rounds import attempt
 from tritonproof.core.standard import Standard
 from tritonproof.errors import RequestFailed, did_you_mean
 from tritonproof.tasks.base import Example, GivenRequest
+from tritonproof.tasks.codec import Codec
 from tritonproof.tensors import Arrays, take_rows
 from tritonproof.validation.checks import ProbeCheck
 from tritonproof.validation.comparison import ReferenceFailed
@@ -28,6 +28,7 @@ from tritonproof.validation.tensors.probes import ProbePlan, make_plan
 from tritonproof.validation.tensors.quantised import NoiseComparators, quantisation_of
 from tritonproof.validation.tensors.reference import BoundReference, bound_reference
 from tritonproof.validation.tensors.rounding import Meter
+from tritonproof.validation.tensors.row_cost import has_costly_rows
 from tritonproof.validation.tensors.weights import WeightAudit
 from tritonproof.validation.tolerances import STEADY_SHARE, Tolerances
 
@@ -52,13 +53,11 @@ def calibrate(run: Run, interface: Interface) -> Calibration:
     codec = interface.codec
     reference = bound_reference(run, interface.task, interface.binding, codec)
     examples = run.examples[:_CALIBRATION_EXAMPLES]
-    sample = batches_of(codec, examples)[0].inputs
+    sample = first_batch(run, codec)
     precision = run.standard.precision(reference.implied_precision(sample))
     audit = audit_of(run, codec)
-    has_steps = interface.binding.signature.has_steps
-    plan = make_plan(codec, run.standard, has_steps, audit.intact_tables if audit else ())
+    plan = plan_for(run, interface, reference, audit.intact_tables if audit else ())
 
-    progress.log.info("Measuring the reference's own rounding")
     precision = _without_overflow(run, interface, precision, [sample, *plan.calibration])
     meter = reference.meter(precision, False)
     unmeasured = _unmeasured_tolerances(run, interface.binding, precision)
@@ -85,6 +84,20 @@ def calibrate(run: Run, interface: Interface) -> Calibration:
     run.reference.source.release("fp32")
     plan = replace(plan, checks=[*plan.checks, *aimed])
     return Calibration(interface, reference, plan, comparator, noise)
+
+
+def first_batch(run: Run, codec: Codec) -> Arrays:
+    """Return a request with the first few examples."""
+    return batches_of(codec, run.examples[:_CALIBRATION_EXAMPLES])[0].inputs
+
+
+def plan_for(
+    run: Run, interface: Interface, reference: BoundReference, audited_tables: Collection[int]
+) -> ProbePlan:
+    """Draw as many probes as a row's cost allows."""
+    has_steps = interface.binding.signature.has_steps
+    is_frugal = has_costly_rows(run, interface.codec, reference.uncached)
+    return make_plan(interface.codec, run.standard, has_steps, audited_tables, is_frugal=is_frugal)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -255,7 +256,10 @@ class RecordedOutputsCheck(TensorCheck):
 
     def run(self, context: CheckContext) -> CheckResult:
         assert context.run.recorded_answers
-        tally = Tally.of(map(self._compare, context.run.recorded_answers(self.session.binding)))
+        answers = context.run.recorded_answers(self.session.binding)
+        if CheckName.DATA in context.log.cut_short:
+            answers = islice(answers, len(self.session.examples))
+        tally = Tally.of(map(self._compare, answers))
         result = tally.result(self.name, "the outputs in the file's validation_data", "request")
         reason = "The outputs that were recorded with the requests are not those that are served."
         return replace(result, diagnosis=Diagnosis("unknown", reason))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tritonproof import progress
 from tritonproof.core.binding import Port
 from tritonproof.core.deployment import TensorOutcome
 from tritonproof.core.rounds import Round
@@ -115,7 +116,12 @@ class TensorComparator(Comparator):
 
     def prepared(self, requests: Sequence[Arrays]) -> "TensorComparator":
         distinct = {id(inputs): inputs for inputs in requests}
-        known = {key: (inputs, self._run(inputs)) for key, inputs in distinct.items()}
+        known = {}
+        title = "Running the reference"
+        with progress.counting(title, len(distinct), "requests", announce=False) as advance:
+            for key, inputs in distinct.items():
+                known[key] = (inputs, self._run(inputs))
+                advance(1)
         return replace(self, known=known)
 
     def accepts(self, request: Arrays) -> bool:

@@ -54,7 +54,11 @@ class ExampleProbes:
             return []
         spaces = (interface.codec.space_like(self._telling, random) for _ in range(_SPARE_PLANS))
         has_steps = interface.binding.signature.has_steps
-        return [make_plan(interface.codec, standard, has_steps, space=each) for each in spaces]
+        is_frugal = self.calibration.plan.is_frugal
+        return [
+            make_plan(interface.codec, standard, has_steps, space=each, is_frugal=is_frugal)
+            for each in spaces
+        ]
 
     @cached_property
     def _telling(self) -> list[Arrays]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -12,6 +13,7 @@ from tritonproof.core.artifact import Declaration
 from tritonproof.core.deployment import Deployment, OpenDeployment, TensorConnection
 from tritonproof.core.precisions import ONLY_FOR_GENERATION
 from tritonproof.core.results import Diagnosis
+from tritonproof.core.rounds import attempt
 from tritonproof.errors import LoadRefused, SignatureMismatch, TritonproofError
 from tritonproof.tasks.base import Example, TensorTask
 from tritonproof.tasks.codec import Prediction
@@ -28,7 +30,7 @@ from tritonproof.validation.run import Run
 from tritonproof.validation.saved_case import SavedCase
 from tritonproof.validation.session import chunks_of
 from tritonproof.validation.tensors import checks
-from tritonproof.validation.tensors.calibration import Calibration, calibrate
+from tritonproof.validation.tensors.calibration import Calibration, calibrate, first_batch, plan_for
 from tritonproof.validation.tensors.checks import RecordedOutputsCheck
 from tritonproof.validation.tensors.client import TensorClient, open_client, require_readable
 from tritonproof.validation.tensors.data import batches_of, predict_alone
@@ -37,7 +39,7 @@ from tritonproof.validation.tensors.interface import Interface
 from tritonproof.validation.tensors.labels import LabelsCheck, OpaqueLabelsCheck
 from tritonproof.validation.tensors.range_check import RangeCheck
 from tritonproof.validation.tensors.recording import TensorRecording
-from tritonproof.validation.tensors.reference import model_runner
+from tritonproof.validation.tensors.reference import bound_reference, model_runner
 from tritonproof.validation.tensors.session import TensorSession
 from tritonproof.validation.tensors.stages import StagesCheck, reference_boundaries
 
@@ -88,6 +90,22 @@ class TensorModality(Modality):
                         comparator.expect(batch.inputs)
                     advance(len(chunk))
         run.reference.source.release(None)
+
+    def run_probes_ahead(self, signature: Signature) -> None:
+        """Have the reference answer the probes that a right export of that signature will get."""
+        run = self.run
+        interface = Interface.of(run, signature)
+        reference = bound_reference(run, interface.task, interface.binding, interface.codec)
+        modules = run.reference.source.inspect_modules()
+        weights = modules.weights() if modules else ()
+        tables = {len(each.values) for each in weights if each.is_table}
+        plan = plan_for(run, interface, reference, tables)
+        meter = reference.meter(run.standard.precision(), False)
+        for inputs in [*plan.calibration, first_batch(run, interface.codec)]:
+            attempt(partial(meter.measure, inputs, draws=1))
+        run.reference.source.release("fp32")
+        for inputs in plan.requests():
+            attempt(partial(reference.sliced.run, inputs))
 
     def predict_in_process(self, examples: Sequence[Example]) -> list[Prediction]:
         codec = self._task.own_codec(self.run.examples)
@@ -190,5 +208,6 @@ class TensorModality(Modality):
     def _calibration(self, signature: Signature, interface: Interface | None = None) -> Calibration:
         if signature not in self._calibrations:
             interface = interface or Interface.of(self.run, signature)
-            self._calibrations[signature] = calibrate(self.run, interface)
+            with progress.waiting("Measuring the reference's own rounding", about=self.run.name):
+                self._calibrations[signature] = calibrate(self.run, interface)
         return self._calibrations[signature]

@@ -1,8 +1,10 @@
 """The probe checks, as seeded inputs. Nothing here runs a model."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
+
+import numpy as np
 
 from tritonproof.core.check_names import CheckName
 from tritonproof.core.results import Unaccounted
@@ -16,6 +18,11 @@ _SHORT = 8
 _MEDIUM = 24
 _SMALL_BATCH = 1024
 _OPTION_BURSTS = 4
+# No shift by a power of two maps a cycle of this many rows onto itself.
+_SHARED_ROWS = 7
+
+# Gives a batch of so many rows, of that length.
+Draw = Callable[[int, int], Arrays]
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class ProbePlan:
     space: InputSpace
     # The optional inputs for which no probe could be made.
     unsent: Sequence[Unaccounted] = ()
+    # Whether it has fewer batches and bursts, since each row is slow to compute.
+    is_frugal: bool = False
 
     def requests(self) -> Iterator[Arrays]:
         """Yield the inputs of every probe."""
@@ -45,6 +54,7 @@ def make_plan(
     has_steps: bool = False,
     audited_tables: Collection[int] = (),
     space: InputSpace | None = None,
+    is_frugal: bool = False,
 ) -> ProbePlan:
     """Draw the probes from `space`, or else the codec's own. The same seed gives the same probes.
 
@@ -58,13 +68,16 @@ def make_plan(
     shapes = space.shape_probes()
     together = space.varied_batch(4, _MEDIUM)
     neighbours = _neighbours(together, capacity)
+    draw = space.batch
+    if is_frugal and capacity.max_rows >= _SHARED_ROWS and not capacity.fixed_rows:
+        draw = _SharedRows(space).batch
     checks = [
         *(_in_turn(name, _span(probes), probes) for name, probes in shapes.items()),
-        _batch_sizes(space, codec, load),
+        _batch_sizes(space, draw, codec, load, is_frugal),
         _in_turn(CheckName.NEIGHBOURS, "the same rows together, alone and reordered", neighbours),
         _in_turn(CheckName.REPEATS, "two requests as A A B B A A", _repeats(space)),
-        _batch_order(space, capacity),
-        concurrency := _concurrency(space, capacity, load, random),
+        _batch_order(draw, capacity, is_frugal),
+        concurrency := _concurrency(space, capacity, load, random, is_frugal),
     ]
     # What a model keeps for each size is stale only until it has met them all.
     checks.sort(key=lambda check: check.name != CheckName.BATCH_ORDER)
@@ -82,7 +95,31 @@ def make_plan(
     # Small rows cost little, and more of them show more of the outputs' magnitudes.
     calibration += [probe.inputs for probe in probes[:2] if _size(probe.inputs) <= _SMALL_BATCH]
     alone = capacity.fill(take_rows(together, [0]))
-    return ProbePlan(checks, concurrency, calibration, together, alone, space, options.unsent)
+    return ProbePlan(
+        checks, concurrency, calibration, together, alone, space, options.unsent, is_frugal
+    )
+
+
+def typical_row(codec: Codec) -> Arrays:
+    """Return a request like most probes, and the same one for every seed."""
+    return codec.space(np.random.default_rng(0)).varied_batch(1, _MEDIUM)
+
+
+class _SharedRows:
+    """Makes short batches of the same few rows, which the reference then computes only once."""
+
+    def __init__(self, space: InputSpace) -> None:
+        self._space = space
+        self._rows = space.batch(_SHARED_ROWS, _SHORT)
+        self._first = 0
+
+    def batch(self, rows: int, length: int) -> Arrays:
+        if length != _SHORT:
+            return self._space.batch(rows, length)
+        # Each place gets another row than it had last time, so that a stale answer shows.
+        self._first += 1
+        count = row_count(self._rows)
+        return take_rows(self._rows, [(self._first + row) % count for row in range(rows)])
 
 
 def _in_turn(name: CheckName, about: str, probes: Sequence[Probe]) -> ProbeCheck:
@@ -101,12 +138,17 @@ def _span(probes: Sequence[Probe]) -> str:
     return f'from "{probes[0].label}" to "{probes[-1].label}"'
 
 
-def _batch_sizes(space: InputSpace, codec: Codec, load: ProbeLimits) -> ProbeCheck:
+def _batch_sizes(
+    space: InputSpace, draw: Draw, codec: Codec, load: ProbeLimits, is_frugal: bool
+) -> ProbeCheck:
     largest = codec.capacity.max_rows
-    smallest = space.batch(1, _SHORT)
+    smallest = draw(1, _SHORT)
     width = codec.capacity.fixed_length or codec.traits(smallest).length
     sizes = list(range(1, largest + 1))
-    if sum(sizes) * width > FULL_LOAD.tokens:
+    if is_frugal:
+        # Other checks send 4 and 8 rows. These fill no bucket exactly.
+        sizes = sorted({size for size in (1, 2, 3, 5, 9, largest) if size <= largest})
+    elif sum(sizes) * width > FULL_LOAD.tokens:
         edges = (
             2**power + step for power in range(1, 4 if width > _MEDIUM else 20) for step in (0, 1)
         )
@@ -115,13 +157,16 @@ def _batch_sizes(space: InputSpace, codec: Codec, load: ProbeLimits) -> ProbeChe
         sizes = [size for size in sizes if size <= max(load.tokens // width, 2)]
     if codec.capacity.fixed_rows:
         sizes = [largest]
-    batches = [smallest, *(space.batch(size, _SHORT) for size in sizes[1:])]
+    batches = [smallest, *(draw(size, _SHORT) for size in sizes[1:])]
     probes = [Probe(f"{size} rows", each) for size, each in zip(sizes, batches, strict=True)]
     rows = min(largest, space.rows_within(space.max_length, load.tokens))
-    probes.append(Probe(f"{rows} full rows", space.full_batch(rows)))
+    full = Probe(f"{rows} full rows", space.full_batch(rows))
+    # Where all rows have one size, the largest batch is the largest request too.
+    if not (is_frugal and codec.traits(full.inputs) == codec.traits(batches[-1])):
+        probes.append(full)
     return _in_turn(
         CheckName.BATCH_SIZES,
-        f"{sizes[0]} to {sizes[-1]} of {largest} rows, and {probes[-1].label}",
+        f"{sizes[0]} to {sizes[-1]} of {largest} rows, and {full.label}",
         probes,
     )
 
@@ -160,32 +205,32 @@ def _options(groups: Sequence[Sequence[Arrays]], load: ProbeLimits) -> ProbeChec
     return ProbeCheck(CheckName.OPTIONS, about, rounds)
 
 
-def _batch_order(space: InputSpace, capacity: Capacity) -> ProbeCheck:
-    large = min(capacity.max_rows, 8 if capacity.fixed_length else 32)
+def _batch_order(draw: Draw, capacity: Capacity, is_frugal: bool) -> ProbeCheck:
+    large = min(capacity.max_rows, 8 if capacity.fixed_length or is_frugal else 32)
     # The first requests of a run have had one row.
     shapes = [(rows, _SHORT) for rows in (large, max(large // 2 - 1, 1), large, 1, large)]
     shapes += [(2, 96), (2, _SHORT), (2, 96)]
-    rounds = in_turn([space.batch(rows, length) for rows, length in shapes])
+    rounds = in_turn([draw(rows, length) for rows, length in shapes])
     return ProbeCheck(CheckName.BATCH_ORDER, "large, small, large; long, short, long", rounds)
 
 
 def _concurrency(
-    space: InputSpace, capacity: Capacity, load: ProbeLimits, random: Random
+    space: InputSpace, capacity: Capacity, load: ProbeLimits, random: Random, is_frugal: bool
 ) -> ProbeCheck:
     if load.in_flight < 2:
         return ProbeCheck(CheckName.CONCURRENCY, "concurrency is set to 1", [])
     # Unequal row counts show a wrong split. Half the limit leaves room to merge.
     sizes = [min(size, max(capacity.max_rows // 2, 1)) for size in (1, 2, 1, 3)]
-    count = max(load.in_flight - 1, 12)
+    count = 8 if is_frugal else max(load.in_flight - 1, 12)
     alike = [space.varied_batch(sizes[n % 4], _MEDIUM) for n in range(count)]
-    mixed = [space.varied_batch(1, _MEDIUM + 8 * (n % 3)) for n in range(12)]
+    mixed = [space.varied_batch(1, _MEDIUM + 8 * (n % 3)) for n in range(6 if is_frugal else 12)]
     # A slow request goes first, so that the rest queue behind it and can be merged.
     slow = space.batch(1, 128)
     rounds = []
-    for probes in (alike, alike, alike, mixed):
+    bursts = (alike, alike, mixed) if is_frugal else (alike, alike, alike, mixed)
+    for probes in bursts:
         shuffled = [probes[index] for index in random.permutation(len(probes))]
         for start in range(0, len(shuffled), load.in_flight - 1):
             rounds.append(Round.together([slow, *shuffled[start : start + load.in_flight - 1]]))
-    return ProbeCheck(
-        CheckName.CONCURRENCY, f"up to {load.in_flight} distinct requests at once", rounds
-    )
+    most = max(len(round.requests) for round in rounds)
+    return ProbeCheck(CheckName.CONCURRENCY, f"up to {most} distinct requests at once", rounds)

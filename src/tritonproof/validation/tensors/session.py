@@ -205,6 +205,8 @@ class TensorSession(Session):
     def _gaps(self) -> Iterator[str]:
         if left_out := self.run.standard.ruled_out_padding:
             yield f"the padding that the limits rule out ({', '.join(left_out)})"
+        if self.plan.is_frugal:
+            yield "further batch sizes and bursts, since each row is slow (give --exhaustive)"
         if not self.calibration.comparator.exact_merged:
             yield MergingGap.VALUES_UNKNOWN
         if self.precision.quantised and not (self.calibration.noise and self._quantised_artifact()):

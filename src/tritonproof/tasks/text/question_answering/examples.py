@@ -1,11 +1,12 @@
 """Read questions from SQuAD's nested JSON or from flat records, or make them up from a seed."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 from tritonproof.data.json_files import read_json
 from tritonproof.data.records import Record
+from tritonproof.disk_lists import spooled
 from tritonproof.tasks.codec import Random
 from tritonproof.tasks.sample_text import SAMPLES, random_text
 
@@ -37,21 +38,26 @@ class Question:
         return self.question
 
 
-def read_questions(records: Iterable[Record]) -> list[Question]:
+def read_questions(records: Iterable[Record]) -> Sequence[Question]:
     """Return the questions in the records. One with no answer marks them all as SQuAD v2."""
-    questions: list[Question] = []
-    version_2 = False
-    for record in records:
-        # MRQA's files start with a line about the data set.
-        if record.fields.keys() == {"header"}:
-            continue
-        version_2 |= str(record.fields.get("version", "")).lower().lstrip("v") in ("2", "2.0")
-        for item, context in _questions_in(record):
-            name = str(item.fields.get("qid") or item.identifier(len(questions) + 1))
-            questions.append(Question(name, item.text("question"), context, _answers(item)))
-    if version_2 or any(question.answers == () for question in questions):
-        return [replace(question, version_2=True) for question in questions]
+    versions = set()
+
+    def found() -> Iterator[tuple[Record, str]]:
+        for record in records:
+            # MRQA's files start with a line about the data set.
+            if record.fields.keys() != {"header"}:
+                versions.add(str(record.fields.get("version", "")).lower().lstrip("v"))
+                yield from _questions_in(record)
+
+    questions = spooled(_question(*pair, number) for number, pair in enumerate(found(), 1))
+    if versions & {"2", "2.0"} or any(question.answers == () for question in questions):
+        return spooled(replace(question, version_2=True) for question in questions)
     return questions
+
+
+def _question(item: Record, context: str, number: int) -> Question:
+    name = str(item.fields.get("qid") or item.identifier(number))
+    return Question(name, item.text("question"), context, _answers(item))
 
 
 def _questions_in(record: Record) -> Iterator[tuple[Record, str]]:
@@ -93,7 +99,7 @@ def _answer_texts(value: object, record: Record, depth: int = 0) -> list[str]:
 
 
 @cache
-def sample_questions() -> list[Question]:
+def sample_questions() -> Sequence[Question]:
     """Return the labelled questions that come with the package."""
     return read_questions(read_json(SAMPLES / "question-answering.json"))
 
