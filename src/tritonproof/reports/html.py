@@ -72,7 +72,7 @@ def _plots(report: Mapping[str, Any]) -> Iterator[Plot]:
         return
     # A request that gave no numbers is drawn above the worst that did.
     top = max([10, *(entry["ratio"] or 0 for entry in seen)])
-    for key, label in (("length", "length in tokens"), ("rows", "batch size")):
+    for key, label in (("length", "length"), ("rows", "batch size")):
         points = [
             Point(
                 entry[key],

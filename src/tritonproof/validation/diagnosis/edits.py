@@ -14,6 +14,14 @@ _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
+class EditTrigger:
+    """The conditions under which a fault shows, and the constants that they come from."""
+
+    words: str
+    constants: Sequence[Constant]
+
+
+@dataclass(frozen=True)
 class EditDiagnosis:
     """Takes a failed probe's edits away one by one, to see which of them the fault needs."""
 
@@ -21,7 +29,7 @@ class EditDiagnosis:
     constants: Sequence[Constant]
     fails: Callable[[Request], bool]
 
-    def trigger(self) -> str | None:
+    def trigger(self) -> EditTrigger | None:
         """Return None if other requests fail too, or the plain one that was edited does."""
         failed = failed_edits(self.log)
         assert self.log.failure
@@ -38,8 +46,9 @@ class EditDiagnosis:
         named = ", or ".join(phrases) + (", and the like" if len(counts) > _MOST_NAMED else "")
         aimed = [c for c in probe.constants if any(c.shown in each.phrase for each in edits)]
         bounds = [constant for _, constant in conditions if constant]
-        origins = dict.fromkeys(c.origin for c in (*bounds, *aimed) if c.shown in named)
-        return " ".join([f"Only {named}.", *origins])
+        constants = [each for each in (*bounds, *aimed) if each.shown in named]
+        origins = dict.fromkeys(each.origin for each in constants)
+        return EditTrigger(" ".join([f"Only {named}.", *origins]), constants)
 
     def _others(self, failed: Sequence[Edited], needed: Sequence[Edit]) -> Iterator[str]:
         """An input that is too large is so in every unit, so one size stands for the others."""

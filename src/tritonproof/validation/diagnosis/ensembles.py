@@ -1,12 +1,13 @@
 """Add the wrong step of an ensemble to a diagnosis, with its mistake in the user's terms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
 import numpy as np
 
+from tritonproof.core.constants import Constant
 from tritonproof.core.ensemble import Ensemble, Trace
 from tritonproof.core.results import Diagnosis
 from tritonproof.core.rounds import Round
@@ -34,8 +35,11 @@ class EnsembleDiagnosis:
     # Whether the fault is an error, and not a wrong answer.
     is_error: bool
 
-    def added_to(self, found: Diagnosis, round: Round) -> Diagnosis:
-        """Return the diagnosis with its step, if the round fails in the same way step by step."""
+    def added_to(self, found: Diagnosis, round: Round, constants: Sequence[Constant]) -> Diagnosis:
+        """Return the diagnosis with its step, if the round fails in the same way step by step.
+
+        `constants` are those that the trigger comes from.
+        """
         wrong = next(self._wrong_steps(round), None)
         if wrong is None:
             return found
@@ -46,9 +50,21 @@ class EnsembleDiagnosis:
         if is_export or found.stage == "config" or round.concurrent:
             found = replace(found, step=name)
             return found.hinting(wrong.sentence) if wrong.mistake else found
+        if not (wrong.is_certain or self.is_error) and (holder := self._step_with(constants)):
+            reason = (
+                f"The step '{holder}' holds that constant. What passes between the steps could "
+                "not be checked."
+            )
+            return Diagnosis("unknown", reason, trigger=found.trigger, step=holder)
         stage = "serving" if wrong.step.is_script or holds_file else "export"
         stage = stage if wrong.is_certain else "unknown"
         return Diagnosis(stage, wrong.sentence, trigger=found.trigger, step=name)
+
+    def _step_with(self, constants: Sequence[Constant]) -> str | None:
+        """Return the step whose files hold these constants, if only one does."""
+        folders = {each.file.partition("/")[0] for each in constants}
+        holders = folders & {step.name for step in self.ensemble.steps}
+        return holders.pop() if len(holders) == 1 else None
 
     def _wrong_steps(self, round: Round) -> Iterator[WrongStep]:
         binding = self.session.binding

@@ -122,7 +122,8 @@ class GenerationInvestigation(Investigation):
             self._session.run.constants,
             lambda request: not self.passes(self.client, Round([request])),
         )
-        trigger = edits.trigger() or self._end_token_trigger()
+        of_edits = edits.trigger()
+        trigger = of_edits.words if of_edits else self._end_token_trigger()
         trigger = trigger or _trigger(self._seen, self._session.probes.thresholds)
         whole = replace(self._request, settings=replace(self._request.settings, stream=False))
         if whole != self._request and self.passes(self.client, Round([whole])):

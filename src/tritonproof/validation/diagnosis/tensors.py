@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import cast
 
 from tritonproof.core.artifact import Artifact
+from tritonproof.core.constants import Constant
 from tritonproof.core.results import Diagnosis
 from tritonproof.core.rounds import Round, RunnerSender
 from tritonproof.core.runner import FunctionRunner, Runner
@@ -47,6 +48,7 @@ class TensorInvestigation(Investigation):
         assert log.failure
         self._failed = cast(TensorComparison, log.failure.comparison)
         self._session = session
+        self._trigger_constants: Sequence[Constant] = ()
         self._codec = session.comparator.codec
         super().__init__(log, session.client, self._failed.standard, session.deployment.reset)
 
@@ -58,7 +60,7 @@ class TensorInvestigation(Investigation):
             steps = EnsembleDiagnosis(
                 self._session, self.comparator, ensemble, self.cause.kind == "error"
             )
-            diagnosis = steps.added_to(diagnosis, rounds[-1])
+            diagnosis = steps.added_to(diagnosis, rounds[-1], self._trigger_constants)
         diagnosis = with_box_mistakes(diagnosis, self._failed, self.log, self._session)
         hints = [
             *value_hints(self._failed),
@@ -226,8 +228,10 @@ class TensorInvestigation(Investigation):
 
         inputs = _smallest_failing(self._failed.request, self._codec, fails)
         constants = self._session.run.constants
-        of_edits = EditDiagnosis(self.log, constants, fails).trigger()
-        return of_edits or describe_trigger(seen, self._codec.culprit(inputs), constants), inputs
+        if of_edits := EditDiagnosis(self.log, constants, fails).trigger():
+            self._trigger_constants = of_edits.constants
+            return of_edits.words, inputs
+        return describe_trigger(seen, self._codec.culprit(inputs), constants), inputs
 
     def _with_layers(self, found: Diagnosis, artifact: OpenArtifact, inputs: Arrays) -> Diagnosis:
         session = self._session
