@@ -73,6 +73,9 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # oneDNN keeps a kernel for each shape that it meets, and its default 1,024 take some 200 MB.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "128")
     show_progress()
     # Importing and tracing make millions of lasting objects. The collector would walk them all,
     # again and again, and once more on the way out.
