@@ -30,9 +30,7 @@ def our_rate(address, name, clients, length, repository):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "perf_analyzer", help="the program; docs/benchmarks.md says where to get it"
-    )
+    parser.add_argument("perf_analyzer", help="the program; docs/status.md says where to get it")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

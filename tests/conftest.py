@@ -138,7 +138,7 @@ def bucket(minio, monkeypatch):
 def public_data():
     folder = Path(os.environ.get("TRITONPROOF_PUBLIC_DATA", PUBLIC_DATA))
     if not folder.is_dir():
-        pytest.skip("needs the public data sets; see TRITONPROOF_PUBLIC_DATA in docs/benchmarks.md")
+        pytest.skip("needs the public data sets; see TRITONPROOF_PUBLIC_DATA in docs/status.md")
     return folder
 
 

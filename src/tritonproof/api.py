@@ -1,4 +1,4 @@
-"""Offer each command as a Python function. Keyword options are the spec keys of docs/spec.md.
+"""Offer each command as a Python function. Keyword options are the keys of a spec.
 
 A model that fails gives a Report. Bad input raises InputError, and a broken machine or server
 raises EnvironmentProblem.

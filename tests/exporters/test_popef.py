@@ -2,8 +2,6 @@
 
 import json
 import os
-import shlex
-import shutil
 import sys
 from pathlib import Path
 
@@ -11,11 +9,9 @@ import pytest
 import torch
 
 import tritonproof
+from tests.support.poplar import STAND_INS, poplar_server, script, sdk_python
 from tritonproof.model_repository.layout import ModelFolder
-from tritonproof.serving import embedded
-from tritonproof.serving.runtime import Runtime
 
-STAND_INS = Path(__file__).parents[1] / "support/poplar_sdk"
 EXAMPLE = Path(__file__).parents[2] / "examples/squad-large-384.yaml"
 SMALL = {
     "layers_per_ipu": [1, 3],
@@ -25,37 +21,17 @@ SMALL = {
 }
 
 
-def script(path, environment, *words):
-    settings = (f"{name}={value}" for name, value in environment.items())
-    path.write_text(f'#!/bin/sh\nexec {shlex.join(["env", *settings, *map(str, words)])} "$@"\n')
-    path.chmod(0o755)
-    return path
-
-
 @pytest.fixture
 def python(request, tmp_path):
     real = getattr(request, "param", sys.executable)
     if real is None:
         pytest.skip("set TRITONPROOF_TEST_POPLAR_PYTHON to a Python 3.8 with torch 2.0.1")
-    return script(
-        tmp_path / "python", {"PYTHONPATH": STAND_INS, "PYTHONDONTWRITEBYTECODE": 1}, real
-    )
+    return sdk_python(tmp_path / "python", real)
 
 
 @pytest.fixture
 def server(tmp_path, python):
-    """The real Triton, with the stand-in as its `poplar` backend."""
-    runtime = Runtime.locate(())
-    runtime.ensure(embedded.prove)
-    embedded.write_backends(runtime, tmp_path / "backends")
-    (tmp_path / "backends/poplar").mkdir()
-    shutil.copy(STAND_INS / "backend.py", tmp_path / "backends/poplar/model.py")
-    own = {key: runtime.environment()[key] for key in ("PATH", "LD_LIBRARY_PATH")}
-    own["STAND_IN_IPU"] = json.dumps([str(python), str(STAND_INS / "backend.py")])
-    return {
-        "binary": script(tmp_path / "triton", own, runtime.binary),
-        "backend_directory": tmp_path / "backends",
-    }
+    return poplar_server(tmp_path, python)
 
 
 def compiled(folder):

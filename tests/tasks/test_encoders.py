@@ -226,7 +226,7 @@ def test_pooling_is_the_models_own_wherever_the_padding_is(workshop):
 
 
 def test_task_in_the_docs_works_through_its_entry_point(workshop, tmp_path, monkeypatch, deploy):
-    page = (Path(__file__).parents[2] / "docs/tasks.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/tasks.md").read_text()
     source = page.partition("## A task of your own")[2].split("```")[1].removeprefix("python")
     (tmp_path / "ratings.py").write_text(source)
     (info := tmp_path / "ratings-1.dist-info").mkdir()

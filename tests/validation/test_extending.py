@@ -1,4 +1,4 @@
-"""The check and the reference in docs/extending.md, installed as another package would be."""
+"""The check and the reference in docs/reference/extending.md, installed as a package."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from tritonproof import EnvironmentProblem, InputError
 from tritonproof.serving import launchers
 from tritonproof.serving.managed import ManagedServer
 
-PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/extending.md").read_text()
 CHECK, REFERENCE = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 MORE = """
 class Idle(tritonproof.Check):

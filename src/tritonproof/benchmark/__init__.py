@@ -1,1 +1,1 @@
-"""Put a model under load, and measure how it answers. docs/bench.md has the method."""
+"""Put a model under load, and measure how it answers. docs/reference/bench.md has the method."""

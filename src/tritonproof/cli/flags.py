@@ -339,9 +339,14 @@ _WARNED_IF_REPEATED = frozenset(
 Command = Callable[..., None]
 
 
-def with_flags(*groups: Group) -> Callable[[Command], Command]:
-    """Add groups of flags to a command, which receives those that were given as `options`."""
-    flags = {f.name.replace("-", "_"): (panel, f) for panel, members in groups for f in members}
+def with_flags(*groups: Group, common: Sequence[str] = ()) -> Callable[[Command], Command]:
+    """Add groups of flags to a command, which receives those that were given as `options`.
+
+    The `common` flags come first in `--help`, beside the command's own.
+    """
+    grouped = {flag.name: (panel, flag) for panel, members in groups for flag in members}
+    first = {name: (None, grouped.pop(name)[1]) for name in common}
+    flags = {name.replace("-", "_"): pair for name, pair in {**first, **grouped}.items()}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -381,7 +386,7 @@ def _repeatable(parameter: inspect.Parameter) -> inspect.Parameter:
     return parameter.replace(annotation=Annotated[values | None, option])
 
 
-def _parameter(name: str, panel: str, flag: Flag) -> inspect.Parameter:
+def _parameter(name: str, panel: str | None, flag: Flag) -> inspect.Parameter:
     option = typer.Option(
         f"--{flag.name}", help=flag.help, metavar=flag.metavar, rich_help_panel=panel
     )

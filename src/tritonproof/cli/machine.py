@@ -17,7 +17,10 @@ app = typer.Typer()
 @app.command()
 @with_flags(("Reference", [flags.DEVICE]), flags.REMOTE, flags.LAUNCH)
 def doctor(spec: SpecFile = None, as_json: AsJson = False, *, options: Options) -> None:
-    """Say what works on this machine, and how to mend what does not."""
+    """Say what works on this machine, and how to mend what does not.
+
+    Example: tritonproof doctor --url grpc://localhost:8001
+    """
     from tritonproof.api import load_settings
     from tritonproof.workflows.doctor import examine
 
@@ -43,7 +46,10 @@ def provision(
     *,
     options: Options,
 ) -> None:
-    """Set up the embedded Triton ahead of time, or for a machine with no network."""
+    """Set up the embedded Triton ahead of time, or for a machine with no network.
+
+    Example: tritonproof provision --download wheels
+    """
     from tritonproof.api import load_settings
     from tritonproof.serving.embedded import prove
     from tritonproof.serving.runtime import Runtime

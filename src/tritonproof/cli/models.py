@@ -31,20 +31,38 @@ BenchmarkOnly = Annotated[
 Options = dict[str, Any]
 
 _COMPARING = (flags.DATA, flags.VALIDATION, flags.REFERENCE_SERVER)
+_FOR_ANY_RUN = ("data", "limit", "precision", "task", "repository", "report-dir")
 _DEPLOYED = (flags.MODEL, *_COMPARING, flags.BENCHMARK, flags.REMOTE, flags.LAUNCH)
 
 
 @app.command()
-@with_flags(flags.MODEL, flags.ARTIFACT, flags.PUBLISHING, *_COMPARING, flags.CLUSTER, flags.LAUNCH)
+@with_flags(
+    flags.MODEL,
+    flags.ARTIFACT,
+    flags.PUBLISHING,
+    *_COMPARING,
+    flags.CLUSTER,
+    flags.LAUNCH,
+    common=(*_FOR_ANY_RUN, "name", "reference", "interface", "golden", "no-cache"),
+)
 def check(model: Model, as_json: AsJson = False, *, options: Options) -> None:
-    """Export, serve and validate a model, and publish it only if it passed."""
+    """Export, serve and validate a model, and publish it only if it passed.
+
+    Example: tritonproof check ./my-model --data dev.csv
+    """
     from tritonproof import api
 
     finish(api.check(model, **options), as_json)
 
 
 @app.command()
-@with_flags(flags.MODEL, flags.ARTIFACT, flags.SERVING, ("Model", [flags.REFERENCE]))
+@with_flags(
+    flags.MODEL,
+    flags.ARTIFACT,
+    flags.SERVING,
+    ("Model", [flags.REFERENCE]),
+    common=("name", "repository", "precision", "interface", "format", "stages", "serve"),
+)
 def export(
     model: Model,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the stages.")] = False,
@@ -52,7 +70,10 @@ def export(
     *,
     options: Options,
 ) -> None:
-    """Export a model, marked as unvalidated. A version that passed stays served."""
+    """Export a model, marked as unvalidated. A version that passed stays served.
+
+    Example: tritonproof export ./my-model --precision fp16
+    """
     from tritonproof import api
 
     if dry_run:
@@ -95,7 +116,7 @@ def _describe_export(result: "Export") -> str:
 
 
 @app.command()
-@with_flags(*_DEPLOYED, flags.CLUSTER)
+@with_flags(*_DEPLOYED, flags.CLUSTER, common=("reference", "url", *_FOR_ANY_RUN, "ignore"))
 def validate(
     name: Annotated[
         str | None, typer.Argument(help="A model in the repository or on the server.")
@@ -110,7 +131,10 @@ def validate(
     *,
     options: Options,
 ) -> None:
-    """Compare a model in a repository, or behind --url, with its reference."""
+    """Compare a model in a repository, or behind --url, with its reference.
+
+    Example: tritonproof validate reviews --repository models --reference ./my-model
+    """
     from tritonproof import api
 
     if benchmark_only:
@@ -123,7 +147,10 @@ def validate(
 
 
 @app.command()
-@with_flags(*_DEPLOYED)
+@with_flags(
+    *_DEPLOYED,
+    common=("url", "repository", "data", "clients", "batch-size", "rate", "max-p99", "report-dir"),
+)
 def bench(
     name: Name,
     spec: SpecFile = None,
@@ -132,16 +159,29 @@ def bench(
     *,
     options: Options,
 ) -> None:
-    """Measure a model under load, and check what it answers there."""
+    """Measure a model under load, and check what it answers there.
+
+    Example: tritonproof bench my-model --clients 1,8 --max-p99 300
+    """
     from tritonproof import api
 
     finish(api.bench(name, spec=spec, benchmark_only=benchmark_only, **options), as_json)
 
 
 @app.command()
-@with_flags(flags.TUNING, flags.MODEL, flags.DATA, flags.VALIDATION, flags.LAUNCH)
+@with_flags(
+    flags.TUNING,
+    flags.MODEL,
+    flags.DATA,
+    flags.VALIDATION,
+    flags.LAUNCH,
+    common=("latency-bound", "precisions", "publish", "repository", "data", "report-dir"),
+)
 def tune(name: Name, spec: SpecFile = None, as_json: AsJson = False, *, options: Options) -> None:
-    """Find the config that serves the most under a latency bound, and is still right."""
+    """Find the config that serves the most under a latency bound, and is still right.
+
+    Example: tritonproof tune my-model --latency-bound 200
+    """
     from tritonproof import api
 
     finish(api.tune(name, spec=spec, **options), as_json)
@@ -156,7 +196,10 @@ def replay(
     *,
     options: Options,
 ) -> None:
-    """Send the requests of a saved failing case again."""
+    """Send the requests of a saved failing case again.
+
+    Example: tritonproof replay tritonproof-reports/my-model/case-1.npz
+    """
     from tritonproof import api
 
     finish(api.replay(case, spec=spec, **options), as_json)
@@ -173,7 +216,10 @@ def serve(
     *,
     options: Options,
 ) -> None:
-    """Run Triton on the repository, on loopback, until Ctrl-C."""
+    """Run Triton on the repository, on loopback, until Ctrl-C.
+
+    Example: tritonproof serve my-model --http-port 8000
+    """
     from tritonproof import api
     from tritonproof.workflows.serve import host
 

@@ -51,7 +51,10 @@ def _print_result(as_json: bool, result: dict[str, Any], lines: list[str]) -> No
 @app.command("list")
 @with_flags(("Repository", [flags.REPOSITORY]))
 def list_models(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> None:
-    """Show each model's versions and verdicts. A star marks the one that is served."""
+    """Show each model's versions and verdicts. A star marks the one that is served.
+
+    Example: tritonproof repo list --repository models
+    """
     from tritonproof.model_repository.upkeep import describe
 
     models = [describe(folder) for folder in _spec_and_folders(name, options)[1]]
@@ -71,7 +74,10 @@ def list_models(name: AnyName = None, as_json: AsJson = False, *, options: Optio
 @app.command()
 @with_flags(("Repository", [flags.REPOSITORY]))
 def verify(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> None:
-    """Check every file against the hashes in its manifest."""
+    """Check every file against the hashes in its manifest.
+
+    Example: tritonproof repo verify my-model
+    """
     from tritonproof.model_repository import upkeep
 
     models = [upkeep.verify(folder) for folder in _spec_and_folders(name, options)[1]]
@@ -90,7 +96,10 @@ def verify(name: AnyName = None, as_json: AsJson = False, *, options: Options) -
 @app.command()
 @with_flags(("Repository", [flags.REPOSITORY, flags.RELEASE]))
 def lint(name: AnyName = None, as_json: AsJson = False, *, options: Options) -> None:
-    """Find what Triton would refuse, with no server."""
+    """Find what Triton would refuse, with no server.
+
+    Example: tritonproof repo lint --repository models --triton-release 24.10
+    """
     from tritonproof.model_repository.lint import lint as lint_model
     from tritonproof.model_repository.releases import release
     from tritonproof.model_repository.storage import fetch
@@ -117,7 +126,10 @@ def rollback(
     *,
     options: Options,
 ) -> None:
-    """Serve an earlier version, with the config that it was published with."""
+    """Serve an earlier version, with the config that it was published with.
+
+    Example: tritonproof repo rollback my-model --to 2
+    """
     from tritonproof.model_repository.upkeep import roll_back
 
     spec, [folder] = _spec_and_folders(name, options)
@@ -139,6 +151,8 @@ def prune(
     """Delete old versions. What is served, pinned or made by others always stays.
 
     So does the newest pass, and unless --keep is 0, the version that a rollback would go to.
+
+    Example: tritonproof repo prune my-model --keep 3
     """
     from tritonproof.model_repository import upkeep
 

@@ -26,7 +26,10 @@ def init(
     *,
     options: Options,
 ) -> None:
-    """Write a commented spec for a model, and its JSON Schema beside it."""
+    """Write a commented spec for a model, and its JSON Schema beside it.
+
+    Example: tritonproof init ./my-model --output release.yaml
+    """
     from tritonproof.spec.loading import load_spec
     from tritonproof.workflows.gate.init import write_suite
     from tritonproof.workflows.init import write_spec
@@ -39,7 +42,10 @@ def init(
 
 @app.command()
 def schema() -> None:
-    """Print the spec's JSON Schema."""
+    """Print the spec's JSON Schema.
+
+    Example: tritonproof schema
+    """
     from tritonproof.spec.schema import json_schema
 
     say_json(json_schema())
@@ -55,7 +61,10 @@ def score(
     *,
     options: Options,
 ) -> None:
-    """Run saved completions against their problems' tests, and print pass@k."""
+    """Run saved completions against their problems' tests, and print pass@k.
+
+    Example: tritonproof score samples.jsonl --data HumanEval.jsonl.gz --run-code
+    """
     from tritonproof.spec.loading import load_spec
     from tritonproof.workflows.score import run_score
 

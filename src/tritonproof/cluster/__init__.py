@@ -1,4 +1,4 @@
 """Run the data check on a Ray cluster. Ray is imported only once `--ray` is given.
 
-docs/fleet.md describes what runs where.
+docs/reference/fleet.md describes what runs where.
 """

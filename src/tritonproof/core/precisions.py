@@ -64,7 +64,7 @@ def split_fp32_layers(precision: str) -> tuple[str, tuple[str, ...]]:
     return name, tuple(layers.split(",")) if layers else ()
 
 
-# The multiples were chosen with benchmarks/calibration.py; docs/benchmarks.md has its table.
+# The multiples were chosen with benchmarks/calibration.py; docs/status.md has its table.
 _FP32 = Precision("fp32", "fp32", "fp64", 16, 4e-6, 2e-3, epsilon=2.5e-7, near_tie=1e-3)
 # A quantised model is compared with the same file in process, which should be the same arithmetic.
 # Its choices are judged as quality, so none of them is wrong alone.

@@ -13,7 +13,7 @@ WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "inconclusive", "pass", "un
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """One fault, and where it comes from. docs/reports.md describes each field."""
+    """One fault, and where it comes from. docs/reference/reports.md describes each field."""
 
     stage: str
     reason: str

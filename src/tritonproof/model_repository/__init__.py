@@ -1,4 +1,4 @@
 """Read and change a plain Triton model repository that many processes can share.
 
-docs/repository.md describes the layout, and the steps that make publishing safe.
+docs/reference/repository.md describes the layout, and the steps that make publishing safe.
 """

@@ -1,1 +1,1 @@
-"""Find and load the torch model that a spec names. docs/models.md describes the rules."""
+"""Find and load the torch model that a spec names. docs/reference/models.md describes the rules."""

@@ -11,7 +11,7 @@ from tritonproof.tasks.model_task import ModelTask
 class Reference(ModelReference):
     """What a served model must equal. Subclass this and write `run`; the rest is optional.
 
-    docs/extending.md has a whole one, and lists the members that are public.
+    docs/reference/extending.md has a whole one, and lists the members that are public.
     """
 
     def __init__(self, task: ModelTask, spec: Spec, files: Path | None) -> None:

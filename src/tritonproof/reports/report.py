@@ -1,4 +1,4 @@
-"""The result of a run, as plain data. docs/reports.md describes every key."""
+"""The result of a run, as plain data. The docstrings of its keys go into the manual."""
 
 import math
 from collections.abc import Iterable
@@ -22,55 +22,105 @@ class Report:
     """
 
     name: str
+    """The model that was run."""
     verdict: Verdict
+    """`pass`, `fail`, `inconclusive` or `error`. It is `unchecked` for a benchmark that compared
+    nothing, and for a deployment that was only compared with itself."""
     summary: str
+    """The result in one line."""
     version: int | None = None
+    """The version that answered."""
     examples: int = 0
+    """How many examples were compared."""
     checks: list[Json] = field(default_factory=list)
+    """An entry for each check."""
     metrics: Json = field(default_factory=lambda: {"reference": {}, "served": {}})
+    """The task's metrics on the labelled examples, under `reference`, `served` and `teacher`.
+    Shares run from 0 to 100, except that pass@k runs from 0 to 1."""
     agreement: dict[str, float] = field(default_factory=dict)
+    """How far the two sides agree on all the examples, from 0 to 100."""
     diagnosis: Json | None = None
+    """The first finding of a failure. It has `problem`, `stage` and `reason`. Where they are known,
+    it also has `trigger`, `hints`, `pipeline_stage`, `stage_model`, `step`, `module`, `layers` and
+    `replay`."""
     benchmark: list[Json] = field(default_factory=list)
+    """An entry for each level of load."""
     precision: str | None = None
-    # The generation config that both sides used.
+    """The precision that the model was judged at."""
     generation: Json = field(default_factory=dict)
+    """The generation config that both sides used."""
     tolerances: Json = field(default_factory=dict)
+    """For each output, `error`, `allowed`, `margin` and `reason` describe the response that came
+    closest to its tolerance, or went furthest past it. `margin` is `allowed` divided by `error`, so
+    it is under 1 on a failure. Each output also has `largest_error` and `reference_rounding`."""
     quality: Json | None = None
+    """Where quality was judged: `metric`, `ratio`, `interval`, `margin`, `clusters` and
+    `examples_needed`. The interval ends no higher than the ratio that a perfect score on this data
+    would give. An upper end past 2 bounds nothing, and is `null`."""
     divergence: Json | None = None
+    """For a generating model below fp32: the mean `kl` and the share `top1` of equal best tokens
+    over its `positions`, with `kl_interval` and `top1_interval`. `kl_on_given_text` leaves the
+    engine's own answers out. `simulated` names the reference's copy that has `simulated_kl`.
+    `unseen_mass` is the probability that the engine did not list, and `kl_with_tail` an estimate
+    with it."""
     differences: list[Json] = field(default_factory=list)
+    """The first 100 examples whose answers differ."""
     observations: list[Json] = field(default_factory=list)
+    """For each request, its `rows`, its `length`, and its error divided by its tolerance (`ratio`).
+    Long data is thinned out."""
     limits: Json = field(default_factory=dict)
+    """The limits that the spec declared."""
     notes: list[str] = field(default_factory=list)
+    """Sentences on what else a reader should know."""
     server: Json = field(default_factory=dict)
+    """The server's version and backends, with its `device` and `tf32` setting."""
     reference: Json = field(default_factory=dict)
+    """The same for the reference. `runtime` says what ran it: `torch`, `poptorch`, `callable`,
+    `scikit-learn`, `onnxruntime`, `deployment` or the name of a plugin."""
     libraries: dict[str, str] = field(default_factory=dict)
+    """The versions of Python and of the libraries that can change a result."""
     seed: int | None = None
-    # Whether `check` published the version. None where nothing was to be published.
+    """The seed of the probes."""
     published: bool | None = None
+    """Whether `check` or `tune` published the version. Other commands leave it `null`."""
     report_dir: str | None = None
-    # One entry for each URL that was given.
+    """Where the files went."""
     replicas: list[Json] = field(default_factory=list)
-    # What stays served, after a `check` that published nothing.
+    """An entry for each URL that was given."""
     serving: Json | None = None
-    # What was exercised, against what the deployment accepts.
+    """After a `check` that published nothing: the `version` that the repository still serves, its
+    `verdict`, and a sentence in `detail`."""
     coverage: Json = field(default_factory=dict)
-    # What the user said need not be compared.
+    """`exercised` and `accepted` each have `lengths`, `batch_sizes`, `ids` and `outputs`, where
+    those apply. `untested` lists the phrases that a pass prints on one line. `scripts` has the
+    lines of each script that never ran. `unaccounted` has the names that were neither compared nor
+    ignored. `cut_short` counts, for each check, the requests or examples that were not sent once
+    the model had failed."""
     ignored: list[str] = field(default_factory=list)
-    # How the deployment differs from a reference that is a deployment too.
+    """The names that you said need not be compared."""
     changes: Json = field(default_factory=dict)
-    # Both sides' speed at each load, if it was asked for.
+    """Against another deployment, the differences in the `signature`, the `config` and the
+    `server`, each as `{key, reference, served}`."""
     speed: list[Json] = field(default_factory=list)
-    # Every config that `tune` measured, and the fastest of them that passed.
+    """With `--compare-speed`, both sides' speed at each load."""
     candidates: list[Json] = field(default_factory=list)
+    """Every config that `tune` measured. Each has its `triton_config`, `precision`, `throughput`,
+    `latency_ms`, `clients` and `verdict`. A finalist has its `gain` over the present config, and a
+    rejected one its `diagnosis`."""
     best: Json | None = None
-    # Each distinct fault. `diagnosis` describes the first.
+    """The fastest of those that passed."""
     findings: list[Json] = field(default_factory=list)
-    # Some pictures on which the two sides differ, with the answer of each.
+    """Each distinct fault."""
     pictures: list[Json] = field(default_factory=list)
-    # For a whole repository, the verdict on each model.
+    """Up to 8 examples' pictures on which the sides differ most, and one for each finding. Each has
+    a `title`, its `width` and `height`, a small `jpeg` in base64, and the `reference` and `served`
+    answers as `{text, boxes}`."""
     models: list[Json] = field(default_factory=list)
-    # When the pass was earned, if this is a recorded one that was given again.
+    """From `validate --all`, each model's `name`, `verdict`, `exit_code`, `summary`, `report_dir`
+    and `seconds`. `change` is `new` or the first file that differs from the base, and `breaking`
+    lists the changes of signature that could break a client."""
     earned: str | None = None
+    """When the pass was earned, if nothing had changed and `check` gave a recorded one again."""
 
     @property
     def exit_code(self) -> int:

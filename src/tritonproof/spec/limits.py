@@ -39,10 +39,15 @@ class Limits(Section):
     """The inputs that a model is declared to support. Probes stay inside these limits."""
 
     padding: Annotated[tuple[Padding, ...], CommaList] = ("right", "left", "holes")
+    """The kinds of padding that it takes."""
     min_length: PositiveInt = 1
+    """The shortest input, in tokens, pixels or samples."""
     max_length: PositiveInt | None = None
+    """The longest input."""
     max_batch_size: PositiveInt | None = None
+    """The most rows in a request."""
     exclude: Annotated[tuple[InputKind, ...], CommaList] = ()
+    """The kinds of raw input and of values that it need not take."""
 
     def allow(self, *sizes: int) -> bool:
         """Say whether all of these are between the least and the greatest length."""

@@ -35,20 +35,34 @@ class PipelineSpec(Section):
     """How a model is cut into stages, and how those stages are compiled for IPUs."""
 
     stages: Layout | None = None
+    """The layers of each stage, of which the first and last may have 0. One number is a count of
+    stages, with the layers spread evenly."""
     stage_count: PositiveInt | None = None
-    # The path of the module that lists the layers, where it cannot be found.
+    """The count of stages, which must agree with `stages`."""
     layers: Text | None = None
+    """The path of the list of layers. It is found for BERT, RoBERTa, DistilBERT, ViT, GPT-2, Llama
+    and their like."""
     devices: Annotated[tuple[Device, ...], CommaList] = ()
+    """For ONNX: `cpu` or `cuda:N`, for each stage or for all. By default the server chooses."""
 
     sequence_length: PositiveInt | None = None
+    """The fixed number of tokens, by default 384. This key and those below it are for PopEF."""
     micro_batch: PositiveInt = 1
+    """The rows in one step of the pipeline."""
     device_iterations: PositiveInt | None = None
+    """The micro-batches in one call. The default and the least is one for each stage."""
     replication: PositiveInt = 1
+    """The copies of the pipeline."""
     embedding_serialization: PositiveInt = 1
+    """The parts that the embedding table is split into. It must divide the vocabulary."""
     memory_proportions: Annotated[tuple[Annotated[float, Field(gt=0, le=1)], ...], CommaList] = ()
+    """The share of memory for temporary values, for each IPU or for all."""
     partials: Literal["fp16", "fp32"] = "fp32"
+    """The type of partial sums."""
     ipu_version: Literal[1, 2, 21] = 2
+    """The generation of IPU."""
     executable_cache: Text | None = None
+    """Where PopTorch keeps what it has compiled, by default in the cache folder."""
 
     @property
     def is_staged(self) -> bool:

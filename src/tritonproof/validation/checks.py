@@ -45,7 +45,7 @@ DataPass = Callable[[Session, RequestLog], DataComparison]
 
 @dataclass
 class CheckContext:
-    """The state of a run on one deployment. docs/extending.md lists what is public."""
+    """The state of a run on one deployment. docs/reference/extending.md lists what is public."""
 
     run: Run
     deployment: Deployment
@@ -176,7 +176,7 @@ def _request_count(rounds: Sequence[Round]) -> int:
 
 
 class Check(ABC):
-    """One thing that a validation tests. docs/extending.md has a whole one."""
+    """One thing that a validation tests. docs/reference/extending.md has a whole one."""
 
     name: str
     # Keys of OFFERS and CONDITIONS. A check whose needs are not met is skipped, with the reason.

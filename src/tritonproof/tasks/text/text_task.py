@@ -64,7 +64,7 @@ class Text:
 
 
 class TextTask(TokenTask):
-    """Subclass this to add a task; docs/tasks.md has a whole one and lists what is public."""
+    """Subclass this to add a task; docs/reference/tasks.md has one, and says what is public."""
 
     # Outputs of the model by name, with the axes that follow the batch.
     output_axes: ClassVar[Mapping[str, tuple[str | int, ...]]] = {"logits": ("labels",)}

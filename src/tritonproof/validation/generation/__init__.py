@@ -1,1 +1,1 @@
-"""Validation of models that generate text. docs/generation.md has the method."""
+"""Validation of models that generate text. docs/reference/generation.md has the method."""

@@ -1,1 +1,1 @@
-"""Validation of models that take and give tensors. docs/validation.md has the method."""
+"""Validation of models that take and give tensors. docs/verdict.md has the method."""

@@ -49,7 +49,7 @@ _TRIALS = 8
 
 
 class QuestionAnsweringOptions(Section):
-    """These are the task's options, which docs/question-answering.md describes."""
+    """These are the task's options, which docs/reference/question-answering.md describes."""
 
     max_length: PositiveInt | None = None
     stride: NonNegativeInt | None = None

@@ -1,0 +1,52 @@
+site_name: tritonproof
+site_dir: build/site
+theme: readthedocs
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - guides/deployment.md
+      - guides/gate.md
+      - guides/export.md
+      - guides/upgrade.md
+      - guides/chat.md
+      - guides/detectors.md
+      - guides/tables.md
+      - guides/pytest.md
+      - guides/speed.md
+      - guides/scale.md
+      - guides/ipus.md
+  - verdict.md
+  - Reference:
+      - reference/cli.md
+      - reference/spec.md
+      - reference/python.md
+      - reference/pytest.md
+      - reference/extending.md
+      - reference/models.md
+      - reference/tasks.md
+      - reference/question-answering.md
+      - reference/generation.md
+      - reference/data.md
+      - reference/references.md
+      - reference/checks.md
+      - reference/probes.md
+      - reference/ensembles.md
+      - reference/quality.md
+      - reference/golden.md
+      - reference/caching.md
+      - reference/reports.md
+      - reference/repository.md
+      - reference/lint.md
+      - reference/servers.md
+      - reference/raw.md
+      - reference/pipelines.md
+      - reference/fleet.md
+      - reference/bench.md
+      - reference/tune.md
+  - status.md
+  - contributing.md
