@@ -122,7 +122,8 @@ def flag_table():
     takers = {}
     for name, command in each_command():
         for option in (each for each in command.params if each.param_type_name == "option"):
-            usage = " ".join(filter(None, [option.opts[0], option.metavar]))
+            value = "" if option.is_flag else option.metavar or "VALUE"
+            usage = f"{option.opts[0]} {value}".strip()
             takers.setdefault((usage, option.help), []).append(name)
     rows = []
     for (usage, meaning), names in sorted(takers.items()):

@@ -15,7 +15,12 @@ from tritonproof.files import cache_folder
 Item = TypeVar("Item")
 
 MOST_IN_MEMORY = 8192
+_MOST_BYTES_IN_MEMORY = 64 << 20
 _PAGE_ITEMS = 256
+# A whole page is unpacked for each item that is read out of order.
+_PAGE_BYTES = 256 << 10
+# This many items show how large the others are.
+_SAMPLE_ITEMS = 16
 
 
 class Spool(Sequence[Item]):
@@ -28,13 +33,16 @@ class Spool(Sequence[Item]):
         # Where each page starts, as an index and in the file. The last entries mark the end.
         self._starts = [0]
         self._offsets = [0]
+        self._page_items = _SAMPLE_ITEMS
         self._loaded: tuple[int, list[Item]] = (-1, [])
 
     def extend(self, items: Iterable[Item]) -> None:
         """Add items at the end."""
         rest = iter(items)
-        while page := list(islice(rest, _PAGE_ITEMS)):
-            size = self._file.write(zlib.compress(pickle.dumps(page), 1))
+        while page := list(islice(rest, self._page_items)):
+            pickled = pickle.dumps(page)
+            self._page_items = min(max(len(page) * _PAGE_BYTES // len(pickled), 1), _PAGE_ITEMS)
+            size = self._file.write(zlib.compress(pickled, 1))
             self._starts.append(len(self) + len(page))
             self._offsets.append(self._offsets[-1] + size)
         self._file.flush()
@@ -62,10 +70,15 @@ class Spool(Sequence[Item]):
 
 
 def spooled(items: Iterable[Item]) -> Sequence[Item]:
-    """Return the items as a list, or as a Spool if they are many."""
+    """Return the items as a list, or as a Spool if they are many or large."""
     rest = iter(items)
-    first = list(islice(rest, MOST_IN_MEMORY))
-    if len(first) < MOST_IN_MEMORY:
+    first = list(islice(rest, _PAGE_ITEMS))
+    most = MOST_IN_MEMORY
+    if len(first) == _PAGE_ITEMS:
+        size = len(pickle.dumps(first[:_SAMPLE_ITEMS])) / _SAMPLE_ITEMS
+        most = min(most, int(_MOST_BYTES_IN_MEMORY / size))
+    first += islice(rest, max(most - len(first), 0))
+    if len(first) < most:
         return first
     spool: Spool[Item] = Spool()
     spool.extend(chain(first, rest))

@@ -25,6 +25,8 @@ def _redacted(record: logging.LogRecord) -> bool:
 
 log = logging.getLogger("tritonproof")
 log.addFilter(_redacted)
+# What shows each step that is under way, with the innermost last.
+_under_way: list[Callable[[], object]] = []
 
 
 @contextmanager
@@ -65,6 +67,7 @@ def waiting(label: str, about: str = "", announce: bool = True) -> Iterator[None
     """Show that a step with nothing to count goes on. Its last time here is its estimate.
 
     `about` tells it from steps of the same label that take another time, such as another model's.
+    It says nothing while a step inside it is shown.
     """
     if not log.isEnabledFor(logging.INFO):
         yield
@@ -73,6 +76,8 @@ def waiting(label: str, about: str = "", announce: bool = True) -> Iterator[None
     started = time.monotonic()
 
     def show() -> None:
+        if _under_way[-1] is not show:
+            return
         expected = None
         with suppress(EnvironmentProblem, OSError, ValueError):
             expected = float((cache_folder("durations") / name).read_text())
@@ -110,9 +115,11 @@ def _repeating(show: Callable[[], object], first: float, later: float) -> Iterat
             pause = later
 
     thread = threading.Thread(target=repeat, daemon=True)
+    _under_way.append(show)
     thread.start()
     try:
         yield
     finally:
         ended.set()
         thread.join()
+        _under_way.remove(show)

@@ -100,6 +100,13 @@ def test_deployment_guide(workshop, my_model, cli):
         shutil.copy(my_model / "tokenizer.json", f"models/{name}/1")
     assert guide("deployment", cli) == ["PASS", "PASS"]
 
+    detectors.edit(Path("models/odd/1/model.py"), "row.tolist()", "row.astype(float).round(3)")
+    odd = ["validate", "odd", "--repository=models", "--reference=./my-model", "--codec=codec.py"]
+    advice = "tolerances: {logits: 1e-3}"
+    assert advice in cli(*odd).out
+    Path("rounded.yaml").write_text(advice)
+    assert cli(*odd, "--spec=rounded.yaml").code == 0
+
 
 def test_gate_guide(cli, monkeypatch):
     shutil.copytree(PROJECT / "examples/shop/models/shipping", "checkout/models/shipping")

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tritonproof
@@ -36,6 +37,18 @@ def test_failed_run_is_cut_short_and_still_tells_two_faults_apart(workshop, root
     assert sent(short) < sent(whole) / 2
     assert (short.coverage["cut_short"]["data"], whole.coverage["cut_short"]) == (68, {})
     assert "68 examples. --exhaustive sends them all." in str(short)
+
+
+def test_data_that_was_cut_short_does_not_pass(root, in_process):
+    wrong_in_batches = (
+        "def answer(self, feed):\n return {'y': feed['x'] + (len(feed['x']) % 7 > 1)}"
+    )
+    identity_model(root, wrong_in_batches, max_batch_size=7)
+    Path("same.py").write_text("def build():\n    return lambda x: {'y': x}\n")
+    np.savez("rows.npz", x=np.random.default_rng(0).random((200, 4), np.float32))
+    report = tritonproof.validate("identity", reference="same.py:build", data="rows.npz")
+    [data] = [check for check in report.checks if check["name"] == "data"]
+    assert (report.verdict, data["status"], data["failed"]) == ("fail", "skipped", 0)
 
 
 def write_pictures_reference():

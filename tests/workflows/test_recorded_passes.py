@@ -11,10 +11,13 @@ from PIL import Image
 import tritonproof
 from tritonproof.serving.runtime import Runtime
 from tritonproof.spec import Spec
+from tritonproof.tasks import open_task
+from tritonproof.tasks.media_example import Media
 from tritonproof.validation.engine import Validation
 from tritonproof.workflows import check as checking
-from tritonproof.workflows.passes import machine
+from tritonproof.workflows.passes import machine, record
 from tritonproof.workflows.passes.record import PassRecord
+from tritonproof.workflows.passes.sources import Unhashable
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -23,6 +26,11 @@ SETTINGS = {"name": "m", "data": "rows.jsonl"}
 
 class Ran(Exception):
     pass
+
+
+@pytest.fixture(autouse=True)
+def _as_on_the_command_line(monkeypatch):
+    monkeypatch.setattr(machine, "has_imported_models", lambda: False)
 
 
 @pytest.fixture
@@ -132,13 +140,16 @@ def test_unchanged_check_gives_its_report_again_until_any_part_of_the_key_change
         {"ray": "auto"},
         {"repository": "s3://bucket/models"},
         {"data": "stanfordnlp/sst2"},
+        {"data": "yolo/images/val"},
+        {"golden": "golden-{precision}.json"},
         {"server": {"image": "triton"}},
         {"server": {"binary": "tritonserver"}},
     ],
     ids=str,
 )
 def test_what_has_no_hash_is_always_run(model, settings):
-    Path("old/m/1").mkdir(parents=True)
+    for folder in ("old/m/1", "yolo/images/val", "yolo/labels/val"):
+        Path(folder).mkdir(parents=True)
     Path("old/m/config.pbtxt").write_text('backend: "python"')
     assert PassRecord.open(Spec(model=str(model)))
     assert PassRecord.open(Spec(**{"model": str(model)} | settings)) is None
@@ -155,6 +166,32 @@ def test_code_that_may_have_been_edited_is_always_run(model, monkeypatch, kind):
         Path("site/timm/__init__.py").touch()
     monkeypatch.syspath_prepend(Path("site").absolute())
     assert PassRecord.open(Spec(model=str(model))) is None
+
+
+def test_program_that_could_have_patched_the_library_is_always_run(model, monkeypatch):
+    monkeypatch.undo()
+    assert PassRecord.open(Spec(model=str(model))) is None
+
+
+def test_registered_class_is_exported_and_run_anew(model, monkeypatch):
+    import transformers
+
+    class Own(transformers.BertForSequenceClassification):
+        pass
+
+    assert open_task(Spec(model=str(model))).identity
+    mapping = transformers.AutoModelForSequenceClassification._model_mapping
+    monkeypatch.setitem(mapping._extra_content, transformers.BertConfig, Own)
+    assert open_task(Spec(model=str(model))).identity is None
+
+
+def test_mask_outside_the_data_folder_is_no_listed_file():
+    for name in ("picture.png", "mask.png"):
+        Path(name).touch()
+    examples = [Media("1", "picture.png", label="mask.png")]
+    record._require_listed(examples, [Path.cwd() / "picture.png", Path.cwd() / "mask.png"])
+    with pytest.raises(Unhashable):
+        record._require_listed(examples, [Path.cwd() / "picture.png"])
 
 
 def test_file_that_changes_during_the_run_earns_no_record(model, monkeypatch):

@@ -88,7 +88,7 @@ REFERENCE = Flag(
 SOURCE = Flag("data", "data.source", "A file, folder, `datasets` id or `generated`.", "SOURCE")
 NAME = Flag("name", "name", "The name in the repository; derived from the model.", "NAME")
 CODEC = Flag(
-    "codec", "codec", "Functions that encode its requests and decode its answers.", "FILE.py"
+    "codec", "codec", "For validate and replay: how to encode and decode its tensors.", "FILE.py"
 )
 RUN_CODE = _switch("run-code", "run_code", "Run generated code, in a sandbox.")
 DEVICE = Flag("device", "device", "Where the reference runs: cpu or cuda.", "DEVICE")

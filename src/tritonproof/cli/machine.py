@@ -39,7 +39,9 @@ def doctor(spec: SpecFile = None, as_json: AsJson = False, *, options: Options) 
 @app.command()
 @with_flags(("Runtime", [flags.PACKAGES]))
 def provision(
-    download: Annotated[Path | None, typer.Option(help="Also save its wheels here.")] = None,
+    download: Annotated[
+        Path | None, typer.Option(help="Also save its wheels in this folder.")
+    ] = None,
     wheels: Annotated[Path | None, typer.Option(help="Install from saved wheels only.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Build it anew.")] = False,
     spec: SpecFile = None,

@@ -30,7 +30,7 @@ def load_examples(task: Task, spec: Spec) -> Sequence[Example]:
         running_on_cluster(in_order=True),
         closing(_records(shards, spec.data, task.columns)) as records,
     ):
-        examples = first_of(task.read_examples(_enough(records, spec.limit)), spec.limit)
+        examples = first_of(task.read_examples(_enough(records, task, spec.limit)), spec.limit)
     if not examples:
         raise spec.mistake("data", f"{spec.data.source} holds no examples. Give data with some.")
     return examples
@@ -58,6 +58,9 @@ def _read_shard(
         yield {"message": pack(error)}
 
 
-def _enough(records: Iterable[Record], limit: int | None) -> Iterable[Record]:
+def _enough(records: Iterable[Record], task: Task, limit: int | None) -> Iterable[Record]:
     """With a limit, the later shards need not be read."""
-    return islice(records, max(limit, MIN_TEXT_ROWS)) if limit else records
+    if limit is None:
+        return records
+    least = _RECORDS_IN_A_MESSAGE if "image" in task.columns else MIN_TEXT_ROWS
+    return islice(records, max(limit, least))

@@ -139,7 +139,7 @@ class CheckName(StrEnum):
     """Where answers may rightly differ, the task's metric must keep the margin of the
     reference's."""
     EXPLORE = "explore"
-    """Changes further the probes that took a script to new lines."""
+    """Sends variations of the probes that made a script run new lines."""
     RANGE = "range"
     """For fp16, runs the reference with every value rounded, as a GPU does. Where that overflows,
     it looks whether the file's own values do, since a CPU can hide that. It names the layers that

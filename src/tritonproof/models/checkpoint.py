@@ -119,6 +119,13 @@ class Checkpoint:
         libraries = {name: version(name) for name in ("torch", "transformers")}
         return self.identity_under(self._spec, libraries)
 
+    def has_registered_class(self, auto_class: str) -> bool:
+        """Say whether a program has told transformers to load this model with its own class."""
+        import transformers
+
+        mapping = getattr(getattr(transformers, auto_class), "_model_mapping", None)
+        return mapping is not None and type(self.config) in mapping._extra_content
+
     def identity_under(self, spec: Spec, libraries: Mapping[str, str]) -> str:
         """Return the identity that these files have with other settings and library versions."""
         assert self._files

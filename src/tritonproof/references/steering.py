@@ -37,7 +37,8 @@ def steered_rows(
 
     Floats follow the gradient inside their bounds, and ids are searched at random.
     """
-    with _recording(runner.module) as seen, torch.no_grad(), runner.restoring():
+    calls: list[str] = []
+    with _recording(runner.module, calls.append) as seen, torch.no_grad(), runner.restoring():
         sample = _fresh(draw, 2)
         runner.module(**_tensors(sample, runner, {}))
     units = {
@@ -54,8 +55,9 @@ def steered_rows(
     aims += _spread(units, rows - len(aims), random)
     best = _fresh(draw, rows)
     by_depth = np.argsort([list(units).index(aim.module) for aim in aims])
-    is_large = rows < _MAX_ROWS
-    groups = np.array_split(by_depth, _GROUPS) if is_large else []
+    # A layer that runs several times is steered at its last run, so the model must not stop early.
+    may_stop = rows < _MAX_ROWS and len(calls) == len(seen)
+    groups = np.array_split(by_depth, _GROUPS) if may_stop else []
 
     def evaluate(batch: Arrays) -> tuple[Any, Arrays]:
         if not groups:
@@ -123,8 +125,15 @@ def _evaluate(
     """
     tensors = _tensors(rows, runner, bounds)
     wanted = {aim.module for aim in aims}
+    waiting = set(wanted)
+
+    def stop_when_all_have_run(name: str) -> None:
+        waiting.discard(name)
+        if stops and not waiting:
+            raise _DeepEnough
+
     with (
-        _recording(runner.module, wanted.__contains__, len(wanted) if stops else None) as seen,
+        _recording(runner.module, stop_when_all_have_run, wanted.__contains__) as seen,
         # The runner's own kernels are faster, but they have no gradients.
         torch.enable_grad() if bounds else runner.running(),
         runner.restoring(),
@@ -163,7 +172,7 @@ def _tensors(rows: Arrays, runner: TorchRunner, bounds: Bounds) -> dict[str, Any
 
 @contextmanager
 def _recording(
-    model: Any, wanted: Callable[[str], bool] = bool, enough: int | None = None
+    model: Any, on_kept: Callable[[str], None], wanted: Callable[[str], bool] = bool
 ) -> Iterator[dict[str, tuple[Any, Any, Any]]]:
     """Collect each innermost module with its first input and its output, if that is floats."""
     seen: dict[str, tuple[Any, Any, Any]] = {}
@@ -172,8 +181,7 @@ def _recording(
         if torch.is_tensor(output) and output.is_floating_point() and output.ndim > 1:
             # A later layer may overwrite its input in place.
             seen[name] = (module, next(iter(arguments), output), output.clone())
-        if len(seen) == enough:
-            raise _DeepEnough
+            on_kept(name)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():

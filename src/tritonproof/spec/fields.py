@@ -156,8 +156,9 @@ class Spec(Section):
     """By default fp32. Only `validate` takes `bf16`, and for an engine that generates text, `fp8`
     and `int4`."""
     precisions: Annotated[tuple[PrecisionName, ...], CommaList] = ()
-    """Several precisions, which may also be a list under `precision`. `check`, `export` and pytest
-    take each in turn. The first keeps the model's name, and another is named like `NAME-fp16`."""
+    """Several that can be exported, which may also be a list under `precision`. `check`, `export`
+    and pytest take each in turn. The first keeps the model's name, and another is named like `NAME-
+    fp16`."""
     fp32_layers: Annotated[tuple[Text, ...], CommaList] = ()
     """The modules that an fp16 export keeps in fp32. `check` finds them."""
     export_method: Literal["torch.export", "sdpa", "torchscript"] | None = None
@@ -230,7 +231,7 @@ class Spec(Section):
     run_code: bool = False
     """Run generated code, in a sandbox."""
     accept_inconclusive: bool = False
-    """Let `check` publish an inconclusive version, and exit with 0."""
+    """Let `check` publish an inconclusive version, and exit with 0. It keeps a gate green too."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
     """How many probes are in flight at once: by default 32, or 4 with `url`. Setting it also lifts
     the cap on the size of requests to a `url`."""

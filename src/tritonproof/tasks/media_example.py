@@ -1,5 +1,6 @@
 """An example that is a picture or a sound."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,12 @@ class Media(PlainExample):
     @property
     def labelled(self) -> bool:
         return self.label is not None
+
+    def files(self) -> list[Path]:
+        """Return the files that it is read from: its own, and a mask that is its label."""
+        named = (each for each in (self.source, self.label) if isinstance(each, str))
+        # pathlib raises on a transcript that is too long for a file's name.
+        return [Path(each).absolute() for each in named if os.path.isfile(each)]  # noqa: PTH113
 
     def content(self) -> bytes | None:
         """Return the bytes of its file, if it has one."""

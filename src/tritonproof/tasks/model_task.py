@@ -111,7 +111,9 @@ class PretrainedTask(ModelTask):
     @property
     def identity(self) -> str | None:
         own = self.checkpoint.identity
-        return own and fingerprint([own, self.auto_class])
+        if own is None or self.checkpoint.has_registered_class(self.auto_class):
+            return None
+        return fingerprint([own, self.auto_class])
 
     def load(self, attention: str | None = None, precision: str = "fp32") -> Any:
         return self.checkpoint.load(self.auto_class, attention, precision)

@@ -260,13 +260,28 @@ def run_check(check: Check, context: CheckContext) -> list[CheckResult]:
         if reason := unmet(need, context):
             return [CheckResult(check.name, "skipped", reason)]
     started = time.monotonic()
+    cut_before = len(context.log.cut_short)
     try:
-        found = check.run(context)
-        *others, last = [found] if isinstance(found, CheckResult) else found
+        with progress.waiting(f"Running {check.name}", about=context.run.name, announce=False):
+            found = check.run(context)
+            results = [found] if isinstance(found, CheckResult) else list(found)
     except RequestFailed as error:
         return [CheckResult(check.name, "fail", describe_failure(error), 1)]
+    was_cut = len(context.log.cut_short) > cut_before
+    *others, last = (_as_far_as_it_went(each, was_cut, context.log) for each in results)
     seconds = round(time.monotonic() - started, 3)
     return [*others, replace(last, figures={**last.figures, "seconds": seconds})]
+
+
+def _as_far_as_it_went(result: CheckResult, was_cut: bool, log: RequestLog) -> CheckResult:
+    """Part of a check's requests can fail it and cannot pass it. Part of the data has no mean."""
+    is_mean = result.judges_quality or result.name == CheckName.ROUGE
+    lacks_data = CheckName.DATA in log.cut_short
+    was_cut = was_cut or (lacks_data and result.name == CheckName.VALIDATION_DATA)
+    if (was_cut and result.status != "fail") or (is_mean and lacks_data):
+        detail = f"cut short, since {EARLIER_FAILURE}: {result.detail}"
+        return replace(result, status="skipped", detail=detail, judges_quality=False)
+    return result
 
 
 def installed_checks() -> list[Check]:

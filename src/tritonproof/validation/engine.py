@@ -81,13 +81,14 @@ class Validation:
         context.client = self.modality.client_for(context.connection)
 
     def _compare(self, context: CheckContext) -> None:
-        session = self.modality.open_session(context.deployment, context.client)
-        context.open_session = session
-        context.results += tuple(session.opening_results)
-        progress.log.info("Probing")
-        for check in (self.choose_checks or self.modality.checks)(session):
-            if check.applies(context):
-                _run(context, [check])
+        with progress.waiting("Planning the probes", about=context.run.name, announce=False):
+            session = self.modality.open_session(context.deployment, context.client)
+            context.open_session = session
+            context.results += tuple(session.opening_results)
+        with progress.waiting("Probing", about=context.run.name):
+            for check in (self.choose_checks or self.modality.checks)(session):
+                if check.applies(context):
+                    _run(context, [check])
         if context.log.total.compared:
             last = [*self.modality.last_checks(session), CoverageCheck()]
             _run(context, [check for check in last if check.applies(context)])

@@ -31,7 +31,7 @@ def reference_ahead(spec: Spec, sources: Sources | None) -> Iterator[Callable[[]
     # The current folder is kept off its path, as it is off the command's.
     command = [sys.executable, "-P", "-m", __name__]
     quiet = subprocess.DEVNULL
-    environment = os.environ | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)) - 1)}
+    environment = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)) - 1), **os.environ}
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=environment, bufsize=0
     )

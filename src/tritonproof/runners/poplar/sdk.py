@@ -19,8 +19,8 @@ EXECUTABLE = "executable.popef"
 JOB_FILE = "poptorch.json"
 _WORKER = Path(__file__).with_name("worker.py")
 _ADVICE = (
-    "Source the Poplar SDK's `enable` script, install its poptorch wheel and transformers 4.29 "
-    "under Python 3.8, and name that Python with --poplar-python."
+    "Source the Poplar SDK's `enable` script, install its poptorch wheel, torch 2.0.1, "
+    "transformers 4.29 and safetensors under Python 3.8, and name that Python with --poplar-python."
 )
 
 

@@ -16,13 +16,14 @@ from tritonproof.validation.tensors.outputs import Expectation, compare_outputs
 from tritonproof.validation.tensors.session import TensorSession
 from tritonproof.validation.tolerances import Tolerances
 
+_USUAL_PLACES = range(1, 6)
 _WRAPS = (2**32, 2**16, 2**8)
 # As a share of an output's magnitude.
 _HALF_PRECISION_ERROR = 0.02
 
 
 def value_hints(failed: TensorComparison) -> Iterator[str]:
-    """Describe each wrong output that has wrapped around, or is only scaled or shifted."""
+    """Describe each wrong output that has wrapped around, or is only scaled, shifted or rounded."""
     if not failed.answer:
         return
     real = failed.expected.significant
@@ -38,6 +39,11 @@ def value_hints(failed: TensorComparison) -> Iterator[str]:
         finite = np.isfinite(want).all() and np.isfinite(got).all()
         if finite and (hint := _wrapped(want, got) or _rescaled(want, got, allowed)):
             yield f"{name} {hint}"
+        elif finite and (places := _decimal_places(want, got, allowed)):
+            yield (
+                f"{name} is right but for rounding to {places} decimal places. If that is meant, "
+                f"put in a spec: 'tolerances: {{{name}: 1e-{places}}}'."
+            )
 
 
 def _wrapped(want: Array, got: Array) -> str | None:
@@ -45,6 +51,18 @@ def _wrapped(want: Array, got: Array) -> str | None:
         if not ((want - got) % size).any():
             bits = size.bit_length() - 1
             return f"wraps around by {size:,}, so it passes through a type of {bits} bits."
+    return None
+
+
+def _decimal_places(want: Array, got: Array, allowed: Array) -> int | None:
+    """Return the places that the answer was rounded to, if that explains all of its error."""
+    if (got == got.round()).all():
+        return None
+    for places in _USUAL_PLACES:
+        # The text was read back into fp32.
+        is_round = np.allclose(got, got.round(places), rtol=2e-7, atol=0)
+        if is_round and (np.abs(got - want) <= 10.0**-places / 2 + allowed).all():
+            return places
     return None
 
 

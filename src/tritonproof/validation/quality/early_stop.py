@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tritonproof import progress
-from tritonproof.disk_lists import Selection
+from tritonproof.disk_lists import Selection, spooled
 from tritonproof.tasks.base import Example
 from tritonproof.tasks.codec import Random
 from tritonproof.tensors import Array
@@ -133,7 +133,7 @@ def compare_until_decided(session: Session, log: RequestLog) -> DataComparison:
                 if parity := running.parity(standard.margin):
                     merged = replace(merged, decided=parity)
                     break
-    session.examples = Selection(everything, seen)
+    session.examples = spooled(Selection(everything, seen))
     return merged
 
 

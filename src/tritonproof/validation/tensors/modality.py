@@ -99,7 +99,10 @@ class TensorModality(Modality):
         modules = run.reference.source.inspect_modules()
         weights = modules.weights() if modules else ()
         tables = {len(each.values) for each in weights if each.is_table}
-        plan = plan_for(run, interface, reference, tables)
+        # This process has fewer threads, so the cost that it measures must not be kept.
+        plan = plan_for(
+            replace(run, reference=run.reference.uncached), interface, reference, tables
+        )
         meter = reference.meter(run.standard.precision(), False)
         for inputs in [*plan.calibration, first_batch(run, interface.codec)]:
             attempt(partial(meter.measure, inputs, draws=1))

@@ -13,10 +13,11 @@ from tritonproof.serving.runtime import Runtime
 from tritonproof.spec import Spec
 from tritonproof.workflows.passes.sources import Unhashable
 
-# Those that compute an answer, or write the export.
+# Those that read the data, compute an answer, or write the export.
 _LIBRARIES = (
     *("torch", "transformers", "tokenizers", "sentence_transformers", "peft", "timm"),
-    *("numpy", "PIL", "onnx", "onnx_ir", "onnxscript", "onnxruntime"),
+    *("numpy", "PIL", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "torchvision", "safetensors"),
+    *("sentencepiece", "soundfile", "soxr", "datasets", "pyarrow", "tritonclient"),
 )
 # The variables that steer those libraries' arithmetic start like this.
 _VARIABLES = (
@@ -30,6 +31,9 @@ def describe_machine() -> Json:
     """Return all of the surroundings that could change a verdict. Raises Unhashable."""
     if any(group.startswith("tritonproof.") for group in entry_points().groups):
         raise Unhashable
+    # A program that has imported the library may have changed a model's class, or registered one.
+    if has_imported_models():
+        raise Unhashable
     return {
         "tritonproof": _own_code(),
         "python": sys.version,
@@ -37,6 +41,11 @@ def describe_machine() -> Json:
         "cpu": _cpu(),
         "variables": {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES)},
     }
+
+
+def has_imported_models() -> bool:
+    """Say whether the calling program has imported torch or transformers."""
+    return "torch" in sys.modules or "transformers" in sys.modules
 
 
 def _own_code() -> list[str]:
@@ -50,11 +59,11 @@ def _libraries() -> dict[str, str | None]:
     """A RECORD lists a hash of each file, and so tells two builds of one version apart."""
     infos = [info for folder in sys.path for info in sorted(Path(folder).glob("*.*-info"))]
     records = [info / "RECORD" for info in infos]
-    installed = {record.parents[1].resolve() for record in records if record.is_file()}
+    installed = {record.parents[1].absolute() for record in records if record.is_file()}
     for name in _LIBRARIES:
         found = find_spec(name)
         # A library that runs from a checkout may have been edited.
-        if found and found.origin and Path(found.origin).parents[1].resolve() not in installed:
+        if found and found.origin and installed.isdisjoint(Path(found.origin).parents[:2]):
             raise Unhashable
     return {str(record): sha256_of(record) if record.is_file() else None for record in records}
 

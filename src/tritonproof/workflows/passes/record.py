@@ -147,13 +147,13 @@ def _hashes(files: Sequence[Path]) -> dict[str, str]:
 
 
 def _require_listed(examples: Sequence[Example], files: Sequence[Path]) -> None:
-    """A table may name pictures or sounds that lie anywhere."""
+    """A table may name pictures, sounds or masks that lie anywhere."""
     if not isinstance(examples[0], Media):
         return
     listed = set(files)
     for example in examples:
         assert isinstance(example, Media)
-        if isinstance(example.source, str) and Path(example.source).absolute() not in listed:
+        if not listed.issuperset(example.files()):
             raise Unhashable
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tritonproof.data.yolo import YAML_SUFFIXES
+from tritonproof.data.records import ReadOptions
+from tritonproof.data.yolo import YAML_SUFFIXES, YoloSet
 from tritonproof.models.files import ADAPTER_CONFIG, CheckpointFiles, locate
 from tritonproof.models.module_source import is_program
-from tritonproof.spec import Spec
+from tritonproof.spec import DataSpec, Spec
 from tritonproof.spec.loading import derived_name, is_spec_file, looks_like_path, reference_of
 from tritonproof.workflows.deployed_reference import names_deployment
 
@@ -67,7 +68,7 @@ class Sources:
             None if spec.onnx_file else found.get(own),
             models,
             others,
-            _data_folder(spec.data.source),
+            _data_folder(spec.data),
             [each for each in (spec.repository, spec.report_dir) if each],
         )
 
@@ -128,7 +129,7 @@ def _files_named_in(value: Any) -> Iterator[Path]:
     if isinstance(value, list | tuple):
         for each in value:
             yield from _files_named_in(each)
-    elif isinstance(value, Path) and value.is_dir():
+    elif isinstance(value, Path) and not value.is_file():
         raise Unhashable
     elif isinstance(value, Path):
         yield value
@@ -143,16 +144,19 @@ def _external_weights(path: Path) -> list[Path]:
     return [path.parent / name for name in read_facts(path).external_data]
 
 
-def _data_folder(source: str | None) -> Path | None:
+def _data_folder(data: DataSpec) -> Path | None:
     """Return None for one file, or for no data. Raises Unhashable for data that is elsewhere."""
-    if source in (None, "generated"):
+    source = data.source
+    if source is None or source == "generated":
         return None
-    assert source
     path = Path(source)
     if path.is_file() and looks_like_path(source) and path.suffix.lower() not in YAML_SUFFIXES:
         return None
     card = path / "README.md"
     # A data set's card may name files anywhere.
     if not path.is_dir() or (card.is_file() and b"data_files" in card.read_bytes()):
+        raise Unhashable
+    # Its labels and the names of its classes may lie beside or above the folder.
+    if YoloSet.find(path, data.split, ReadOptions()):
         raise Unhashable
     return path
