@@ -41,7 +41,7 @@ def test_failed_run_is_cut_short_and_still_tells_two_faults_apart(workshop, root
 
 def test_data_that_was_cut_short_does_not_pass(root, in_process):
     wrong_in_batches = (
-        "def answer(self, feed):\n return {'y': feed['x'] + (len(feed['x']) % 7 > 1)}"
+        "def answer(self, feed):\n return {'y': feed['x'] + (len(feed['x']) in (2, 3))}"
     )
     identity_model(root, wrong_in_batches, max_batch_size=7)
     Path("same.py").write_text("def build():\n    return lambda x: {'y': x}\n")
