@@ -15,7 +15,7 @@ def test_chunks_merge_into_the_report_of_one(workshop, deploy, monkeypatch, kind
     def validate():
         options = quick if kind == "gpt2" else {}
         report = tritonproof.validate(
-            "m", reference=workshop.tiny(kind, seed), task_options=options
+            "m", reference=workshop.tiny(kind, seed), task_options=options, exhaustive=True
         )
         statuses = [(check["name"], check["status"]) for check in report.checks]
         served = {name: v for name, v in report.metrics["served"].items() if name != "seconds"}
