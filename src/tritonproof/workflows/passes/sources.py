@@ -16,12 +16,12 @@ from tritonproof.spec.loading import derived_name, is_spec_file, looks_like_path
 from tritonproof.workflows.deployed_reference import names_deployment
 
 # Each brings in code, a server or a device that no hash covers, or asks for more than a verdict.
-ALWAYS_RUN_WITH = (
+_ALWAYS_RUN_WITH = (
     *("trust_remote_code", "codec", "run_code", "reference_runtime", "device", "format", "ray"),
     *("url", "compare_speed", "explore", "update_golden", "poplar_python"),
 )
 # The run writes to these.
-OUTPUT_KEYS = {"repository", "report_dir"}
+_OUTPUT_KEYS = {"repository", "report_dir"}
 # No loader reads these subfolders, and a trainer's hold gigabytes.
 _UNREAD_FOLDER = re.compile(r"\.git|\.cache|checkpoint-\d+")
 _MOST_MODEL_FILES = 1000
@@ -47,7 +47,7 @@ class Sources:
     def of(cls, spec: Spec) -> "Sources":
         """Ask the hub for each model's commit, and download no weights. Raises Unhashable."""
         defaults = Spec()
-        if any(getattr(spec, key) != getattr(defaults, key) for key in ALWAYS_RUN_WITH):
+        if any(getattr(spec, key) != getattr(defaults, key) for key in _ALWAYS_RUN_WITH):
             raise Unhashable
         server = spec.server
         is_ours = server.chosen_launcher == "embedded" and not server.arguments
@@ -61,7 +61,7 @@ class Sources:
         named += [(spec.tokenizer, None), (judged_by.tokenizer, None)]
         found = {pair: _located(*pair) for pair in dict.fromkeys(named) if pair[0]}
         models = [*found.values(), *(each.base for each in found.values() if each.base)]
-        others = list(_files_named_in(spec.model_dump(exclude=OUTPUT_KEYS)))
+        others = list(_files_named_in(spec.model_dump(exclude=_OUTPUT_KEYS)))
         if spec.onnx_file:
             others += _external_weights(spec.onnx_file)
         return cls(
@@ -75,10 +75,10 @@ class Sources:
     def files(self) -> list[Path]:
         """List the files as they are now. Raises Unhashable if there are too many."""
         found = list(self.others)
-        for model in self.models:
-            found += self._files_under(model.config.parent, _MOST_MODEL_FILES)
-            # An adapter's own folder is not its config's.
-            found += self._files_under(_folder_of(model), _MOST_MODEL_FILES)
+        # An adapter's own folder is not its config's.
+        folders = {each.config.parent for each in self.models} | set(map(_folder_of, self.models))
+        for folder in folders:
+            found += self._files_under(folder, _MOST_MODEL_FILES)
         if self.data_folder:
             found += self._files_under(self.data_folder, _MOST_DATA_FILES, skips=False)
         return sorted({path.absolute() for path in found})
